@@ -1,0 +1,51 @@
+"""Train transformers on Ray from one YAML file. Preemption changes the clock, not the model."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from raytrain.errors import InputError, RaytrainError, Stopped, StorageError, TrainingError
+
+if TYPE_CHECKING:
+    from raytrain.api import check, load, run, status
+    from raytrain.config.job import Job
+    from raytrain.inference.model import Evaluation, Model
+    from raytrain.pipeline.checking import Check
+    from raytrain.pipeline.results import Result
+    from raytrain.tasks.base import Task
+    from raytrain.training.status import Status
+
+__all__ = [
+    "Check",
+    "Evaluation",
+    "InputError",
+    "Job",
+    "Model",
+    "RaytrainError",
+    "Result",
+    "Status",
+    "Stopped",
+    "StorageError",
+    "Task",
+    "TrainingError",
+    "check",
+    "load",
+    "run",
+    "status",
+]
+
+# Imported on first use: most of them bring torch, which takes seconds.
+_HOMES = {
+    **dict.fromkeys(("check", "load", "run", "status"), "api"),
+    **dict.fromkeys(("Evaluation", "Model"), "inference.model"),
+    "Check": "pipeline.checking",
+    "Job": "config.job",
+    "Result": "pipeline.results",
+    "Status": "training.status",
+    "Task": "tasks.base",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'raytrain' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"raytrain.{_HOMES[name]}"), name)

@@ -1,0 +1,3 @@
+from raytrain.cli.app import main
+
+main()

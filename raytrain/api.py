@@ -1,0 +1,52 @@
+"""The functions behind the commands, for use from Python."""
+
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from raytrain.config.job import Job
+from raytrain.config.loading import Overrides, job_from
+from raytrain.storage import locate
+from raytrain.training.status import Status, read_status
+
+if TYPE_CHECKING:
+    from raytrain.inference.model import Model
+    from raytrain.pipeline.checking import Check
+    from raytrain.pipeline.results import Result
+
+JobLike = str | os.PathLike[str] | Mapping[str, Any] | Job
+"""A job file, or its keys."""
+
+
+def run(job: JobLike, overrides: Overrides = ()) -> "Result":
+    """Run a job, resume it, or return its result if it has finished. Overrides are like `{"train.lr": 1e-4}`."""
+    from raytrain.pipeline.running import run_job
+    from raytrain.training.journal import Watcher
+
+    return run_job(job_from(job, overrides), Watcher())
+
+
+def check(job: JobLike, overrides: Overrides = ()) -> "Check":
+    """Read a job's data and model with no cluster. Raises `InputError` for what would stop the run."""
+    parsed = job_from(job, overrides)  # a mistake in the file should not wait for torch to load
+    from raytrain.pipeline.checking import check_job
+
+    return check_job(parsed)
+
+
+def status(run: str | os.PathLike[str]) -> Status:
+    """Where a run stands, from storage alone. `run` is its folder, its job file, or its name in the default storage."""
+    text, location = os.fspath(run), locate(run)
+    if text.lower().endswith((".yaml", ".yml")) and location.path and location.is_file():
+        job = job_from(run)
+        location = locate(job.storage) / job.name
+    elif "/" not in text and not (location / "status.json").is_file():
+        location = locate(Job.model_fields["storage"].default) / text
+    return read_status(location)
+
+
+def load(model: str | os.PathLike[str], device: str | None = None) -> "Model":
+    """A model folder, a run folder, an s3:// address or a hub name."""
+    from raytrain.inference.model import Model
+
+    return Model(model, device)

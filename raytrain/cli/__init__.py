@@ -1,0 +1,1 @@
+"""Arguments in, Rich output out."""

@@ -1,0 +1,112 @@
+"""The commands. Each imports what it needs when it is called, so that `--help` answers at once."""
+
+import dataclasses
+import json
+import sys
+import traceback
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from raytrain.errors import InputError, RaytrainError
+
+app = typer.Typer(
+    help="Train transformers on Ray from one YAML file. Preemption changes the clock, not the model.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="A YAML job file.", show_default=False)]
+ModelName = Annotated[str, typer.Argument(metavar="MODEL", help="A model folder, run folder, s3:// path or hub name.")]
+DataFile = Annotated[str, typer.Argument(metavar="FILE", help="A file, glob or folder, in any format that jobs read.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Job keys to change, such as train.lr=1e-4.")
+]
+ReadingKeys = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="How to read FILE, such as data.text=sentence.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+@app.command()
+def run(job: JobFile, overrides: Overrides = None) -> None:
+    """Run a job, or resume it."""
+    from raytrain.cli import tables
+    from raytrain.cli.live import watching
+    from raytrain.config.loading import job_from
+    from raytrain.pipeline.running import run_job
+
+    parsed = job_from(job, overrides or ())
+    with watching() as watcher:
+        result = run_job(parsed, watcher)
+    tables.show_result(result)
+
+
+@app.command()
+def check(job: JobFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Check a job file and its data, with no cluster."""
+    from raytrain import api
+    from raytrain.cli import tables
+
+    (_print_json if as_json else tables.show_check)(api.check(job, overrides or ()))
+
+
+@app.command()
+def status(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A run's folder, its job file, or its name.")],
+    as_json: AsJson = False,
+) -> None:
+    """Show where a run stands, from storage alone."""
+    from raytrain import api
+    from raytrain.cli import tables
+
+    (_print_json if as_json else tables.show_status)(api.status(run))
+
+
+@app.command()
+def evaluate(model: ModelName, file: DataFile, overrides: ReadingKeys = None, as_json: AsJson = False) -> None:
+    """Score a model on labelled data."""
+    from raytrain import api
+    from raytrain.cli import tables
+
+    (_print_json if as_json else tables.show_evaluation)(api.load(model).evaluate(file, overrides or ()))
+
+
+@app.command()
+def predict(
+    model: ModelName,
+    file: DataFile,
+    overrides: ReadingKeys = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="A JSON Lines file; by default, print.")] = None,
+) -> None:
+    """Write one JSON line for each record of a file, in order."""
+    from raytrain import api
+
+    loaded = api.load(model)
+    if output:
+        print(f"Wrote {loaded.predict_file(file, output, overrides or ()):,} predictions to {output}")
+    else:
+        for prediction in loaded.stream(file, overrides or ()):
+            print(json.dumps(prediction, ensure_ascii=False))
+
+
+def _print_json(found: Any) -> None:
+    from raytrain.training.status import without_nan
+
+    print(json.dumps(without_nan(dataclasses.asdict(found)), indent=2))
+
+
+def main() -> None:
+    try:
+        app(prog_name="raytrain")
+    except RaytrainError as error:
+        from raytrain.cli.terminal import show_error
+
+        show_error(error)
+        sys.exit(2 if isinstance(error, InputError) else 1)
+    except Exception:  # noqa: BLE001 - Ray replaces the hook that would print it
+        traceback.print_exc()
+        sys.exit(1)

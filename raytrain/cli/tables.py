@@ -1,0 +1,131 @@
+"""What the commands print when they are done."""
+
+import time
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
+
+from rich import box
+from rich.table import Table
+
+from raytrain.cli.terminal import console, counted, duration, number, plain, warning
+
+if TYPE_CHECKING:
+    from raytrain.inference.model import Evaluation
+    from raytrain.pipeline.checking import Check
+    from raytrain.pipeline.results import Result
+    from raytrain.training.status import Status
+
+_LABELS_SHOWN = 20
+
+
+def show_result(result: "Result") -> None:
+    facts = [counted(result.steps, "step") + " (stopped early)" * result.stopped_early]
+    facts += [f"the best model is from step {result.best_step:,}"] * (result.best_step != result.steps)
+    facts += [f"{result.steps_skipped:,} skipped as not finite"] * bool(result.steps_skipped)
+    if result.preemptions or result.steps_redone:
+        facts += [counted(result.preemptions, "preemption"), f"{counted(result.steps_redone, 'step')} redone"]
+    _line(f"\n{result.name} finished: {', '.join(facts)}", "bold")
+    if result.metrics:
+        _show_metrics(result.metrics, result.scoring)
+    if result.per_label:
+        split = list(result.per_label)[-1]
+        _show_per_label(result.per_label[split], f"Label, on {split}", "result.json")
+    _line(f"Model: {result.model}")
+    _line(f"Curves: tensorboard --logdir {result.folder}/tensorboard")
+
+
+def show_evaluation(evaluation: "Evaluation") -> None:
+    _show_metrics({counted(evaluation.examples, "record"): evaluation.metrics}, evaluation.scoring)
+    if evaluation.per_label:
+        _show_per_label(evaluation.per_label, "Label", "the output of --json")
+    _warn(evaluation.warnings)
+
+
+def show_check(check: "Check") -> None:
+    splits = list(check.lengths)
+    rows: dict[str, Mapping[str, int]] = {"records": check.examples}
+    for name, key in {
+        "tokens": "total",
+        "median length": "median",
+        "95th percentile": "p95",
+        "longest": "longest",
+    }.items():
+        rows[name] = {split: check.lengths[split][key] for split in splits}
+    rows[f"cut to {check.max_length}"] = check.truncated
+    rows |= {"read in windows": check.windowed} if any(check.windowed.values()) else {}
+    rows |= {"also in train": check.overlap} if check.overlap else {}
+    _table(["", *splits], ([name, *(f"{row[s]:,}" if s in row else "" for s in splits)] for name, row in rows.items()))
+    if check.labels:
+        labels = check.labels
+        if len(labels) > _LABELS_SHOWN:
+            labels = sorted(labels, key=lambda label: check.label_counts["train"].get(label, 0))[:_LABELS_SHOWN]
+        heading = "Label" if labels == check.labels else f"The rarest of {len(check.labels):,} labels"
+        counts = ([label, *(f"{check.label_counts[split].get(label, 0):,}" for split in splits)] for label in labels)
+        _table([heading, *splits], counts)
+    _warn(check.warnings)
+    least, most = check.workers
+    _line(
+        f"{check.name} is ready: {check.task}, {check.parameters / 1e6:,.1f}M parameters, {counted(check.steps, 'step')} "
+        f"of {check.batch_size} in micro-batches of {check.micro_batch}, "
+        f"on {f'{least} to ' * (least < most)}{counted(most, 'worker')}.",
+        "bold",
+    )
+
+
+def show_status(status: "Status") -> None:
+    _line(f"{status.name}: {status.state}" + (f": {status.message}" if status.message else ""), "bold")
+    training = status.state == "training"
+    rows = {
+        "step": f"{status.step:,} of {status.total_steps:,} ({status.step / status.total_steps:.0%})",
+        "loss": status.step and number(status.loss),
+        "dev": ", ".join(f"{name} {number(value)}" for name, value in status.dev.items()),
+        "tokens/s": training and status.tokens_per_second and f"{status.tokens_per_second:,.0f}",
+        "time left": training and status.seconds_left and duration(status.seconds_left),
+        "workers": str(status.workers),
+        "preemptions": f"{status.preemptions:,}",
+        "steps redone": f"{status.steps_redone:,}",
+        "goodput": status.goodput is not None and f"{status.goodput:.1%}",
+        "checkpoint": f"step {status.checkpoint_step:,}" if status.checkpoint_step else "none yet",
+        "updated": f"{duration(max(time.time() - status.updated, 0))} ago",
+    }
+    for name, value in rows.items():
+        if value:
+            _line(f"  {name:<14}{value}")
+
+
+def _show_metrics(metrics: Mapping[str, Mapping[str, float | None]], scoring: str | None) -> None:
+    names = dict.fromkeys(name for found in metrics.values() for name in found)
+    _table(["Metric", *metrics], ([name, *(number(found.get(name)) for found in metrics.values())] for name in names))
+    if scoring:
+        _line(f"Scoring: {scoring}.", "dim")
+
+
+def _show_per_label(per_label: Mapping[str, Mapping[str, float]], heading: str, elsewhere: str) -> None:
+    labels = list(per_label)
+    if len(labels) > _LABELS_SHOWN:
+        labels = sorted(labels, key=lambda label: per_label[label]["f1"])[: _LABELS_SHOWN // 2]
+    rates = ("precision", "recall", "f1")
+    rows = (
+        [label, *(number(per_label[label][r]) for r in rates), f"{per_label[label]['support']:,}"] for label in labels
+    )
+    _table([heading, *rates, "support"], rows)
+    if len(labels) < len(per_label):
+        _line(f"These are the weakest of {len(per_label):,} labels. All are in {elsewhere}.", "dim")
+
+
+def _table(headings: list[str], rows: Iterable[list[str]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for position, heading in enumerate(headings):
+        table.add_column(plain(heading), justify="right" if position else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*map(plain, row))
+    console().print(table, "")
+
+
+def _warn(warnings: Iterable[str]) -> None:
+    for text in warnings:
+        console().print(warning(text), soft_wrap=True)
+
+
+def _line(text: str, style: str = "") -> None:
+    console().print(plain(text, style), soft_wrap=True)

@@ -1,0 +1,90 @@
+"""A run's actors on the cluster, from their start to the release of all that they held."""
+
+import os
+import sys
+import time
+import uuid
+from contextlib import suppress
+from typing import Any, Self
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from raytrain.cluster import ray_internals
+from raytrain.cluster.coordinator import NAMESPACE, Coordinator
+from raytrain.cluster.messages import News, Poll
+from raytrain.cluster.replicas import Replicas, train_settings
+from raytrain.cluster.worker import Assignment
+from raytrain.errors import TrainingError
+from raytrain.storage import Location
+from raytrain.training.workload import Workload
+
+_S3_SETTINGS = (
+    *("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_REGION", "AWS_DEFAULT_REGION"),
+    *("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_MAX_ATTEMPTS", "AWS_EC2_METADATA_DISABLED"),
+)
+_OWNER_DEATHS_IN_A_MINUTE = 3
+
+
+class Crew:
+    def __init__(self, workload: Workload, marker: Location) -> None:
+        self.name = f"{workload.job.name}-{uuid.uuid4().hex[:8]}"
+        self._workload, self._marker, self._gang = workload, marker, workload.job.train.zero > 0
+        self._here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        self._unanswered: Any = None
+        self._owner_deaths: list[float] = []
+
+    def __enter__(self) -> Self:
+        options = {"name": self.name, "namespace": NAMESPACE, "scheduling_strategy": self._here}
+        actor = ray.remote(num_cpus=0, max_restarts=-1, **options)(Coordinator)
+        self._coordinator = actor.remote(*self._workload.job.cluster.workers, self._gang)
+        self._launch()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._dismiss()
+        ray.kill(self._coordinator)
+
+    def poll(self, poll: Poll) -> News | None:
+        """None while the coordinator is starting or restarting."""
+        self._watch_owner()
+        call, self._unanswered = self._unanswered or self._coordinator.poll.remote(poll), None
+        try:
+            news: News = ray.get(call, timeout=0.5)
+        except ray.exceptions.GetTimeoutError:
+            self._unanswered = call
+            return None
+        except ray.exceptions.RayActorError:
+            return None
+        return news
+
+    def _launch(self) -> None:
+        uses_s3 = self._marker.path is None
+        environment = {name: os.environ[name] for name in _S3_SETTINGS if uses_s3 and name in os.environ}
+        paths = [path for path in sys.path if path] if ":" in self._workload.job.task else []
+        runtime = {"env_vars": train_settings(self._gang)}
+        actor = ray.remote(num_cpus=0, max_concurrency=2, scheduling_strategy=self._here, runtime_env=runtime)(Replicas)
+        self._owner = actor.remote(Assignment(self._workload, self._coordinator, self._marker, environment, paths))
+        self._keeping = self._owner.keep.remote()
+
+    def _watch_owner(self) -> None:
+        if not ray.wait([self._keeping], timeout=0)[0]:
+            return
+        try:
+            raise TrainingError(f"Ray Train cannot start the workers: {ray.get(self._keeping)}")
+        except ray.exceptions.RayActorError as error:
+            now = time.monotonic()
+            self._owner_deaths = [then for then in self._owner_deaths if now - then < 60] + [now]
+            if len(self._owner_deaths) >= _OWNER_DEATHS_IN_A_MINUTE:
+                raise TrainingError(f"Cannot keep an actor alive on the driver's node: {error}") from None
+            self._dismiss()
+            self._launch()
+
+    def _dismiss(self) -> None:
+        run_ids = []
+        with suppress(ray.exceptions.RayError):
+            run_ids = ray.get(self._owner.close.remote(), timeout=5)
+        ray.kill(self._owner)
+        ray_internals.release_orphaned_groups(self._owner, wait=True)
+        if run_ids:
+            ray_internals.withdraw_demand(run_ids)

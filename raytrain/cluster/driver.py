@@ -1,0 +1,81 @@
+"""The driver's part in a run on Ray: it hears what was committed, and writes it down."""
+
+import random
+import time
+from collections.abc import Callable
+
+from raytrain import errors
+from raytrain.cluster import ray_internals
+from raytrain.cluster.coordinator import another_run_is_starved
+from raytrain.cluster.crew import Crew
+from raytrain.cluster.faults import EXPLAINED
+from raytrain.cluster.messages import NO_STATE, Failure, News, Poll
+from raytrain.cluster.sharing import leave_marker
+from raytrain.training.journal import DRAFTS, Journal
+from raytrain.training.workload import Workload
+
+_POLL_SECONDS = 0.1
+_DRAIN_POLL_SECONDS = 0.5
+_STARVED_SECONDS = (10, 25)
+"""How long a run holds too few slots before it gives them to another. Random, so that two runs do not both give."""
+_STARTING_SECONDS = 45
+
+
+def drive(workload: Workload, journal: Journal, stopping: Callable[[], bool]) -> None:
+    """Train until the journal has the finished model, or save and raise `Stopped`."""
+    marker = leave_marker(workload.run / DRAFTS)
+    while not stopping():
+        with Crew(workload, marker) as crew:
+            _follow(crew, workload.job.cluster.workers[0], journal, stopping)
+        if journal.finished:
+            return
+        until = time.monotonic() + random.uniform(*_STARVED_SECONDS)
+        while time.monotonic() < until and not stopping():
+            journal.update("waiting", 0, "gave its slots to another run that also had too few")
+            time.sleep(_POLL_SECONDS)
+    raise errors.Stopped("Stopped.")
+
+
+def _follow(crew: Crew, least: int, journal: Journal, stopping: Callable[[], bool]) -> None:
+    """Until the run is finished, or has saved and let its workers go."""
+    taken, draining, giving_way = NO_STATE, frozenset[str](), False
+    began = drains_seen = time.monotonic()
+    give_way_at = began + random.uniform(*_STARVED_SECONDS)
+    while not journal.finished:
+        time.sleep(_POLL_SECONDS)
+        now = time.monotonic()
+        if now - drains_seen > _DRAIN_POLL_SECONDS:
+            draining, drains_seen = ray_internals.draining_nodes(), now
+        news = crew.poll(Poll(taken, journal.status.checkpoint_step, stopping() or giving_way, draining))
+        if news is None:
+            continue
+        for event in news.events:
+            journal.record(event)
+        for taken, line in news.reports:  # noqa: B007 - the next poll sends the last stamp
+            journal.record(line)
+        for draft in news.drafts:
+            journal.publish(draft)
+        if news.failure and not journal.finished:
+            raise _as_error(news.failure)
+        if news.state == "stopped":
+            return
+        journal.update(*_describe(news, least, slow=now - began > _STARTING_SECONDS))
+        if not 0 < news.placed < least or now > give_way_at:
+            giving_way |= 0 < news.placed < least and another_run_is_starved(crew.name)
+            give_way_at = now + random.uniform(*_STARVED_SECONDS)
+
+
+def _describe(news: News, least: int, slow: bool) -> tuple[str, int, str]:
+    if news.state == "waiting" or (news.state == "starting" and slow and news.placed < least):
+        return "waiting", news.workers, f"need {least}, have {news.placed}"
+    return news.state, news.workers, ""
+
+
+def _as_error(failure: Failure) -> errors.RaytrainError:
+    if failure.kind in EXPLAINED:
+        error: errors.RaytrainError = getattr(errors, failure.kind)(failure.message)
+        return error
+    return errors.TrainingError(
+        f"The same error came twice after step {failure.step}: {failure.kind}: {failure.message}\n\n"
+        f"{failure.traceback.rstrip()}"
+    )

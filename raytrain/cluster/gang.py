@@ -1,0 +1,86 @@
+"""The coordinator's state machine for a ZeRO run, whose workers start, fail and restart together.
+
+Ray Train decides who is in a gang. What is left to do here is to pass rank 0's reports on, to end a gang at a step
+boundary when a worker has notice, and to tell a real error from the one that every rank raises when a peer dies.
+"""
+
+from typing import Any
+
+from raytrain.cluster.faults import Faults
+from raytrain.cluster.ledger import Ledger
+from raytrain.cluster.messages import Beat, Directive, News, Poll, RunState
+
+SILENCE_SECONDS = 30.0
+_ALIVE_AFTER_SECONDS = 1.0
+
+
+class Gang:
+    """A beat's `view` is the gang's generation, which grows with each restart."""
+
+    def __init__(self, least: int, now: float) -> None:
+        self._least, self._now = least, now
+        self._generation = 0
+        self._beats: dict[str, tuple[Beat, float]] = {}
+        self._failed_at: float | None = None
+        self._over = False
+        self._poll = Poll()
+        self._events: list[dict[str, Any]] = []
+        self._ledger, self._faults = Ledger(), Faults()
+
+    def hear(self, beat: Beat, now: float) -> None:
+        if beat.view > self._generation:
+            self._end("restarted" if beat.size > len(self._beats) else "lost")
+            self._generation, self._beats, self._failed_at, self._over = beat.view, {}, None, False
+        if beat.view < self._generation or self._over:
+            return
+        if beat.member not in self._beats:
+            self._faults.arrived(beat.member, beat.node)
+        self._beats[beat.member] = (beat, now)
+        self._ledger.receive(beat.reports)
+        self._ledger.offer(beat.drafts)
+        self._ledger.commit(beat.stamp, beat.step)
+        self._faults.reached(beat.step)
+        if beat.failure and self._failed_at is None:
+            self._failed_at = now
+
+    def tick(self, now: float) -> None:
+        self._now = now
+        beats = [beat for beat, _ in self._beats.values()]
+        if self._over or not beats:
+            return
+        quietest = min(heard for _, heard in self._beats.values())
+        if self._failed_at is not None and quietest > self._failed_at + _ALIVE_AFTER_SECONDS:  # so nobody died
+            self._faults.raised(next(beat.failure for beat in beats if beat.failure))
+            self._end("error")
+        elif all(beat.saved for beat in beats) and self._ledger.empty:
+            self._end(None if self._poll.stopping else "left")
+        elif now - quietest > SILENCE_SECONDS:
+            self._end("lost")
+
+    def poll(self, poll: Poll) -> News:
+        self._poll = poll
+        reports, drafts = self._ledger.take(poll.taken, poll.saved_step)
+        events, self._events = self._events, []
+        beats = [] if self._over else [beat for beat, _ in self._beats.values()]
+        working = sum(beat.phase == "working" and not beat.failure for beat in beats)
+        state: RunState = "training" if working else "waiting" if self._generation and not beats else "starting"
+        if poll.stopping:
+            state = "stopping" if working else "stopped"
+        return News(reports, events, drafts, state, working, len(beats), self._faults.verdict)
+
+    def direct(self, name: str) -> Directive:
+        if self._over or name not in self._beats:
+            return Directive(release=True)
+        beats = (beat for beat, _ in self._beats.values())
+        ending = self._poll.stopping or any(beat.leaving or beat.node in self._poll.draining for beat in beats)
+        return Directive(end="boundary" if ending else "", taken=self._ledger.taken, interval=0.25)
+
+    def _end(self, event: str | None) -> None:
+        if self._over or not self._beats:
+            return
+        self._over = True
+        if event == "lost":
+            for beat, _ in self._beats.values():
+                self._faults.vanished(beat.member, beat.node)
+        if event:
+            self._events.append({"event": event, "workers": len(self._beats)})

@@ -1,0 +1,61 @@
+"""A worker's line to the coordinator, kept up by a thread of its own."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from raytrain.cluster.messages import Beat, Directive
+from raytrain.cluster.seat import Seat
+
+Send = Callable[[Beat], Directive | None]
+"""Returns None if the coordinator could not be reached."""
+
+_HURRIED_SECONDS = 0.02
+
+
+class Heartbeat:
+    def __init__(self, first: Beat, send: Send) -> None:
+        self.seat = Seat(first)
+        """Read it freely; change it inside `changing`."""
+        self.waiting: Callable[[], float] = lambda: 0.0
+        self._send = send
+        self._answered = self._hurry_until = time.monotonic()
+        self._lock = threading.Condition()
+        self._wake, self._closed = threading.Event(), False
+        threading.Thread(target=self._run, daemon=True, name="heartbeat").start()
+
+    @property
+    def unanswered_seconds(self) -> float:
+        return time.monotonic() - self._answered
+
+    @contextmanager
+    def changing(self, urgent: bool = False) -> Iterator[Seat]:
+        with self._lock:
+            yield self.seat
+        if urgent:  # others may be standing still until the coordinator hears of this, and answers
+            self._hurry_until = time.monotonic() + 2
+            self._wake.set()
+
+    def wait_until(self, condition: Callable[[Seat], object], seconds: float | None = None) -> None:
+        with self._lock:
+            self._lock.wait_for(lambda: condition(self.seat), seconds)
+
+    def close(self) -> None:
+        self._closed = True
+
+    def _run(self) -> None:
+        while not self._closed:
+            with self._lock:
+                self.seat.set(waiting=self.waiting())
+                beat = self.seat.beat()
+            directive = self._send(beat)
+            with self._lock:
+                if directive is not None:
+                    self.seat.obey(directive)
+                    self._answered = time.monotonic()
+                self._lock.notify_all()
+            interval = self.seat.directive.interval
+            hurried = self.seat.now.phase == "ready" and time.monotonic() < self._hurry_until
+            self._wake.wait(max(_HURRIED_SECONDS, interval / 5) if hurried else interval)
+            self._wake.clear()

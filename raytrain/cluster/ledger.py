@@ -1,0 +1,55 @@
+"""Reports and checkpoints on their way from workers to the driver."""
+
+from collections.abc import Iterable
+
+from raytrain.cluster.messages import NO_STATE, Report, Stamp
+from raytrain.training.manifest import Draft
+
+
+class Ledger:
+    """A report is committed once every member of the view holds the state that it describes."""
+
+    def __init__(self) -> None:
+        self.committed = self.received = self.taken = NO_STATE
+        self.step = self.saved_step = 0
+        self._reports: list[Report] = []
+        self._drafts: list[Draft] = []
+        self._seen_drafts: set[str] = set()
+
+    @property
+    def empty(self) -> bool:
+        return not self._drafts and self.taken >= self.committed
+
+    def receive(self, reports: Iterable[Report]) -> None:
+        for report in reports:
+            if report[0] > self.received:
+                self._reports.append(report)
+                self.received = report[0]
+
+    def offer(self, drafts: Iterable[Draft]) -> None:
+        for draft in drafts:
+            if draft.folder not in self._seen_drafts:
+                self._seen_drafts.add(draft.folder)
+                self._drafts.append(draft)
+                self.saved_step = max(self.saved_step, draft.step)
+
+    def commit(self, stamp: Stamp, step: int) -> None:
+        if self.committed < stamp <= self.received:
+            self.committed, self.step = stamp, step
+
+    def forget_uncommitted(self) -> None:
+        """The next view may not descend from them. If it does, its members send them again."""
+        self._reports = [report for report in self._reports if report[0] <= self.committed]
+        self.received = self.committed
+
+    def take(self, taken: Stamp, saved_step: int) -> tuple[list[Report], list[Draft]]:
+        """What is new to a driver that has everything up to `taken`. A checkpoint waits for its step to commit."""
+        self.taken, self.saved_step = taken, max(self.saved_step, saved_step)
+        self.committed, self.received = max(self.committed, taken), max(self.received, taken)
+        self._reports = [report for report in self._reports if report[0] > taken]
+        drafts = [draft for draft in self._drafts if draft.step <= self.step]
+        self._drafts = [draft for draft in self._drafts if draft.step > self.step]
+        return [report for report in self._reports if report[0] <= self.committed], drafts
+
+    def abandon_later_drafts(self) -> None:
+        self._drafts = [draft for draft in self._drafts if draft.step <= self.step]

@@ -1,0 +1,119 @@
+"""A Ray cluster on this machine that stays on loopback, reports to nobody and leaves nothing behind."""
+
+import os
+import shutil
+import site
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from raytrain.cluster import keeper, ray_internals
+from raytrain.errors import RaytrainError
+
+LOOPBACK = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this is what keeps Ray on 127.0.0.1
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
+_LEAN = {
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_health_check_period_ms": "1000",  # a dead node is noticed after 5 of these
+    "RAY_health_check_initial_delay_ms": "1000",
+}
+_OBJECT_STORE_BYTES = 80 << 20  # about the least that Ray accepts; nothing large goes through it
+_START_SECONDS = 180
+
+
+@dataclass(frozen=True)
+class Node:
+    process: subprocess.Popen[bytes]
+    folder: Path
+
+    def wait_until_up(self) -> Self:
+        deadline = time.monotonic() + _START_SECONDS
+        while not (self.folder / "ray" / "ray_current_cluster").exists():
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                said = (self.folder / "start.log").read_text(errors="replace").strip().splitlines()[-10:]
+                raise RaytrainError("A local Ray node did not start:\n  " + "\n  ".join(said))
+            time.sleep(0.05)
+        return self
+
+    def kill(self) -> None:
+        """SIGKILL to all its processes, as when a machine is taken away."""
+        keeper.kill_node(self.process.pid)
+        self.process.communicate()
+
+
+class LocalCluster:
+    def __init__(self, cpus: int, gpus: int | None = 0, dashboard: bool = False) -> None:
+        """The head node's resources. With `gpus=None`, Ray counts them."""
+        self._cpus, self._gpus = cpus, gpus
+        self.address = f"127.0.0.1:{free_port()}"
+        self.dashboard = f"http://127.0.0.1:{free_port()}" if dashboard else None
+        self.nodes: list[Node] = []
+
+    def __enter__(self) -> Self:
+        ray_internals.prepare_for_loopback()
+        # Socket paths under it must stay within about 100 characters, which a user's TMPDIR may not allow.
+        self._scratch = Path(tempfile.mkdtemp(prefix="rt-", dir=os.environ.get("RAY_TMPDIR", "/tmp")))
+        # Without this file in its home, Ray asks the cloud metadata addresses where it is running.
+        (self._scratch / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        arguments = ["--head", f"--port={self.address.rpartition(':')[2]}", f"--ray-client-server-port={free_port()}"]
+        arguments += [f"--include-dashboard={bool(self.dashboard)}"]
+        arguments += [f"--dashboard-port={self.dashboard.rpartition(':')[2]}"] if self.dashboard else []
+        try:
+            self._start(arguments, self._cpus, self._gpus).wait_until_up()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for node in reversed(self.nodes):
+            if node.process.returncode is None:
+                node.kill()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def add_node(self, cpus: int = 1, gpus: int = 0) -> Node:
+        """Returns at once; the node joins in a few seconds."""
+        return self._start([f"--address={self.address}"], cpus, gpus)
+
+    def _start(self, arguments: Sequence[str], cpus: int, gpus: int | None) -> Node:
+        folder = self._scratch / str(len(self.nodes))
+        folder.mkdir()
+        command = [sys.executable, "-m", keeper.__name__, str(self._scratch), "start", "--block", *arguments]
+        command += [f"--num-cpus={cpus}", f"--object-store-memory={_OBJECT_STORE_BYTES}"]
+        command += [] if gpus is None else [f"--num-gpus={gpus}"]
+        command += ["--min-worker-port=0", "--max-worker-port=0", f"--dashboard-agent-listen-port={free_port()}"]
+        with (folder / "start.log").open("wb") as log:
+            process = subprocess.Popen(
+                command,
+                env=self._environment(folder),
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,  # so Ctrl-C reaches the driver alone, which has to save first
+            )
+        self.nodes.append(Node(process, folder))
+        return self.nodes[-1]
+
+    def _environment(self, folder: Path) -> dict[str, str]:
+        inherited = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
+        token = Path.home() / ".ray" / "auth_token"
+        defaults = _LEAN | ({"RAY_AUTH_TOKEN_PATH": str(token)} if token.exists() else {})
+        home = {"HOME": str(self._scratch), "RAYTRAIN_HOME": str(Path.home()), "PYTHONUSERBASE": site.getuserbase()}
+        return defaults | inherited | LOOPBACK | home | {"RAY_TMPDIR": str(folder)}
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])

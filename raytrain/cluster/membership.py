@@ -1,0 +1,249 @@
+"""Who is in the group: a state machine with no clock, thread or socket of its own.
+
+Workers train in numbered *views*. A view needs nothing from here while it lasts; it ends at a step boundary when
+someone is to join or leave, and at once when someone is lost. The next one starts from the latest state that any live
+worker holds. So a step whose exchange succeeded on one survivor is adopted by all, and one that succeeded on none is
+done again by all. Everything here is rebuilt from beats, so losing it costs one change of view.
+"""
+
+import random
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from raytrain.cluster.faults import Faults
+from raytrain.cluster.ledger import Ledger
+from raytrain.cluster.liveness import Liveness
+from raytrain.cluster.messages import NO_STATE, Beat, Directive, News, Poll, RunState, View
+
+SETTLE_SECONDS = 1.0
+"""After a start or restart, to hear from everyone who is there."""
+PATIENCE_SECONDS = 10.0
+"""For a silent worker with the only state to come back, and at a cold start for those still loading."""
+BENCH_SECONDS = 60.0
+
+
+@dataclass
+class _Member:
+    beat: Beat
+    heard: float
+    benched_until: float = 0.0
+
+
+class Membership:
+    def __init__(self, least: int, most: int, now: float, first_generation: int) -> None:
+        """`first_generation` must exceed that of any earlier view of this run."""
+        self._least, self._most, self._generation = least, most, first_generation
+        self._members: dict[str, _Member] = {}  # in order of arrival
+        self._given_up: set[str] = set()
+        self._released: set[str] = set()
+        self._leaving: set[str] = set()  # replicas
+        self._draining: frozenset[str] = frozenset()  # nodes
+        self._stopping = self._driver_heard = self._driver_is_current = self._has_trained = False
+        self._view: View | None = None
+        self._end: Literal["", "boundary", "now"] = ""
+        self._started = self._now = self._ended = now
+        self._state_lost: float | None = None
+        self._first_ready: float | None = None
+        self._fruitless = 0
+        self._events: list[dict[str, Any]] = []
+        self._ledger, self._faults, self._liveness = Ledger(), Faults(), Liveness()
+
+    # Inputs
+
+    def hear(self, beat: Beat, now: float) -> None:
+        name = beat.member
+        if name in self._released:
+            return
+        if name in self._given_up:
+            self._given_up.remove(name)
+            self._liveness.mistaken()
+        elif name not in self._members:
+            self._faults.arrived(name, beat.node)
+        member = self._members.setdefault(name, _Member(beat, now))
+        member.beat, member.heard = beat, now
+        if beat.leaving:
+            self._leaving.add(beat.replica)
+        if self._view and beat.view == beat.stamp[0] == self._view.generation:
+            self._ledger.receive(beat.reports)
+            self._ledger.offer(beat.drafts)
+        if beat.failure:
+            self._faults.raised(beat.failure)
+            self._release(name, "error", error=f"{beat.failure.kind}: {beat.failure.message}")
+
+    def poll(self, poll: Poll) -> News:
+        """The driver's side. It has dealt with everything from its last poll before it polls again."""
+        self._stopping, self._draining, self._driver_heard = poll.stopping, poll.draining, True
+        reports, drafts = self._ledger.take(poll.taken, poll.saved_step)
+        self._driver_is_current = not reports and not drafts
+        events, self._events = self._events, []
+        staying = [member for member in self._members.values() if self._stays(member)]
+        state: RunState
+        if self._view and not self._view.hold:
+            state, workers = "training", len(self._view.members)
+        else:
+            workers = sum(member.beat.phase != "loading" for member in staying)
+            state = "waiting" if len(staying) < self._least and (self._has_trained or workers) else "starting"
+        if poll.stopping:
+            state = "stopping" if self._view or self._holders() else "stopped"
+        return News(reports, events, drafts, state, workers, len(staying), self._faults.verdict)
+
+    def direct(self, name: str) -> Directive:
+        if name in self._released:
+            return Directive(release=True)
+        view = self._view if self._view and name in self._view.members else None
+        ledger, leave = self._ledger, not self._stays(self._members[name])
+        return Directive(
+            view, self._end, leave, False, ledger.received, ledger.taken, ledger.saved_step, self._liveness.interval
+        )
+
+    def tick(self, now: float) -> None:
+        elapsed, self._now = now - self._now, now
+        self._liveness.elapse(elapsed)
+        self._liveness.members = len(self._members)
+        if elapsed > 2 * self._liveness.interval:  # it was this side that was not listening
+            for member in self._members.values():
+                member.heard = min(member.heard + elapsed, now)
+        if self._view:
+            self._commit(self._view)
+        self._give_up_on_the_silent()
+        if self._view:
+            self._watch(self._view)
+        if not self._view and not self._faults.verdict:
+            self._form()
+
+    # A view's life
+
+    def _commit(self, view: View) -> None:
+        beats = [self._members[name].beat for name in view.members if name in self._members]
+        if len(beats) < len(view.members):
+            return
+        self._liveness.step_seconds = max(beat.step_seconds for beat in beats) or self._liveness.step_seconds
+        last = min(beats, key=lambda beat: beat.stamp)
+        if last.stamp[0] == view.generation:
+            self._fruitless *= last.step == self._ledger.step
+            self._ledger.commit(last.stamp, last.step)
+            self._faults.reached(last.step)
+            self._state_lost = None
+
+    def _give_up_on_the_silent(self) -> None:
+        inside = self._view.members if self._view else ()
+        broke = any(self._has_ended(name) and self._members[name].beat.broke for name in inside)
+        for name, member in list(self._members.items()):
+            if member.beat.phase == "loading":
+                limit = self._liveness.loading_silence
+            else:
+                limit = self._liveness.silence(corroborated=broke and name in inside)
+            if self._now - member.heard > limit:
+                self._given_up.add(name)
+                self._faults.vanished(name, member.beat.node)
+                if member.beat.stamp != NO_STATE:
+                    self._state_lost = self._now
+                self._remove(name, "lost" if name in inside else None)
+
+    def _watch(self, view: View) -> None:
+        present = [self._members[name] for name in view.members if name in self._members]
+        ended = [member for member in present if self._has_ended(member.beat.member)]
+        stuck = present and min(member.beat.waiting for member in present) > self._liveness.stuck
+        if self._end != "now" and (len(present) < len(view.members) or stuck or any(m.beat.broke for m in ended)):
+            self._end, self._ended = "now", self._now
+            if stuck:
+                self._liveness.mistaken()  # the link may only be slow
+        elif not self._end and not view.hold:
+            room = len(view.members) < self._most
+            joining = room and any(member.beat.member not in view.members for member in self._candidates())
+            if ended or joining or not all(map(self._stays, present)):
+                self._end = "boundary"
+        if len(ended) == len(present) or (self._end == "now" and self._now - self._ended > self._liveness.stuck):
+            if self._end == "now" and len(present) == len(view.members):
+                self._thin_out(present)
+            self._view, self._end = None, ""
+            self._ledger.forget_uncommitted()
+        else:
+            for name, member in list(self._members.items()):
+                if name not in view.members and not self._stays(member):
+                    self._release(name)
+
+    def _thin_out(self, present: list[_Member]) -> None:
+        """Views that keep failing with nobody dead mean a cut between workers. Try ever smaller random subsets."""
+        self._fruitless += 1
+        if self._fruitless > 1:
+            for member in self._members.values():
+                member.benched_until = 0.0
+            others = [member for member in self._candidates() if member is not present[0]]
+            random.Random(self._generation).shuffle(others)
+            for member in others[max(self._least, (len(others) + 1) >> (self._fruitless - 1)) - 1 :]:
+                member.benched_until = self._now + BENCH_SECONDS
+
+    def _form(self) -> None:
+        if not self._driver_heard or self._now - self._started < SETTLE_SECONDS:
+            return
+        working = any(member.beat.phase == "working" for member in self._members.values())
+        if working and self._now - self._ended < self._liveness.stuck:
+            return  # it is about to notice that its view is over, and may hold the latest state
+        holders, candidates = self._holders(), self._candidates()
+        held = {member.beat.member for member in holders}
+        candidates.sort(key=lambda member: (member.beat.member in held, member.beat.stamp), reverse=True)
+        chosen = candidates[: self._most]
+        if holders and len(chosen) >= self._least and chosen[0].beat.member in held:
+            self._open(chosen)
+        elif holders and not any(member.beat.saved for member in holders):
+            self._open([holders[0], *(member for member in chosen if member is not holders[0])], hold=True)
+        elif holders and len(chosen) >= self._least and self._stays(holders[0]):  # it had been benched
+            self._open([holders[0], *chosen[: self._most - 1]])
+        elif not holders and len(chosen) >= self._least and self._may_restore(len(chosen)):
+            self._open(chosen, restore=True)
+        for name, member in list(self._members.items()):
+            if not self._stays(member) and not (self._view and name in self._view.members):
+                self._release(name, "left" if name in held and not self._stopping else None)
+
+    def _may_restore(self, count: int) -> bool:
+        self._ledger.abandon_later_drafts()
+        self._first_ready = self._first_ready or self._now
+        loading = count < self._most and any(member.beat.phase == "loading" for member in self._members.values())
+        since = self._state_lost or (self._first_ready if loading else None)
+        patient = since is not None and self._now - since < PATIENCE_SECONDS
+        return not patient and self._ledger.empty and self._driver_is_current  # the last save must be published
+
+    def _open(self, members: list[_Member], hold: bool = False, restore: bool = False) -> None:
+        self._generation += 1
+        first = members[0].beat
+        names = tuple(member.beat.member for member in members)
+        behind = tuple(m.beat.member for m in members[1:] if restore or m.beat.stamp != first.stamp)
+        self._view = View(self._generation, names, first.address, restore, behind, hold)
+        self._has_trained = True
+        for member in members:
+            if member.beat.stamp[0] < first.stamp[0] or restore:
+                self._note("joined", member, workers=len(members), founding=restore)
+
+    # Questions about members
+
+    def _has_ended(self, name: str) -> bool:
+        member, view = self._members.get(name), self._view
+        return bool(member and view and member.beat.view == view.generation and member.beat.phase == "ready")
+
+    def _stays(self, member: _Member) -> bool:
+        return not (self._stopping or member.beat.replica in self._leaving or member.beat.node in self._draining)
+
+    def _candidates(self) -> list[_Member]:
+        ready = (member for member in self._members.values() if member.beat.phase == "ready")
+        return [member for member in ready if self._stays(member) and member.benched_until <= self._now]
+
+    def _holders(self) -> list[_Member]:
+        """Those between views who hold the latest state, unless even that is older than what was committed."""
+        ready = [member for member in self._members.values() if member.beat.phase == "ready"]
+        latest = max((member.beat.stamp for member in ready), default=NO_STATE)
+        if latest == NO_STATE or latest < self._ledger.committed:
+            return []
+        return sorted((member for member in ready if member.beat.stamp == latest), key=self._stays, reverse=True)
+
+    def _release(self, name: str, event: str | None = None, **details: Any) -> None:
+        self._released.add(name)
+        self._remove(name, event, **details)
+
+    def _remove(self, name: str, event: str | None, **details: Any) -> None:
+        member = self._members.pop(name)
+        if event:
+            self._note(event, member, **details)
+
+    def _note(self, event: str, member: _Member, **details: Any) -> None:
+        self._events.append({"event": event, "worker": member.beat.member, "node": member.beat.node[:12], **details})

@@ -1,0 +1,60 @@
+"""Every use of a private part of Ray Core. `pyproject.toml` holds Ray to one minor version for their sake."""
+
+import time
+from typing import Any
+
+import ray
+from ray._private import ray_constants, state, utils
+from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
+from ray.core.generated.gcs_pb2 import ActorTableData, PlacementGroupTableData
+from ray.util.placement_group import PlacementGroup
+
+_DEATH_SECONDS = 15.0
+
+
+def usable_cores() -> int:
+    """Within the container's quota."""
+    return max(1, int(utils.get_num_cpus(override_docker_cpu_warning=True)))
+
+
+def prepare_for_loopback() -> None:
+    """Make the token as `ray.init()` would, and keep this driver's own ports on 127.0.0.1."""
+    ensure_token_if_auth_enabled(None, create_token_if_missing=True)
+    ray_constants.ENABLE_RAY_CLUSTER = False  # read from the environment when Ray was imported
+
+
+def draining_nodes() -> frozenset[str]:
+    return frozenset(state.state.get_draining_nodes())
+
+
+def autoscaler_limits() -> dict[str, float] | None:
+    """The most of each resource that the cluster can grow to, if it can grow."""
+    limits: dict[str, float] | None = state.state.get_max_resources_from_cluster_config()
+    return limits
+
+
+def release_orphaned_groups(owner: Any, wait: bool) -> None:
+    """Remove the placement groups of the dead actors that `owner` made. Ray would keep them until the job ends."""
+    tables = state.state._connect_and_get_accessor()
+    deadline = time.monotonic() + _DEATH_SECONDS * wait
+    while True:
+        actors = list(map(ActorTableData.FromString, tables.get_actor_table(ray.get_runtime_context().job_id, None)))
+        worker = [actor.address.worker_id for actor in actors if actor.actor_id == owner._actor_id.binary()]
+        made = [actor for actor in actors if actor.owner_address.worker_id in worker]
+        dead = {actor.actor_id for actor in made if actor.state == ActorTableData.DEAD}
+        if len(dead) == len(made) or time.monotonic() >= deadline:
+            break
+        time.sleep(0.05)
+    for group in map(PlacementGroupTableData.FromString, tables.get_placement_group_table()):
+        if group.creator_actor_id in dead and group.state != PlacementGroupTableData.REMOVED:
+            ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID(group.placement_group_id)))
+
+
+def withdraw_demand(run_ids: list[str]) -> None:
+    """Tell the autoscaler that killed Ray Train runs want nothing more. Their requests would stand for 3 minutes."""
+    try:
+        requests = ray.get_actor("AutoscalingCoordinator", namespace="AutoscalingCoordinator")
+    except ValueError:
+        return
+    calls = [requests.cancel_request.remote(requester_id=f"train-{run_id}") for run_id in run_ids]
+    ray.wait(calls, num_returns=len(calls), timeout=5)

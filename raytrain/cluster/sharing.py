@@ -1,0 +1,40 @@
+"""Making sure that every node sees the run's storage. Checkpoints on a node's own disk would die with the node."""
+
+import socket
+import uuid
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from raytrain.errors import InputError
+from raytrain.storage import Location
+
+_PROBE_SECONDS = 30
+
+
+def leave_marker(folder: Location) -> Location:
+    """Write a new file, and refuse the storage if a node that could take a worker cannot see it."""
+    marker = folder / f"marker-{uuid.uuid4().hex}"
+    marker.write(b"")
+    if marker.path is not None:
+        here = ray.get_runtime_context().get_node_id()
+        nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+        probe = ray.remote(num_cpus=0, max_retries=0, max_calls=1)(refuse_if_unseen)
+        places = [NodeAffinitySchedulingStrategy(node, soft=False) for node in nodes if node != here]
+        probes = [probe.options(scheduling_strategy=place).remote(marker) for place in places]
+        for answer in ray.wait(probes, num_returns=len(probes), timeout=_PROBE_SECONDS)[0] if probes else ():
+            try:
+                ray.get(answer)
+            except InputError as error:
+                raise InputError(str(getattr(error, "cause", error))) from None
+            except ray.exceptions.RayError:  # the node was preempted; each worker looks again anyway
+                continue
+    return marker
+
+
+def refuse_if_unseen(marker: Location) -> None:
+    if not marker.is_file():
+        raise InputError(
+            f"The node {socket.gethostname()} cannot see {str(marker).rsplit('/', 2)[0]}, so that storage is local to "
+            "each node. Set `storage` to a shared file system or to s3://bucket/prefix."
+        )

@@ -1,0 +1,133 @@
+"""The function that Ray Train runs on each worker."""
+
+import os
+import signal
+import sys
+import time
+import traceback
+import uuid
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+
+from raytrain.cluster.heartbeat import Heartbeat
+from raytrain.cluster.messages import Beat, Directive, Failure
+from raytrain.cluster.sharing import refuse_if_unseen
+from raytrain.storage import Location
+from raytrain.training.workload import Workload
+
+_ANSWER_SECONDS = 1.0
+_LAST_WORD_SECONDS = 30.0
+
+
+@dataclass(frozen=True)
+class Assignment:
+    workload: Workload
+    coordinator: Any
+    marker: Location
+    """A file that the driver has just written to the run's storage."""
+    environment: dict[str, str]
+    """Used where the node has no value of its own."""
+    import_paths: list[str]
+
+
+def work(assignment: Assignment) -> None:
+    """Beats start before torch is imported, so that the run knows of this worker while it loads."""
+    _adopt_environment(assignment)
+    context = ray.get_runtime_context()
+    first = Beat(uuid.uuid4().hex[:8], context.get_node_id(), context.get_placement_group_id())
+    gang = assignment.workload.job.train.zero > 0
+    heartbeat = Heartbeat(_numbered(first) if gang else first, _Line(assignment.coordinator).send)
+    _Running.heartbeat = heartbeat
+    try:
+        # Only an actor's main thread may set a signal handler, and that is not this one.
+        context.current_actor.__ray_call__.remote(_leave_on_sigterm)
+        refuse_if_unseen(assignment.marker)
+        (_serve_gang if gang else _serve_replica)(assignment.workload, heartbeat)
+    except Exception as error:
+        with heartbeat.changing(urgent=True) as seat:
+            seat.set(failure=Failure(type(error).__name__, str(error), seat.now.step, traceback.format_exc()))
+        heartbeat.wait_until(lambda seat: seat.directive.release, _LAST_WORD_SECONDS)
+        raise
+    finally:
+        heartbeat.close()
+
+
+def _serve_replica(workload: Workload, heartbeat: Heartbeat) -> None:
+    from raytrain.cluster.member import Member
+    from raytrain.training.loop import Trainer
+
+    trainer = Trainer(workload, _device(workload))
+    trainer.warm_up()
+    Member(trainer, heartbeat, ray.util.get_node_ip_address(), workload.job.cluster.backend).serve()
+
+
+def _serve_gang(workload: Workload, heartbeat: Heartbeat) -> None:
+    from ray.train.collective import broadcast_from_rank_zero
+
+    from raytrain.cluster.gang_member import GangMember, join_gang
+    from raytrain.cluster.link import MeetingPoint
+
+    context, meeting = ray.train.get_context(), MeetingPoint(ray.util.get_node_ip_address())
+    address = broadcast_from_rank_zero(meeting.address)
+    join_gang(workload.job.cluster.backend, address, context.get_world_rank(), context.get_world_size())
+    GangMember(heartbeat, _device(workload)).serve(workload)
+
+
+def _numbered(first: Beat) -> Beat:
+    from ray.train.collective import broadcast_from_rank_zero
+
+    generation = broadcast_from_rank_zero(time.time_ns() // 1_000_000)
+    size = ray.train.get_context().get_world_size()
+    return Beat(first.member, first.node, first.replica, view=generation, size=size)
+
+
+def _device(workload: Workload) -> Any:
+    import torch
+
+    if not workload.job.cluster.gpus:
+        return torch.device("cpu")
+    from ray.train.torch import get_device
+
+    return get_device()
+
+
+def _adopt_environment(assignment: Assignment) -> None:
+    if home := os.environ.get("RAYTRAIN_HOME"):  # a local cluster runs in a home of its own
+        os.environ["HOME"] = home
+    for name, value in assignment.environment.items():
+        os.environ.setdefault(name, value)
+    sys.path.extend(path for path in assignment.import_paths if path not in sys.path)
+
+
+class _Running:
+    heartbeat: Heartbeat
+
+
+def _leave_on_sigterm(_actor: Any) -> None:
+    def leave(*_: object) -> None:
+        with _Running.heartbeat.changing(urgent=True) as seat:
+            seat.set(leaving=True)
+
+    signal.signal(signal.SIGTERM, leave)
+
+
+class _Line:
+    """One beat at a time, so that none pile up behind a cut."""
+
+    def __init__(self, coordinator: Any) -> None:
+        self._coordinator = coordinator
+        self._unanswered: Any = None
+
+    def send(self, beat: Beat) -> Directive | None:
+        stale = self._unanswered is not None
+        call, self._unanswered = self._unanswered or self._coordinator.beat.remote(beat), None
+        try:
+            directive: Directive = ray.get(call, timeout=_ANSWER_SECONDS)
+        except ray.exceptions.GetTimeoutError:
+            self._unanswered = call
+            return None
+        except ray.exceptions.RayActorError:  # it is being restarted
+            return None
+        return self.send(beat) if stale else directive

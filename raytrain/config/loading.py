@@ -1,0 +1,148 @@
+"""From a YAML file and `key=value` overrides to a `Job`, and back."""
+
+import io
+import json
+import os
+import sys
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.constructor import SafeConstructor
+
+from raytrain.config.job import Job
+from raytrain.config.validation import validate
+from raytrain.errors import InputError
+
+MAX_JOB_BYTES = 1 << 20
+
+Overrides = Iterable[str] | Mapping[str, Any]
+
+# Setting one of these on the command line means "instead of" the other.
+_ALTERNATIVES = {"train.steps": "epochs", "train.epochs": "steps"}
+# Taken as typed: `data.separator=@` and `name=007` are not meant as YAML.
+_TEXT_KEYS = {"name", "data.separator", "data.text", "data.text_pair", "data.label", "data.target"}
+
+
+class _Constructor(SafeConstructor):
+    """Leaves dates as text, since `name: 2026-01-31` is a name."""
+
+
+_Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
+
+
+def _yaml() -> YAML:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Constructor = _Constructor
+    yaml.default_flow_style = False
+    yaml.width = 4096
+    yaml.representer.sort_base_mapping_type_on_output = False
+    return yaml
+
+
+def job_from(source: str | os.PathLike[str] | Mapping[str, Any] | Job, overrides: Overrides = ()) -> Job:
+    """Relative paths in a job file start at the file. Any others start at the working folder."""
+    if isinstance(source, Job):
+        source = source.model_dump(mode="json", exclude_unset=True)
+    if isinstance(source, Mapping):
+        tree, origin, folder = json.loads(json.dumps(source, default=os.fspath)), "The job", Path.cwd()
+    else:
+        file = Path(source).expanduser()
+        tree, origin, folder = {"name": file.stem} | _read(file), str(file), file.parent
+    changes = parse_overrides(overrides)
+    for key, value in changes.items():
+        set_key(tree, key, value)
+    job = anchor_paths(validate(Job, tree, origin), folder, typed=set(changes))
+    if ":" in job.task and str(folder.absolute()) not in sys.path:
+        sys.path.append(str(folder.absolute()))  # a user's own task may lie beside the job file
+    return job
+
+
+def dump_job(job: Job) -> str:
+    text = io.StringIO()
+    _yaml().dump(job.model_dump(mode="json"), text)
+    return text.getvalue()
+
+
+def parse_job(text: str, origin: str) -> Job:
+    """The inverse of `dump_job`."""
+    return validate(Job, _parse(text, origin), origin)
+
+
+def parse_overrides(overrides: Overrides) -> dict[str, Any]:
+    if isinstance(overrides, Mapping):
+        return {key: os.fspath(value) if isinstance(value, Path) else value for key, value in overrides.items()}
+    changes = {}
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals or not key:
+            raise InputError(f"{override!r} is not an override. Write key=value, for example train.lr=1e-4.")
+        try:
+            changes[key] = text if key in _TEXT_KEYS and text != "null" else _yaml().load(text)
+        except YAMLError:
+            changes[key] = text  # a glob, for example
+    return changes
+
+
+def set_key(tree: dict[str, Any], key: str, value: Any) -> None:
+    """Set a dotted key in nested mappings."""
+    *parents, last = key.split(".")
+    for parent in parents:
+        if tree.get(parent) is None:
+            tree[parent] = {}
+        tree = tree[parent]
+        if not isinstance(tree, dict):
+            raise InputError(f"Cannot set {key}: {parent} holds a value, not keys.")
+    tree[last] = value
+    if key in _ALTERNATIVES and value is not None:
+        tree.pop(_ALTERNATIVES[key], None)
+
+
+def anchor_paths(job: Job, folder: Path, typed: set[str] | None = None) -> Job:
+    """Make local paths absolute, so that the job means the same on every node and from every folder."""
+
+    def absolute(key: str, path: str) -> str:
+        start = Path.cwd() if key in (typed or ()) else folder
+        return path if "://" in path else os.path.normpath(start.absolute() / Path(path).expanduser())
+
+    def model(key: str, name: str | None) -> str | None:
+        is_path = name and (name.startswith((".", "~")) or Path(absolute(key, name)).is_dir())
+        return absolute(key, name) if name and is_path else name
+
+    if job.data.root is not None:
+        job = job.with_values("data", root=absolute("data.root", job.data.root))
+    else:
+        splits = {name: getattr(job.data, name) for name in ("train", "dev", "test")}
+        paths = {name: tuple(absolute(f"data.{name}", path) for path in split) for name, split in splits.items()}
+        job = job.with_values("data", **paths)
+    return job.model_copy(
+        update={
+            "storage": absolute("storage", job.storage),
+            "model": model("model", job.model),
+            "tokenizer": model("tokenizer", job.tokenizer),
+        }
+    )
+
+
+def _read(file: Path) -> dict[str, Any]:
+    try:
+        if file.stat().st_size > MAX_JOB_BYTES:
+            raise InputError(f"{file} is larger than 1 MB, which no job file is. Is it the data?")
+        return _parse(file.read_text(encoding="utf-8-sig"), str(file))
+    except OSError as error:
+        raise InputError(f"Cannot read the job file {file}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{file} is not UTF-8. Save the job file with the UTF-8 encoding.") from None
+
+
+def _parse(text: str, origin: str) -> dict[str, Any]:
+    try:
+        tree = _yaml().load(text)
+    except YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f"{origin}, line {mark.line + 1}" if mark else origin
+        raise InputError(f"{where}: not valid YAML: {getattr(error, 'problem', None) or error}") from None
+    if not isinstance(tree, dict):
+        raise InputError(f"{origin} is not a job file: expected keys such as task, model and data.")
+    return tree

@@ -1,0 +1,76 @@
+"""Validation failures, in the words of the job file."""
+
+import difflib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from raytrain.errors import InputError
+
+Model = TypeVar("Model", bound=BaseModel)
+
+# What other trainers call the same thing.
+_KNOWN_AS = {
+    "learning_rate": "train.lr",
+    "num_train_epochs": "train.epochs",
+    "max_steps": "train.steps",
+    "warmup_steps": "train.warmup",
+    "warmup_ratio": "train.warmup",
+    "max_grad_norm": "train.clip",
+    "early_stopping": "train.patience",
+    "gradient_checkpointing": "train.activation_checkpointing",
+    "deepspeed": "train.zero",
+    "validation": "data.dev",
+    "delimiter": "data.separator",
+    "max_seq_length": "data.max_length",
+    "num_workers": "cluster.workers",
+    "output_dir": "storage",
+    "class_weights": "options.class_weights",
+    "mlm_probability": "options.mask_rate",
+}
+
+
+def validate(model: type[Model], tree: Any, origin: str, prefix: str = "") -> Model:
+    try:
+        return model.model_validate(tree)
+    except ValidationError as error:
+        problems = [_explain(problem, model, prefix) for problem in error.errors()]
+        gap = " " if len(problems) == 1 else "\n  "
+        raise InputError(f"{origin}:{gap}{gap.join(problems)}") from None
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, or nothing."""
+    nearest = difflib.get_close_matches(word.lower(), list(choices), n=1)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def keys(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
+    """Every dotted key of a model, sections included."""
+    for name, field in model.model_fields.items():
+        yield prefix + name
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            yield from keys(field.annotation, f"{prefix}{name}.")
+
+
+def _explain(problem: Mapping[str, Any], model: type[BaseModel], prefix: str) -> str:
+    key = prefix + ".".join(str(part) for part in problem["loc"])
+    if problem["type"] == "extra_forbidden":
+        return f"unknown key {key}.{_suggest_key(key, list(keys(model, prefix)))}"
+    if problem["type"] in ("missing", "too_short") and not key[-1].isdigit():
+        return f"{key} is required."
+    if problem["type"] == "value_error":
+        return f"{key}: {problem['ctx']['error']}."
+    if problem["type"] == "model_type":
+        return f"{key}: expected keys and values, indented under it."
+    return f"{key}: {problem['msg'][0].lower()}{problem['msg'][1:]}, not {problem['input']!r:.60}."
+
+
+def _suggest_key(key: str, known: list[str]) -> str:
+    section, _, word = key.rpartition(".")
+    # A key of the same section wins over one of the same name elsewhere.
+    ordered = sorted(known, key=lambda other: other.rpartition(".")[0] == section)
+    by_word = _KNOWN_AS | {other.rpartition(".")[2]: other for other in ordered}
+    nearest = difflib.get_close_matches(word.lower(), by_word, n=1)
+    return f" Did you mean {by_word[nearest[0]]}?" if nearest else ""

@@ -1,0 +1,1 @@
+"""Files to records to token shards, and the batch of a step."""

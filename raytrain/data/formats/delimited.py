@@ -1,0 +1,153 @@
+"""CSV, TSV and their relatives."""
+
+import csv
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from raytrain.config.job import Reading
+from raytrain.data.records import Column, Row, fold
+from raytrain.data.sources import Source
+from raytrain.errors import InputError
+
+MAX_CELL_CHARACTERS = 50_000_000
+HEADER_WITHIN_LINES = 50
+
+csv.field_size_limit(MAX_CELL_CHARACTERS)
+
+
+@dataclass(frozen=True)
+class _Layout:
+    separator: str
+    names: list[str]
+    header_line: int
+    """From 1; 0 if the file has no header."""
+    padded: bool = False
+    """Whether a space follows each separator."""
+
+
+def read_csv(source: Source, reading: Reading, wanted: Sequence[Column]) -> Iterator[Row]:
+    return _read(source, reading, wanted, reading.separator or ",;\t|")
+
+
+def read_tsv(source: Source, reading: Reading, wanted: Sequence[Column]) -> Iterator[Row]:
+    return _read(source, reading, wanted, reading.separator or "\t,;|")
+
+
+def _read(source: Source, reading: Reading, wanted: Sequence[Column], separators: str) -> Iterator[Row]:
+    with source.open(reading.encoding, newline="") as stream:
+        head = list(itertools.islice(stream, HEADER_WITHIN_LINES))
+    if not any(line.strip() for line in head):
+        return
+    layout = _find_layout(source, head, reading, wanted, separators)
+    for number, line in enumerate(head[: max(layout.header_line - 1, 0)], 1):
+        if line.strip(f"{layout.separator} \r\n"):
+            yield Row(f"{source.name}:{number}", note="passed over, as it is above the header")
+    quoting = reading.quoting
+    if quoting is None:
+        quoting = layout.separator in ",;" or _uses_quoting(source, reading, layout)
+    width = len(layout.names)
+    try:
+        for number, _, cells in _split(source, reading, layout, quoting):
+            where = f"{source.name}:{number}"
+            if not any(cell.strip() for cell in cells):
+                continue
+            if layout.header_line and [fold(cell) for cell in cells] == [fold(name) for name in layout.names]:
+                yield Row(where, note="passed over, as it repeats the header")
+            elif any(cell.strip() for cell in cells[width:]):
+                hint = f"a cell holds {layout.separator!r} and is not in quotes"
+                yield Row(where, problem=f"{len(cells)} cells where {width} are expected; perhaps {hint}")
+            else:
+                yield Row(where, dict(zip(layout.names, cells, strict=False)))
+    except csv.Error as error:
+        # The rows after it cannot be told apart, so this is not one bad row.
+        raise InputError(
+            f"{error}. Close or double the stray quote, or set data.quoting: false if quotes are plain text here."
+        ) from None
+
+
+def _split(source: Source, reading: Reading, layout: _Layout, quoting: bool) -> Iterator[tuple[int, str, list[str]]]:
+    """The first line number, raw text and cells of each row below the header."""
+    raw: list[str] = []
+
+    def remembering(lines: Iterable[str]) -> Iterator[str]:
+        for line in lines:
+            raw.append(line)
+            yield line
+
+    number = layout.header_line + 1
+    with source.open(reading.encoding, newline="") as stream:
+        reader = csv.reader(
+            remembering(itertools.islice(stream, layout.header_line, None)),
+            delimiter=layout.separator,
+            quoting=csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE,
+            skipinitialspace=layout.padded,
+            strict=True,
+        )
+        try:
+            for cells in reader:
+                yield number, "".join(raw), cells
+                number += len(raw)
+                raw.clear()
+        except csv.Error as error:
+            raise csv.Error(f"{source.name}:{number}: broken quoting ({error})") from None
+
+
+def _find_layout(
+    source: Source, head: list[str], reading: Reading, wanted: Sequence[Column], separators: str
+) -> _Layout:
+    """The header is the first line that names every column the task needs."""
+    required = [column for column in wanted if column.required]
+    lines = [(number, line) for number, line in enumerate(head, 1) if line.strip()]
+    for (number, line), separator in itertools.product(lines, separators):
+        padded = separator in line and line.count(separator) == line.count(f"{separator} ")
+        names = _cells(line, separator, padded)
+        folded = [fold(name) for name in names]
+        if all(any(fold(name) in folded for name in column.names) for column in required):
+            if reading.columns and len(required) == 1 and number != lines[0][0]:
+                break  # one matching cell further down a file with no header is data
+            if twice := [name for column in wanted for name in column.names if folded.count(fold(name)) > 1]:
+                raise InputError(f"{source.name}:{number}: two columns are called {twice[0]!r}. Rename one.")
+            return _Layout(separator, [name.strip() for name in names], number, padded)
+
+    def fit(separator: str) -> int:
+        widths = [len(_cells(line, separator)) for _, line in lines]
+        return widths.count(len(reading.columns)) if reading.columns else widths[0]
+
+    separator = max(separators, key=fit)
+    names = list(reading.columns or _cells(lines[0][1], separator))
+    for column in required:
+        if column.find(dict.fromkeys(names, "")) is None:
+            advice = "" if reading.columns else ", or list the columns in data.columns if the file has no header"
+            raise InputError(f"{source.name}: {column.absent_from(names)}{advice}.")
+    return _Layout(separator, names, 0)
+
+
+def _cells(line: str, separator: str, padded: bool = False) -> list[str]:
+    return next(csv.reader([line[:1_000_000]], delimiter=separator, skipinitialspace=padded))
+
+
+def _uses_quoting(source: Source, reading: Reading, layout: _Layout) -> bool:
+    """Whether a program that quotes cells wrote this file.
+
+    It must read cleanly with quoting, and show a reason for it: a quoted cell that needs its quotes, or quotes on
+    every row. Otherwise a text that merely opens with a quote would lose it, or swallow the rows below.
+    """
+    needed, rows, quoted_rows = False, 0, 0
+    width, separator = len(layout.names), layout.separator
+    try:
+        for _, raw, cells in _split(source, reading, layout, quoting=True):
+            rows += bool(cells)
+            if '"' not in raw:
+                continue
+            lines = raw.rstrip("\r\n").split("\n")
+            if len(lines) > 1 and width > 1 and all(line.count(separator) == width - 1 for line in lines):
+                return False  # each line is a whole row by itself
+            quoted = [cell for cell in cells if '"{}"'.format(cell.replace('"', '""')) in raw]
+            if any('"' in cell and cell not in quoted for cell in cells):
+                return False  # a program that quotes would have quoted this cell
+            needed = needed or any(set(cell) & {separator, '"', "\n"} for cell in quoted)
+            quoted_rows += bool(quoted)
+    except csv.Error:
+        return False
+    return needed or quoted_rows == rows

@@ -1,0 +1,88 @@
+"""From files to a task's records, accounting for every row that is not one."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from raytrain.config.job import Reading
+from raytrain.data.formats import read_rows
+from raytrain.data.records import BadRow, Column, Encoder, Record, Row
+from raytrain.data.sources import Source
+from raytrain.errors import InputError
+
+ROWS_LISTED = 20
+_GIVE_UP_AFTER = 1000
+
+
+@dataclass
+class Leftovers:
+    """The rows that did not become records. The first few of each kind are listed by file and line."""
+
+    bad_count: int = 0
+    bad: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def add(self, row: Row) -> None:
+        self.bad_count += row.problem is not None
+        listing = self.bad if row.problem else self.notes
+        if len(listing) < ROWS_LISTED:
+            listing.append(f"{row.where}: {row.problem or row.note}")
+
+    def refuse_bad_rows(self, reading: Reading, can_skip: bool = True) -> None:
+        if self.bad_count and reading.bad_rows == "error":
+            count = f"{'At least ' * (self.bad_count >= _GIVE_UP_AFTER)}{self.bad_count:,}"
+            advice = "\nMend the data, or set data.bad_rows: skip to leave such rows out." * can_skip
+            raise InputError(f"{count} bad row{'s' * (self.bad_count > 1)}:{self.listing()}{advice}")
+
+    def listing(self) -> str:
+        # When every row has the same fault, the fault is in the job and three rows show it.
+        reasons = {line.rpartition(": ")[2] for line in self.bad}
+        shown = self.bad[:3] if len(reasons) == 1 and self.bad_count > ROWS_LISTED else self.bad
+        rest = [f"and {self.bad_count - len(shown):,} more"] if self.bad_count > len(shown) else []
+        return "".join(f"\n  {line}" for line in shown + rest)
+
+
+def read_records(
+    sources: Sequence[Source],
+    task: Encoder,
+    reading: Reading,
+    leftovers: Leftovers,
+    labelled: bool = True,
+    also: Sequence[Column] = (),
+) -> Iterator[tuple[Record, list[object]]]:
+    """Each good row as a record, with the cells of the columns in `also`."""
+    columns = task.columns(reading, labelled)
+    wanted = [*columns.values(), *also]
+    for source in sources:
+        for row in read_rows(source, task.default_format(source.suffix), reading, wanted):
+            if row.problem or row.note:
+                leftovers.add(row)
+            else:
+                try:
+                    cells = {role: _cell(row, column) for role, column in columns.items()}
+                    yield task.parse(cells, labelled), [_cell(row, column) for column in also]
+                except BadRow as reason:
+                    leftovers.add(Row(row.where, problem=str(reason)))
+            if leftovers.bad_count >= _GIVE_UP_AFTER:
+                leftovers.refuse_bad_rows(reading, can_skip=labelled)
+
+
+def in_chunks(records: Iterable[Record], most_records: int, most_characters: int) -> Iterator[list[Record]]:
+    """Runs of records that are small enough to hold in memory with their tokens."""
+    chunk: list[Record] = []
+    characters = 0
+    for record in records:
+        chunk.append(record)
+        characters += len(record.text) + len(record.pair or "")
+        if len(chunk) >= most_records or characters >= most_characters:
+            yield chunk
+            chunk, characters = [], 0
+    if chunk:
+        yield chunk
+
+
+def _cell(row: Row, column: Column) -> object:
+    value = column.find(row.cells)
+    # A key that is there with no value is an empty cell, which is for the task to judge.
+    if value is None and column.required and column.find(dict.fromkeys(row.cells, "")) is None:
+        raise BadRow(column.absent_from(row.cells))
+    return value

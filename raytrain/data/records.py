@@ -1,0 +1,135 @@
+"""The shapes that data takes: a row of a file, a record of a task, an example for a model."""
+
+import dataclasses
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, Self
+
+import numpy as np
+
+from raytrain.config.job import Reading
+
+Example = dict[str, np.ndarray]
+"""One row of model input: one-dimensional arrays, `input_ids` among them."""
+
+
+class BadRow(Exception):
+    """Why a row cannot be used. The reason never quotes the row's text, since it ends up in logs."""
+
+
+@dataclass(frozen=True)
+class Row:
+    where: str
+    cells: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    problem: str | None = None
+    """Set if the row could not be read."""
+    note: str | None = None
+    """Set if the row is not data, such as a title, and was passed over."""
+
+
+@dataclass(frozen=True)
+class Column:
+    """A column that a task reads, under the first of `names` that a row has."""
+
+    key: str
+    names: tuple[str, ...]
+    required: bool = True
+
+    @classmethod
+    def named(cls, key: str, chosen: str | None, *defaults: str, required: bool = True) -> "Column":
+        return cls(key, (chosen,) if chosen else defaults, required)
+
+    def or_named(self, name: str) -> "Column":
+        return dataclasses.replace(self, names=(*self.names, name))
+
+    def find(self, cells: Mapping[str, Any]) -> Any:
+        for name in self.names:
+            if (value := _look_up(cells, name)) is not None:
+                return value
+        return None
+
+    def absent_from(self, names: Iterable[str]) -> str:
+        # In a file with no header, the "names" are somebody's text.
+        shown = [name if len(name) <= 32 and name.count(" ") < 3 else "..." for name in list(names)[:12]]
+        return f"no {self.names[0]!r} among {', '.join(shown) or 'no columns'}; name the right column in {self.key}"
+
+
+@dataclass(frozen=True)
+class Record:
+    """One unit of a task. Every field is a JSON value."""
+
+    text: str
+    pair: str | None = None
+    answer: Any = None
+    """The label, number or entities; None in unlabelled data."""
+    extra: Any = None
+    """Whatever else the task needs."""
+
+    def to_json(self) -> str:
+        return json.dumps([self.text, self.pair, self.answer, self.extra], ensure_ascii=False)
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "Record":
+        return cls(*json.loads(text))
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """A record's examples: one, or several if it is cut into windows."""
+
+    record: Record
+    examples: list[Example]
+    tokens: int = 0
+    """Its length before any cut."""
+    truncated: bool = False
+
+
+class Encoder(Protocol):
+    """The part of a task that reading and tokenizing need."""
+
+    @property
+    def labels(self) -> tuple[str, ...]: ...
+    def default_format(self, suffix: str) -> str | None: ...
+    def columns(self, reading: Reading, labelled: bool) -> dict[str, Column]: ...
+    def parse(self, cells: Mapping[str, Any], labelled: bool) -> Record: ...
+    def labels_in(self, record: Record) -> list[str]: ...
+    def with_labels(self, counts: Mapping[str, int]) -> Self: ...
+    def encode(self, records: Sequence[Record]) -> list[Encoded]: ...
+    def pack(self, examples: list[Example]) -> list[Example]: ...
+    def signature(self) -> Any: ...
+
+
+def fold(name: str) -> str:
+    """Column names match whatever their case and the spaces around them."""
+    return name.strip().casefold()
+
+
+def as_text(value: Any, what: str = "text", required: bool = True) -> str:
+    """A cell as text. A list of sentences or paragraphs is joined by line breaks."""
+    if isinstance(value, list) and all(isinstance(part, str) for part in value):
+        value = "\n".join(value)
+    if not isinstance(value, str | None):
+        raise BadRow(f"the {what} is a {'list' if isinstance(value, list) else 'nested object'}, not text")
+    text = value or ""
+    if required and not text.strip():
+        raise BadRow(f"the {what} is empty")
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise BadRow(f"the {what} holds half of a surrogate pair, which is not a character") from None
+    return text
+
+
+def _look_up(cells: Any, name: str) -> Any:
+    """A cell by name, or by a dotted path into nested JSON such as `info.0.score`."""
+    if isinstance(cells, Mapping):
+        if name in cells:
+            return cells[name]
+        for key, value in cells.items():
+            if fold(key) == fold(name):
+                return value
+    elif isinstance(cells, list) and name.isdecimal():
+        return cells[int(name)] if int(name) < len(cells) else None
+    head, dot, rest = name.partition(".")
+    return _look_up(_look_up(cells, head), rest) if dot else None

@@ -1,0 +1,113 @@
+"""Examples in memory-mapped Arrow files.
+
+A shard is a run of chunks. Training reads single examples from anywhere; evaluation reads whole chunks, whose first
+example of each record also carries that record.
+"""
+
+import bisect
+import functools
+import hashlib
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from raytrain.data.records import Encoded, Example, Record
+
+SHARD_BYTES = 128 << 20
+_OPEN_SHARDS = 512
+_RECORD = "_record"
+
+
+@dataclass(frozen=True)
+class Shard:
+    file: str
+    examples: int
+    chunks: int
+
+
+class ShardWriter:
+    def __init__(self, folder: Path, split: str) -> None:
+        self.shards: list[Shard] = []
+        self.content = hashlib.sha256()
+        self._folder, self._split = folder, split
+        self._writer: Any = None
+        self._bytes = self._examples = self._chunks = 0
+
+    def add(self, examples: Sequence[Example], records: Sequence[str | None] | None = None) -> None:
+        if not examples:
+            return
+        columns = {}
+        for name in examples[0]:
+            values = np.concatenate([example[name] for example in examples])
+            offsets = np.cumsum([0] + [len(example[name]) for example in examples], dtype=np.int32)
+            columns[name] = pa.ListArray.from_arrays(offsets, values)
+            self.content.update(values.tobytes() + offsets.tobytes())
+        if records is not None:
+            columns[_RECORD] = pa.array(records, pa.string())
+            self.content.update("".join(filter(None, records)).encode())
+        chunk = pa.record_batch(columns)
+        self._writer = self._writer or pa.ipc.new_file(str(self._folder / self._file()), chunk.schema)
+        self._writer.write_batch(chunk)
+        self._bytes += chunk.nbytes
+        self._examples += len(examples)
+        self._chunks += 1
+        if self._bytes >= SHARD_BYTES:
+            self.close()
+
+    def add_with_records(self, encoded: Sequence[Encoded]) -> None:
+        examples = [example for item in encoded for example in item.examples]
+        records = [None if n else item.record.to_json() for item in encoded for n in range(len(item.examples))]
+        self.add(examples, records)
+
+    def close(self) -> None:
+        if self._writer:
+            self._writer.close()
+            self.shards.append(Shard(self._file(), self._examples, self._chunks))
+        self._writer, self._bytes, self._examples, self._chunks = None, 0, 0, 0
+
+    def _file(self) -> str:
+        return f"{self._split}-{len(self.shards):05d}.arrow"
+
+
+class Shards:
+    """One split. Nothing is read until it is asked for."""
+
+    def __init__(self, folder: Path, shards: Sequence[Shard]) -> None:
+        self._files = [folder / shard.file for shard in shards]
+        self._first_example = [0, *itertools.accumulate(shard.examples for shard in shards)]
+        self._first_chunk = [0, *itertools.accumulate(shard.chunks for shard in shards)]
+        self._table = functools.lru_cache(_OPEN_SHARDS)(self._open)
+
+    def __len__(self) -> int:
+        return self._first_example[-1]
+
+    @property
+    def chunks(self) -> int:
+        return self._first_chunk[-1]
+
+    def __getitem__(self, index: int) -> Example:
+        shard = bisect.bisect_right(self._first_example, index) - 1
+        return _example(self._table(shard), index - self._first_example[shard])
+
+    def chunk(self, index: int) -> list[Encoded]:
+        shard = bisect.bisect_right(self._first_chunk, index) - 1
+        chunk = self._table(shard).to_batches()[index - self._first_chunk[shard]]
+        encoded: list[Encoded] = []
+        for row, record in enumerate(chunk.column(_RECORD).to_pylist()):
+            if record is not None:
+                encoded.append(Encoded(Record.from_json(record), []))
+            encoded[-1].examples.append(_example(chunk, row))
+        return encoded
+
+    def _open(self, shard: int) -> Any:
+        with pa.memory_map(str(self._files[shard])) as file:  # the mapping outlives the descriptor
+            return pa.ipc.open_file(file).read_all()
+
+
+def _example(table: Any, row: int) -> Example:
+    return {name: table.column(name)[row].values.to_numpy() for name in table.column_names if name != _RECORD}

@@ -1,0 +1,105 @@
+"""A Hugging Face tokenizer, as tasks use it: plain pieces first, special tokens added by position."""
+
+import functools
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import regex
+import tokenizers
+
+from raytrain.data.records import Example
+from raytrain.errors import InputError
+from raytrain.storage.location import digest
+
+
+class Tokenizer:
+    def __init__(self, pretrained: Any, max_length: int) -> None:
+        if not hasattr(pretrained, "backend_tokenizer"):
+            raise InputError(f"{type(pretrained).__name__} has no fast version, which raytrain needs for its offsets.")
+        self.pretrained, self.max_length = pretrained, max_length
+        self._backend = tokenizers.Tokenizer.from_str(pretrained.backend_tokenizer.to_str())
+        self._backend.no_padding()
+        self._backend.no_truncation()
+        self._templates = {False: self._template("a"), True: self._template("a", "a")}
+        self._keep_special_tokens_as_text()
+        self.size: int = self._backend.get_vocab_size()
+        self.special_ids = np.array(sorted(pretrained.all_special_ids), dtype=np.int64)
+        self.mask_id: int | None = pretrained.mask_token_id
+        self.end_id: int = _first(pretrained.eos_token_id, pretrained.sep_token_id, 0)
+        self.pad_id: int = _first(pretrained.pad_token_id, self.end_id)
+        self.unknown_id: int = _first(pretrained.unk_token_id, self.pad_id)
+        self._has_segments = "token_type_ids" in pretrained.model_input_names
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return digest([json.loads(self._backend.to_str()), self.max_length, self.pad_id, self.end_id, self.mask_id])
+
+    def ids(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """The pieces of each text, uncut and with no special tokens."""
+        encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
+        return [np.array(encoding.ids, dtype=np.int32) for encoding in encodings]
+
+    def ids_and_starts(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The same, with the character at which each piece starts."""
+        encodings = self._backend.encode_batch(list(texts), add_special_tokens=False)
+        return [
+            (np.array(encoding.ids, dtype=np.int32), np.array([start for start, _ in encoding.offsets], dtype=np.int64))
+            for encoding in encodings
+        ]
+
+    def room(self, pair: bool = False) -> int:
+        """How many pieces of text fit in an example."""
+        return self.max_length - sum(isinstance(part, np.ndarray) for part, _ in self._templates[pair])
+
+    @property
+    def prefix_length(self) -> int:
+        return next(index for index, (part, _) in enumerate(self._templates[False]) if isinstance(part, int))
+
+    def frame(self, *texts: np.ndarray) -> Example:
+        """One text or a pair, with the special tokens that the model expects around them."""
+        template = self._templates[len(texts) == 2]
+        parts = [texts[part] if isinstance(part, int) else part for part, _ in template]
+        ids = np.concatenate(parts)
+        if not len(ids):
+            return self.frame(np.array([self.unknown_id], dtype=np.int32), *texts[1:])
+        example = {"input_ids": ids}
+        if len(texts) == 2 and self._has_segments:
+            segments = np.array([segment for _, segment in template], dtype=np.int8)
+            example["token_type_ids"] = np.repeat(segments, [len(part) for part in parts])
+        return example
+
+    def save(self, folder: Path) -> None:
+        self.pretrained.save_pretrained(folder)
+
+    def _template(self, *probe: str) -> list[tuple[int | np.ndarray, int]]:
+        """Each part of an example with its segment: a special token, or the number of the text that goes there."""
+        encoding = self._backend.encode(*probe)
+        template: list[tuple[int | np.ndarray, int]] = []
+        previous = None
+        for token, text, segment in zip(encoding.ids, encoding.sequence_ids, encoding.type_ids, strict=True):
+            if text is None:
+                template.append((np.array([token], dtype=np.int32), segment))
+            elif text != previous:
+                template.append((text, segment))
+            previous = text
+        return template
+
+    def _keep_special_tokens_as_text(self) -> None:
+        self._backend.encode_special_tokens = True
+        if isinstance(self._backend.model, tokenizers.models.Unigram):
+            # These vocabularies also list the special tokens as ordinary pieces, so break each after its first sign.
+            signs = [f"{regex.escape(token[0])}(?={regex.escape(token[1:])})" for token in self._typed_specials()]
+            if signs:
+                breaker = tokenizers.pre_tokenizers.Split(tokenizers.Regex("|".join(signs)), "merged_with_previous")
+                steps = [step for step in (self._backend.pre_tokenizer, breaker) if step]
+                self._backend.pre_tokenizer = tokenizers.pre_tokenizers.Sequence(steps)
+
+    def _typed_specials(self) -> list[str]:
+        return sorted(token for token in self.pretrained.all_special_tokens if len(token) > 1)
+
+
+def _first(*ids: int | None) -> int:
+    return next(value for value in ids if value is not None)

@@ -1,0 +1,21 @@
+"""The failures that raytrain explains to its user. Any other exception is a bug."""
+
+
+class RaytrainError(Exception):
+    """A failure whose message is complete without a traceback."""
+
+
+class InputError(RaytrainError):
+    """A fault in the job file, the data or the arguments. Commands exit with status 2."""
+
+
+class StorageError(RaytrainError):
+    """A read or write that failed after its retries."""
+
+
+class TrainingError(RaytrainError):
+    """Training cannot go on: the same error came back, or the loss stayed non-finite."""
+
+
+class Stopped(RaytrainError):
+    """The run was asked to stop before it finished. Repeating the command resumes it."""

@@ -1,0 +1,1 @@
+"""Running a trained model: the same encode and decode for evaluation, prediction and serving."""

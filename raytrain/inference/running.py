@@ -1,0 +1,31 @@
+"""A model's outputs for encoded records."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from raytrain.data.batches import by_length
+from raytrain.data.records import Encoded
+from raytrain.tasks.base import Task
+
+
+def outputs_for(
+    task: Task, model: Any, items: Sequence[Encoded], batch_size: int, between: Callable[[], None] = lambda: None
+) -> list[list[np.ndarray]]:
+    """For each record, the output for each of its examples. `between` is called before each forward pass."""
+    examples = [example for item in items for example in item.examples]
+    outputs: dict[int, np.ndarray] = {}
+    with torch.no_grad():
+        for positions in by_length(examples, batch_size):
+            between()
+            outputs.update(zip(positions, task.infer(model, [examples[n] for n in positions]), strict=True))
+    ordered = (outputs[position] for position in range(len(examples)))
+    return [[next(ordered) for _ in item.examples] for item in items]
+
+
+def outcomes_for(
+    task: Task, model: Any, items: Sequence[Encoded], batch_size: int, between: Callable[[], None] = lambda: None
+) -> list[Any]:
+    return list(map(task.judge, items, outputs_for(task, model, items, batch_size, between)))

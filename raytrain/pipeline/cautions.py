@@ -1,0 +1,48 @@
+"""What is allowed in a job's data but would make its scores mislead."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from raytrain.config.job import Job
+from raytrain.data.prepare import Summary
+
+_TRUNCATION_WORTH_NOTING = 0.01
+
+
+def about_data(job: Job, summary: Summary) -> list[str]:
+    warnings = []
+    leftovers, train = summary.leftovers, summary.splits["train"]
+    if leftovers.bad_count:
+        warnings.append(f"Bad rows left out: {leftovers.bad_count:,}{leftovers.listing()}")
+    warnings += leftovers.notes
+    for name, split in summary.splits.items():
+        if split.also_in_train:
+            warnings.append(
+                f"{split.also_in_train:,} of the {split.records:,} {name} texts are also in train, "
+                f"which may flatter the {name} scores."
+            )
+    if train.truncated > _TRUNCATION_WORTH_NOTING * train.records:
+        warnings.append(
+            f"{train.truncated:,} of the {train.records:,} training texts are cut to {job.data.max_length} tokens "
+            f"(data.max_length); the longest has {train.lengths['longest']:,}."
+        )
+    if unseen := [label for label, count in summary.label_counts.items() if not count]:
+        warnings.append(f"Labels that are in dev or test but not in train, and cannot be learnt: {_some(unseen)}.")
+    spellings = defaultdict(list)
+    for label in summary.label_counts:
+        spellings[label.casefold()].append(label)
+    if alike := [label for labels in spellings.values() if len(labels) > 1 for label in labels]:
+        warnings.append(f"Labels that differ only in letter case count as different labels: {_some(alike)}.")
+    if len(summary.label_counts) > max(20, train.records / 2):
+        warnings.append(
+            f"There are {len(summary.label_counts):,} labels for {train.records:,} training records. "
+            "Does data.label name the right column?"
+        )
+    if len(summary.splits) == 1:
+        warnings.append("There is no dev or test data, so the model will have no scores. See data.split.")
+    return warnings
+
+
+def _some(labels: Iterable[str]) -> str:
+    names = [f"{label!r:.40}" for label in labels]
+    return ", ".join(names[:6]) + (f" and {len(names) - 6:,} more" if len(names) > 6 else "")

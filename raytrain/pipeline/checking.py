@@ -1,0 +1,59 @@
+"""What `raytrain check` finds."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from raytrain.config.job import Job
+from raytrain.pipeline.plan import make_plan
+from raytrain.pipeline.uploads import upload_warnings
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    task: str
+    examples: dict[str, int]
+    """Records in train, dev and test."""
+    labels: list[str]
+    label_counts: dict[str, dict[str, int]]
+    """By split, then by label."""
+    lengths: dict[str, dict[str, int]]
+    """Tokens in a record, by split: `median`, `p95`, `longest` and `total`."""
+    truncated: dict[str, int]
+    windowed: dict[str, int]
+    """Records that are read in several windows or blocks."""
+    overlap: dict[str, int]
+    """Dev and test records whose text is also in train."""
+    bad_rows: int
+    parameters: int
+    max_length: int
+    steps: int
+    batch_size: int
+    micro_batch: int
+    workers: tuple[int, int]
+    warnings: list[str]
+
+
+def check_job(job: Job) -> Check:
+    plan = make_plan(job)
+    job, summary = plan.job, plan.data.summary
+    splits = summary.splits
+    return Check(
+        name=job.name,
+        task=job.task,
+        examples={name: splits[name].records if name in splits else 0 for name in ("train", "dev", "test")},
+        labels=list(plan.blueprint.task.with_labels(summary.label_counts).labels),
+        label_counts={name: split.labels for name, split in splits.items()},
+        lengths={name: split.lengths for name, split in splits.items()},
+        truncated={name: split.truncated for name, split in splits.items()},
+        windowed={name: split.windowed for name, split in splits.items()},
+        overlap={name: split.also_in_train for name, split in splits.items() if name != "train"},
+        bad_rows=summary.leftovers.bad_count,
+        parameters=plan.blueprint.parameters,
+        max_length=plan.blueprint.task.tokenizer.max_length,
+        steps=plan.steps,
+        batch_size=job.train.batch_size,
+        micro_batch=job.train.micro_batch or job.train.batch_size,
+        workers=job.cluster.workers,
+        warnings=plan.warnings + upload_warnings(list(plan.data.files), Path.cwd()),
+    )

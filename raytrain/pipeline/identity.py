@@ -1,0 +1,92 @@
+"""What makes two jobs the same run. A run folder is resumed only by the job that began it."""
+
+from typing import TYPE_CHECKING, Any
+
+from raytrain.config.job import Job
+from raytrain.config.loading import dump_job, parse_job
+from raytrain.errors import InputError
+from raytrain.storage import Location
+from raytrain.training import manifest
+
+if TYPE_CHECKING:
+    from raytrain.pipeline.plan import Plan
+
+FORMAT_VERSION = 1
+JOB, INPUTS = "job.yaml", "inputs.json"
+
+# How a step is computed, not what it computes. Under `train.exact` these count too, since they change the rounding.
+_MEANS = ("train.zero", "train.offload", "train.activation_checkpointing", "train.compile", "train.precision")
+
+
+def inputs_of(plan: "Plan", weights: str | None) -> dict[str, Any]:
+    """Hashes of the content that a job points at, so that moving a file does not make it another run."""
+    splits = plan.data.summary.splits
+    return {
+        "format_version": FORMAT_VERSION,
+        "data": {name: split.content for name, split in splits.items()},
+        "records": {name: split.records for name, split in splits.items()},
+        "labels": sorted(plan.data.summary.label_counts),
+        "weights": weights,
+        "architecture": plan.blueprint.config.model_type,
+        "parameters": plan.blueprint.parameters,
+    }
+
+
+def refuse_another_job(run: Location, job: Job, inputs: dict[str, Any]) -> None:
+    stored_job, stored_inputs = (run / JOB).read(), (run / INPUTS).read_json()
+    if stored_job is None or stored_inputs is None:
+        return
+    status = (run / "status.json").read_json() or {}
+    finished, failed = (run / "result.json").is_file(), status.get("state") == "failed"
+    saved = any(manifest.survey(run / "checkpoints").values())
+    if not (finished or saved) and (failed or not status.get("step")):
+        return  # nothing of the old job is worth keeping
+    before = parse_job(stored_job.decode(), str(run / JOB))
+    # A run that ran out of memory has no other way on.
+    free = ("train.micro_batch",) if failed and not job.train.exact else ()
+    differences = _changed_keys(before, job, free) + _changed_inputs(stored_inputs, inputs, before, job)
+    if differences:
+        raise InputError(
+            f"{run} holds a different run:\n  "
+            + "\n  ".join(differences)
+            + "\nUndo the change to resume it, give this job another name (name=...), or delete that folder."
+        )
+
+
+def remember(run: Location, job: Job, inputs: dict[str, Any]) -> None:
+    (run / JOB).write(dump_job(job).encode())
+    (run / INPUTS).write_json(inputs)
+
+
+def _changed_keys(before: Job, now: Job, free: tuple[str, ...]) -> list[str]:
+    def settings(job: Job) -> dict[str, Any]:
+        tree = job.model_dump(mode="json")
+        flat = {f"{part}.{key}": value for part in ("options", "config", "train") for key, value in tree[part].items()}
+        flat |= {"task": job.task.lower(), "weights": job.weights, "data.max_length": job.data.max_length}
+        if job.train.exact and before.train.exact:
+            return flat | {"cluster.threads": job.cluster.threads or 1}
+        return {key: value for key, value in flat.items() if key not in (*_MEANS, *free)}
+
+    old, new = settings(before), settings(now)
+    changed = [key for key in old | new if old.get(key) != new.get(key)]
+    return [f"{key} was {_shown(old.get(key))} and is now {_shown(new.get(key))}" for key in changed]
+
+
+def _changed_inputs(old: dict[str, Any], new: dict[str, Any], before: Job, now: Job) -> list[str]:
+    differences = []
+    if any(old[key] != new[key] for key in ("weights", "architecture", "parameters")):
+        how = f"was {before.model} and is now {now.model}" if before.model != now.model else f"{now.model} has changed"
+        differences.append(f"model {how}")
+    elif before.data.max_length == now.data.max_length:  # or the data differs for a reason already given
+        for name in old["data"] | new["data"]:
+            if old["data"].get(name) != new["data"].get(name):
+                was, is_now = (inputs["records"].get(name, 0) for inputs in (old, new))
+                how = f"{was:,} records then, {is_now:,} now" if was != is_now else "other texts, labels or tokens"
+                differences.append(f"the {name} data has changed ({how})")
+        if old["labels"] != new["labels"] and not differences:
+            differences.append("the labels have other names")
+    return differences
+
+
+def _shown(value: Any) -> str:
+    return "unset" if value is None else str(value).lower() if isinstance(value, bool) else str(value)

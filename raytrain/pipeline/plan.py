@@ -1,0 +1,83 @@
+"""Everything about a job that can be settled with no cluster: its data, its defaults and its mistakes."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from raytrain.config.job import Job
+from raytrain.config.validation import suggest
+from raytrain.data.prepare import Prepared, prepare
+from raytrain.errors import InputError
+from raytrain.pipeline.cautions import about_data
+from raytrain.pipeline.uploads import refuse_temporary_storage
+from raytrain.storage import locate
+from raytrain.tasks.blueprint import Blueprint, draw_up
+from raytrain.training.workload import order_of, total_steps
+
+DEFAULT_EPOCHS = 3
+DEFAULT_MICRO_BATCHES = 4
+
+# Tokens x layers x width in one forward pass. In float32 that is about 5 GB of activations.
+_ACTIVATION_CELLS = 80_000_000
+
+
+@dataclass(frozen=True)
+class Plan:
+    job: Job
+    """With every default filled in that does not depend on the cluster."""
+    blueprint: Blueprint
+    data: Prepared
+    warnings: list[str]
+
+    @property
+    def steps(self) -> int:
+        return total_steps(self.job, self.data)
+
+
+def make_plan(job: Job) -> Plan:
+    refuse_temporary_storage(job)
+    blueprint = draw_up(job)
+    task, train = blueprint.task, job.train
+    metric = train.metric or task.metrics[0]
+    if metric not in task.metrics:
+        raise InputError(
+            f"train.metric: the {job.task} task has no {metric!r}.{suggest(metric, task.metrics)} "
+            f"Choose from {', '.join(task.metrics)}."
+        )
+    if train.patience and not (job.data.dev or job.data.split.dev):
+        raise InputError("train.patience needs dev data to watch. Set data.dev or data.split.dev.")
+
+    job = job.with_values("data", max_length=task.tokenizer.max_length)
+    data = prepare(job.data, task, locate(job.storage))
+    task.with_labels(data.summary.label_counts).check(blueprint.config)
+    job = job.with_values(
+        "train",
+        epochs=train.epochs or (None if train.steps else DEFAULT_EPOCHS),
+        micro_batch=train.micro_batch
+        or default_micro_batch(train.batch_size, task.tokenizer.max_length, blueprint.config),
+        eval_every=train.eval_every or order_of(job, data).steps_per_epoch,
+        metric=metric,
+    )
+    job, capped = _cap_workers(job, data.summary.splits["train"].examples)
+    return Plan(job, blueprint, data, blueprint.warnings + about_data(job, data.summary) + capped)
+
+
+def default_micro_batch(batch_size: int, max_length: int, config: Any) -> int:
+    """Never a function of the cluster, since it decides which examples share a dropout seed."""
+    cells = max_length * getattr(config, "num_hidden_layers", 12) * getattr(config, "hidden_size", 768)
+    fits = 1 << max(_ACTIVATION_CELLS // cells, 1).bit_length() - 1
+    return min(math.ceil(batch_size / DEFAULT_MICRO_BATCHES), fits)
+
+
+def _cap_workers(job: Job, examples: int) -> tuple[Job, list[str]]:
+    """Under ZeRO a worker with no micro-batch still holds its share of the state, so there is no cap."""
+    (least, most), replica = job.cluster.workers, job.cluster.replica
+    micro_batches = math.ceil(min(job.train.batch_size, examples) / (job.train.micro_batch or 1))
+    cap = math.ceil(micro_batches / replica) * replica
+    if job.train.zero or most <= cap:
+        return job, []
+    warning = (
+        f"A step has {micro_batches} micro-batch{'es' * (micro_batches > 1)}, so the run will use at most {cap} of its "
+        f"{most} workers. To use more, lower train.micro_batch or raise train.batch_size."
+    )
+    return job.with_values("cluster", workers=(min(least, cap), cap)), [warning]

@@ -1,0 +1,89 @@
+"""One job, from its file to its result, whether it is new, interrupted or already finished."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
+
+from raytrain.config.job import Job
+from raytrain.errors import RaytrainError, Stopped, StorageError
+from raytrain.pipeline import identity
+from raytrain.pipeline.results import Result, library_versions, read_result
+from raytrain.pipeline.stopping import StopSignal
+from raytrain.storage import locate
+from raytrain.storage.lease import Lease
+from raytrain.training.journal import Journal, Watcher
+from raytrain.training.workload import Workload
+
+Train = Callable[[Workload, Journal, Callable[[], bool]], None]
+Venue = Callable[[Job, bool], AbstractContextManager[tuple[Job, Train]]]
+"""Where training happens. Given a job and whether workers may print, it fills the job's `cluster` keys in."""
+
+
+@contextmanager
+def on_ray(job: Job, show_worker_output: bool) -> Iterator[tuple[Job, Train]]:
+    from raytrain.cluster.connection import connect
+    from raytrain.cluster.driver import drive
+
+    with connect(job, show_worker_output) as fitted:
+        yield fitted, drive
+
+
+@contextmanager
+def in_this_process(job: Job, show_worker_output: bool) -> Iterator[tuple[Job, Train]]:
+    from raytrain.training.solo import train_here
+
+    yield job.with_values("cluster", threads=job.cluster.threads or 1), train_here
+
+
+def run_job(job: Job, watcher: Watcher, venue: Venue = on_ray) -> Result:
+    stop, storage = StopSignal(), locate(job.storage)
+    run = storage / job.name
+    with stop.handled(at_once=True), ExitStack() as stack:
+        watcher.note("Reading the model and the data")
+        from raytrain.pipeline.plan import make_plan  # these bring torch in, which takes seconds
+        from raytrain.tasks.blueprint import stage
+
+        plan = make_plan(job)
+        job, (model, weights) = plan.job, stage(plan.job, plan.blueprint, storage)
+        inputs = identity.inputs_of(plan, weights)
+        identity.refuse_another_job(run, job, inputs)
+        if result := read_result(run):
+            watcher.note("This run has already finished")
+            return result
+        for warning in plan.warnings:
+            watcher.warn(warning)
+
+        lease = stack.enter_context(Lease(run, on_wait=watcher.note))
+        identity.refuse_another_job(run, job, inputs)  # its last driver may have moved on while this one waited
+        if result := read_result(run):
+            return result
+        journal = stack.enter_context(closing(Journal(job, run, plan.steps, watcher, lease.check)))
+        with _recording_failure(journal):
+            identity.remember(run, job, inputs)
+            journal.update("starting", 0)
+            with venue(job, watcher.divert(journal.ray_log)) as (fitted, train), stop.handled(at_once=False):
+                identity.remember(run, job.with_values("cluster", threads=fitted.cluster.threads), inputs)
+                train(Workload(fitted, model, plan.data, run), journal, stop.received)
+                provenance = {"inputs": inputs, "files": plan.data.files, "versions": library_versions()}
+                journal.complete(provenance | {"threads": fitted.cluster.threads, "gpus": fitted.cluster.gpus})
+    result = read_result(run)
+    assert result is not None
+    return result
+
+
+@contextmanager
+def _recording_failure(journal: Journal) -> Iterator[None]:
+    """Leave the reason in the run's status, and tell the user where the run stands."""
+    try:
+        yield
+    except BaseException as error:
+        stopped = isinstance(error, Stopped | KeyboardInterrupt)
+        reason = "repeat the command to resume" if stopped else (str(error) or type(error).__name__).splitlines()[0]
+        with suppress(RaytrainError):  # storage may be what failed
+            journal.abandon("stopped" if stopped else "failed", reason)
+        saved = journal.status.checkpoint_step
+        standing = f"The last checkpoint is at step {saved:,}" if saved else "There is no checkpoint yet"
+        if stopped:
+            raise Stopped(f"Stopped. {standing}; {reason}.") from None
+        if isinstance(error, StorageError) and "\n" not in str(error):
+            raise StorageError(f"{error}\n{standing}. When storage works again, repeat the command.") from error
+        raise

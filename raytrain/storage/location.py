@@ -1,0 +1,88 @@
+"""What raytrain needs from a place that holds files."""
+
+import hashlib
+import json
+import os
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, Self
+
+
+class Location(ABC):
+    """A file or a folder. Every write is atomic, and every failure is a `StorageError` that names the path."""
+
+    @abstractmethod
+    def __truediv__(self, name: str) -> Self: ...
+
+    @property
+    @abstractmethod
+    def name(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def path(self) -> Path | None:
+        """Where this is in the file system, if it is."""
+
+    @abstractmethod
+    def read(self) -> bytes | None:
+        """The file's content, or None if there is no such file."""
+
+    @abstractmethod
+    def write(self, content: bytes) -> None: ...
+
+    @abstractmethod
+    def create(self, content: bytes) -> bool:
+        """Write the file only if it does not exist. Of several callers at once, one gets True."""
+
+    @abstractmethod
+    def is_file(self) -> bool: ...
+
+    @abstractmethod
+    def files(self) -> list[str]:
+        """The sorted relative paths of all files under this folder."""
+
+    @abstractmethod
+    def delete(self) -> None:
+        """Remove this file or folder, if it exists."""
+
+    @abstractmethod
+    def move_to(self, target: Self) -> None:
+        """Replace the folder `target` with this one."""
+
+    @abstractmethod
+    def upload(self, file: Path) -> None: ...
+
+    @abstractmethod
+    def fetch(self) -> Path:
+        """This file or folder on the local disk: itself, or a copy kept in the node's cache."""
+
+    @abstractmethod
+    def reading(self) -> AbstractContextManager[Path]:
+        """Like `fetch` for a folder, but a copy is removed afterwards."""
+
+    @abstractmethod
+    def writing(self) -> AbstractContextManager[Path]:
+        """A local folder to fill. Its files are stored here, durably, when the block ends without error."""
+
+    def read_json(self) -> Any:
+        content = self.read()
+        return None if content is None else json.loads(content)
+
+    def write_json(self, value: Any) -> None:
+        self.write(json.dumps(value, indent=2, allow_nan=False).encode() + b"\n")
+
+
+def node_cache() -> Path:
+    """Where this machine keeps what it has downloaded."""
+    return Path(os.environ.get("RAYTRAIN_CACHE", "~/.cache/raytrain")).expanduser()
+
+
+def file_digest(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def digest(value: Any) -> str:
+    """A short name for a JSON value."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:24]

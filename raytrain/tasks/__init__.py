@@ -1,0 +1,38 @@
+"""What each kind of job reads, encodes, learns and scores. A task is one file and one line below."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from raytrain.config.validation import suggest
+from raytrain.errors import InputError
+
+if TYPE_CHECKING:
+    from raytrain.tasks.base import Task
+
+BUILT_IN = {
+    "classification": "raytrain.tasks.classification:Classification",
+    "multi_label": "raytrain.tasks.multi_label:MultiLabel",
+    "regression": "raytrain.tasks.regression:Regression",
+    "ner": "raytrain.tasks.ner:EntityRecognition",
+    "mlm": "raytrain.tasks.mlm:MaskedLanguageModel",
+    "clm": "raytrain.tasks.clm:CausalLanguageModel",
+}
+
+
+def task_class(name: str) -> "type[Task]":
+    """A built-in task by name, or a user's by `package.module:Class`."""
+    module, colon, attribute = BUILT_IN.get(name.lower(), name).partition(":")
+    if not colon:
+        raise InputError(
+            f"Unknown task {name!r}.{suggest(name, BUILT_IN)} "
+            f"Choose from {', '.join(BUILT_IN)}, or name your own as package.module:Class."
+        )
+    from raytrain.tasks.base import Task
+
+    try:
+        found = getattr(importlib.import_module(module), attribute, None)
+    except (ImportError, ValueError, TypeError) as error:
+        raise InputError(f"Cannot import the task {name}: {error}. Is its folder on PYTHONPATH?") from error
+    if not (isinstance(found, type) and issubclass(found, Task)):
+        raise InputError(f"{name} is not a subclass of raytrain.Task.")
+    return found

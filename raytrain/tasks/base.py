@@ -1,0 +1,176 @@
+"""The interface between a task and everything else."""
+
+import dataclasses
+import functools
+import inspect
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+
+from raytrain.config.job import Reading, Section
+from raytrain.data.formats import FORMAT_OF_SUFFIX
+from raytrain.data.records import Column, Encoded, Example, Record, as_text
+from raytrain.data.tokenizer import Tokenizer
+from raytrain.storage.location import file_digest
+
+IGNORE = -100
+"""The label of a position that has none."""
+
+LOWER_IS_BETTER = frozenset({"loss", "perplexity", "mse", "mae"})
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A padded micro-batch."""
+
+    inputs: dict[str, torch.Tensor]
+    """Passed to the model as they are."""
+    answers: dict[str, torch.Tensor] = field(default_factory=dict)
+    targets: float = 0
+    """What this micro-batch adds to the divisor of the step's summed loss."""
+
+    def to(self, device: torch.device) -> "Batch":
+        def moved(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+            return {name: tensor.to(device, non_blocking=True) for name, tensor in tensors.items()}
+
+        return Batch(moved(self.inputs), moved(self.answers), self.targets)
+
+
+@dataclass(frozen=True)
+class Scores:
+    metrics: dict[str, float]
+    per_label: dict[str, dict[str, float]] = field(default_factory=dict)
+    """`precision`, `recall`, `f1` and `support` of each label."""
+
+
+@dataclass(frozen=True)
+class Task(ABC):
+    """Records in, examples, a summed loss, predictions and scores out.
+
+    Nothing here may depend on which worker runs it or on how many there are. Randomness comes from the generator that
+    `collate` is given, and from torch's, which is seeded before each call to `loss`.
+    """
+
+    Options: ClassVar[type[Section]] = Section
+    """The keys that the job may set under `options`."""
+    head: ClassVar[str]
+    """The transformers auto class, such as `AutoModelForSequenceClassification`."""
+    metrics: ClassVar[tuple[str, ...]]
+    """What `score` reports. The first picks the best model by default."""
+    scoring: ClassVar[str | None] = None
+    """How the metrics are defined, where more than one definition is in use."""
+
+    tokenizer: Tokenizer
+    options: Any
+    label_counts: Mapping[str, int] = field(default_factory=dict)
+    """Each label with its count in train, in the order of `labels`."""
+    output_names: list[str] = field(default_factory=list)
+    """What a trained model calls its outputs."""
+
+    # Files to records
+
+    def default_format(self, suffix: str) -> str | None:
+        return FORMAT_OF_SUFFIX.get(suffix)
+
+    def columns(self, reading: Reading, labelled: bool) -> dict[str, Column]:
+        """The columns to read, by the names that `parse` will find them under. The text comes first."""
+        return {"text": Column.named("data.text", reading.text, "text")}
+
+    def parse(self, cells: Mapping[str, Any], labelled: bool) -> Record:
+        """Raise `BadRow` to reject a row."""
+        return Record(as_text(cells["text"], required=labelled))
+
+    def labels_in(self, record: Record) -> list[str]:
+        return []
+
+    @functools.cached_property
+    def labels(self) -> tuple[str, ...]:
+        return tuple(self.label_counts)
+
+    def with_labels(self, counts: Mapping[str, int]) -> Self:
+        """This task for data with these labels, which go in natural order: 2 before 10."""
+
+        def natural(label: str) -> tuple[str, str]:
+            return re.sub(r"\d+", lambda digits: digits[0].zfill(20), label), label
+
+        return dataclasses.replace(self, label_counts={label: counts[label] for label in sorted(counts, key=natural)})
+
+    def with_outputs(self, names: Sequence[str]) -> Self:
+        """This task for a trained model whose config gives its outputs these names."""
+        return dataclasses.replace(self, label_counts=dict.fromkeys(names, 0), output_names=list(names))
+
+    def check(self, config: Any) -> None:  # noqa: B027
+        """Raise `InputError` if the labels, the options or the model's config do not suit the task."""
+
+    # Records to examples
+
+    @abstractmethod
+    def encode(self, records: Sequence[Record]) -> list[Encoded]:
+        """At least one example for each record, labelled or not."""
+
+    def pack(self, examples: list[Example]) -> list[Example]:
+        """Regroup a run of training examples, for tasks that fill each row."""
+        return examples
+
+    def signature(self) -> Any:
+        """Everything that decides the examples. Cached shards are reused only while it stays the same."""
+        classes = [cls for cls in type(self).__mro__ if issubclass(cls, Task)]
+        code = [file_digest(Path(inspect.getfile(cls))) for cls in classes]
+        return [type(self).__qualname__, code, self.options.model_dump(mode="json"), self.tokenizer.fingerprint]
+
+    # Learning
+
+    def head_config(self) -> dict[str, Any]:
+        """Changes to the model's config, such as its labels."""
+        return {}
+
+    @abstractmethod
+    def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
+        """A labelled micro-batch."""
+
+    @abstractmethod
+    def loss(self, model: Any, batch: Batch) -> torch.Tensor:
+        """The sum, not the mean, over the batch's targets."""
+
+    # Predicting and scoring
+
+    def infer(self, model: Any, examples: Sequence[Example]) -> list[np.ndarray]:
+        """The model's output for each example."""
+        logits = model(**Batch(self.inputs(examples)).to(model.device).inputs).logits
+        return list(logits.float().cpu().numpy())
+
+    @abstractmethod
+    def decode(self, item: Encoded, outputs: Sequence[np.ndarray]) -> dict[str, Any]:
+        """A record's prediction, from the outputs for its examples."""
+
+    @abstractmethod
+    def judge(self, item: Encoded, outputs: Sequence[np.ndarray]) -> Any:
+        """The little that `score` needs to know about one labelled record, as a JSON value."""
+
+    @abstractmethod
+    def score(self, outcomes: Sequence[Any]) -> Scores: ...
+
+    def inputs(self, examples: Sequence[Example]) -> dict[str, torch.Tensor]:
+        """Model inputs, padded on the right."""
+        inputs = {"input_ids": pad([example["input_ids"] for example in examples], self.tokenizer.pad_id)}
+        inputs["attention_mask"] = pad([np.ones(len(example["input_ids"]), dtype=np.int8) for example in examples], 0)
+        if "token_type_ids" in examples[0]:
+            inputs["token_type_ids"] = pad([example["token_type_ids"] for example in examples], 0)
+        return inputs
+
+
+def pad(rows: Sequence[np.ndarray], value: int) -> torch.Tensor:
+    padded = np.full((len(rows), max(map(len, rows))), value, dtype=np.int64)
+    for index, row in enumerate(rows):
+        padded[index, : len(row)] = row
+    return torch.from_numpy(padded)
+
+
+def label_config(labels: Sequence[str]) -> dict[str, Any]:
+    return {"id2label": dict(enumerate(labels)), "label2id": {label: index for index, label in enumerate(labels)}}

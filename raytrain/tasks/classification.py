@@ -1,0 +1,90 @@
+"""One label for a text or a pair of texts."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from pydantic import PositiveFloat
+from scipy.special import log_softmax
+from torch.nn.functional import cross_entropy
+
+from raytrain.config.job import Section
+from raytrain.config.validation import suggest
+from raytrain.data.records import BadRow, Encoded, Example, Record, as_text
+from raytrain.errors import InputError
+from raytrain.tasks.base import IGNORE, Batch, Scores, label_config
+from raytrain.tasks.counting import Counts
+from raytrain.tasks.sequence import SequenceTask, flag_truncation
+
+
+class ClassificationOptions(Section):
+    class_weights: Literal["balanced"] | dict[str | int, PositiveFloat] | None = None
+    """`balanced` weighs each label inversely to its count in train. In a mapping, labels left out weigh 1."""
+
+
+class Classification(SequenceTask):
+    Options = ClassificationOptions
+    metrics = ("accuracy", "macro_f1", "loss")
+
+    def parse_answer(self, cell: Any) -> str:
+        if isinstance(cell, list):
+            raise BadRow("the label is a list; for several labels a text, set the task to multi_label")
+        return as_text(cell, "label").strip()
+
+    def labels_in(self, record: Record) -> list[str]:
+        return [record.answer]
+
+    def check(self, config: Any) -> None:
+        if len(self.labels) < 2:
+            raise InputError("The data has only one label. Does data.label name the right column?")
+        if isinstance(self.options.class_weights, dict):
+            for label in map(str, self.options.class_weights):
+                if label not in self.label_counts:
+                    raise InputError(f"options.class_weights: no label is {label!r}.{suggest(label, self.labels)}")
+
+    def encode_answer(self, answer: str) -> np.ndarray:
+        return np.array([self._ids.get(answer, IGNORE)], dtype=np.int32)
+
+    def head_config(self) -> dict[str, Any]:
+        return label_config(self.labels) | {"problem_type": "single_label_classification"}
+
+    def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
+        labels = torch.tensor([int(example["labels"][0]) for example in examples])
+        weights = self._weights[labels]
+        return Batch(self.inputs(examples), {"labels": labels, "weights": weights}, float(weights.sum()))
+
+    def loss(self, model: Any, batch: Batch) -> torch.Tensor:
+        losses = cross_entropy(model(**batch.inputs).logits.float(), batch.answers["labels"], reduction="none")
+        return (losses * batch.answers["weights"]).sum()
+
+    def decode(self, item: Encoded, outputs: Sequence[np.ndarray]) -> dict[str, Any]:
+        best = int(outputs[0].argmax())
+        score = float(np.exp(log_softmax(outputs[0])[best]))
+        return {"label": self.labels[best], "score": score} | flag_truncation(item)
+
+    def judge(self, item: Encoded, outputs: Sequence[np.ndarray]) -> Any:
+        gold = item.record.answer
+        loss = -float(log_softmax(outputs[0])[self._ids[gold]]) if gold in self._ids else None
+        return [gold, self.decode(item, outputs)["label"], loss]
+
+    def score(self, outcomes: Sequence[Any]) -> Scores:
+        counts = Counts()
+        for gold, predicted, _ in outcomes:
+            counts.add([gold], [predicted], [gold] * (gold == predicted))
+        losses = [loss for _, _, loss in outcomes if loss is not None]
+        metrics = {"accuracy": counts.micro()["recall"], "macro_f1": counts.macro_f1()}
+        return Scores(metrics | ({"loss": sum(losses) / len(losses)} if losses else {}), counts.per_label())
+
+    @functools.cached_property
+    def _ids(self) -> dict[str, int]:
+        return {label: index for index, label in enumerate(self.labels)}
+
+    @functools.cached_property
+    def _weights(self) -> torch.Tensor:
+        if self.options.class_weights == "balanced":
+            counts = torch.tensor(list(self.label_counts.values()), dtype=torch.float32)
+            return counts.sum() / (counts.count_nonzero() * counts.clamp(min=1))
+        chosen = {str(label): weight for label, weight in (self.options.class_weights or {}).items()}
+        return torch.tensor([chosen.get(label, 1.0) for label in self.labels])

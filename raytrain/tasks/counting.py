@@ -1,0 +1,39 @@
+"""Precision, recall and F1 from pooled counts."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Counts:
+    gold: Counter[str] = field(default_factory=Counter)
+    predicted: Counter[str] = field(default_factory=Counter)
+    correct: Counter[str] = field(default_factory=Counter)
+
+    def add(self, gold: Iterable[str], predicted: Iterable[str], correct: Iterable[str]) -> None:
+        self.gold.update(gold)
+        self.predicted.update(predicted)
+        self.correct.update(correct)
+
+    def per_label(self) -> dict[str, dict[str, float]]:
+        """Labels that are neither present nor predicted are left out, as scikit-learn leaves them."""
+        return {
+            label: _rates(self.correct[label], self.predicted[label], self.gold[label]) | {"support": self.gold[label]}
+            for label in sorted(self.gold | self.predicted)
+        }
+
+    def micro(self) -> dict[str, float]:
+        return _rates(self.correct.total(), self.predicted.total(), self.gold.total())
+
+    def macro_f1(self) -> float:
+        scores = [rates["f1"] for rates in self.per_label().values()]
+        return sum(scores) / max(len(scores), 1)
+
+
+def _rates(correct: int, predicted: int, gold: int) -> dict[str, float]:
+    return {
+        "precision": correct / max(predicted, 1),
+        "recall": correct / max(gold, 1),
+        "f1": 2 * correct / max(predicted + gold, 1),
+    }

@@ -1,0 +1,209 @@
+"""Named entities, in texts of any length.
+
+Corpora come split into words and served text comes raw. Both are cut into the same *units* (runs of letters and
+digits, and single other signs), joined by spaces and tokenized, so the model meets the same pieces either way. It tags
+the first piece of each unit. Entities are kept as character spans throughout.
+"""
+
+import bisect
+import dataclasses
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+import regex
+import torch
+from pydantic import Field
+from scipy.special import log_softmax
+from torch.nn.functional import cross_entropy
+
+from raytrain.config.job import Reading, Section
+from raytrain.data.records import BadRow, Column, Encoded, Example, Record, as_text
+from raytrain.data.tags import TAG_FORMS, Span, is_tag, spans_of, tags_of
+from raytrain.errors import InputError
+from raytrain.tasks.base import IGNORE, Batch, Scores, Task, label_config, pad
+from raytrain.tasks.counting import Counts
+from raytrain.tasks.windows import windows
+
+_UNIT = regex.compile(r"(?V1)[\w--[\p{Han}\p{Hiragana}\p{Katakana}_]]+|\X(?<!\s)")
+
+
+class EntityOptions(Section):
+    overlap: float = Field(0.25, ge=0, le=0.75)
+    """The share of a window that the next one repeats."""
+
+
+class EntityRecognition(Task):
+    """A record's `answer` is its entities as character spans; `extra` is its words' spans, if it came in words."""
+
+    Options = EntityOptions
+    head = "AutoModelForTokenClassification"
+    metrics = ("f1", "precision", "recall", "macro_f1", "loss")
+    scoring = "whole entities, exact span and type; tags read as conlleval and seqeval's default mode read them"
+
+    def default_format(self, suffix: str) -> str | None:
+        usual = super().default_format(suffix)
+        return "conll" if usual in (None, "tsv", "text") else usual  # tagged corpora go by any extension
+
+    def columns(self, reading: Reading, labelled: bool) -> dict[str, Column]:
+        columns = {"text": Column.named("data.text", reading.text, "tokens", "words", "text")}
+        if labelled:
+            names = ("tags", "ner_tags", "entities", "spans", "labels", "label")
+            columns["answer"] = Column.named("data.label", reading.label, *names)
+        return columns
+
+    def parse(self, cells: Mapping[str, Any], labelled: bool) -> Record:
+        text, answer = cells["text"], cells.get("answer")
+        if isinstance(text, str) and isinstance(answer, str):
+            text, answer = text.split(), answer.split()
+        if not isinstance(text, list):
+            text = as_text(text, required=labelled)
+            return Record(text, answer=_character_spans(answer, text) if labelled else None)
+        words = [as_text(word, "token", required=False) for word in text]
+        ends = itertools.accumulate(len(word) + 1 for word in words)
+        spans = [[end - len(word) - 1, end - 1] for word, end in zip(words, ends, strict=True)]
+        entities = [[spans[a][0], spans[b - 1][1], kind] for a, b, kind in _tagged(answer, words)] if labelled else None
+        return Record(" ".join(words), answer=entities, extra=spans)
+
+    def labels_in(self, record: Record) -> list[str]:
+        return [kind for _, _, kind in record.answer]
+
+    @property
+    def tags(self) -> list[str]:
+        return self.output_names or ["O", *(f"{prefix}-{kind}" for kind in self.labels for prefix in "BI")]
+
+    def with_outputs(self, names: Sequence[str]) -> Self:
+        if not all(map(is_tag, names)):
+            raise InputError(f"This model's labels are not entity tags: expected {TAG_FORMS}.")
+        kinds = {kind: 0 for name in names for _, _, kind in spans_of([name])}
+        return dataclasses.replace(self, label_counts=kinds, output_names=list(names))
+
+    def check(self, config: Any) -> None:
+        if not self.labels:
+            raise InputError("The data has no entities: every tag is O. Is the tag in the last column?")
+
+    def head_config(self) -> dict[str, Any]:
+        return label_config(self.tags)
+
+    def encode(self, records: Sequence[Record]) -> list[Encoded]:
+        units = [_units(record) for record in records]
+        texts = [[record.text[a:b] for a, b in spans] for record, spans in zip(records, units, strict=True)]
+        pieces = self.tokenizer.ids_and_starts([" ".join(text) for text in texts])
+        return [self._encode(*parts) for parts in zip(records, units, texts, pieces, strict=True)]
+
+    def _encode(
+        self, record: Record, units: list[tuple[int, int]], texts: list[str], pieces: tuple[np.ndarray, np.ndarray]
+    ) -> Encoded:
+        ids, starts = pieces
+        owners = np.searchsorted(np.cumsum([len(text) + 1 for text in texts]) - 1, starts, side="right")
+        silent = np.setdiff1d(np.arange(len(units)), owners)  # a unit that yields no piece still needs its tag
+        slots = np.searchsorted(owners, silent)
+        ids, owners = np.insert(ids, slots, self.tokenizer.unknown_id), np.insert(owners, slots, silent)
+        firsts = np.searchsorted(owners, np.arange(len(units)))
+        index = {tag: number for number, tag in enumerate(self.tags)}
+        tags = tags_of(_in_positions(record.answer or [], units), len(units))
+        gold = np.array([index.get(tag, IGNORE) for tag in tags], dtype=np.int32)
+        room, examples = self.tokenizer.room(), []
+        for window in windows(len(ids), room, int(room * self.options.overlap)):
+            owned = (firsts >= window.owns_from) & (firsts < window.owns_to)
+            positions = (firsts[owned] - window.start + self.tokenizer.prefix_length).astype(np.int32)
+            examples.append(
+                self.tokenizer.frame(ids[window.start : window.end]) | {"at": positions, "tags": gold[owned]}
+            )
+        return Encoded(record, examples, len(ids) + self.tokenizer.max_length - room)
+
+    def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
+        rows = [np.full(len(example["input_ids"]), IGNORE) for example in examples]
+        for row, example in zip(rows, examples, strict=True):
+            row[example["at"]] = example["tags"]
+        labels = pad(rows, IGNORE)
+        return Batch(self.inputs(examples), {"labels": labels}, int((labels != IGNORE).sum()))
+
+    def loss(self, model: Any, batch: Batch) -> torch.Tensor:
+        logits = model(**batch.inputs).logits.float()
+        return cross_entropy(logits.flatten(0, 1), batch.answers["labels"].flatten(), reduction="sum")
+
+    def decode(self, item: Encoded, outputs: Sequence[np.ndarray]) -> dict[str, Any]:
+        record, units = item.record, _units(item.record)
+        words = units if record.extra is None else record.extra
+        first_units = [bisect.bisect_left(units, (start,)) for start, _ in words]
+        chances = np.exp(_log_chances(item, outputs)[first_units])
+        names = self.tags
+        spans = spans_of([names[best] for best in chances.argmax(axis=1)])
+        entities = []
+        for first, after, kind in spans:
+            start, end = words[first][0], words[after - 1][1]
+            score = float(chances[first:after].max(axis=1).mean())
+            entities.append({"label": kind, "start": start, "end": end, "text": record.text[start:end], "score": score})
+        return {"entities": entities} | ({} if record.extra is None else {"tags": tags_of(spans, len(words))})
+
+    def judge(self, item: Encoded, outputs: Sequence[np.ndarray]) -> Any:
+        gold = [tuple(entity) for entity in item.record.answer]
+        found = [(entity["start"], entity["end"], entity["label"]) for entity in self.decode(item, outputs)["entities"]]
+        tags = np.concatenate([example["tags"] for example in item.examples])
+        known = np.flatnonzero(tags != IGNORE)
+        loss = -float(_log_chances(item, outputs)[known, tags[known]].sum())
+        kinds = [sorted(kind for _, _, kind in spans) for spans in (gold, found, set(gold) & set(found))]
+        return [*kinds, loss, len(known)]
+
+    def score(self, outcomes: Sequence[Any]) -> Scores:
+        counts = Counts()
+        for gold, found, correct, _, _ in outcomes:
+            counts.add(gold, found, correct)
+        loss = sum(outcome[3] for outcome in outcomes) / max(sum(outcome[4] for outcome in outcomes), 1)
+        metrics = counts.micro() | {"macro_f1": counts.macro_f1(), "loss": loss}
+        return Scores({name: metrics[name] for name in self.metrics}, counts.per_label())
+
+
+def _units(record: Record) -> list[tuple[int, int]]:
+    """A word that is empty, or all spaces, is one unit, so that every word has a first."""
+    words = [(0, len(record.text))] if record.extra is None else record.extra
+    units = []
+    for start, end in words:
+        found = [match.span() for match in _UNIT.finditer(record.text, start, end)]
+        units += found if found or record.extra is None else [(start, end)]
+    return units
+
+
+def _log_chances(item: Encoded, outputs: Sequence[np.ndarray]) -> np.ndarray:
+    """One row for each unit, from the window that owns it."""
+    logits = np.concatenate([output[example["at"]] for example, output in zip(item.examples, outputs, strict=True)])
+    return np.asarray(log_softmax(logits, axis=1)) if len(logits) else logits
+
+
+def _in_positions(entities: Sequence[Span], units: list[tuple[int, int]]) -> list[Span]:
+    """Each character span as the run of units that it touches."""
+    starts, ends = [start for start, _ in units], [end for _, end in units]
+    runs = [(bisect.bisect_right(ends, start), bisect.bisect_left(starts, end), kind) for start, end, kind in entities]
+    return [run for run in runs if run[0] < run[1]]
+
+
+def _tagged(tags: Any, words: list[str]) -> list[Span]:
+    if not words:
+        raise BadRow("there are no tokens")
+    if not isinstance(tags, list) or len(tags) != len(words):
+        raise BadRow(f"{len(words)} tokens need a list of {len(words)} tags")
+    if not all(isinstance(tag, str) and is_tag(tag) for tag in tags):
+        raise BadRow(f"a tag is not {TAG_FORMS}; tag numbers need their names")
+    return spans_of(tags)
+
+
+def _character_spans(entities: Any, text: str) -> list[list[Any]]:
+    """From `{start, end, label}` objects or `[start, end, label]` lists."""
+    spans = []
+    for entity in entities or []:
+        try:
+            start, end, kind = (entity["start"], entity["end"], entity["label"]) if isinstance(entity, dict) else entity
+            start, end = int(start), int(end)
+        except (KeyError, TypeError, ValueError):
+            raise BadRow("an entity needs a start, an end and a label") from None
+        covered = text[start:end]
+        if not 0 <= start < end <= len(text) or not covered.strip():
+            raise BadRow(f"the entity at {start} to {end} covers no text")
+        start += len(covered) - len(covered.lstrip())
+        spans.append([start, start + len(covered.strip()), as_text(kind, "entity's label").strip()])
+    spans.sort()
+    if any(first[1] > second[0] for first, second in itertools.pairwise(spans)):
+        raise BadRow("two entities overlap, which one tag for each word cannot express")
+    return spans

@@ -1,0 +1,121 @@
+"""Hugging Face folders: finding one, and loading it without running its code or unpickling its files."""
+
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import torch
+import transformers
+from huggingface_hub.errors import HFValidationError
+from safetensors import SafetensorError
+
+from raytrain.errors import InputError
+from raytrain.storage import locate
+
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
+WEIGHT_FILES = ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]
+
+
+def quiet() -> None:
+    """Loading reports and progress bars would bury raytrain's own output."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    huggingface_hub.utils.disable_progress_bars()
+
+
+def find_folder(name: str, weights: bool) -> Path:
+    """A model's folder on this machine, from a path, an s3:// address or a hub name."""
+    if "://" in name or name.startswith(("/", ".", "~")) or Path(name).is_dir():
+        location = locate(name)
+        if (location / "model" / "config.json").is_file():  # a run folder
+            location = location / "model"
+        if not location.files():
+            raise InputError(f"There is no model folder at {name}.")
+        return location.fetch()
+    try:
+        patterns = _SMALL_FILES + WEIGHT_FILES * weights
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except (OSError, HFValidationError) as error:
+        raise InputError(
+            f"{name} is not a folder, and the Hugging Face hub did not supply it ({type(error).__name__}). "
+            "Check the name and the network; a private model needs HF_TOKEN."
+        ) from error
+
+
+def weight_files(folder: Path, name: str) -> list[Path]:
+    files = sorted(file for pattern in WEIGHT_FILES for file in folder.glob(pattern))
+    if not files:
+        raise InputError(
+            f"{name} has no model.safetensors, and raytrain loads no pickled weights. "
+            "If you trust them, convert them with from_pretrained and save_pretrained."
+        )
+    return files
+
+
+def load_config(folder: Path, name: str, **changes: Any) -> Any:
+    if not (folder / "config.json").is_file():
+        raise InputError(f"{name} has no config.json, so it is not a Hugging Face model.")
+    try:
+        stored, _ = transformers.PreTrainedConfig.get_config_dict(folder)
+    except OSError as error:
+        raise InputError(f"Cannot read the config of {name}: {error}") from error
+    return make_config(**(stored | changes))
+
+
+def make_config(model_type: str = "", **values: Any) -> Any:
+    if model_type not in transformers.CONFIG_MAPPING:
+        raise InputError(f"transformers does not know the model type {model_type!r}, and raytrain runs no remote code.")
+    try:
+        return transformers.AutoConfig.for_model(model_type, **values)
+    except Exception as error:  # each config class validates in a way of its own
+        raise InputError(f"config: {' '.join(str(error).split())}") from error
+
+
+def load_tokenizer(folder: Path, name: str, **changes: Any) -> Any:
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **changes)
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot load a tokenizer from {name}: {str(error).splitlines()[0]}") from error
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # what transformers makes when it finds no vocabulary
+        raise InputError(f"{name} has no vocabulary. Name a model or folder that has one in `tokenizer`.")
+    return tokenizer
+
+
+def load_weights(head: str, folder: Path, config: Any) -> tuple[Any, list[str]]:
+    """A float32 model, and the names of the parameters that the folder could not fill."""
+    try:
+        model, report = getattr(transformers, head).from_pretrained(
+            folder,
+            config=config,
+            dtype=torch.float32,
+            use_safetensors=True,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"Cannot load the weights in {folder}: {error}") from error
+    return model, sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])])
+
+
+def skeleton(head: str, config: Any) -> Any:
+    """The model with no memory behind its tensors."""
+    auto = getattr(transformers, head)
+    if type(config) not in auto._model_mapping:
+        raise InputError(
+            f"transformers has no {head.removeprefix('AutoModelFor')} head for {config.model_type} models."
+        )
+    try:
+        with torch.device("meta"):
+            return auto.from_config(config)
+    except (ValueError, TypeError, AssertionError, RuntimeError, ZeroDivisionError, KeyError) as error:
+        raise InputError(f"config: this {config.model_type} model cannot be built: {error}") from error
+
+
+def length_limit(model: Any) -> int | None:
+    """The most tokens that the model can read. Tokenizers often claim 1e30."""
+    positions = getattr(model.config, "max_position_embeddings", None)
+    if not positions or positions < 0:
+        return None
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    reserved = getattr(table, "padding_idx", None)  # RoBERTa numbers positions from after this one
+    return int(positions if reserved is None else positions - reserved - 1)

@@ -1,0 +1,70 @@
+"""A number for a text or a pair of texts."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from raytrain.data.records import BadRow, Encoded, Example, as_text
+from raytrain.tasks.base import Batch, Scores, label_config
+from raytrain.tasks.sequence import SequenceTask, flag_truncation
+
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
+_LARGEST = 1e15  # its square must fit in float32
+
+
+class Regression(SequenceTask):
+    metrics = ("pearson", "spearman", "mse", "mae", "loss")
+    answer_names = ("target", "label", "score")
+
+    def parse_answer(self, cell: Any) -> float:
+        text = as_text(cell, "target").strip().replace("\N{MINUS SIGN}", "-")
+        if not _NUMBER.fullmatch(text):
+            if re.fullmatch(r"\W{0,3}\d[\d\W]{0,20}", text):
+                raise BadRow(f"the target {text!r} is not a plain number; use a decimal point and no other signs")
+            raise BadRow("the target is not a number")
+        if abs(float(text)) > _LARGEST:
+            raise BadRow(f"the target is larger than {_LARGEST:.0e}")
+        return float(text)
+
+    def encode_answer(self, answer: float) -> np.ndarray:
+        return np.array([answer], dtype=np.float32)
+
+    def head_config(self) -> dict[str, Any]:
+        return label_config(["value"]) | {"problem_type": "regression"}
+
+    def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
+        values = torch.from_numpy(np.concatenate([example["labels"] for example in examples]))
+        return Batch(self.inputs(examples), {"labels": values}, len(examples))
+
+    def loss(self, model: Any, batch: Batch) -> torch.Tensor:
+        errors: torch.Tensor = model(**batch.inputs).logits.float()[:, 0] - batch.answers["labels"]
+        return errors.square().sum()
+
+    def decode(self, item: Encoded, outputs: Sequence[np.ndarray]) -> dict[str, Any]:
+        return {"value": float(outputs[0][0])} | flag_truncation(item)
+
+    def judge(self, item: Encoded, outputs: Sequence[np.ndarray]) -> Any:
+        return [item.record.answer, self.decode(item, outputs)["value"]]
+
+    def score(self, outcomes: Sequence[Any]) -> Scores:
+        from scipy.stats import rankdata
+
+        gold, predicted = np.array(outcomes, dtype=np.float64).T
+        mse = float(np.square(gold - predicted).mean())
+        return Scores(
+            {
+                "pearson": _correlation(gold, predicted),
+                "spearman": _correlation(rankdata(gold), rankdata(predicted)),
+                "mse": mse,
+                "mae": float(np.abs(gold - predicted).mean()),
+                "loss": mse,
+            }
+        )
+
+
+def _correlation(first: np.ndarray, second: np.ndarray) -> float:
+    """0 if either side is constant."""
+    return 0.0 if np.ptp(first) == 0 or np.ptp(second) == 0 else float(np.corrcoef(first, second)[0, 1])

@@ -1,0 +1,64 @@
+"""What classification, multi-label classification and regression share: one answer for a text or a pair."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from raytrain.config.job import Reading
+from raytrain.data.records import Column, Encoded, Record, as_text
+from raytrain.tasks.base import Task
+
+
+class SequenceTask(Task):
+    head = "AutoModelForSequenceClassification"
+    answer_names: ClassVar[tuple[str, ...]] = ("label",)
+    answer_required: ClassVar[bool] = True
+
+    @abstractmethod
+    def parse_answer(self, cell: Any) -> Any: ...
+
+    @abstractmethod
+    def encode_answer(self, answer: Any) -> np.ndarray: ...
+
+    def columns(self, reading: Reading, labelled: bool) -> dict[str, Column]:
+        columns = super().columns(reading, labelled)
+        if reading.text_pair:
+            columns["pair"] = Column.named("data.text_pair", reading.text_pair)
+        if labelled:
+            chosen = reading.target or reading.label
+            columns["answer"] = Column.named("data.label", chosen, *self.answer_names, required=self.answer_required)
+        return columns
+
+    def parse(self, cells: Mapping[str, Any], labelled: bool) -> Record:
+        text = as_text(cells["text"], required=labelled)
+        pair = as_text(cells["pair"], "second text", required=labelled) if "pair" in cells else None
+        return Record(text, pair, self.parse_answer(cells["answer"]) if labelled else None)
+
+    def encode(self, records: Sequence[Record]) -> list[Encoded]:
+        firsts = self.tokenizer.ids([record.text for record in records])
+        seconds = iter(self.tokenizer.ids([record.pair for record in records if record.pair is not None]))
+        encoded = []
+        for record, first in zip(records, firsts, strict=True):
+            texts = [first] if record.pair is None else [first, next(seconds)]
+            room = self.tokenizer.room(pair=len(texts) == 2)
+            example = self.tokenizer.frame(*_truncate(texts, room))
+            if record.answer is not None:
+                example["labels"] = self.encode_answer(record.answer)
+            pieces = sum(map(len, texts))
+            encoded.append(Encoded(record, [example], pieces + self.tokenizer.max_length - room, pieces > room))
+        return encoded
+
+
+def flag_truncation(item: Encoded) -> dict[str, Any]:
+    return {"truncated": True} if item.truncated else {}
+
+
+def _truncate(texts: list[np.ndarray], room: int) -> list[np.ndarray]:
+    """Cut from the end; in a pair, from the longer text first."""
+    if len(texts) == 1:
+        return [texts[0][:room]]
+    first, second = texts
+    first = first[: max(room - len(second), (room + (len(first) > len(second))) // 2)]
+    return [first, second[: room - len(first)]]

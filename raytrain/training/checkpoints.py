@@ -1,0 +1,107 @@
+"""A run's whole state, in a form that knows nothing of workers or sharding, and its way to storage and back."""
+
+import dataclasses
+import json
+import time
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+
+from raytrain.errors import StorageError
+from raytrain.storage import Location
+from raytrain.storage.location import file_digest
+from raytrain.training import manifest
+from raytrain.training.progress import Progress
+
+_PROGRESS = "progress.json"
+
+Named = Iterable[tuple[str, torch.Tensor]]
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    progress: Progress
+    tensors: Mapping[str, Mapping[str, torch.Tensor]]
+    """By kind (`weights`, Adam's two moments, and `best` once there is one), then by parameter name."""
+
+
+class Saver:
+    """Training stands still only for a copy into memory that is reused. One save is written at a time."""
+
+    def __init__(self, run: Location) -> None:
+        self._checkpoints = run / "checkpoints"
+        self._pool = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
+        self._writing: Future[None] | None = None
+        self._copies: dict[str, dict[str, torch.Tensor]] = {}
+
+    @property
+    def busy(self) -> bool:
+        return self._writing is not None and not self._writing.done()
+
+    def raise_if_failed(self) -> None:
+        if not self.busy:
+            self.wait()
+
+    def start(self, progress: Progress, tensors: Mapping[str, Named], done: Callable[[manifest.Draft], None]) -> None:
+        began = time.monotonic()
+        self.wait()
+        for kind, named in tensors.items():
+            copies = self._copies.setdefault(kind, {})
+            for name, tensor in named:
+                if name not in copies:
+                    copies[name] = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
+                copies[name].copy_(tensor)
+        snapshot = Snapshot(progress, {kind: self._copies[kind] for kind in tensors})
+        held = time.monotonic() - began
+        self._writing = self._pool.submit(
+            lambda: done(dataclasses.replace(write(self._checkpoints, snapshot), held_seconds=held))
+        )
+
+    def wait(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+
+def write(checkpoints: Location, snapshot: Snapshot) -> manifest.Draft:
+    began, step = time.monotonic(), snapshot.progress.step
+    target = checkpoints / manifest.new_folder(step)
+    with target.writing() as folder:
+        (folder / _PROGRESS).write_text(json.dumps(dataclasses.asdict(snapshot.progress), indent=2))
+        for kind, tensors in snapshot.tensors.items():
+            try:
+                save_file(dict(tensors), folder / f"{kind}.safetensors")
+            except SafetensorError as error:
+                raise StorageError(f"Cannot write {folder}: {error}") from error
+        files = {file.name: file_digest(file) for file in sorted(folder.iterdir())}
+    return manifest.Draft(target.name, step, files, time.monotonic() - began)
+
+
+def read_newest(run: Location) -> tuple[Snapshot | None, dict[str, Any]]:
+    """The newest checkpoint that is whole, and the folders passed over on the way, with the reason for each."""
+    checkpoints = run / "checkpoints"
+    folders = manifest.survey(checkpoints)
+    damaged = {}
+    for name in folders:
+        with (checkpoints / name).reading() as folder:
+            try:
+                files = manifest.verify(folder)
+            except manifest.Damaged as reason:
+                damaged[name] = str(reason)
+                continue
+            progress = Progress(**json.loads((folder / _PROGRESS).read_bytes()))
+            kinds = [file.removesuffix(".safetensors") for file in files if file != _PROGRESS]
+            tensors = {kind: load_file(folder / f"{kind}.safetensors") for kind in kinds}
+            return Snapshot(progress, tensors), damaged
+    if any(folders.values()) or ((run / "status.json").read_json() or {}).get("checkpoint_step"):
+        reasons = "".join(f"\n  {name}: {reason}" for name, reason in damaged.items())
+        raise StorageError(
+            f"This run has saved before, but no checkpoint in {checkpoints} is whole.{reasons}\n"
+            f"Put one back from a backup, or delete {run} to start again from step 0."
+        )
+    return None, damaged

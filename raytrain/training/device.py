@@ -1,0 +1,45 @@
+"""Setting a process and a model up for the hardware at hand."""
+
+import os
+from typing import Any
+
+import torch
+
+from raytrain.config.job import Job, Train
+from raytrain.errors import InputError
+
+
+def set_up_process(job: Job, device: torch.device) -> None:
+    torch.set_num_threads(job.cluster.threads or 1)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        if job.train.exact:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            torch.use_deterministic_algorithms(True)
+
+
+def compute_dtype(train: Train, device: torch.device) -> torch.dtype:
+    if train.precision != "auto":
+        return {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[train.precision]
+    if device.type != "cuda":
+        return torch.float32
+    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+
+
+def seed_dropout(seed: int, device: torch.device) -> None:
+    # torch.manual_seed would visit every kind of device, and takes longer than a small forward pass.
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index or 0].manual_seed(seed)
+
+
+def tune_model(model: Any, train: Train) -> None:
+    if train.activation_checkpointing:
+        if not model.supports_gradient_checkpointing:
+            raise InputError(f"{type(model).__name__} does not support train.activation_checkpointing.")
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    if train.compile:
+        # The blocks are alike, so one compilation serves them all, and the heads stay free to be hooked.
+        stacks = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList)]
+        for block in max(stacks, key=lambda stack: sum(parameter.numel() for parameter in stack.parameters())):
+            block.compile(dynamic=True)

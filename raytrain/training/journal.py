@@ -1,0 +1,184 @@
+"""The driver's record of a run. It alone writes the logs and the status, and publishes checkpoints and the model."""
+
+import dataclasses
+import time
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from raytrain.config.job import Job
+from raytrain.storage import Location
+from raytrain.training import manifest
+from raytrain.training.logs import EVENTS, METRICS, Line, Logs
+from raytrain.training.status import Status, without_nan
+
+DRAFTS = ".drafts"
+RESULT_FORMAT = 1
+
+_UPLOAD_BYTES_PER_SECOND = 200_000  # the longer the logs, the less often they are uploaded whole
+
+
+class Watcher:
+    """Someone who follows a run. This one shows nothing."""
+
+    def divert(self, log: Path) -> bool:
+        """Send whatever else this process prints to a file from now on, and say whether that was done."""
+        return False
+
+    def note(self, text: str) -> None: ...
+    def warn(self, text: str) -> None: ...
+    def status(self, status: Status) -> None: ...
+    def event(self, line: Line) -> None: ...
+
+
+class Journal:
+    def __init__(
+        self, job: Job, run: Location, total_steps: int, watcher: Watcher, may_write: Callable[[], None] = lambda: None
+    ) -> None:
+        """`may_write` raises if this driver has lost the run to another."""
+        self._run, self._keep, self.watcher, self._may_write = run, job.checkpoint.keep, watcher, may_write
+        self._logs = Logs(run)
+        self._recent: deque[Line] = deque(maxlen=50)
+        self._damaged: set[str] = set()
+        self._published: set[str] = set()
+        self._disturbed = True
+        self._status_written = self._logs_flushed = float("-inf")
+        self.finished: Line | None = None
+        self.status = Status(job.name, total_steps)
+        self._read_metrics()
+        for line in self._logs.lines(EVENTS):
+            self._count(line)
+
+    @property
+    def ray_log(self) -> Path:
+        return self._logs.folder / "ray.log"
+
+    def record(self, line: Line) -> None:
+        """A committed step, an event, or an empty line, which marks a change of group."""
+        self._may_write()
+        if not line:
+            self._disturbed = True
+        elif "event" in line:
+            self._record_event(line)
+        else:
+            self._record_step(line)
+
+    def _record_event(self, line: Line) -> None:
+        line = {"time": time.time(), "step": self.status.step} | line
+        kind = line["event"]
+        if kind == "resumed":
+            self._damaged |= set(line["damaged"])
+            line["redone"] = max(self.status.step - line["step"], 0)
+            if not (line["step"] or line["redone"] or line["damaged"]):
+                line = {"time": line["time"], "step": 0, "event": "started"}
+            self._logs.roll_back(line["step"])
+            self._read_metrics()
+        elif kind == "evaluated":
+            self._logs.plot(line["step"], {f"dev/{name}": value for name, value in line["metrics"].items()})
+        elif kind == "finished":
+            self.finished, line = line, {key: line[key] for key in ("time", "step", "event")}
+        self._count(line)
+        self._logs.append(EVENTS, line)
+        self.watcher.event(line)
+
+    def publish(self, draft: manifest.Draft) -> None:
+        """Make a worker's files a checkpoint. The logs go first, so that a resumed run's have no gap."""
+        checkpoints = self._run / "checkpoints"
+        if draft.step < self.status.checkpoint_step or draft.folder in self._published:
+            return
+        self._published.add(draft.folder)
+        if not all((checkpoints / draft.folder / name).is_file() for name in draft.files):
+            return  # it was superseded and removed while its worker was cut off
+        self._may_write()
+        self._logs.flush()
+        manifest.publish(checkpoints, draft)
+        times = {"seconds": round(draft.seconds, 4), "held_seconds": round(draft.held_seconds, 4)}
+        self.record({"event": "saved", "step": draft.step, "folder": draft.folder} | times)
+        for name in manifest.superseded(manifest.survey(checkpoints), draft.folder, self._keep, self._damaged):
+            (checkpoints / name / manifest.MANIFEST).delete()
+            (checkpoints / name).delete()
+
+    def update(self, state: str, workers: int, message: str = "") -> None:
+        """Call often. Shows the status, and stores it every second or so."""
+        now, changed = time.monotonic(), (state, message) != (self.status.state, self.status.message)
+        self._set(state=state, workers=workers, message=message, updated=time.time(), **self._pace())
+        self.watcher.status(self.status)
+        if changed or now - self._status_written > (1 if self._run.path else 5):
+            self._may_write()
+            (self._run / "status.json").write_json(without_nan(dataclasses.asdict(self.status)))
+            self._status_written = now
+        if now - self._logs_flushed > max(5, self._logs.size / _UPLOAD_BYTES_PER_SECOND):
+            self._may_write()
+            self._logs.flush()
+            self._logs_flushed = now
+
+    def complete(self, provenance: dict[str, Any]) -> None:
+        """Put the model in place, then write `result.json`, which is what makes a run finished."""
+        assert self.finished is not None
+        self._may_write()
+        (self._run / self.finished["model"]).move_to(self._run / "model")
+        (self._run / DRAFTS).delete()
+        self._logs.finish()
+        counts = {key: getattr(self.status, key) for key in ("steps_redone", "preemptions", "goodput")}
+        result = {"format_version": RESULT_FORMAT, "name": self.status.name, **self.finished["result"], **counts}
+        (self._run / "result.json").write_json(without_nan(result | {"provenance": provenance}))
+        self.update("finished", 0)
+
+    def abandon(self, state: str, message: str) -> None:
+        self.record({"event": state, "message": message})
+        self._logs.finish()
+        self.update(state, 0, message)
+
+    def close(self) -> None:
+        self._logs.close()
+
+    def _record_step(self, line: Line) -> None:
+        if self._disturbed and self._recent:
+            line = line | {"paused": round(max(line["time"] - self._recent[-1]["time"], 0), 3)}
+        self._disturbed = False
+        self._logs.append(METRICS, line)
+        self._logs.plot(line["step"], {f"train/{key}": line[key] for key in ("loss", "lr", "grad_norm", "workers")})
+        self._take_in(line)
+        self._set(step=line["step"], loss=line["loss"], goodput=self._goodput())
+
+    def _read_metrics(self) -> None:
+        self._recent.clear()
+        self._began, self._paused = 0.0, 0.0
+        for line in self._logs.lines(METRICS):
+            self._take_in(line)
+        last = self._recent[-1] if self._recent else {"step": 0, "loss": None}
+        self._set(step=last["step"], loss=last["loss"], goodput=self._goodput())
+
+    def _take_in(self, line: Line) -> None:
+        self._began = self._began or line["time"]
+        self._paused += line.get("paused", 0)
+        if "paused" in line:
+            self._recent.clear()  # the pace before a pause says little about the pace after it
+        self._recent.append(line)
+
+    def _goodput(self) -> float | None:
+        elapsed = self._recent[-1]["time"] - self._began if self._recent else 0
+        return max(1 - self._paused / elapsed, 0) if elapsed > 0 else None
+
+    def _pace(self) -> dict[str, float]:
+        if len(self._recent) < 2 or (seconds := self._recent[-1]["time"] - self._recent[0]["time"]) <= 0:
+            return {}
+        tokens = sum(line["tokens"] for line in self._recent) - self._recent[0]["tokens"]
+        left = (self.status.total_steps - self.status.step) * seconds / (len(self._recent) - 1)
+        return {"tokens_per_second": round(tokens / seconds), "seconds_left": round(left)}
+
+    def _count(self, line: Line) -> None:
+        status, kind = self.status, line["event"]
+        if kind in ("lost", "left"):
+            self._set(preemptions=status.preemptions + 1)
+        elif kind == "resumed":
+            saved = min(status.checkpoint_step, line["step"])
+            self._set(steps_redone=status.steps_redone + line["redone"], checkpoint_step=saved)
+        elif kind == "saved":
+            self._set(checkpoint_step=line["step"])
+        elif kind == "evaluated":
+            self._set(dev=line["metrics"])
+
+    def _set(self, **values: Any) -> None:
+        self.status = dataclasses.replace(self.status, **values)

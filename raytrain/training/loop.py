@@ -1,0 +1,131 @@
+"""The one training loop.
+
+What happens in a step depends on the data, the seed and the step's number, never on the workers. So any group can take
+over from any other, and `Regroup` may interrupt at any point: the state changes only after an exchange has succeeded.
+"""
+
+import dataclasses
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from raytrain.config.job import Train
+from raytrain.data.batches import derive_seed
+from raytrain.errors import TrainingError
+from raytrain.tasks.base import LOWER_IS_BETTER, Scores, Task
+from raytrain.tasks.blueprint import build_model, open_task
+from raytrain.training.device import seed_dropout, set_up_process
+from raytrain.training.engine import Engine, ReplicatedEngine
+from raytrain.training.evaluation import Evaluator
+from raytrain.training.export import export
+from raytrain.training.feed import Feed
+from raytrain.training.group import Group, Regroup
+from raytrain.training.progress import MAX_SKIPPED_IN_A_ROW, learning_rate
+from raytrain.training.state import State
+from raytrain.training.workload import Workload, order_of, total_steps
+
+MakeEngine = Callable[[Any, Task, Train, torch.device], Engine]
+
+
+class Trainer:
+    def __init__(self, workload: Workload, device: torch.device, engine: MakeEngine = ReplicatedEngine) -> None:
+        job, folder = workload.job, workload.model.fetch()
+        set_up_process(job, device)
+        self._workload, self._train, self._saves = workload, job.train, job.checkpoint.interval
+        self._task = open_task(job, folder).with_labels(workload.data.summary.label_counts)
+        self._data, self._order = workload.data.open(), order_of(job, workload.data)
+        self._total = total_steps(job, workload.data)
+        micro_batch = job.train.micro_batch or job.train.batch_size
+        self._engine = engine(build_model(job, self._task, folder).train(), self._task, job.train, device)
+        self._feed = Feed(self._task, self._data["train"], self._order, micro_batch)
+        self._evaluator = Evaluator(self._task, self._engine, self._data, 2 * micro_batch)
+        self._clock = time.monotonic()
+        self.state = State(self._engine, workload.run)
+
+    def run(self, group: Group) -> None:
+        """Train to the end, or raise `Regroup`."""
+        state, train = self.state, self._train
+        self._clock = time.monotonic()
+        while True:
+            if "dev" in self._data and state.progress.evaluation_due(train.eval_every or self._total, self._total):
+                self._evaluate(group)
+            if state.progress.step >= self._total or state.progress.out_of_patience(train.patience):
+                return self._finish(group)
+            if state.progress.save_due(self._saves):
+                state.save(group)
+            self._step(group)
+
+    def _step(self, group: Group) -> None:
+        state, engine, train = self.state, self._engine, self._train
+        step = state.progress.step + 1
+        batch = self._feed.get(step)
+        for number, weight in engine.begin(batch.costs, group, state.progress.loss_scale):
+            group.check()
+            seed_dropout(derive_seed(train.seed, "dropout", step, number), engine.device)
+            engine.accumulate(batch.micro_batches[number], weight / (batch.targets or 1))
+
+        # Two numbers ride on the gradient, so that all workers agree on them without a round trip of their own:
+        # whether anyone has heard of a change in the group, and how much time has passed.
+        now, lr = time.monotonic(), learning_rate(train, step, self._total)
+        update = engine.update(group, lr, riders=[group.wants_change(), (now - self._clock) * (group.rank == 0)])
+        change, seconds = update.riders
+        self._clock = now
+        state.progress = state.progress.after_step(update.applied, seconds, engine.scales_loss)
+
+        line = {"step": step, "loss": update.loss, "time": time.time(), "workers": group.size, "lr": lr}
+        line |= {"grad_norm": update.grad_norm, "epoch": step / self._order.steps_per_epoch}
+        line |= {"examples": batch.examples, "tokens": batch.tokens} | ({} if update.applied else {"skipped": True})
+        group.report(line)
+        state.saver.raise_if_failed()
+        if state.progress.skipped_in_a_row >= min(MAX_SKIPPED_IN_A_ROW, self._total):
+            raise TrainingError(
+                f"The loss or its gradient was not finite in {state.progress.skipped_in_a_row} steps in a row, up to "
+                f"step {step}. Lower train.lr, lengthen train.warmup, or scale a regression's targets down."
+            )
+        if change:
+            raise Regroup
+
+    def _evaluate(self, group: Group) -> None:
+        state, metric = self.state, self._train.metric or self._task.metrics[0]
+        step = state.progress.step
+        scores = self._evaluator.score("dev", step, group)
+        # A model that outputs NaN still picks some label, and could score well by luck.
+        value = scores.metrics[metric] if all(map(math.isfinite, scores.metrics.values())) else math.nan
+        state.progress = state.progress.after_evaluation(
+            value, metric in LOWER_IS_BETTER, dataclasses.asdict(scores), self._train.keep_best
+        )
+        best = state.progress.best_step == step
+        if best and self._train.keep_best and step < self._total:
+            state.remember_as_best()
+        group.report({"event": "evaluated", "step": step, "metrics": scores.metrics, "best": best})
+
+    def _finish(self, group: Group) -> None:
+        state = self.state
+        if state.progress.saved_step < state.progress.step:
+            state.save(group)
+        progress = state.progress
+        step = (progress.best_step if self._train.keep_best else None) or progress.step
+        scores = {"dev": Scores(**progress.dev)} if progress.dev else {}
+        with state.best_weights(wanted=step < progress.step) as weights:
+            if "test" in self._data:
+                scores["test"] = self._evaluator.score("test", step, group)
+            folder = export(self._workload, self._task, weights, step, scores) if group.rank == 0 else None
+        state.saver.wait()
+        result: dict[str, Any] = {
+            "steps": progress.step,
+            "best_step": step,
+            "stopped_early": progress.step < self._total,
+            "steps_skipped": progress.skipped,
+            "metrics": {split: found.metrics for split, found in scores.items()},
+            "per_label": {split: found.per_label for split, found in scores.items() if found.per_label},
+            "scoring": self._task.scoring,
+        }
+        group.report({"event": "finished", "step": progress.step, "model": group.gather(folder)[0], "result": result})
+
+    def warm_up(self) -> None:
+        """One forward and backward pass that is thrown away, so that no group waits for this worker's first."""
+        batch = self._feed.get(1).micro_batches[0]
+        self._engine.accumulate(batch, 0.0)

@@ -1,0 +1,92 @@
+"""Everything about a run's state that is not a tensor, and the decisions that follow from it alone."""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from raytrain.config.job import Interval, Train
+
+MAX_SKIPPED_IN_A_ROW = 25
+_LOSS_SCALE_GROWS_AFTER = 1000
+
+
+@dataclass(frozen=True)
+class Progress:
+    """The same on every worker after every step. There is no position in the data: `step` is the position."""
+
+    step: int = 0
+    skipped: int = 0
+    """Steps whose gradient was not finite, and which changed nothing."""
+    skipped_in_a_row: int = 0
+    loss_scale: float = 1.0
+    """Above 1 only under fp16."""
+    evaluated_step: int = 0
+    best_step: int | None = None
+    best_value: float | None = None
+    evaluations_since_best: int = 0
+    dev: dict[str, Any] = field(default_factory=dict)
+    """Dev scores of the weights that would be exported now."""
+    saved_step: int = 0
+    unsaved_seconds: float = 0.0
+
+    @property
+    def updates(self) -> int:
+        """Adam's step count."""
+        return self.step - self.skipped
+
+    def after_step(self, finite: bool, seconds: float, scaling: bool) -> "Progress":
+        scale = self.loss_scale
+        if scaling and not finite:
+            scale = max(scale / 2, 1.0)
+        elif scaling and (self.step + 1) % _LOSS_SCALE_GROWS_AFTER == 0:
+            scale *= 2
+        return replace(
+            self,
+            step=self.step + 1,
+            skipped=self.skipped + (not finite),
+            skipped_in_a_row=0 if finite else self.skipped_in_a_row + 1,
+            loss_scale=scale,
+            unsaved_seconds=self.unsaved_seconds + seconds,
+        )
+
+    def after_evaluation(self, value: float, lower_is_better: bool, scores: Any, keep_best: bool) -> "Progress":
+        """A tie, like NaN, is not a gain."""
+        gain = math.isfinite(value) and (
+            self.best_value is None or (value < self.best_value if lower_is_better else value > self.best_value)
+        )
+        return replace(
+            self,
+            evaluated_step=self.step,
+            best_step=self.step if gain else self.best_step,
+            best_value=value if gain else self.best_value,
+            evaluations_since_best=0 if gain else self.evaluations_since_best + 1,
+            dev=scores if gain or not keep_best or self.best_step is None else self.dev,
+        )
+
+    def after_save(self) -> "Progress":
+        return replace(self, saved_step=self.step, unsaved_seconds=0.0)
+
+    def evaluation_due(self, every: int, total: int) -> bool:
+        return self.evaluated_step < self.step and (self.step % every == 0 or self.step == total)
+
+    def save_due(self, every: Interval) -> bool:
+        due = self.step % every.steps == 0 if every.steps else self.unsaved_seconds >= every.seconds
+        return due and self.saved_step < self.step
+
+    def out_of_patience(self, patience: int | None) -> bool:
+        return patience is not None and self.evaluations_since_best >= patience
+
+
+def learning_rate(train: Train, step: int, total: int) -> float:
+    """The rate of a step, counting from 1. Neither the first step nor the last has a rate of 0."""
+    warmup = math.ceil(train.warmup * total) if train.warmup < 1 else int(train.warmup)
+    if step <= warmup:
+        return train.lr * step / warmup
+    elapsed = (step - warmup - 1) / (total - warmup)
+    factors = {
+        "linear": 1 - elapsed,
+        "cosine": (1 + math.cos(math.pi * elapsed)) / 2,
+        "constant": 1.0,
+        "inverse_sqrt": math.sqrt(max(warmup, 1) / step),
+    }
+    return train.lr * factors[train.schedule]

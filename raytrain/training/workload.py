@@ -1,0 +1,27 @@
+"""What a worker is told about its run."""
+
+import math
+from dataclasses import dataclass
+
+from raytrain.config.job import Job
+from raytrain.data.batches import Order
+from raytrain.data.prepare import Prepared
+from raytrain.storage import Location
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A job with its defaults filled in, and where its model and data wait. Small enough to send to every node."""
+
+    job: Job
+    model: Location
+    data: Prepared
+    run: Location
+
+
+def order_of(job: Job, data: Prepared) -> Order:
+    return Order(data.summary.splits["train"].examples, job.train.batch_size, job.train.seed)
+
+
+def total_steps(job: Job, data: Prepared) -> int:
+    return job.train.steps or math.ceil(round((job.train.epochs or 0) * order_of(job, data).steps_per_epoch, 6))
