@@ -36,9 +36,10 @@ def autoscaler_limits() -> dict[str, float] | None:
 def release_orphaned_groups(owner: Any, wait: bool) -> None:
     """Remove the placement groups of the dead actors that `owner` made. Ray would keep them until the job ends."""
     tables = state.state._connect_and_get_accessor()
+    job = ray.JobID.from_hex(ray.get_runtime_context().get_job_id())
     deadline = time.monotonic() + _DEATH_SECONDS * wait
     while True:
-        actors = list(map(ActorTableData.FromString, tables.get_actor_table(ray.get_runtime_context().job_id, None)))
+        actors = list(map(ActorTableData.FromString, tables.get_actor_table(job, None)))
         worker = [actor.address.worker_id for actor in actors if actor.actor_id == owner._actor_id.binary()]
         made = [actor for actor in actors if actor.owner_address.worker_id in worker]
         dead = {actor.actor_id for actor in made if actor.state == ActorTableData.DEAD}
