@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from raytrain.errors import InputError, RaytrainError
+from raytrain.errors import InputError, RaytrainError, Stopped
 
 app = typer.Typer(
     help="Train transformers on Ray from one YAML file. Preemption changes the clock, not the model.",
@@ -93,20 +93,56 @@ def predict(
             print(json.dumps(prediction, ensure_ascii=False))
 
 
+@app.command()
+def drill(
+    job: JobFile,
+    overrides: Overrides = None,
+    nodes: Annotated[int, typer.Option(min=2, max=16, help="Local Ray nodes, with one worker each.")] = 2,
+    kills: Annotated[int, typer.Option(min=1, help="The most nodes to kill.")] = 3,
+    every: Annotated[float, typer.Option(min=0, help="Seconds between kills, on average.")] = 30,
+) -> None:
+    """Kill nodes under a job, and compare its weights with those of an undisturbed run."""
+    from raytrain.cli import tables
+    from raytrain.cli.live import watching
+    from raytrain.config.loading import job_from
+    from raytrain.pipeline.drill import run_drill
+
+    parsed = job_from(job, overrides or ())
+    with watching(brief=True) as watcher:
+        outcome = run_drill(parsed, watcher, nodes, kills, every)
+    tables.show_drill(outcome)
+    if not outcome.same_weights:
+        raise typer.Exit(1)
+
+
+@app.command()
+def slurm(
+    job: JobFile,
+    overrides: Overrides = None,
+    partition: Annotated[str | None, typer.Option(help="The partition to submit to.")] = None,
+    time: Annotated[str, typer.Option(help="The limit of one allocation. The job requeues itself.")] = "12:00:00",
+    per_node: Annotated[int | None, typer.Option(min=1, help="Workers on a node; by default cluster.replica.")] = None,
+) -> None:
+    """Print a requeue-safe batch script for a preemptible Slurm partition."""
+    from raytrain.pipeline.slurm import batch_script
+
+    print(batch_script(job, overrides or (), partition, time, per_node), end="")
+
+
 def _print_json(found: Any) -> None:
     from raytrain.training.status import without_nan
 
     print(json.dumps(without_nan(dataclasses.asdict(found)), indent=2))
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None, stopped_status: int = 1) -> None:
     try:
-        app(prog_name="raytrain")
+        app(arguments, prog_name="raytrain")
     except RaytrainError as error:
         from raytrain.cli.terminal import show_error
 
         show_error(error)
-        sys.exit(2 if isinstance(error, InputError) else 1)
+        sys.exit(2 if isinstance(error, InputError) else stopped_status if isinstance(error, Stopped) else 1)
     except Exception:  # noqa: BLE001 - Ray replaces the hook that would print it
         traceback.print_exc()
         sys.exit(1)

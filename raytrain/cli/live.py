@@ -20,18 +20,18 @@ from raytrain.training.journal import Watcher
 from raytrain.training.status import Status
 
 _LINE_SECONDS = 10
-_STYLES = {"lost": "red", "error": "red", "left": "yellow", "joined": "green", "resumed": "cyan"}
+_STYLES = {"killed": "bold red", "lost": "red", "error": "red", "left": "yellow", "joined": "green", "resumed": "cyan"}
 
 
 @contextmanager
-def watching() -> Iterator["Follower"]:
+def watching(brief: bool = False) -> Iterator["Follower"]:
     """The follower keeps the real standard output, so that the process's own can be pointed at Ray's log."""
     with ExitStack() as stack:
         real = {number: os.dup(number) for number in (1, 2)}
         screen = console(stack.enter_context(os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="replace")))
         live = Live(console=screen, transient=True, refresh_per_second=4, redirect_stdout=False, redirect_stderr=False)
         try:
-            yield Follower(screen, stack.enter_context(live) if screen.is_terminal else None)
+            yield Follower(screen, stack.enter_context(live) if screen.is_terminal else None, brief)
         finally:
             _point_output_at(real)
             for copy in real.values():
@@ -39,8 +39,9 @@ def watching() -> Iterator["Follower"]:
 
 
 class Follower(Watcher):
-    def __init__(self, screen: Console, live: Live | None) -> None:
-        self._screen, self._live = screen, live
+    def __init__(self, screen: Console, live: Live | None, brief: bool) -> None:
+        """`brief` leaves evaluations out."""
+        self._screen, self._live, self._brief = screen, live, brief
         self._spinner = Spinner("dots")
         self._said: tuple[str, str] | None = None
         self._said_at = 0.0
@@ -66,7 +67,7 @@ class Follower(Watcher):
     def event(self, line: dict[str, Any]) -> None:
         for folder, reason in line.get("damaged", {}).items():
             self.warn(f"Passed over the checkpoint {folder}: {reason}.")
-        if text := _describe(line):
+        if (text := _describe(line)) and not (self._brief and line["event"] == "evaluated"):
             self.say(Text.assemble((f"step {line['step']:,}: ", "dim"), plain(text, _STYLES.get(line["event"], ""))))
 
     def status(self, status: Status) -> None:
@@ -112,6 +113,8 @@ def _describe(line: dict[str, Any]) -> str | None:
             return "resumed from a checkpoint" + (f"; {counted(line['redone'], 'step')} to redo" * bool(line["redone"]))
         case "joined" if not line.get("founding"):
             return f"{who} joined"
+        case "killed":
+            return "killed a node with SIGKILL, and started a new one"
         case "lost":
             return f"{who} was lost"
         case "left":

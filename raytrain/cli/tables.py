@@ -12,6 +12,7 @@ from raytrain.cli.terminal import console, counted, duration, number, plain, war
 if TYPE_CHECKING:
     from raytrain.inference.model import Evaluation
     from raytrain.pipeline.checking import Check
+    from raytrain.pipeline.drill import Drill
     from raytrain.pipeline.results import Result
     from raytrain.training.status import Status
 
@@ -65,8 +66,8 @@ def show_check(check: "Check") -> None:
     _warn(check.warnings)
     least, most = check.workers
     _line(
-        f"{check.name} is ready: {check.task}, {check.parameters / 1e6:,.1f}M parameters, {counted(check.steps, 'step')} "
-        f"of {check.batch_size} in micro-batches of {check.micro_batch}, "
+        f"{check.name} is ready: {check.task}, {check.parameters / 1e6:,.1f}M parameters, "
+        f"{counted(check.steps, 'step')} of {check.batch_size} in micro-batches of {check.micro_batch}, "
         f"on {f'{least} to ' * (least < most)}{counted(most, 'worker')}.",
         "bold",
     )
@@ -91,6 +92,27 @@ def show_status(status: "Status") -> None:
     for name, value in rows.items():
         if value:
             _line(f"  {name:<14}{value}")
+
+
+def show_drill(drill: "Drill") -> None:
+    runs = (drill.undisturbed, drill.preempted)
+    stalls = ", ".join(f"{seconds:.1f} s" for seconds in drill.stalls[:8]) + ", ..." * (len(drill.stalls) > 8)
+    rows = [
+        ["nodes killed", "0", f"{len(drill.stalls):,}"],
+        ["pause after a kill", "", stalls],
+        ["steps", *(f"{run.steps:,}" for run in runs)],
+        ["steps redone", *(f"{run.steps_redone:,}" for run in runs)],
+    ]
+    for split, scores in drill.preempted.metrics.items():
+        name = next(iter(scores))
+        rows.append([f"{split} {name}", *(number(run.metrics[split][name]) for run in runs)])
+    console().print()
+    _table(["", "undisturbed", "preempted"], [*rows, ["weights, SHA-256", *(text[:16] for text in drill.digests)]])
+    if drill.same_weights:
+        _line("The two models are the same, byte for byte.", "bold green")
+    else:
+        _line("The two models differ.", "bold red")
+    _line(f"Model: {drill.preempted.model}")
 
 
 def _show_metrics(metrics: Mapping[str, Mapping[str, float | None]], scoring: str | None) -> None:

@@ -98,6 +98,6 @@ def _refuse_the_impossible(least: int, each: dict[str, float], limits: dict[str,
     for resource, amount in each.items():
         if least * amount > limits.get(resource, 0):
             raise InputError(
-                f"The run needs {least * amount:g} {resource}s for its {least} workers, but the cluster can grow to only "
-                f"{limits.get(resource, 0):g}. Lower cluster.workers or raise the autoscaler's max_workers."
+                f"The run needs {least * amount:g} {resource}s for its {least} workers, but the cluster can grow to "
+                f"only {limits.get(resource, 0):g}. Lower cluster.workers or raise the autoscaler's max_workers."
             )

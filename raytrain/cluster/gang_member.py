@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from raytrain.cluster.heartbeat import Heartbeat
 from raytrain.cluster.link import gather_by_sum
+from raytrain.cluster.meeting import open_store
 from raytrain.training.group import Regroup
 from raytrain.training.loop import Trainer
 from raytrain.training.manifest import Draft
@@ -16,8 +17,7 @@ from raytrain.training.workload import Workload
 
 def join_gang(backend: str, address: str, rank: int, size: int) -> None:
     """Make torch's default process group, which is the one that DeepSpeed uses."""
-    host, _, port = address.rpartition(":")
-    store = dist.TCPStore(host, int(port), timeout=timedelta(minutes=5))
+    store = open_store(address, timedelta(minutes=5))
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timedelta(minutes=30))
 
 

@@ -3,7 +3,6 @@
 import json
 import os
 import queue
-import socket
 import threading
 import time
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from raytrain.cluster.meeting import open_store
 from raytrain.training.group import Regroup
 
 _CONNECT_TIMEOUT = timedelta(seconds=60)
@@ -22,19 +22,6 @@ _GLANCE_SECONDS = 0.02
 
 class Broken(Regroup):
     """The view ended other than at a step boundary that its members agreed on."""
-
-
-class MeetingPoint:
-    """Every worker keeps one, since any of them may be rank 0 of the next view."""
-
-    def __init__(self, host: str) -> None:
-        # Left to itself, the store would listen on every interface.
-        listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-        port = listener.getsockname()[1]
-        self._store = dist.TCPStore(
-            host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
-        self.host, self.address = host, f"{host}:{port}"
 
 
 def gather_by_sum(value: Any, rank: int, size: int, sum_: Callable[[torch.Tensor], None]) -> list[Any]:
@@ -71,8 +58,7 @@ class Link:
         self._rank, self._size = rank, size
 
         def meet() -> None:
-            host, _, port = address.rpartition(":")
-            store = dist.PrefixStore(str(generation), dist.TCPStore(host, int(port), timeout=_CONNECT_TIMEOUT))
+            store = dist.PrefixStore(str(generation), open_store(address, _CONNECT_TIMEOUT))
             self._group = (self._nccl if self._backend == "nccl" else self._gloo)(store)
 
         self._call(meet)

@@ -1,7 +1,8 @@
-"""A Ray cluster on this machine that stays on loopback, reports to nobody and leaves nothing behind."""
+"""Ray nodes on this machine that report to nobody and leave nothing behind. By default they stay on loopback."""
 
 import os
 import shutil
+import signal
 import site
 import socket
 import subprocess
@@ -18,7 +19,6 @@ from raytrain.errors import RaytrainError
 
 LOOPBACK = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this is what keeps Ray on 127.0.0.1
-    "RAY_USAGE_STATS_ENABLED": "0",
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "NCCL_SOCKET_IFNAME": "lo",
 }
@@ -54,24 +54,33 @@ class Node:
 
 
 class LocalCluster:
-    def __init__(self, cpus: int, gpus: int | None = 0, dashboard: bool = False) -> None:
-        """The head node's resources. With `gpus=None`, Ray counts them."""
-        self._cpus, self._gpus = cpus, gpus
-        self.address = f"127.0.0.1:{free_port()}"
+    """The first node ignores SIGTERM. A scheduler sends it to every process, and the driver needs Ray to save."""
+
+    def __init__(
+        self, cpus: int, gpus: int | None = 0, dashboard: bool = False, address: str | None = None, head: bool = True
+    ) -> None:
+        """The first node's resources; with `gpus=None`, Ray counts them. Unless it is the `head`, it joins `address`."""
+        self._cpus, self._gpus, self._head = cpus, gpus, head
+        self.address = address or f"127.0.0.1:{free_port()}"
         self.dashboard = f"http://127.0.0.1:{free_port()}" if dashboard else None
         self.nodes: list[Node] = []
+        self._on_loopback = self.address.startswith("127.0.0.1:")
 
     def __enter__(self) -> Self:
-        ray_internals.prepare_for_loopback()
+        if self._on_loopback:
+            ray_internals.prepare_for_loopback()
         # Socket paths under it must stay within about 100 characters, which a user's TMPDIR may not allow.
         self._scratch = Path(tempfile.mkdtemp(prefix="rt-", dir=os.environ.get("RAY_TMPDIR", "/tmp")))
         # Without this file in its home, Ray asks the cloud metadata addresses where it is running.
         (self._scratch / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-        arguments = ["--head", f"--port={self.address.rpartition(':')[2]}", f"--ray-client-server-port={free_port()}"]
-        arguments += [f"--include-dashboard={bool(self.dashboard)}"]
-        arguments += [f"--dashboard-port={self.dashboard.rpartition(':')[2]}"] if self.dashboard else []
+        arguments = self._head_arguments() if self._head else [f"--address={self.address}"]
         try:
-            self._start(arguments, self._cpus, self._gpus).wait_until_up()
+            before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})  # every descendant inherits the mask
+            try:
+                node = self._start(arguments, self._cpus, self._gpus)
+            finally:
+                signal.pthread_sigmask(signal.SIG_SETMASK, before)
+            node.wait_until_up()
         except BaseException:
             self.__exit__()
             raise
@@ -86,6 +95,13 @@ class LocalCluster:
     def add_node(self, cpus: int = 1, gpus: int = 0) -> Node:
         """Returns at once; the node joins in a few seconds."""
         return self._start([f"--address={self.address}"], cpus, gpus)
+
+    def _head_arguments(self) -> list[str]:
+        host, _, port = self.address.rpartition(":")
+        arguments = ["--head", f"--port={port}", f"--ray-client-server-port={free_port()}"]
+        arguments += [f"--include-dashboard={bool(self.dashboard)}"]
+        arguments += [f"--dashboard-port={self.dashboard.rpartition(':')[2]}"] if self.dashboard else []
+        return arguments + ([] if self._on_loopback else [f"--node-ip-address={host}"])
 
     def _start(self, arguments: Sequence[str], cpus: int, gpus: int | None) -> Node:
         folder = self._scratch / str(len(self.nodes))
@@ -111,7 +127,8 @@ class LocalCluster:
         token = Path.home() / ".ray" / "auth_token"
         defaults = _LEAN | ({"RAY_AUTH_TOKEN_PATH": str(token)} if token.exists() else {})
         home = {"HOME": str(self._scratch), "RAYTRAIN_HOME": str(Path.home()), "PYTHONUSERBASE": site.getuserbase()}
-        return defaults | inherited | LOOPBACK | home | {"RAY_TMPDIR": str(folder)}
+        private = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_TMPDIR": str(folder)}
+        return defaults | inherited | (LOOPBACK if self._on_loopback else {}) | home | private
 
 
 def free_port() -> int:

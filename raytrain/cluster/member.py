@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from raytrain.cluster.heartbeat import Heartbeat
-from raytrain.cluster.link import Broken, Link, MeetingPoint
+from raytrain.cluster.link import Broken, Link
+from raytrain.cluster.meeting import MeetingPoint
 from raytrain.cluster.messages import Report, View
 from raytrain.training.checkpoints import Snapshot
 from raytrain.training.group import Regroup

@@ -67,7 +67,7 @@ def _serve_gang(workload: Workload, heartbeat: Heartbeat) -> None:
     from ray.train.collective import broadcast_from_rank_zero
 
     from raytrain.cluster.gang_member import GangMember, join_gang
-    from raytrain.cluster.link import MeetingPoint
+    from raytrain.cluster.meeting import MeetingPoint
 
     context, meeting = ray.train.get_context(), MeetingPoint(ray.util.get_node_ip_address())
     address = broadcast_from_rank_zero(meeting.address)

@@ -1,0 +1,75 @@
+"""The batch script that runs a job on a preemptible Slurm partition."""
+
+import math
+import re
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from raytrain.config.loading import job_from
+from raytrain.errors import InputError
+
+RESUMABLE = 75
+"""The exit status of a task that was told to stop, and saved."""
+
+_SCRIPT = """\
+#!/bin/bash
+{directives}
+# Give sbatch whatever else the site needs, such as --account or --mem.
+set -u
+cd {folder} || exit
+task=({python} -m raytrain.cli.allocation)
+
+# A port and a token of this allocation's own, so that two jobs can share a host.
+RAYTRAIN_HEAD=$("${{task[@]}}" address) && RAY_AUTH_TOKEN=$("${{task[@]}}" token) || exit
+export RAYTRAIN_HEAD RAY_AUTH_TOKEN RAY_AUTH_MODE=token
+each=(--ntasks-per-node=1 --cpus-per-task="$SLURM_CPUS_PER_TASK")
+
+others=$((SLURM_JOB_NUM_NODES - 1))
+if ((others)); then
+  srun "${{each[@]}}" --nodes=$others --ntasks=$others --exclude="$SLURMD_NODENAME" \\
+    --no-kill --kill-on-bad-exit=0 --wait=0 "${{task[@]}}" node &
+fi
+srun "${{each[@]}}" --nodes=1 --ntasks=1 --nodelist="$SLURMD_NODENAME" "${{task[@]}}" head {arguments}
+status=$?
+
+# The run saved before a preemption or the time limit. After scancel this shell is gone, so nothing is requeued.
+if ((status == {resumable})); then
+  scontrol requeue "$SLURM_JOB_ID"
+fi
+exit $status
+"""
+
+
+def batch_script(file: Path, overrides: Sequence[str], partition: str | None, time: str, per_node: int | None) -> str:
+    job = job_from(file, overrides)
+    per_node = per_node or job.cluster.replica
+    if per_node % job.cluster.replica:
+        raise InputError(f"--per-node must be a multiple of cluster.replica, which is {job.cluster.replica}.")
+    if partition is not None and not re.fullmatch(r"[\w.,-]+", partition):
+        raise InputError(f"{partition!r} is not the name of a partition.")
+    if not re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}", time):
+        raise InputError(f"--time is {time!r}. Write it as Slurm does, such as 12:00:00 or 2-00:00:00.")
+    least, most = (math.ceil(workers / per_node) for workers in job.cluster.workers)
+    gpus = math.ceil(per_node * (1 if job.cluster.gpus == "auto" else job.cluster.gpus))
+    directives = [
+        f"--job-name={shlex.quote(job.name)}",
+        *([f"--partition={partition}"] if partition else []),
+        f"--nodes={least}-{most}" if least < most else f"--nodes={most}",
+        "--ntasks-per-node=1",
+        f"--cpus-per-task={math.ceil(per_node * job.cluster.cpus)}",
+        *([f"--gres=gpu:{gpus}"] if gpus else []),
+        f"--time={time}",
+        "--signal=TERM@120",
+        "--requeue",
+        "--no-kill",
+        "--open-mode=append",
+    ]
+    return _SCRIPT.format(
+        directives="\n".join(f"#SBATCH {directive}" for directive in directives),
+        folder=shlex.quote(str(Path.cwd())),
+        python=shlex.quote(sys.executable),
+        arguments=shlex.join([str(file.expanduser().absolute()), *overrides]),
+        resumable=RESUMABLE,
+    )

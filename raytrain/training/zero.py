@@ -1,0 +1,152 @@
+"""An engine whose optimizer state, gradients or weights are sharded over the workers by DeepSpeed ZeRO.
+
+It uses torch's default process group. Checkpoints hold whole tensors, so DeepSpeed's own format is never written.
+"""
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from raytrain.config.job import Train
+from raytrain.data.batches import share_out
+from raytrain.tasks.base import Batch, Task
+from raytrain.training.device import compute_dtype, tune_model
+from raytrain.training.engine import MOMENTS, Tensors, Update, make_optimizer
+from raytrain.training.group import Group
+
+
+class _Objective(torch.nn.Module):
+    """DeepSpeed follows a pass from its module's `forward`, so the task's loss has to be inside one."""
+
+    def __init__(self, model: Any, task: Task) -> None:
+        super().__init__()
+        self.model, self._task = model, task
+
+    def forward(self, batch: Batch, weight: float) -> torch.Tensor:
+        return self._task.loss(self.model, batch) * weight
+
+
+class ZeroEngine:
+    sharded = True
+    scales_loss = False  # under fp16, DeepSpeed keeps the scale
+
+    def __init__(self, model: Any, task: Task, train: Train, device: torch.device) -> None:
+        self.model, self.device, self.lockstep = model, device, train.zero == 3
+        self._deepspeed, self._size = _import_deepspeed(device), dist.get_world_size()
+        tune_model(model, train)
+        self._parameters = {name: value for name, value in model.named_parameters() if value.requires_grad}
+        dtype = compute_dtype(train, device)
+        # DeepSpeed would make its float32 copy from the weights that it has just rounded.
+        whole = {name: value.detach() for name, value in self._parameters.items()} if dtype != torch.float32 else None
+        self._adam = make_optimizer(model, train)
+        self._engine, self._zero, _, _ = self._deepspeed.initialize(
+            model=_Objective(model, task), optimizer=self._adam, config=_config(train, dtype), dist_init_required=False
+        )
+        self._make_adam_state()
+        if whole:
+            self.load("weights", whole)
+        self._loss = torch.zeros((), device=device)
+
+    def begin(self, costs: Sequence[int], group: Group, loss_scale: float) -> list[tuple[int, float]]:
+        """Every backward pass is a collective, so short shares are filled up with a micro-batch that weighs nothing."""
+        self._loss.zero_()
+        shares = share_out(costs, group.size)
+        mine, cheapest = shares[group.rank], min(range(len(costs)), key=costs.__getitem__)
+        return [(number, 1.0) for number in mine] + [(cheapest, 0.0)] * (max(map(len, shares)) - len(mine))
+
+    def accumulate(self, batch: Batch, weight: float) -> None:
+        loss = self._engine(batch.to(self.device), weight * self._size)  # DeepSpeed takes the mean over workers
+        self._engine.backward(loss)
+        self._loss += loss.detach() / self._size
+
+    def update(self, group: Group, lr: float, riders: Sequence[float]) -> Update:
+        for settings in self._adam.param_groups:
+            settings["lr"] = lr
+        self._engine.step()
+        totals = torch.cat([self._loss[None], torch.tensor(riders, device=self.device)])
+        group.sum(totals)
+        loss, *summed = totals.tolist()
+        applied = self._engine.was_step_applied()
+        return Update(loss, float(self._engine.get_global_grad_norm()) if applied else math.nan, applied, summed)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return nullcontext()  # the weights themselves are in the precision asked for
+
+    def tensors(self, kind: str) -> Iterator[tuple[str, torch.Tensor]]:
+        tools = self._deepspeed.utils
+        for name, parameter in self._parameters.items():
+            if kind == "weights":
+                yield name, tools.safe_get_full_fp32_param(parameter).detach()
+            else:
+                yield name, tools.safe_get_full_optimizer_state(parameter, kind).detach()
+
+    @torch.no_grad()
+    def load(self, kind: str, tensors: Tensors) -> None:
+        tools = self._deepspeed.utils
+        if self.lockstep:
+            self._engine.empty_partition_cache()  # or weights gathered earlier would outlive their shards
+        for name, parameter in self._parameters.items():
+            value = tensors[name].to(self.device)
+            if self.lockstep:  # DeepSpeed's setters for whole tensors need a size that the workers divide
+                part = self._own_part(value, parameter.ds_tensor.numel())
+                if kind == "weights":
+                    tools.safe_set_local_fp32_param(parameter, part)
+                    parameter.ds_tensor.copy_(part)
+                else:
+                    tools.safe_set_local_optimizer_state(parameter, part, kind)
+            elif kind == "weights":
+                tools.safe_set_full_fp32_param(parameter, value)
+                parameter.copy_(value)
+            else:
+                tools.safe_set_full_optimizer_state(parameter, value, kind)
+
+    def set_updates(self, count: int) -> None:
+        for state in self._adam.state.values():
+            state["step"].fill_(count)
+
+    def _own_part(self, whole: torch.Tensor, length: int) -> torch.Tensor:
+        part = whole.flatten()[dist.get_rank() * length :][:length]
+        return torch.nn.functional.pad(part, (0, length - len(part)))
+
+    def _make_adam_state(self) -> None:
+        """Adam would make it at its first step, but a checkpoint may be loaded or saved before that."""
+        zero = self._zero
+        for shard in zero.fp32_partitioned_groups_flat if self.lockstep else zero.single_partition_of_fp32_groups:
+            moments = {moment: torch.zeros_like(shard) for moment in MOMENTS}
+            self._adam.state[shard] = {"step": torch.zeros((), device=shard.device), **moments}
+        if not self.lockstep:
+            zero._lazy_init_hp_params_optimizer_state()
+
+
+def _config(train: Train, dtype: torch.dtype) -> dict[str, Any]:
+    zero: dict[str, Any] = {"stage": train.zero, "reduce_bucket_size": 20_000_000}
+    if train.offload != "none":
+        zero["offload_optimizer"] = {"device": "cpu"}
+    if train.offload == "all":
+        zero["offload_param"] = {"device": "cpu"}
+    return {
+        "zero_optimization": zero,
+        "train_micro_batch_size_per_gpu": 1,  # unused: the loop makes the batches and says where a step ends
+        "managed_gradient_accumulation": False,
+        "gradient_clipping": train.clip,
+        "bf16": {"enabled": dtype == torch.bfloat16, "check_grad_overflow": True},
+        "fp16": {"enabled": dtype == torch.float16, "initial_scale_power": 14, "hysteresis": 1},
+        "zero_force_ds_cpu_optimizer": False,  # DeepSpeed's own needs a compiler on every node
+    }
+
+
+def _import_deepspeed(device: torch.device) -> Any:
+    rank, size = dist.get_rank(), dist.get_world_size()
+    os.environ.update(DS_ACCELERATOR=device.type, RANK=str(rank), WORLD_SIZE=str(size))
+    os.environ["LOCAL_RANK"] = str(device.index or 0)
+    import deepspeed
+
+    # This one would be compiled at first use, and assumes that all workers are on one machine.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.init_distributed(dist.get_backend(), dist_init_required=False)
+    return deepspeed
