@@ -11,7 +11,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raytrain.cluster import ray_internals
-from raytrain.cluster.coordinator import NAMESPACE, Coordinator
+from raytrain.cluster.coordinator import NAMESPACE, Coordinator, another_run_is_starved
 from raytrain.cluster.messages import News, Poll
 from raytrain.cluster.replicas import Replicas, train_settings
 from raytrain.cluster.worker import Assignment
@@ -57,6 +57,12 @@ class Crew:
         except ray.exceptions.RayActorError:
             return None
         return news
+
+    def draining_nodes(self) -> frozenset[str]:
+        return ray_internals.draining_nodes()
+
+    def another_run_is_starved(self) -> bool:
+        return another_run_is_starved(self.name)
 
     def _launch(self) -> None:
         uses_s3 = self._marker.path is None

@@ -5,8 +5,6 @@ import time
 from collections.abc import Callable
 
 from raytrain import errors
-from raytrain.cluster import ray_internals
-from raytrain.cluster.coordinator import another_run_is_starved
 from raytrain.cluster.crew import Crew
 from raytrain.cluster.faults import EXPLAINED
 from raytrain.cluster.messages import NO_STATE, Failure, News, Poll
@@ -26,7 +24,7 @@ def drive(workload: Workload, journal: Journal, stopping: Callable[[], bool]) ->
     marker = leave_marker(workload.run / DRAFTS)
     while not stopping():
         with Crew(workload, marker) as crew:
-            _follow(crew, workload.job.cluster.workers[0], journal, stopping)
+            follow(crew, workload.job.cluster.workers[0], journal, stopping)
         if journal.finished:
             return
         until = time.monotonic() + random.uniform(*_STARVED_SECONDS)
@@ -36,7 +34,7 @@ def drive(workload: Workload, journal: Journal, stopping: Callable[[], bool]) ->
     raise errors.Stopped("Stopped.")
 
 
-def _follow(crew: Crew, least: int, journal: Journal, stopping: Callable[[], bool]) -> None:
+def follow(crew: Crew, least: int, journal: Journal, stopping: Callable[[], bool]) -> None:
     """Until the run is finished, or has saved and let its workers go."""
     taken, draining, giving_way = NO_STATE, frozenset[str](), False
     began = drains_seen = time.monotonic()
@@ -45,7 +43,7 @@ def _follow(crew: Crew, least: int, journal: Journal, stopping: Callable[[], boo
         time.sleep(_POLL_SECONDS)
         now = time.monotonic()
         if now - drains_seen > _DRAIN_POLL_SECONDS:
-            draining, drains_seen = ray_internals.draining_nodes(), now
+            draining, drains_seen = crew.draining_nodes(), now
         news = crew.poll(Poll(taken, journal.status.checkpoint_step, stopping() or giving_way, draining))
         if news is None:
             continue
@@ -61,7 +59,7 @@ def _follow(crew: Crew, least: int, journal: Journal, stopping: Callable[[], boo
             return
         journal.update(*_describe(news, least, slow=now - began > _STARTING_SECONDS))
         if not 0 < news.placed < least or now > give_way_at:
-            giving_way |= 0 < news.placed < least and another_run_is_starved(crew.name)
+            giving_way |= 0 < news.placed < least and crew.another_run_is_starved()
             give_way_at = now + random.uniform(*_STARVED_SECONDS)
 
 

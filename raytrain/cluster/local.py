@@ -59,7 +59,7 @@ class LocalCluster:
     def __init__(
         self, cpus: int, gpus: int | None = 0, dashboard: bool = False, address: str | None = None, head: bool = True
     ) -> None:
-        """The first node's resources; with `gpus=None`, Ray counts them. Unless it is the `head`, it joins `address`."""
+        """The first node's resources; with `gpus=None`, Ray counts them. If not the `head`, it joins `address`."""
         self._cpus, self._gpus, self._head = cpus, gpus, head
         self.address = address or f"127.0.0.1:{free_port()}"
         self.dashboard = f"http://127.0.0.1:{free_port()}" if dashboard else None

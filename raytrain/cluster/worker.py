@@ -6,6 +6,8 @@ import sys
 import time
 import traceback
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,11 +42,18 @@ def work(assignment: Assignment) -> None:
     gang = assignment.workload.job.train.zero > 0
     heartbeat = Heartbeat(_numbered(first) if gang else first, _Line(assignment.coordinator).send)
     _Running.heartbeat = heartbeat
-    try:
+    with reporting_failure(heartbeat):
         # Only an actor's main thread may set a signal handler, and that is not this one.
         context.current_actor.__ray_call__.remote(_leave_on_sigterm)
         refuse_if_unseen(assignment.marker)
         (_serve_gang if gang else _serve_replica)(assignment.workload, heartbeat)
+
+
+@contextmanager
+def reporting_failure(heartbeat: Heartbeat) -> Iterator[None]:
+    """The coordinator hears of an exception before Ray Train does, and decides whether the run goes on."""
+    try:
+        yield
     except Exception as error:
         with heartbeat.changing(urgent=True) as seat:
             seat.set(failure=Failure(type(error).__name__, str(error), seat.now.step, traceback.format_exc()))

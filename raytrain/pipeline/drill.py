@@ -1,4 +1,4 @@
-"""A rehearsal of preemption on this machine: one job run twice, once undisturbed and once while its nodes are killed."""
+"""A rehearsal of preemption on this machine: one job run undisturbed, and again while its nodes are killed."""
 
 import itertools
 import json

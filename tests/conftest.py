@@ -1,0 +1,52 @@
+import os
+
+# Before anything is imported: no test may reach a hub, a metadata address or the user's own cluster and credentials.
+for name in [name for name in os.environ if name.startswith("AWS_") or name == "RAY_ADDRESS"]:
+    del os.environ[name]
+os.environ.update(
+    HF_HUB_OFFLINE="1",
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    RAY_USAGE_STATS_ENABLED="0",
+    CUDA_VISIBLE_DEVICES="",
+)
+
+import hypothesis  # noqa: E402
+import pytest  # noqa: E402
+
+from tests.rigs.models import Models  # noqa: E402
+from tests.rigs.project import Project  # noqa: E402
+from tests.rigs.servers import running_s3  # noqa: E402
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ["RAYTRAIN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    return Models(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture
+def project(tmp_path, models):
+    return Project(tmp_path, models)
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    with running_s3(tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(s3_server, monkeypatch):
+    """The address of an empty prefix on a real S3 server."""
+    for name, value in s3_server.environment.items():
+        monkeypatch.setenv(name, value)
+    return s3_server.new_prefix()

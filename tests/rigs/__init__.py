@@ -1,0 +1,1 @@
+"""What the tests are run on: tiny models, made-up corpora, real servers and stand-in clusters."""

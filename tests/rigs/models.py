@@ -1,0 +1,62 @@
+"""Hugging Face folders with real tokenizers and a few thousand weights, made without a hub."""
+
+import json
+import string
+
+import tokenizers
+import torch
+import transformers
+
+from tests.rigs.corpora import WORDS
+
+SIZE = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 130}
+SIGNS = string.ascii_lowercase + string.digits + string.punctuation
+
+
+def wordpiece(words=WORDS):
+    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *SIGNS, *(f"##{sign}" for sign in SIGNS), *words]
+    return transformers.BertTokenizer(vocab={piece: number for number, piece in enumerate(dict.fromkeys(pieces))})
+
+
+def byte_pairs(cls, specials):
+    trained = tokenizers.ByteLevelBPETokenizer()
+    trained.train_from_iterator([" " + " ".join(WORDS)] * 2, 500, special_tokens=specials, show_progress=False)
+    model = json.loads(trained.to_str())["model"]
+    return cls(vocab=model["vocab"], merges=[tuple(pair) for pair in model["merges"]])
+
+
+def unigram():
+    specials = [(token, 0.0) for token in ("<pad>", "<unk>", "[CLS]", "[SEP]", "[MASK]")]
+    pieces = [(f"▁{word}", -2.0) for word in WORDS] + [(sign, -5.0) for sign in f"▁{SIGNS}{string.ascii_uppercase}"]
+    return transformers.AlbertTokenizer(vocab=specials + pieces, do_lower_case=False)
+
+
+KINDS = {
+    "bert": (wordpiece, "AutoModelForMaskedLM", {"intermediate_size": 64}),
+    "distilbert": (wordpiece, "AutoModelForMaskedLM", {"hidden_dim": 64}),
+    "albert": (unigram, "AutoModelForMaskedLM", {"intermediate_size": 64, "embedding_size": 16}),
+    "roberta": (
+        lambda: byte_pairs(transformers.RobertaTokenizer, ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]),
+        "AutoModelForMaskedLM",
+        {"intermediate_size": 64},
+    ),
+    "gpt2": (lambda: byte_pairs(transformers.GPT2Tokenizer, ["<|endoftext|>"]), "AutoModelForCausalLM", {}),
+}
+
+
+class Models:
+    """`models["bert"]` is a folder, made when first asked for."""
+
+    def __init__(self, folder):
+        self._folder = folder
+
+    def __getitem__(self, kind):
+        if not (folder := self._folder / kind).exists():
+            make_tokenizer, head, settings = KINDS[kind]
+            tokenizer = make_tokenizer()
+            ids = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("pad", "bos", "eos")}
+            config = transformers.AutoConfig.for_model(kind, vocab_size=len(tokenizer), **SIZE, **settings, **ids)
+            torch.manual_seed(0)
+            getattr(transformers, head).from_config(config).save_pretrained(folder)
+            tokenizer.save_pretrained(folder)
+        return folder

@@ -1,0 +1,119 @@
+"""A user's folder: data files, jobs over them, and runs in this process."""
+
+import json
+from contextlib import contextmanager
+from pathlib import Path
+
+from raytrain.config.loading import dump_job, job_from
+from raytrain.pipeline import identity
+from raytrain.pipeline.plan import make_plan
+from raytrain.pipeline.running import in_this_process, run_job
+from raytrain.storage import locate
+from raytrain.tasks.blueprint import stage
+from raytrain.training.journal import Watcher
+from raytrain.training.workload import Workload
+from tests.rigs import corpora
+
+
+class Project:
+    def __init__(self, folder, models):
+        self.folder, self.models = folder, models
+
+    def write(self, name, content):
+        """Text, bytes, or rows for a JSON Lines file."""
+        if isinstance(content, list):
+            content = "".join(json.dumps(row) + "\n" for row in content)
+        file = self.folder / name
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return file
+
+    def job(self, task="classification", rows=(48, 18, 18), model=None, **keys):
+        """`rows` has a count, or the rows, for train, dev and test. `train__lr=...` sets `train.lr`."""
+        data = {"root": str(self.folder), "max_length": 32}
+        for seed, (split, given) in enumerate(zip(("train", "dev", "test"), rows, strict=False)):
+            if given:
+                content = corpora.BY_TASK[task](given, seed) if isinstance(given, int) else given
+                data[split] = self.write(f"{split}.jsonl", content).name
+        tree = {
+            "name": "run",
+            "storage": str(self.folder / "runs"),
+            "task": task,
+            "model": str(self.models[model or ("gpt2" if task == "clm" else "bert")]),
+            "data": data,
+            "train": {"steps": 12, "batch_size": 8, "micro_batch": 2, "lr": 3e-3},
+        }
+        return changed(tree, **keys)
+
+    def job_file(self, job):
+        return self.write(f"{job.name}.yaml", dump_job(job))
+
+
+def changed(job, **keys):
+    return job_from(job, {key.replace("__", "."): value for key, value in keys.items()})
+
+
+def run(job, watcher=None, venue=in_this_process):
+    return run_job(job, watcher or Watcher(), venue)
+
+
+def workload_of(job):
+    plan, storage = make_plan(job), locate(job.storage)
+    model, weights = stage(plan.job, plan.blueprint, storage)
+    identity.remember(storage / job.name, plan.job, identity.inputs_of(plan, weights))
+    return Workload(plan.job, model, plan.data, storage / job.name)
+
+
+def stopping_when(condition):
+    """A venue whose run is told to stop once `condition(status)` holds."""
+
+    @contextmanager
+    def venue(job, show_worker_output):
+        with in_this_process(job, show_worker_output) as (fitted, train):
+            yield fitted, lambda workload, journal, _: train(workload, journal, lambda: condition(journal.status))
+
+    return venue
+
+
+class Killed(BaseException):
+    pass
+
+
+class Killer(Watcher):
+    """Ends a run after a step, with no chance to save."""
+
+    def __init__(self, step):
+        self._step = step
+
+    def status(self, status):
+        if status.step == self._step and status.state == "training":
+            raise Killed
+
+
+class Recorder(Watcher):
+    def __init__(self):
+        self.warnings, self.events, self.statuses = [], [], []
+        self.warn, self.event, self.status = self.warnings.append, self.events.append, self.statuses.append
+
+
+def folder_of(job):
+    return Path(job.storage, job.name)
+
+
+def lines(job, name="metrics"):
+    content = (locate(job.storage) / job.name / f"{name}.jsonl").read() or b""
+    return [json.loads(line) for line in content.splitlines(keepends=True) if line.endswith(b"\n")]
+
+
+def events(job, *kinds):
+    return [line for line in lines(job, "events") if line["event"] in kinds]
+
+
+def losses(job):
+    return [line["loss"] for line in lines(job)]
+
+
+def weights(job):
+    content = (locate(job.storage) / job.name / "model" / "model.safetensors").read()
+    assert content
+    return content

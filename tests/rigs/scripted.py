@@ -1,0 +1,40 @@
+"""A user's own task, whose options script what goes wrong."""
+
+import itertools
+from collections import defaultdict
+
+from raytrain.tasks.base import Scores
+from raytrain.tasks.classification import Classification, ClassificationOptions
+
+calls = defaultdict(itertools.count)
+"""By `options.key` and method, in this process."""
+
+
+class ScriptedOptions(ClassificationOptions):
+    key: str = ""
+    scores: list[float | None] = []  # noqa: RUF012
+    """The accuracy of each evaluation in turn. None is NaN."""
+    nan_at: list[int] = []  # noqa: RUF012
+    """Calls of `loss`, from 0."""
+    poison: int | None = None
+    """A token that makes `loss` raise."""
+
+
+class Scripted(Classification):
+    Options = ScriptedOptions
+
+    def loss(self, model, batch):
+        if self.options.poison is not None and (batch.inputs["input_ids"] == self.options.poison).any():
+            raise ArithmeticError("this row cannot be learnt")
+        spoilt = next(calls[self.options.key, "loss"]) in self.options.nan_at
+        return super().loss(model, batch) * (float("nan") if spoilt else 1)
+
+    def score(self, outcomes):
+        if not self.options.scores:
+            return super().score(outcomes)
+        value = self.options.scores[next(calls[self.options.key, "score"])]
+        return Scores({"accuracy": float("nan") if value is None else value})
+
+
+def scripted(job, **options):
+    return job.model_copy(update={"task": f"{__name__}:Scripted", "options": {"key": job.storage + job.name} | options})

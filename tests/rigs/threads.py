@@ -1,0 +1,200 @@
+"""A cluster of threads: the real coordinator, members, loop and gloo groups, with no Ray and no start-up to wait for.
+
+A test declares what befalls which worker at which point, and a worker meets it in the middle of its own code.
+"""
+
+import random
+import threading
+import time
+from contextlib import contextmanager
+
+import torch
+
+from raytrain.cluster import driver
+from raytrain.cluster.coordinator import Coordinator
+from raytrain.cluster.heartbeat import Heartbeat
+from raytrain.cluster.member import Member
+from raytrain.cluster.messages import Beat, Directive
+from raytrain.cluster.worker import reporting_failure
+from raytrain.errors import Stopped
+from raytrain.training import loop
+from raytrain.training.engine import ReplicatedEngine
+
+_GENERATOR = threading.RLock()
+"""Threads share torch's random generator, which each process has to itself."""
+_seeds = threading.local()
+_seed_dropout = loop.seed_dropout
+
+
+class _Death(BaseException):
+    pass
+
+
+class _Engine(ReplicatedEngine):
+    def accumulate(self, batch, weight):
+        with _GENERATOR:
+            _seed_dropout(getattr(_seeds, "last", 0), self.device)
+            super().accumulate(batch, weight)
+
+
+class Worker(Member):
+    """`cluster.script(worker, point)` is called at each point at which a worker can be lost."""
+
+    def __init__(self, cluster, workload):
+        self.name, self.cluster = f"w{len(cluster.workers)}", cluster
+        self.connected, self.dead = True, False
+        self.heartbeat = Heartbeat(Beat(self.name, f"node-{self.name}", self.name), self._send)
+        self.thread = threading.Thread(target=self._live, args=[workload], daemon=True)
+
+    @property
+    def step(self):
+        return self._state.progress.step
+
+    def die(self):
+        self.dead, self.connected = True, False
+        if threading.current_thread() is self.thread:
+            raise _Death
+
+    def freeze_until(self, condition):
+        self.connected = False
+        while not condition():
+            time.sleep(0.01)
+        self.connected = True
+
+    def give_notice(self):
+        with self.heartbeat.changing(urgent=True) as seat:
+            seat.set(leaving=True)
+
+    def meet(self, point):
+        if self.dead:
+            raise _Death
+        self.cluster.script(self, point)
+
+    def sum(self, tensor):
+        time.sleep(self.cluster.pace)
+        self.meet("before exchange")
+        super().sum(tensor)
+        self.meet("after exchange")
+
+    def check(self, urgent_only=True):
+        self.meet("work" if urgent_only else "evaluation")
+        super().check(urgent_only)
+
+    def submit(self, draft):
+        self.cluster.script(self, "save")
+        if not self.dead:
+            super().submit(draft)
+
+    def _share_state(self, link, outbox, needed):
+        broadcast, sent = link.broadcast, []
+
+        def interrupted(tensor):
+            sent.append(tensor)
+            if len(sent) == 20:
+                self.meet("transfer")
+            return broadcast(tensor)
+
+        link.broadcast = interrupted
+        return super()._share_state(link, outbox, needed)
+
+    def _send(self, beat):
+        return self.cluster.ask("beat", beat) if self.connected else None
+
+    def _live(self, workload):
+        try:
+            with reporting_failure(self.heartbeat):
+                with _GENERATOR:
+                    trainer = loop.Trainer(workload, torch.device("cpu"), _Engine)
+                Member.__init__(self, trainer, self.heartbeat, "127.0.0.1", "gloo")
+                self.serve()
+        except _Death:
+            pass
+        except Exception:  # noqa: BLE001 - it has been reported, and Ray Train would start another
+            self.cluster.add()
+
+
+class ThreadCluster:
+    """A venue for `run_job`."""
+
+    name = "threads"
+
+    def __init__(self, workers, script=lambda worker, point: None, pace=0.0):
+        """`pace` is added to each step, so that a run lasts long enough for workers to come and go."""
+        self.script, self.pace, self._first = script, pace, workers
+        self.workers, self.stopping = [], False
+        self._lock, self._over = threading.RLock(), False
+
+    @contextmanager
+    def __call__(self, job, show_worker_output):
+        loop.seed_dropout = lambda seed, device: setattr(_seeds, "last", seed)
+        try:
+            yield job.with_values("cluster", threads=1), self._train
+        finally:
+            self._over = True
+            for worker in self.workers:
+                worker.dead = True
+                worker.heartbeat.seat.obey(Directive(release=True))
+                worker.heartbeat.close()
+            for worker in self.workers:
+                worker.thread.join(30)
+            loop.seed_dropout = _seed_dropout
+
+    def add(self):
+        with self._lock:
+            if not self._over:
+                self.workers.append(Worker(self, self._workload))
+                self.workers[-1].thread.start()
+
+    def restart_coordinator(self):
+        with self._lock:
+            self._coordinator = Coordinator(*self._workload.job.cluster.workers, gang=False)
+
+    def ask(self, method, message):
+        with self._lock:
+            return None if self._over else getattr(self._coordinator, method)(message)
+
+    # What the driver needs of a crew
+
+    def poll(self, poll):
+        return self.ask("poll", poll)
+
+    def draining_nodes(self):
+        return frozenset()
+
+    def another_run_is_starved(self):
+        return False
+
+    def _train(self, workload, journal, stopping):
+        self._workload, self.journal = workload, journal
+        self.restart_coordinator()
+        for _ in range(self._first):
+            self.add()
+        deadline = time.monotonic() + 120
+
+        def asked_to_stop():
+            assert time.monotonic() < deadline, f"the run hangs: {journal.status}"
+            return self.stopping
+
+        driver.follow(self, workload.job.cluster.workers[0], journal, asked_to_stop)
+        if not journal.finished:
+            raise Stopped
+
+
+def once(point, action, rank=None, step=0):
+    """A script: the first worker of that rank to reach `point` with `step` steps done meets `action`."""
+    spent = threading.Lock()
+
+    def script(worker, reached):
+        if reached == point and worker.step >= step and rank in (None, worker.rank) and spent.acquire(blocking=False):
+            action(worker)
+
+    return script
+
+
+def together(*scripts):
+    return lambda worker, point: [script(worker, point) for script in scripts]
+
+
+def at_random(seed, chance, action):
+    rng = random.Random(seed)
+    return lambda worker, point: rng.random() < chance and action(worker)
