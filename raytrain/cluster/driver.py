@@ -44,7 +44,8 @@ def follow(crew: Crew, least: int, journal: Journal, stopping: Callable[[], bool
         now = time.monotonic()
         if now - drains_seen > _DRAIN_POLL_SECONDS:
             draining, drains_seen = crew.draining_nodes(), now
-        news = crew.poll(Poll(taken, journal.status.checkpoint_step, stopping() or giving_way, draining))
+        status = journal.status
+        news = crew.poll(Poll(taken, status.checkpoint_step, stopping() or giving_way, draining, status.step))
         if news is None:
             continue
         for event in news.events:

@@ -100,6 +100,8 @@ class Poll:
     stopping: bool = False
     draining: frozenset[str] = frozenset()
     """Nodes that have been given notice."""
+    step: int = 0
+    """The last step that it has recorded."""
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ class SplitIndex:
         )
 
     def add(self, split: str, record: Record, stratum: str, group: str | None) -> None:
-        text = self._hash(" ".join(f"{record.text}\0{record.pair or ''}".casefold().split()))
+        text = self._hash(" ".join(f"{record.text} \0 {record.pair or ''}".casefold().split()))
         unit = text if group is None else self._hash(group)
         self._db.execute("INSERT INTO records VALUES (?, ?, ?, ?)", (split, text, unit, self._hash(stratum)))
 

@@ -10,6 +10,7 @@ import transformers
 from tests.rigs.corpora import WORDS
 
 SIZE = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 130}
+SIZE["initializer_range"] = 0.1  # the usual 0.02 is for models 20 times as wide
 SIGNS = string.ascii_lowercase + string.digits + string.punctuation
 
 

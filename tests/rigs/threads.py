@@ -3,7 +3,6 @@
 A test declares what befalls which worker at which point, and a worker meets it in the middle of its own code.
 """
 
-import random
 import threading
 import time
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ import torch
 from raytrain.cluster import driver
 from raytrain.cluster.coordinator import Coordinator
 from raytrain.cluster.heartbeat import Heartbeat
+from raytrain.cluster.link import Broken
 from raytrain.cluster.member import Member
 from raytrain.cluster.messages import Beat, Directive
 from raytrain.cluster.worker import reporting_failure
@@ -54,6 +54,9 @@ class Worker(Member):
         self.dead, self.connected = True, False
         if threading.current_thread() is self.thread:
             raise _Death
+
+    def break_off(self):
+        raise Broken("scripted")
 
     def freeze_until(self, condition):
         self.connected = False
@@ -115,8 +118,6 @@ class Worker(Member):
 
 class ThreadCluster:
     """A venue for `run_job`."""
-
-    name = "threads"
 
     def __init__(self, workers, script=lambda worker, point: None, pace=0.0):
         """`pace` is added to each step, so that a run lasts long enough for workers to come and go."""
@@ -180,12 +181,13 @@ class ThreadCluster:
             raise Stopped
 
 
-def once(point, action, rank=None, step=0):
-    """A script: the first worker of that rank to reach `point` with `step` steps done meets `action`."""
+def once(point, action, rank=None, step=0, size=None):
+    """A script: the first worker of that rank and group size to reach `point` with `step` steps done meets `action`."""
     spent = threading.Lock()
 
     def script(worker, reached):
-        if reached == point and worker.step >= step and rank in (None, worker.rank) and spent.acquire(blocking=False):
+        fits = reached == point and worker.step >= step and rank in (None, worker.rank) and size in (None, worker.size)
+        if fits and spent.acquire(blocking=False):
             action(worker)
 
     return script
@@ -193,8 +195,3 @@ def once(point, action, rank=None, step=0):
 
 def together(*scripts):
     return lambda worker, point: [script(worker, point) for script in scripts]
-
-
-def at_random(seed, chance, action):
-    rng = random.Random(seed)
-    return lambda worker, point: rng.random() < chance and action(worker)

@@ -37,7 +37,7 @@ def holder(run):
 
 def test_a_second_live_driver_is_refused_until_the_first_lets_go(run):
     with Lease(run, expiry=1), pytest.raises(InputError, match=f"being run by process {os.getpid()}"):
-        Lease(run, expiry=5).__enter__()
+        Lease(run).__enter__()
     with Lease(run, on_wait=pytest.fail) as lease:
         lease.check()
 
@@ -59,7 +59,7 @@ def test_a_frozen_driver_loses_the_run_and_cannot_write_when_it_wakes(run, holde
 
 def test_of_several_drivers_at_once_one_wins(run):
     with ThreadPoolExecutor(4) as pool:
-        attempts = [pool.submit(Lease(run, expiry=3).__enter__) for _ in range(4)]
+        attempts = [pool.submit(Lease(run).__enter__) for _ in range(4)]
     [winner] = [attempt.result() for attempt in attempts if not attempt.exception()]
     winner.__exit__()
     assert sum(isinstance(attempt.exception(), InputError) for attempt in attempts) == 3

@@ -46,7 +46,7 @@ def test_the_length_limit_is_the_models_not_the_tokenizers(project, kind, limit)
 
 
 def test_a_cased_vocabulary_with_no_tokenizer_config(project, own_model):
-    vocabulary = list(models.wordpiece([word.title() for word in corpora.WORDS]).get_vocab().items())
+    vocabulary = list(models.wordpiece([word.title() for word in corpora.WORDS[2:]]).get_vocab().items())
     (own_model / "vocab.txt").write_text("\n".join(piece for piece, _ in sorted(vocabulary, key=lambda item: item[1])))
     for file in own_model.glob("tokenizer*"):
         file.unlink()

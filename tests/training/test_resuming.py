@@ -54,7 +54,7 @@ def test_a_run_killed_in_its_second_epoch_ends_as_if_unbroken(project, task):
 
 def test_a_stopped_run_saves_and_redoes_nothing(project):
     job = project.job()
-    for step in (3, 7):
+    for step in (3, 9):
         stop_after(job, step)
         assert raytrain.status(folder_of(job)).state == "stopped"
     assert_same_as_unbroken(job)
@@ -73,7 +73,7 @@ def test_a_finished_run_is_not_run_again_and_its_job_file_reproduces_it(project)
 def test_early_stopping_survives_a_restart_after_each_evaluation(project):
     plain = project.job(rows=(48, 18), train__steps=40, train__eval_every=3, train__schedule="constant", train__warmup=0)
     job = scripted(changed(plain, train__patience=3), scores=[0.8, 0.7, 0.7, 0.7])
-    for step in (4, 7, 10):
+    for step in (5, 8, 11):
         stop_after(job, step)
     result = run(job)
     assert (result.steps, result.best_step, result.stopped_early) == (12, 3, True)
