@@ -59,7 +59,7 @@ class Gang:
 
     def poll(self, poll: Poll) -> News:
         self._poll = poll
-        reports, drafts = self._ledger.take(poll.taken, poll.saved_step)
+        reports, drafts = self._ledger.take(poll)
         events, self._events = self._events, []
         beats = [] if self._over else [beat for beat, _ in self._beats.values()]
         working = sum(beat.phase == "working" and not beat.failure for beat in beats)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from raytrain.cluster.messages import NO_STATE, Report, Stamp
+from raytrain.cluster.messages import NO_STATE, Poll, Report, Stamp
 from raytrain.training.manifest import Draft
 
 
@@ -42,10 +42,12 @@ class Ledger:
         self._reports = [report for report in self._reports if report[0] <= self.committed]
         self.received = self.committed
 
-    def take(self, taken: Stamp, saved_step: int) -> tuple[list[Report], list[Draft]]:
-        """What is new to a driver that has everything up to `taken`. A checkpoint waits for its step to commit."""
-        self.taken, self.saved_step = taken, max(self.saved_step, saved_step)
-        self.committed, self.received = max(self.committed, taken), max(self.received, taken)
+    def take(self, poll: Poll) -> tuple[list[Report], list[Draft]]:
+        """What is new to the driver. A checkpoint waits for its step to commit."""
+        self.taken = taken = poll.taken
+        self.saved_step, self.received = max(self.saved_step, poll.saved_step), max(self.received, taken)
+        if taken >= self.committed:  # after a restart, only the driver knows
+            self.committed, self.step = taken, poll.step
         self._reports = [report for report in self._reports if report[0] > taken]
         drafts = [draft for draft in self._drafts if draft.step <= self.step]
         self._drafts = [draft for draft in self._drafts if draft.step > self.step]

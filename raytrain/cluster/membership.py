@@ -73,7 +73,7 @@ class Membership:
     def poll(self, poll: Poll) -> News:
         """The driver's side. It has dealt with everything from its last poll before it polls again."""
         self._stopping, self._draining, self._driver_heard = poll.stopping, poll.draining, True
-        reports, drafts = self._ledger.take(poll.taken, poll.saved_step)
+        reports, drafts = self._ledger.take(poll)
         self._driver_is_current = not reports and not drafts
         events, self._events = self._events, []
         staying = [member for member in self._members.values() if self._stays(member)]
@@ -191,7 +191,10 @@ class Membership:
         elif holders and len(chosen) >= self._least and self._stays(holders[0]):  # it had been benched
             self._open([holders[0], *chosen[: self._most - 1]])
         elif not holders and len(chosen) >= self._least and self._may_restore(len(chosen)):
-            self._open(chosen, restore=True)
+            if chosen[0].beat.step > self._ledger.step:  # it slept through a fall back, and cannot undo its steps
+                self._release(chosen[0].beat.member)
+            else:
+                self._open(chosen, restore=True)
         for name, member in list(self._members.items()):
             if not self._stays(member) and not (self._view and name in self._view.members):
                 self._release(name, "left" if name in held and not self._stopping else None)

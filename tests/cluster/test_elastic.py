@@ -8,7 +8,7 @@ import raytrain
 from raytrain import Stopped, TrainingError
 from raytrain.training.journal import Watcher
 from tests.rigs import corpora, models
-from tests.rigs.project import changed, events, folder_of, lines, losses, run, weights
+from tests.rigs.project import assert_undisturbed, changed, events, folder_of, lines, losses, run, sizes
 from tests.rigs.scripted import scripted
 from tests.rigs.threads import ThreadCluster, Worker, once, together
 
@@ -17,21 +17,6 @@ from tests.rigs.threads import ThreadCluster, Worker, once, together
 def job(project):
     train = {"steps": 24, "batch_size": 10, "micro_batch": 3, "lr": 3e-3, "exact": True, "eval_every": 8}
     return project.job(rows=(51, 300, 5), train=train, cluster__workers=[1, 4], checkpoint__every=6)
-
-
-def assert_undisturbed(job, result):
-    alone = changed(job, name="alone", cluster__workers=1)
-    expected = run(alone)
-    assert (result.metrics, result.steps_redone) == (expected.metrics, 0)
-    for key in ("step", "loss", "lr", "tokens"):
-        assert [line[key] for line in lines(job)] == [line[key] for line in lines(alone)]
-    assert weights(job) == weights(alone)
-    assert [line["step"] for line in events(job, "evaluated")] == [line["step"] for line in events(alone, "evaluated")]
-
-
-def sizes(job):
-    found = [line["workers"] for line in lines(job)]
-    return [size for size, before in zip(found, [0, *found], strict=False) if size != before]
 
 
 def until_someone_joins(step):
@@ -92,7 +77,9 @@ def test_four_workers_then_three_one_and_two(job):
 
 @pytest.mark.parametrize("rank", [0, 2], ids=["sender", "newcomer"])
 def test_a_kill_in_the_middle_of_a_transfer(job, rank):
-    result = run(job, venue=ThreadCluster(2, together(until_someone_joins(10), once("transfer", Worker.die, rank, size=3))))
+    result = run(
+        job, venue=ThreadCluster(2, together(until_someone_joins(10), once("transfer", Worker.die, rank, size=3)))
+    )
     assert sizes(job) == [2] and result.preemptions == 1
     assert_undisturbed(job, result)
 

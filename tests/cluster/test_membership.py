@@ -37,7 +37,7 @@ def test_while_one_holder_survives_no_step_is_redone(seed):
     assert storm(seed, *SIZES[seed % 5], spare_a_holder=True).redone == 0
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(50))
 def test_whatever_is_lost_the_run_goes_on(seed):
     assert storm(seed, *SIZES[seed % 5], spare_a_holder=False).faults > 10
 

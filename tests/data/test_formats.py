@@ -130,7 +130,9 @@ def test_skipped_rows_are_counted_and_their_text_stays_out_of_messages(read):
 
 def test_plain_text_by_line_paragraph_and_file(read):
     content = "one\ntwo\n \nthree\n"
-    found = {unit: [text for text, _ in read("a.txt", content, "mlm", unit=unit)] for unit in (None, "paragraph", "file")}
+    found = {
+        unit: [text for text, _ in read("a.txt", content, "mlm", unit=unit)] for unit in (None, "paragraph", "file")
+    }
     assert found == {None: ["one", "two", "three"], "paragraph": ["one\ntwo", "three"], "file": [content]}
 
 

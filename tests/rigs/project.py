@@ -1,17 +1,14 @@
 """A user's folder: data files, jobs over them, and runs in this process."""
 
+import itertools
 import json
 from contextlib import contextmanager
 from pathlib import Path
 
 from raytrain.config.loading import dump_job, job_from
-from raytrain.pipeline import identity
-from raytrain.pipeline.plan import make_plan
 from raytrain.pipeline.running import in_this_process, run_job
 from raytrain.storage import locate
-from raytrain.tasks.blueprint import stage
 from raytrain.training.journal import Watcher
-from raytrain.training.workload import Workload
 from tests.rigs import corpora
 
 
@@ -55,13 +52,6 @@ def changed(job, **keys):
 
 def run(job, watcher=None, venue=in_this_process):
     return run_job(job, watcher or Watcher(), venue)
-
-
-def workload_of(job):
-    plan, storage = make_plan(job), locate(job.storage)
-    model, weights = stage(plan.job, plan.blueprint, storage)
-    identity.remember(storage / job.name, plan.job, identity.inputs_of(plan, weights))
-    return Workload(plan.job, model, plan.data, storage / job.name)
 
 
 def stopping_when(condition):
@@ -117,3 +107,19 @@ def weights(job):
     content = (locate(job.storage) / job.name / "model" / "model.safetensors").read()
     assert content
     return content
+
+
+def assert_undisturbed(job, result):
+    """An exact run, whatever befell it, is the same as one on a single worker that was left alone."""
+    alone = changed(job, name="alone", cluster__workers=1)
+    expected = run(alone)
+    assert (result.metrics, result.steps_redone) == (expected.metrics, 0)
+    for key in ("step", "loss", "lr", "tokens"):
+        assert [line[key] for line in lines(job)] == [line[key] for line in lines(alone)]
+    assert weights(job) == weights(alone)
+    assert [line["step"] for line in events(job, "evaluated")] == [line["step"] for line in events(alone, "evaluated")]
+
+
+def sizes(job):
+    """The worker counts that a run went through."""
+    return [size for size, _ in itertools.groupby(line["workers"] for line in lines(job))]

@@ -1,7 +1,9 @@
 """A user's own task, whose options script what goes wrong."""
 
 import itertools
+import time
 from collections import defaultdict
+from pathlib import Path
 
 from raytrain.tasks.base import Scores
 from raytrain.tasks.classification import Classification, ClassificationOptions
@@ -18,6 +20,8 @@ class ScriptedOptions(ClassificationOptions):
     """Calls of `loss`, from 0."""
     poison: int | None = None
     """A token that makes `loss` raise."""
+    slow_while: str | None = None
+    """A file. While it exists, a run crawls, and so lasts for as long as a test needs it to."""
 
 
 class Scripted(Classification):
@@ -26,6 +30,8 @@ class Scripted(Classification):
     def loss(self, model, batch):
         if self.options.poison is not None and (batch.inputs["input_ids"] == self.options.poison).any():
             raise ArithmeticError("this row cannot be learnt")
+        if self.options.slow_while and Path(self.options.slow_while).exists():
+            time.sleep(0.25)
         spoilt = next(calls[self.options.key, "loss"]) in self.options.nan_at
         return super().loss(model, batch) * (float("nan") if spoilt else 1)
 

@@ -41,11 +41,16 @@ def running_s3(folder):
     command += [f"-{part}.port{kind}={free_port()}" for part in ("master", "volume", "filer") for kind in ("", ".grpc")]
     url = f"http://127.0.0.1:{port}"
     credentials = {name.lower(): value for name, value in keys.items()}
-    client = boto3.client("s3", "us-east-1", endpoint_url=url, config=Config(retries={"max_attempts": 0}), **credentials)
+    client = boto3.client(
+        "s3", "us-east-1", endpoint_url=url, config=Config(retries={"max_attempts": 0}), **credentials
+    )
     with (folder / "log").open("wb") as log:
         process = subprocess.Popen(command, env=os.environ | keys, cwd=folder, stdout=log, stderr=log)
     try:
-        for attempt in (lambda: client.create_bucket(Bucket="tests"), lambda: client.put_object(Bucket="tests", Key="x")):
+        for attempt in (
+            lambda: client.create_bucket(Bucket="tests"),
+            lambda: client.put_object(Bucket="tests", Key="x"),
+        ):
             wait_for(functools.partial(_succeeds, attempt), what="the S3 server")
         yield S3Server(port, keys | {"AWS_ENDPOINT_URL": url, "AWS_DEFAULT_REGION": "us-east-1"})
     finally:
@@ -93,7 +98,9 @@ def failing_proxy(port, fails):
             status, headers, answer = 503, [("Content-Length", "0")], b""
             if not fails(self.command, self.path):
                 upstream = http.client.HTTPConnection("127.0.0.1", port)
-                upstream.request(self.command, self.path, body, {k: v for k, v in self.headers.items() if k != "Expect"})
+                upstream.request(
+                    self.command, self.path, body, {k: v for k, v in self.headers.items() if k != "Expect"}
+                )
                 response = upstream.getresponse()
                 status, answer = response.status, response.read()
                 headers = [(name, value) for name, value in response.getheaders() if name != "Transfer-Encoding"]

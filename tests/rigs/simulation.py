@@ -78,7 +78,9 @@ class Worker:
                 self.saved_step = self.step
             outbox = [((view.generation, -1), {"event": "resumed", "step": self.step, "state": self.state})]
         if view.behind:
-            *state, outbox = (yield from self._gather((self.step, self.state, self.saved_step, outbox)))[view.members[0]]
+            *state, outbox = (yield from self._gather((self.step, self.state, self.saved_step, outbox)))[
+                view.members[0]
+            ]
             if self.name in view.behind:
                 self.step, self.state, self.saved_step = state
         self.seat.synced(list(outbox), self.step)

@@ -9,16 +9,14 @@ from contextlib import contextmanager
 
 import torch
 
-from raytrain.cluster import driver
-from raytrain.cluster.coordinator import Coordinator
 from raytrain.cluster.heartbeat import Heartbeat
 from raytrain.cluster.link import Broken
 from raytrain.cluster.member import Member
 from raytrain.cluster.messages import Beat, Directive
 from raytrain.cluster.worker import reporting_failure
-from raytrain.errors import Stopped
 from raytrain.training import loop
 from raytrain.training.engine import ReplicatedEngine
+from tests.rigs.crew import LocalCrew
 
 _GENERATOR = threading.RLock()
 """Threads share torch's random generator, which each process has to itself."""
@@ -116,22 +114,21 @@ class Worker(Member):
             self.cluster.add()
 
 
-class ThreadCluster:
+class ThreadCluster(LocalCrew):
     """A venue for `run_job`."""
 
     def __init__(self, workers, script=lambda worker, point: None, pace=0.0):
         """`pace` is added to each step, so that a run lasts long enough for workers to come and go."""
-        self.script, self.pace, self._first = script, pace, workers
-        self.workers, self.stopping = [], False
-        self._lock, self._over = threading.RLock(), False
+        super().__init__()
+        self.script, self.pace, self._first, self.workers = script, pace, workers, []
 
     @contextmanager
     def __call__(self, job, show_worker_output):
         loop.seed_dropout = lambda seed, device: setattr(_seeds, "last", seed)
         try:
-            yield job.with_values("cluster", threads=1), self._train
+            yield job.with_values("cluster", threads=1), self.train
         finally:
-            self._over = True
+            self.over = True
             for worker in self.workers:
                 worker.dead = True
                 worker.heartbeat.seat.obey(Directive(release=True))
@@ -141,44 +138,14 @@ class ThreadCluster:
             loop.seed_dropout = _seed_dropout
 
     def add(self):
-        with self._lock:
-            if not self._over:
-                self.workers.append(Worker(self, self._workload))
+        with self.lock:
+            if not self.over:
+                self.workers.append(Worker(self, self.workload))
                 self.workers[-1].thread.start()
 
-    def restart_coordinator(self):
-        with self._lock:
-            self._coordinator = Coordinator(*self._workload.job.cluster.workers, gang=False)
-
-    def ask(self, method, message):
-        with self._lock:
-            return None if self._over else getattr(self._coordinator, method)(message)
-
-    # What the driver needs of a crew
-
-    def poll(self, poll):
-        return self.ask("poll", poll)
-
-    def draining_nodes(self):
-        return frozenset()
-
-    def another_run_is_starved(self):
-        return False
-
-    def _train(self, workload, journal, stopping):
-        self._workload, self.journal = workload, journal
-        self.restart_coordinator()
+    def launch(self):
         for _ in range(self._first):
             self.add()
-        deadline = time.monotonic() + 120
-
-        def asked_to_stop():
-            assert time.monotonic() < deadline, f"the run hangs: {journal.status}"
-            return self.stopping
-
-        driver.follow(self, workload.job.cluster.workers[0], journal, asked_to_stop)
-        if not journal.finished:
-            raise Stopped
 
 
 def once(point, action, rank=None, step=0, size=None):

@@ -71,7 +71,9 @@ def test_a_finished_run_is_not_run_again_and_its_job_file_reproduces_it(project)
 
 
 def test_early_stopping_survives_a_restart_after_each_evaluation(project):
-    plain = project.job(rows=(48, 18), train__steps=40, train__eval_every=3, train__schedule="constant", train__warmup=0)
+    plain = project.job(
+        rows=(48, 18), train__steps=40, train__eval_every=3, train__schedule="constant", train__warmup=0
+    )
     job = scripted(changed(plain, train__patience=3), scores=[0.8, 0.7, 0.7, 0.7])
     for step in (5, 8, 11):
         stop_after(job, step)

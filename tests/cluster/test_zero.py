@@ -1,0 +1,80 @@
+"""DeepSpeed on CPU workers, against the default mode on one."""
+
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load
+
+from raytrain import Stopped, TrainingError
+from raytrain.storage import locate
+from raytrain.training.checkpoints import read_newest
+from tests.rigs.gang import Gang
+from tests.rigs.project import changed, folder_of, lines, losses, run, sizes, stopping_when, weights
+from tests.rigs.scripted import scripted
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="DeepSpeed is installed on Linux only")
+
+# A large epsilon keeps Adam from turning rounding errors into whole steps, so that weights can be compared too.
+TRAIN = {"steps": 12, "batch_size": 10, "micro_batch": 2, "lr": 3e-3, "eps": 1e-4, "eval_every": 4}
+
+
+def assert_as_by_default(job, result):
+    plain = changed(job, name="plain", cluster__workers=1, train__zero=0, train__offload="none")
+    expected = run(plain)
+    assert losses(job) == pytest.approx(losses(plain), abs=1e-4)
+    norms = [[line["grad_norm"] for line in lines(each)] for each in (job, plain)]
+    assert norms[0] == pytest.approx(norms[1], rel=1e-3)
+    assert result.metrics["test"] == pytest.approx(expected.metrics["test"], rel=1e-3)
+    torch.testing.assert_close(load(weights(job)), load(weights(plain)), atol=1e-4, rtol=0)
+    ours, theirs = (read_newest(locate(folder_of(each)))[0] for each in (job, plain))
+    assert ours.progress.updates == theirs.progress.updates
+    torch.testing.assert_close(ours.tensors, theirs.tensors, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("task", "keys"),
+    [
+        ("ner", {"zero": 1}),
+        ("clm", {"zero": 2, "offload": "optimizer"}),
+        ("mlm", {"zero": 3, "offload": "all", "activation_checkpointing": True}),
+    ],
+    ids=["1", "2", "3"],
+)
+def test_the_losses_and_weights_of_the_default_mode(project, task, keys):
+    job = project.job(task, (51, 9, 9), train=TRAIN | keys, cluster__workers=2)
+    assert_as_by_default(job, run(job, venue=Gang(2)))
+
+
+@pytest.mark.parametrize(("stage", "then"), [(1, 3), (2, 1), (3, 1), (3, 3)])
+def test_saved_on_two_workers_and_resumed_on_another_count(project, stage, then):
+    slow = project.write("slow", "")
+    job = project.job(rows=(51, 9, 9), train=TRAIN | {"zero": stage}, cluster__workers=[1, 3])
+    job = scripted(job, slow_while=str(slow))
+    with pytest.raises(Stopped):
+        run(job, venue=Gang(2, stop_at=1))
+    slow.unlink()
+    result = run(job, venue=Gang(then))
+    assert sizes(job) == [2, then] and result.steps_redone == 0
+    assert_as_by_default(job, result)
+
+
+def test_a_checkpoint_of_the_default_mode_resumes_under_zero(project):
+    job = project.job(rows=(51, 9, 9), train=TRAIN)
+    with pytest.raises(Stopped):
+        run(job, venue=stopping_when(lambda status: status.step >= 5))
+    job = changed(job, train__zero=3, cluster__workers=2)
+    assert_as_by_default(job, run(job, venue=Gang(2)))
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_nan_on_one_worker_skips_the_step_on_all(project, stage):
+    job = scripted(project.job(train=TRAIN | {"zero": stage}, cluster__workers=2), nan_at=[7])
+    result = run(job, venue=Gang(2))
+    assert result.steps_skipped == 1 and all(losses(job)[3:]) and result.metrics["test"]["loss"] < 2
+
+
+def test_an_explained_error_stops_the_gang(project):
+    job = scripted(project.job(train=TRAIN | {"zero": 2}, cluster__workers=2), nan_at=list(range(99)))
+    with pytest.raises(TrainingError, match="not finite in 12 steps"):
+        run(job, venue=Gang(2))

@@ -1,0 +1,47 @@
+"""What the driver needs of a cluster, with the real coordinator in this process instead of in an actor."""
+
+import threading
+import time
+
+from raytrain.cluster import driver
+from raytrain.cluster.coordinator import Coordinator
+from raytrain.errors import Stopped
+
+
+class LocalCrew:
+    def __init__(self):
+        self.stopping, self.over, self.lock = False, False, threading.RLock()
+
+    def launch(self):
+        raise NotImplementedError
+
+    def train(self, workload, journal, stopping):
+        self.workload, self.journal = workload, journal
+        self.restart_coordinator()
+        self.launch()
+        deadline = time.monotonic() + 120
+
+        def asked_to_stop():
+            assert time.monotonic() < deadline, f"the run hangs: {journal.status}"
+            return self.stopping
+
+        driver.follow(self, workload.job.cluster.workers[0], journal, asked_to_stop)
+        if not journal.finished:
+            raise Stopped
+
+    def restart_coordinator(self):
+        with self.lock:
+            self._coordinator = Coordinator(*self.workload.job.cluster.workers, gang=self.workload.job.train.zero > 0)
+
+    def ask(self, method, message):
+        with self.lock:
+            return None if self.over else getattr(self._coordinator, method)(message)
+
+    def poll(self, poll):
+        return self.ask("poll", poll)
+
+    def draining_nodes(self):
+        return frozenset()
+
+    def another_run_is_starved(self):
+        return False
