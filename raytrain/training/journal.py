@@ -100,10 +100,9 @@ class Journal:
             (checkpoints / name).delete()
 
     def update(self, state: str, workers: int, message: str = "") -> None:
-        """Call often. Shows the status, and stores it every second or so."""
+        """Call often. Stores the status every second or so, and shows it."""
         now, changed = time.monotonic(), (state, message) != (self.status.state, self.status.message)
         self._set(state=state, workers=workers, message=message, updated=time.time(), **self._pace())
-        self.watcher.status(self.status)
         if changed or now - self._status_written > (1 if self._run.path else 5):
             self._may_write()
             (self._run / "status.json").write_json(without_nan(dataclasses.asdict(self.status)))
@@ -112,6 +111,7 @@ class Journal:
             self._may_write()
             self._logs.flush()
             self._logs_flushed = now
+        self.watcher.status(self.status)
 
     def complete(self, provenance: dict[str, Any]) -> None:
         """Put the model in place, then write `result.json`, which is what makes a run finished."""

@@ -19,7 +19,7 @@ class LocalCrew:
         self.workload, self.journal = workload, journal
         self.restart_coordinator()
         self.launch()
-        deadline = time.monotonic() + 120
+        deadline = time.monotonic() + 60
 
         def asked_to_stop():
             assert time.monotonic() < deadline, f"the run hangs: {journal.status}"

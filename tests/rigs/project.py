@@ -109,11 +109,11 @@ def weights(job):
     return content
 
 
-def assert_undisturbed(job, result):
+def assert_undisturbed(job, result, redone=0):
     """An exact run, whatever befell it, is the same as one on a single worker that was left alone."""
     alone = changed(job, name="alone", cluster__workers=1)
     expected = run(alone)
-    assert (result.metrics, result.steps_redone) == (expected.metrics, 0)
+    assert (result.metrics, result.steps_redone) == (expected.metrics, redone)
     for key in ("step", "loss", "lr", "tokens"):
         assert [line[key] for line in lines(job)] == [line[key] for line in lines(alone)]
     assert weights(job) == weights(alone)

@@ -99,6 +99,8 @@ class Worker(Member):
         return super()._share_state(link, outbox, needed)
 
     def _send(self, beat):
+        if self.cluster.over:
+            return Directive(release=True)
         return self.cluster.ask("beat", beat) if self.connected else None
 
     def _live(self, workload):
@@ -131,8 +133,6 @@ class ThreadCluster(LocalCrew):
             self.over = True
             for worker in self.workers:
                 worker.dead = True
-                worker.heartbeat.seat.obey(Directive(release=True))
-                worker.heartbeat.close()
             for worker in self.workers:
                 worker.thread.join(30)
             loop.seed_dropout = _seed_dropout

@@ -1,0 +1,67 @@
+"""What fault tolerance costs while nothing fails: memory on the head node, and the time that a save takes away."""
+
+import statistics
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import typer
+
+from benchmarks.rig import ENDLESS, Observed, clauses_job, lines, scratch
+from raytrain.cluster.connection import attached
+from raytrain.cluster.keeper import processes_of
+from raytrain.cluster.local import LocalCluster
+from raytrain.pipeline.running import in_this_process, run_job
+from raytrain.training.checkpoints import Saver
+from raytrain.training.journal import Watcher
+
+REPLICAS = 4
+WINDOW = 4
+"""Steps within which a save is over. Each save is charged with all that they lose, beside as many without one."""
+
+
+def head_megabytes(data: Path, storage: str, replicas: int) -> float:
+    """Private memory, since shared libraries are paid for once."""
+    run = Observed(clauses_job(data, storage, f"head-{replicas}", ENDLESS | {"cluster.workers": replicas}))
+
+    def measure() -> float:
+        run.wait_for_steps(replicas)
+        return sum(process.memory_full_info().uss for process in processes_of(cluster.nodes[0].process.pid)) / 1e6
+
+    with LocalCluster(cpus=0) as cluster, attached(cluster.address):
+        cluster.add_node(cpus=replicas)
+        return float(run.run_through(measure))
+
+
+def seconds_lost_to_a_save(data: Path, storage: str, name: str) -> float:
+    """Masked LM has blocks of one size, so its steps all cost the same."""
+    keys = {"task": "mlm", "train.batch_size": 8, "train.steps": 2 * WINDOW * 40, "checkpoint.every": 2 * WINDOW}
+    job = clauses_job(data, storage, name, keys)
+    run_job(job, Watcher(), in_this_process)
+    ended = {line["step"]: line["time"] for line in lines(job)}
+    saves = range(4 * WINDOW, len(ended) - WINDOW, 2 * WINDOW)
+    return statistics.median(ended[step + WINDOW] - 2 * ended[step] + ended[step - WINDOW] for step in saves)
+
+
+def main(data: Path, head: bool = True) -> None:
+    """DATA is the folder that benchmarks.cuad_clauses wrote."""
+    start = Saver.start
+
+    def start_and_wait(saver: Saver, *arguments: Any) -> None:
+        start(saver, *arguments)
+        saver.wait()
+
+    with scratch() as storage:
+        background = seconds_lost_to_a_save(data, storage, "background")
+        with mock.patch.object(Saver, "start", start_and_wait):
+            synchronous = seconds_lost_to_a_save(data, storage, "synchronous")
+        print(f"A save costs {background * 1e3:.0f} ms, {background / synchronous:.2f} of a synchronous one's", end=" ")
+        print(f"{synchronous * 1e3:.0f} ms", flush=True)
+        if head:
+            one, several = (head_megabytes(data, storage, replicas) for replicas in (1, REPLICAS))
+            each = (several - one) / (REPLICAS - 1)
+            print(f"The head holds {one:.0f} MB with 1 replica and {several:.0f} MB with {REPLICAS}: {each:.0f} MB each")
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,77 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from raytrain.cli.app import main
+from tests.rigs import corpora
+from tests.rigs.project import folder_of, run
+
+
+@pytest.fixture
+def command(capfd):
+    def call(*arguments):
+        with pytest.raises(SystemExit) as ending:
+            main(list(map(str, arguments)))
+        return ending.value.code, *capfd.readouterr()
+
+    return call
+
+
+def test_help_imports_nothing_heavy():
+    said = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "raytrain", "--help"], capture_output=True, text=True
+    )
+    imported = {line.rpartition("|")[2].strip() for line in said.stderr.splitlines()}
+    assert "typer" in imported and not imported & {"torch", "ray", "transformers", "pydantic", "boto3", "numpy"}
+    assert all(name in said.stdout for name in ("run", "check", "status", "evaluate", "predict", "drill", "slurm"))
+
+
+def test_check_as_json(project, command):
+    status, out, _ = command("check", project.job_file(project.job()), "--json")
+    found = json.loads(out)
+    assert (status, found["examples"], found["labels"]) == (
+        0,
+        {"train": 48, "dev": 18, "test": 18},
+        list(corpora.TOPICS),
+    )
+
+
+@pytest.mark.parametrize(
+    ("override", "said"),
+    [("train.learning_rte=1", "train.lr"), ("data.label=kind", "kind"), ("data.dev=gone.csv", "gone.csv")],
+)
+@pytest.mark.parametrize("name", ["run", "check", "drill"])
+def test_a_mistake_is_one_message_before_any_cluster(project, command, monkeypatch, name, override, said):
+    monkeypatch.setattr(subprocess, "Popen", None)
+    status, _, error = command(name, project.job_file(project.job()), override)
+    assert status == 2 and error.count("Error: ") == 1 and said in error and "Traceback" not in error
+
+
+def test_a_finished_run_is_shown_scored_and_used(project, command):
+    job = project.job(train__steps=40)
+    result, file, test = run(job), project.job_file(job), project.folder / "test.jsonl"
+    status, out, _ = command("run", file)
+    assert status == 0 and "already finished" in out and f"{result.metrics['test']['loss']:.4f}" in out
+    assert "40 of 40" in command("status", file)[1]
+    assert json.loads(command("status", folder_of(job), "--json")[1])["steps_redone"] == 0
+    scores = json.loads(command("evaluate", result.model, test, "--json")[1])["metrics"]
+    assert scores == pytest.approx(result.metrics["test"], abs=1e-5)
+    assert command("predict", result.model, test, "-o", project.folder / "out.jsonl")[0] == 0
+    answers = [json.loads(line) for line in (project.folder / "out.jsonl").read_text().splitlines()]
+    right = [
+        answer["label"] == row["label"] for answer, row in zip(answers, corpora.classification(18, 2), strict=True)
+    ]
+    assert sum(right) / 18 == pytest.approx(scores["accuracy"]) and all(0 < answer["score"] <= 1 for answer in answers)
+
+
+def test_labels_are_shown_and_not_obeyed(project, command):
+    rows = [{"text": f"case {n}", "label": ["[/red] :smile:", "\x1b[2Jx"][n % 2]} for n in range(8)]
+    status, out, _ = command("check", project.job_file(project.job(rows=[rows])))
+    assert status == 0 and "[/red] :smile:" in out and "\\x1b[2Jx" in out and "\x1b" not in out
+
+
+def test_status_of_no_run(project, command):
+    status, _, error = command("status", project.folder / "nothing")
+    assert status == 2 and "There is no run" in error

@@ -1,0 +1,148 @@
+"""Real Ray nodes on loopback, under one head. Starting a worker is slow, so each test tells a long story."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import ray
+from ray.util import state
+
+import raytrain
+from raytrain import InputError, Stopped
+from raytrain.cluster.connection import attached
+from raytrain.cluster.coordinator import NAMESPACE
+from raytrain.cluster.keeper import processes_of
+from raytrain.cluster.local import LOOPBACK, LocalCluster
+from raytrain.pipeline.running import on_ray
+from tests.rigs.background import Command, RayRun
+from tests.rigs.project import assert_undisturbed, changed, events, folder_of, losses, run, sizes
+from tests.rigs.scripted import scripted
+from tests.rigs.servers import wait_for
+
+RAY = Path(sys.executable).with_name("ray")
+
+
+@pytest.fixture(scope="module")
+def head():
+    with LocalCluster(cpus=0, dashboard=True) as cluster, attached(cluster.address):
+        yield cluster
+
+
+@pytest.fixture
+def cluster(head):
+    """With two nodes of one CPU. Whatever a test does, its runs must give everything back."""
+    for _ in range(2 - len(living(head))):
+        head.add_node()
+    wait_for(lambda: ray.cluster_resources().get("CPU") == 2)
+    yield head
+    wait_for(lambda: not leftovers(head), 30, what="actors and placement groups to go")
+
+
+@pytest.fixture
+def slow(project):
+    return project.write("slow", "")
+
+
+def living(cluster):
+    return [node for node in cluster.nodes[1:] if node.process.returncode is None]
+
+
+def leftovers(cluster):
+    actors = state.list_actors(cluster.dashboard, filters=[("state", "!=", "DEAD")], limit=1000)
+    lasting = ("AutoscalingCoordinator", "JobSupervisor")  # Ray's own, shared by all jobs
+    groups = [group for group in ray.util.placement_group_table().values() if group["state"] != "REMOVED"]
+    return groups + [actor.class_name for actor in actors if not any(name in actor.class_name for name in lasting)]
+
+
+def worker_on(node):
+    return next(process for process in processes_of(node.process.pid) if "RayTrainWorker" in process.cmdline()[0])
+
+
+def node_id(node):
+    return next(each["NodeID"] for each in ray.nodes() if each["RayletSocketName"].startswith(f"{node.folder}/"))
+
+
+def test_a_kill_a_sigterm_a_drain_and_the_loss_of_the_coordinator(project, cluster, slow):
+    job = project.job(train__steps=400, train__exact=True, train__eval_every=50, cluster__workers=[1, 3])
+    job = scripted(job, slow_while=str(slow))
+    with RayRun(job) as running:
+        running.steps_on(2)
+        pending = [group for group in ray.util.placement_group_table().values() if group["state"] == "PENDING"]
+        assert len(pending) == 1, "an autoscaler would see the demand for a third worker"
+
+        living(cluster)[0].kill()
+        cluster.add_node()
+        running.steps_on(1)
+        running.steps_on(2)
+
+        (name,) = (actor["name"] for actor in ray.util.list_named_actors(True) if actor["namespace"] == NAMESPACE)
+        psutil.Process(ray.get(ray.get_actor(name, NAMESPACE).__ray_call__.remote(lambda _: os.getpid()))).kill()
+        running.steps_on(2)
+
+        worker_on(living(cluster)[0]).send_signal(signal.SIGTERM)
+        running.steps_on(1)
+        running.steps_on(2)
+
+        drained = living(cluster)[1]
+        notice = ["--reason=DRAIN_NODE_REASON_PREEMPTION", "--reason-message=notice", f"--node-id={node_id(drained)}"]
+        with Command(
+            RAY, "drain-node", f"--address={cluster.address}", *notice, folder=project.folder, **LOOPBACK
+        ) as drain:
+            drain.ends_with(0)
+        running.steps_on(1)
+        drained.kill()
+        slow.unlink()
+        result = running.future.result()
+    assert sizes(job)[-6:] == [2, 1, 2, 1, 2, 1]
+    assert [line["event"] for line in events(job, "lost", "left")] == ["lost", "left", "left"]
+    assert not events(job, "resumed") and raytrain.status(folder_of(job)).preemptions == 3
+    assert_undisturbed(job, result)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="DeepSpeed is installed on Linux only")
+def test_zero_restarts_from_its_checkpoint_on_the_nodes_that_are_left(project, cluster, slow):
+    job = project.job(train__steps=40, train__zero=2, cluster__workers=[1, 2], checkpoint__every=3)
+    job = scripted(job, slow_while=str(slow))
+    with RayRun(job) as running:
+        running.steps_on(2)
+        running.until(lambda status: status.checkpoint_step)
+        living(cluster)[0].kill()
+        slow.unlink()
+        result = running.future.result()
+    assert sizes(job)[-2:] == [2, 1] and result.steps_redone <= 6 and result.preemptions == 1
+    plain = changed(job, name="plain", train__zero=0)
+    run(plain)
+    assert losses(job) == pytest.approx(losses(plain), abs=1e-3)
+
+
+def test_a_run_that_has_too_few_slots_gives_them_to_another(project, cluster, monkeypatch):
+    monkeypatch.setattr("raytrain.cluster.driver._STARVED_SECONDS", (1, 3))
+    with RayRun(project.job(name="greedy", cluster__workers=3)) as greedy:
+        greedy.until(lambda status: status.message == "need 3, have 2")
+        assert run(project.job(name="modest"), venue=on_ray).steps == 12
+        greedy.stopping = True
+        with pytest.raises(Stopped):
+            greedy.future.result()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_storage_that_is_local_to_each_node_is_refused(project, cluster, monkeypatch):
+    monkeypatch.chdir(project.folder)
+    with pytest.raises(InputError, match="local to each node"):
+        run(project.job(storage="/proc/self/cwd/runs"), venue=on_ray)  # another folder for each process
+
+
+def test_ray_job_submit(project, cluster):
+    job = project.job()
+    for split in ("train", "dev", "test"):
+        project.write(f"upload/data/{split}.jsonl", (project.folder / f"{split}.jsonl").read_text())
+    text = f"task: classification\nmodel: {job.model}\nstorage: {job.storage}\ntrain: {{steps: 5}}\n"
+    project.write("upload/jobs/run.yaml", text + "data: {root: ../data, train: train.jsonl, test: test.jsonl}\n")
+    submit = [RAY, "job", "submit", f"--address={cluster.dashboard}", "--working-dir", "."]
+    command = [sys.executable, "-m", "raytrain", "run", "jobs/run.yaml"]
+    with Command(*submit, "--", *command, folder=project.folder / "upload", **LOOPBACK) as submitted:
+        assert "run finished: 5 steps" in submitted.ends_with(0)
+    assert raytrain.load(folder_of(job)).labels == ("finance", "health", "law")
