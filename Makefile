@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-cuda lint
 
 install: .venv/installed
 
@@ -16,6 +16,9 @@ demo: install
 
 test: install
 	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest
+
+test-cuda: install
+	TEST_CARD=0 $(BIN)/pytest tests/cuda
 
 lint: install
 	$(BIN)/ruff check .

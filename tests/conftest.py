@@ -9,7 +9,7 @@ os.environ.update(
     AWS_CONFIG_FILE=os.devnull,
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
     RAY_USAGE_STATS_ENABLED="0",
-    CUDA_VISIBLE_DEVICES="",
+    CUDA_VISIBLE_DEVICES=os.environ.get("TEST_CARD", ""),
 )
 
 import hypothesis  # noqa: E402

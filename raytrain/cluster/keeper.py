@@ -41,4 +41,8 @@ if __name__ == "__main__":
 
     from ray.scripts.scripts import main
 
+    from raytrain.cluster.ray_internals import allow_joining_on_loopback
+
+    if "--head" not in sys.argv:
+        allow_joining_on_loopback()
     main()

@@ -84,12 +84,13 @@ class Link:
         self._calls.put(None)
 
     def _gloo(self, store: Any) -> Any:
-        options = dist.ProcessGroupGloo._Options()
+        gloo: Any = dist.ProcessGroupGloo  # its stubs leave out most of what it has
+        options = gloo._Options()
         interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
         where = {"interface": interface} if interface else {"hostname": self._host}
-        options._devices = [dist.ProcessGroupGloo.create_device(**where)]  # type: ignore[arg-type]
+        options._devices = [gloo.create_device(**where)]
         options._timeout = _CONNECT_TIMEOUT
-        return dist.ProcessGroupGloo(store, self._rank, self._size, options)  # type: ignore[call-arg,arg-type]
+        return gloo(store, self._rank, self._size, options)
 
     def _nccl(self, store: Any) -> Any:
         # A failed collective must raise here. By default a watchdog would end the process, and its state with it.
@@ -97,7 +98,7 @@ class Link:
         torch.cuda.set_device(self.device)
         options = dist.ProcessGroupNCCL.Options()
         options._timeout = self.timeout
-        group = dist.ProcessGroupNCCL(store, self._rank, self._size, options)
+        group: Any = dist.ProcessGroupNCCL(store, self._rank, self._size, options)
         group.allreduce([torch.zeros(1, device=self.device)]).wait()  # NCCL connects at the first collective
         return group
 

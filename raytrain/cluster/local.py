@@ -108,6 +108,7 @@ class LocalCluster:
         folder.mkdir()
         command = [sys.executable, "-m", keeper.__name__, str(self._scratch), "start", "--block", *arguments]
         command += [f"--num-cpus={cpus}", f"--object-store-memory={_OBJECT_STORE_BYTES}"]
+        command += [f"--temp-dir={folder / 'ray'}"]  # in the head's, nodes that start together race for a socket's name
         command += [] if gpus is None else [f"--num-gpus={gpus}"]
         command += ["--min-worker-port=0", "--max-worker-port=0", f"--dashboard-agent-listen-port={free_port()}"]
         with (folder / "start.log").open("wb") as log:

@@ -14,6 +14,8 @@ class Preemptor:
         """Adds `nodes` nodes of one CPU. Each period of `every` seconds will have one kill, at a random instant."""
         self._cluster, self._kills, self._every, self._random = cluster, kills, every, random.Random(seed)
         self._nodes = [cluster.add_node() for _ in range(nodes)]
+        for node in self._nodes:
+            node.wait_until_up()
         self._over = threading.Event()
         self.killed_at: list[float] = []
         """Unix seconds."""

@@ -4,7 +4,7 @@ import time
 from typing import Any
 
 import ray
-from ray._private import ray_constants, state, utils
+from ray._private import ray_constants, services, state, utils
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 from ray.core.generated.gcs_pb2 import ActorTableData, PlacementGroupTableData
 from ray.util.placement_group import PlacementGroup
@@ -21,6 +21,13 @@ def prepare_for_loopback() -> None:
     """Make the token as `ray.init()` would, and keep this driver's own ports on 127.0.0.1."""
     ensure_token_if_auth_enabled(None, create_token_if_missing=True)
     ray_constants.ENABLE_RAY_CLUSTER = False  # read from the environment when Ray was imported
+
+
+def allow_joining_on_loopback() -> None:
+    """`ray start --address` refuses the setting that keeps Ray on 127.0.0.1. The processes it starts still have it."""
+    if not ray_constants.ENABLE_RAY_CLUSTER:
+        ray_constants.ENABLE_RAY_CLUSTER = True
+        services.get_node_ip_address = lambda address=None: "127.0.0.1"
 
 
 def draining_nodes() -> frozenset[str]:

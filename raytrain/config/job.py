@@ -67,7 +67,7 @@ class Reading(Section):
     """By default, taken from the file's extension."""
     encoding: str = "utf-8"
     """Any encoding that Python knows."""
-    separator: str | None = Field(None, min_length=1, max_length=1)
+    separator: str | None = Field(default=None, min_length=1, max_length=1)
     """By default, whichever of comma, semicolon, tab and bar gives the columns asked for."""
     quoting: bool | None = None
     """Whether double quotes enclose cells. By default yes in CSV, and in TSV only if the file shows it."""
@@ -109,7 +109,7 @@ class Data(Reading):
     test: Paths = ()
     """Scored once, with the best model."""
     split: Split = Split()
-    max_length: int | None = Field(None, ge=8)
+    max_length: int | None = Field(default=None, ge=8)
     """Tokens in one example. By default 512, or the model's limit if that is lower."""
 
     @model_validator(mode="after")
@@ -121,7 +121,7 @@ class Data(Reading):
 
 
 class Train(Section):
-    epochs: float | None = Field(None, gt=0)
+    epochs: float | None = Field(default=None, gt=0)
     """Passes over the data; 3 unless `steps` is set."""
     steps: PositiveInt | None = None
     """Optimizer steps, in place of `epochs`."""
@@ -129,17 +129,17 @@ class Train(Section):
     """Examples in a step, over all workers."""
     micro_batch: PositiveInt | None = None
     """Examples in one forward pass. By default a quarter of the batch, or fewer for a large model."""
-    lr: float = Field(5e-5, gt=0)
+    lr: float = Field(default=5e-5, gt=0)
     """Peak learning rate of AdamW."""
     schedule: Literal["linear", "cosine", "constant", "inverse_sqrt"] = "linear"
     """What the rate does after the warm-up."""
     warmup: Annotated[float, Field(ge=0)] = 0.06
     """A number of steps or, below 1, a share of all steps."""
-    weight_decay: float = Field(0.01, ge=0)
+    weight_decay: float = Field(default=0.01, ge=0)
     """Not applied to biases and norms."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
-    eps: float = Field(1e-8, gt=0)
-    clip: float = Field(1.0, ge=0)
+    eps: float = Field(default=1e-8, gt=0)
+    clip: float = Field(default=1.0, ge=0)
     """Largest gradient norm; 0 turns clipping off."""
     seed: NonNegativeInt = 0
     """Decides new weights, the order of examples, dropout and masks."""
@@ -178,7 +178,7 @@ class Train(Section):
 class Cluster(Section):
     workers: tuple[int, int] = (1, 1)
     """A number, or [min, max]."""
-    cpus: float = Field(1, gt=0)
+    cpus: float = Field(default=1, gt=0)
     """CPUs that each worker reserves."""
     gpus: Literal["auto"] | float = "auto"
     """GPUs for each worker. `auto` is 1 if the cluster has, or can start, a node with one."""

@@ -76,7 +76,7 @@ class Tokenizer:
 
     def _template(self, *probe: str) -> list[tuple[int | np.ndarray, int]]:
         """Each part of an example with its segment: a special token, or the number of the text that goes there."""
-        encoding = self._backend.encode(*probe)
+        encoding = self._backend.encode(probe[0], probe[1] if probe[1:] else None)
         template: list[tuple[int | np.ndarray, int]] = []
         previous = None
         for token, text, segment in zip(encoding.ids, encoding.sequence_ids, encoding.type_ids, strict=True):

@@ -18,7 +18,7 @@ from raytrain.tasks.language import LanguageModel
 
 
 class MaskingOptions(Section):
-    mask_rate: float = Field(0.15, gt=0, lt=1)
+    mask_rate: float = Field(default=0.15, gt=0, lt=1)
     """The share of tokens to predict. Of those, 80% become the mask, 10% a random token and 10% stay."""
 
 

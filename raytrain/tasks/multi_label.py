@@ -20,9 +20,9 @@ from raytrain.tasks.sequence import SequenceTask, flag_truncation
 
 
 class MultiLabelOptions(Section):
-    threshold: float = Field(0.5, gt=0, lt=1)
+    threshold: float = Field(default=0.5, gt=0, lt=1)
     """The probability from which a label is given."""
-    separators: str = Field(",;|", min_length=1)
+    separators: str = Field(default=",;|", min_length=1)
     """Each of these characters separates labels that share a cell."""
 
 

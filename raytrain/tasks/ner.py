@@ -30,7 +30,7 @@ _UNIT = regex.compile(r"(?V1)[\w--[\p{Han}\p{Hiragana}\p{Katakana}_]]+|\X(?<!\s)
 
 
 class EntityOptions(Section):
-    overlap: float = Field(0.25, ge=0, le=0.75)
+    overlap: float = Field(default=0.25, ge=0, le=0.75)
     """The share of a window that the next one repeats."""
 
 
@@ -159,7 +159,7 @@ class EntityRecognition(Task):
 def _units(record: Record) -> list[tuple[int, int]]:
     """A word that is empty, or all spaces, is one unit, so that every word has a first."""
     words = [(0, len(record.text))] if record.extra is None else record.extra
-    units = []
+    units: list[tuple[int, int]] = []
     for start, end in words:
         found = [match.span() for match in _UNIT.finditer(record.text, start, end)]
         units += found if found or record.extra is None else [(start, end)]
@@ -191,7 +191,7 @@ def _tagged(tags: Any, words: list[str]) -> list[Span]:
 
 def _character_spans(entities: Any, text: str) -> list[list[Any]]:
     """From `{start, end, label}` objects or `[start, end, label]` lists."""
-    spans = []
+    spans: list[list[Any]] = []
     for entity in entities or []:
         try:
             start, end, kind = (entity["start"], entity["end"], entity["label"]) if isinstance(entity, dict) else entity

@@ -34,8 +34,8 @@ def head():
 @pytest.fixture
 def cluster(head):
     """With two nodes of one CPU. Whatever a test does, its runs must give everything back."""
-    for _ in range(2 - len(living(head))):
-        head.add_node()
+    for node in [head.add_node() for _ in range(2 - len(living(head)))]:
+        node.wait_until_up()
     wait_for(lambda: ray.cluster_resources().get("CPU") == 2)
     yield head
     wait_for(lambda: not leftovers(head), 30, what="actors and placement groups to go")

@@ -63,7 +63,7 @@ def _succeeds(request):
         return request()
 
 
-def wait_for(condition, seconds=240, what=None):
+def wait_for(condition, seconds=150, what=None):
     """The limit is only there to end a hang."""
     deadline = time.monotonic() + seconds
     while not (found := condition()):
