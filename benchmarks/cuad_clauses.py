@@ -37,7 +37,9 @@ def main(master_clauses: Path, folder: Path) -> None:
     before = 0.0
     for split, share in SHARES.items():
         chosen = set(names[round(before * len(names)) : round((before := before + share) * len(names))])
-        records = [{"text": t, "label": min(labels[t]), "contract": contracts[t]} for t in kept if contracts[t] in chosen]
+        records = [
+            {"text": t, "label": min(labels[t]), "contract": contracts[t]} for t in kept if contracts[t] in chosen
+        ]
         (folder / f"{split}.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
         print(f"{split}: {len(records):,} clauses from {len(chosen)} contracts")
 

@@ -22,7 +22,9 @@ def peak_megabytes(job_file: Path) -> Counter[str]:
     with psutil.Popen([sys.executable, "-m", "raytrain", "run", job_file], stdout=subprocess.DEVNULL) as driver:
         while driver.poll() is None:
             with suppress(psutil.Error):
-                workers = [each for each in driver.children(recursive=True) if "RayTrainWorker" in "".join(each.cmdline())]
+                workers = [
+                    each for each in driver.children(recursive=True) if "RayTrainWorker" in "".join(each.cmdline())
+                ]
                 for role, process in [("driver", driver), *(("worker", worker) for worker in workers)]:
                     memory = process.memory_info()
                     peaks[role] = max(peaks[role], (memory.rss - memory.shared) // 1_000_000)

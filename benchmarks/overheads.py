@@ -60,7 +60,9 @@ def main(data: Path, head: bool = True) -> None:
         if head:
             one, several = (head_megabytes(data, storage, replicas) for replicas in (1, REPLICAS))
             each = (several - one) / (REPLICAS - 1)
-            print(f"The head holds {one:.0f} MB with 1 replica and {several:.0f} MB with {REPLICAS}: {each:.0f} MB each")
+            print(
+                f"The head holds {one:.0f} MB with 1 replica and {several:.0f} MB with {REPLICAS}: {each:.0f} MB each"
+            )
 
 
 if __name__ == "__main__":

@@ -62,7 +62,10 @@ class Observed(Watcher):
         @contextmanager
         def stoppable(job: Job, show_worker_output: bool) -> Iterator[tuple[Job, Train]]:
             with venue(job, show_worker_output) as (fitted, train):
-                yield fitted, lambda workload, journal, stopping: train(workload, journal, lambda: stopping() or until())
+                yield (
+                    fitted,
+                    lambda workload, journal, stopping: train(workload, journal, lambda: stopping() or until()),
+                )
 
         with suppress(Stopped):
             run_job(self.job, self, stoppable)

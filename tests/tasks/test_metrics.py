@@ -29,7 +29,7 @@ def test_classification(make_task, seed):
         }
     )
     expected = metrics.precision_recall_fscore_support(gold, predicted, zero_division=0)
-    assert np.array([list(row.values()) for row in scores.per_label.values()]).T == pytest.approx(np.array(expected))
+    assert pytest.approx(np.array(expected)) == np.array([list(row.values()) for row in scores.per_label.values()]).T
 
 
 def test_multi_label(make_task, seed):
