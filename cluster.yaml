@@ -22,6 +22,7 @@ docker:
     - --ulimit nofile=65536:65536
     - --env RAY_AUTH_MODE=token
     - --env RAY_USAGE_STATS_ENABLED=0
+    - --env RAY_USAGE_STATS_REPORT_URL=nowhere  # or Ray posts one report to say that statistics are off
 
 head_node_type: head
 available_node_types:
@@ -70,8 +71,8 @@ worker_start_ray_commands:
       while sleep 2; do
         token=$(curl -sf -m 2 -X PUT -H "X-aws-ec2-metadata-token-ttl-seconds: 60" $metadata/api/token)
         curl -sf -m 2 -H "X-aws-ec2-metadata-token: $token" $metadata/meta-data/spot/instance-action &&
-          ray drain-node --address="$1" --reason=DRAIN_NODE_REASON_PREEMPTION --reason-message="spot notice" \
-            --deadline-remaining-seconds=110 &&
+          RAY_ADDRESS="$1" ray drain-node --address="$1" --reason=DRAIN_NODE_REASON_PREEMPTION \
+            --reason-message="spot notice" --deadline-remaining-seconds=110 &&
           break
       done' notice "$RAY_HEAD_IP:6379" >~/spot-notice.log 2>&1 </dev/null &
     true

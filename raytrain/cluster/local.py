@@ -22,6 +22,10 @@ LOOPBACK = {
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "NCCL_SOCKET_IFNAME": "lo",
 }
+_SILENT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "nowhere",  # with statistics off, Ray still posts one report to say so
+}
 _LEAN = {
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
@@ -128,7 +132,7 @@ class LocalCluster:
         token = Path.home() / ".ray" / "auth_token"
         defaults = _LEAN | ({"RAY_AUTH_TOKEN_PATH": str(token)} if token.exists() else {})
         home = {"HOME": str(self._scratch), "RAYTRAIN_HOME": str(Path.home()), "PYTHONUSERBASE": site.getuserbase()}
-        private = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_TMPDIR": str(folder)}
+        private = _SILENT | {"RAY_TMPDIR": str(folder)}
         return defaults | inherited | (LOOPBACK if self._on_loopback else {}) | home | private
 
 
