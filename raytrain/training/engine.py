@@ -10,6 +10,7 @@ import torch
 from raytrain.config.job import Train
 from raytrain.data.batches import share_out
 from raytrain.tasks.base import Batch, Task
+from raytrain.training import onednn
 from raytrain.training.device import compute_dtype, tune_model
 from raytrain.training.gradients import ExactGradients, Gradients
 from raytrain.training.group import Group
@@ -77,6 +78,8 @@ class ReplicatedEngine:
             for module in model.modules():
                 if type(module) is torch.nn.Embedding:
                     module.sparse = True
+            if self._dtype == torch.float32 and not train.compile and onednn.is_faster_here():
+                onednn.route_through_onednn(model)
         self._parameters = {name: value for name, value in model.named_parameters() if value.requires_grad}
         self._gradients = (ExactGradients if train.exact else Gradients)(list(self._parameters.values()))
         self._optimizer = make_optimizer(model, train)

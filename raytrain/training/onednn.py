@@ -1,0 +1,50 @@
+"""Linear layers through oneDNN, which on AMD processors with AVX-512 is about twice as fast as PyTorch's MKL."""
+
+from typing import Any
+
+import torch
+
+_WORTH_IT = 1 << 24
+"""Multiplications. Below this, oneDNN's set-up costs more than it saves."""
+
+
+def is_faster_here() -> bool:
+    processor = torch.cpu.get_capabilities()
+    return bool(torch.backends.mkldnn.is_available() and processor.get("avx512_f") and "AMD" in processor["cpu_name"])
+
+
+def route_through_onednn(model: torch.nn.Module) -> None:
+    """For a float32 model on the CPU. Its parameters and their names stay as they are."""
+    for module in model.modules():
+        if type(module) is torch.nn.Linear:
+            module.__class__ = _Linear
+
+
+class _Linear(torch.nn.Linear):
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if input.numel() * self.out_features < _WORTH_IT:
+            return super().forward(input)
+        output: torch.Tensor = _Product.apply(input, self.weight, self.bias)
+        return output
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        context.save_for_backward(inputs, weight)
+        return _linear(inputs, weight, bias)
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        (inputs, weight), rows = context.saved_tensors, gradients[0].flatten(0, -2)
+        for_inputs, for_weight, for_bias = context.needs_input_grad
+        return (
+            _linear(gradients[0], weight.t()) if for_inputs else None,
+            _linear(rows.t(), inputs.flatten(0, -2).t()) if for_weight else None,
+            rows.sum(dim=0) if for_bias else None,
+        )
+
+
+def _linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    output: torch.Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    return output
