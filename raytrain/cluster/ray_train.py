@@ -41,9 +41,10 @@ def make_trainer(name: str, work: Callable[[], None], cluster: Cluster, gang: bo
 
 class _Trainer(DataParallelTrainer):
     def _create_default_callbacks(self) -> list[Any]:
-        # The cleaner is one more process for each replica, needs the dashboard, and misses groups that are pending.
-        callbacks = super()._create_default_callbacks()
-        return [callback for callback in callbacks if type(callback).__name__ != "PlacementGroupCleanerCallback"]
+        # Each of these is one more process on the head for each replica. No data goes through Ray Data, and the
+        # cleaner needs the dashboard and misses groups that are pending.
+        unwanted = ("DatasetsCallback", "PlacementGroupCleanerCallback")
+        return [callback for callback in super()._create_default_callbacks() if type(callback).__name__ not in unwanted]
 
 
 class _VisibleGpus(Backend):
