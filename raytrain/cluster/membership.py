@@ -146,7 +146,7 @@ class Membership:
         stuck = present and min(member.beat.waiting for member in present) > self._liveness.stuck
         if self._end != "now" and (len(present) < len(view.members) or stuck or any(m.beat.broke for m in ended)):
             self._end, self._ended = "now", self._now
-            if stuck:
+            if stuck and self._fruitless:
                 self._liveness.mistaken()  # the link may only be slow
         elif not self._end and not view.hold:
             room = len(view.members) < self._most
