@@ -2,19 +2,16 @@
 
 import statistics
 from pathlib import Path
-from typing import Any
-from unittest import mock
 
 import typer
 
+import raytrain
 from benchmarks.rig import ENDLESS, Observed, clauses_job, lines, scratch
 from raytrain.cluster.connection import attached
 from raytrain.cluster.keeper import processes_of
 from raytrain.cluster.local import LocalCluster
-from raytrain.pipeline.running import in_this_process, run_job
-from raytrain.training.checkpoints import Saver
-from raytrain.training.journal import Watcher
 
+SYNCHRONOUS = "benchmarks.synchronous_saves:MaskedLanguageModel"
 REPLICAS = 4
 WINDOW = 4
 """Steps within which a save is over. Each save is charged with all that they lose, beside as many without one."""
@@ -33,11 +30,11 @@ def head_megabytes(data: Path, storage: str, replicas: int) -> float:
         return float(run.run_through(measure))
 
 
-def seconds_lost_to_a_save(data: Path, storage: str, name: str) -> float:
-    """Masked LM has blocks of one size, so its steps all cost the same."""
-    keys = {"task": "mlm", "train.batch_size": 8, "train.steps": 2 * WINDOW * 40, "checkpoint.every": 2 * WINDOW}
-    job = clauses_job(data, storage, name, keys)
-    run_job(job, Watcher(), in_this_process)
+def seconds_lost_to_a_save(data: Path, storage: str, name: str, task: str) -> float:
+    """Masked LM has blocks of one size, so its steps all cost the same. One core is left free for the writing."""
+    keys = {"task": task, "train.batch_size": 8, "train.steps": 2 * WINDOW * 50, "checkpoint.every": 2 * WINDOW}
+    job = clauses_job(data, storage, name, keys | {"cluster.threads": 1})
+    raytrain.run(job)
     ended = {line["step"]: line["time"] for line in lines(job)}
     saves = range(4 * WINDOW, len(ended) - WINDOW, 2 * WINDOW)
     return statistics.median(ended[step + WINDOW] - 2 * ended[step] + ended[step - WINDOW] for step in saves)
@@ -45,16 +42,9 @@ def seconds_lost_to_a_save(data: Path, storage: str, name: str) -> float:
 
 def main(data: Path, head: bool = True) -> None:
     """DATA is the folder that benchmarks.cuad_clauses wrote."""
-    start = Saver.start
-
-    def start_and_wait(saver: Saver, *arguments: Any) -> None:
-        start(saver, *arguments)
-        saver.wait()
-
     with scratch() as storage:
-        background = seconds_lost_to_a_save(data, storage, "background")
-        with mock.patch.object(Saver, "start", start_and_wait):
-            synchronous = seconds_lost_to_a_save(data, storage, "synchronous")
+        background = seconds_lost_to_a_save(data, storage, "background", "mlm")
+        synchronous = seconds_lost_to_a_save(data, storage, "synchronous", SYNCHRONOUS)
         print(f"A save costs {background * 1e3:.0f} ms, {background / synchronous:.2f} of a synchronous one's", end=" ")
         print(f"{synchronous * 1e3:.0f} ms", flush=True)
         if head:

@@ -1,0 +1,18 @@
+"""The baseline for saves: a worker that imports this task waits for each one to be written."""
+
+from typing import Any
+
+from raytrain.tasks.mlm import MaskedLanguageModel
+from raytrain.training.checkpoints import Saver
+
+__all__ = ["MaskedLanguageModel"]
+
+_start = Saver.start
+
+
+def _start_and_wait(saver: Saver, *arguments: Any) -> None:
+    _start(saver, *arguments)
+    saver.wait()
+
+
+Saver.start = _start_and_wait
