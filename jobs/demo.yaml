@@ -5,4 +5,4 @@ data:
   train: sample/clauses.tsv
   split: {dev: 0.15, test: 0.15}
   max_length: 64
-train: {epochs: 12, batch_size: 16, micro_batch: 8, lr: 3e-4}
+train: {steps: 700, batch_size: 8, micro_batch: 4, lr: 3e-4, eval_every: 100}

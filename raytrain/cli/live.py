@@ -55,7 +55,8 @@ class Follower(Watcher):
         if self._live:
             self._spinner.update(text=plain(text))
             self._live.update(self._spinner)
-        else:
+        elif self._said != (text, ""):
+            self._said = (text, "")
             self.say(plain(text))
 
     def warn(self, text: str) -> None:
