@@ -6,7 +6,7 @@ from typing import Any
 import ray
 from ray._private import ray_constants, services, state, utils
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
-from ray.core.generated.gcs_pb2 import ActorTableData, PlacementGroupTableData
+from ray.core.generated.gcs_pb2 import ActorTableData, PlacementGroupTableData, WorkerTableData
 from ray.util.placement_group import PlacementGroup
 
 _DEATH_SECONDS = 15.0
@@ -50,12 +50,20 @@ def release_orphaned_groups(owner: Any, wait: bool) -> None:
         worker = [actor.address.worker_id for actor in actors if actor.actor_id == owner._actor_id.binary()]
         made = [actor for actor in actors if actor.owner_address.worker_id in worker]
         dead = {actor.actor_id for actor in made if actor.state == ActorTableData.DEAD}
-        if len(dead) == len(made) or time.monotonic() >= deadline:
-            break
-        time.sleep(0.05)
-    for group in map(PlacementGroupTableData.FromString, tables.get_placement_group_table()):
-        if group.creator_actor_id in dead and group.state != PlacementGroupTableData.REMOVED:
-            ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID(group.placement_group_id)))
+        # An actor is listed as dead seconds before its process ends, and may ask for a new group in between.
+        last = time.monotonic() >= deadline or (len(dead) == len(made) and not any(map(_still_runs, made)))
+        for group in map(PlacementGroupTableData.FromString, tables.get_placement_group_table()):
+            if group.creator_actor_id in dead and group.state != PlacementGroupTableData.REMOVED:
+                ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID(group.placement_group_id)))
+        if last:
+            return
+        time.sleep(0.1)
+
+
+def _still_runs(actor: ActorTableData) -> bool:
+    worker = actor.address.worker_id
+    found = worker and state.state._connect_and_get_accessor().get_worker_info(ray.WorkerID(worker))
+    return bool(found and WorkerTableData.FromString(found).is_alive)
 
 
 def withdraw_demand(run_ids: list[str]) -> None:

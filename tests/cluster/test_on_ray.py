@@ -122,7 +122,8 @@ def test_a_run_that_has_too_few_slots_gives_them_to_another(project, cluster, mo
     monkeypatch.setattr("raytrain.cluster.driver._STARVED_SECONDS", (1, 3))
     with RayRun(project.job(name="greedy", cluster__workers=3)) as greedy:
         greedy.until(lambda status: status.message == "need 3, have 2")
-        assert run(project.job(name="modest"), venue=on_ray).steps == 12
+        with RayRun(project.job(name="modest")) as modest:
+            assert modest.future.result(timeout=300).steps == 12
         greedy.stopping = True
         with pytest.raises(Stopped):
             greedy.future.result()
