@@ -30,23 +30,28 @@ def head_megabytes(data: Path, storage: str, replicas: int) -> float:
         return float(run.run_through(measure))
 
 
-def seconds_lost_to_a_save(data: Path, storage: str, name: str, task: str) -> float:
-    """Masked LM has blocks of one size, so its steps all cost the same. One core is left free for the writing."""
+def seconds_lost_to_a_save(data: Path, storage: str, name: str, task: str) -> tuple[float, float]:
+    """How long training stands still for the copy, and all the time that it loses, to shared cores too.
+
+    Masked LM has blocks of one size, so its steps all cost the same. One core is left free for the writing.
+    """
     keys = {"task": task, "train.batch_size": 8, "train.steps": 2 * WINDOW * 50, "checkpoint.every": 2 * WINDOW}
     job = clauses_job(data, storage, name, keys | {"cluster.threads": 1})
     raytrain.run(job)
     ended = {line["step"]: line["time"] for line in lines(job)}
     saves = range(4 * WINDOW, len(ended) - WINDOW, 2 * WINDOW)
-    return statistics.median(ended[step + WINDOW] - 2 * ended[step] + ended[step - WINDOW] for step in saves)
+    held = statistics.median(line["held_seconds"] for line in lines(job, "events") if line["event"] == "saved")
+    return held, statistics.median(ended[step + WINDOW] - 2 * ended[step] + ended[step - WINDOW] for step in saves)
 
 
 def main(data: Path, head: bool = True) -> None:
     """DATA is the folder that benchmarks.cuad_clauses wrote."""
     with scratch() as storage:
-        background = seconds_lost_to_a_save(data, storage, "background", "mlm")
-        synchronous = seconds_lost_to_a_save(data, storage, "synchronous", SYNCHRONOUS)
-        print(f"A save costs {background * 1e3:.0f} ms, {background / synchronous:.2f} of a synchronous one's", end=" ")
-        print(f"{synchronous * 1e3:.0f} ms", flush=True)
+        held, lost = seconds_lost_to_a_save(data, storage, "background", "mlm")
+        _, synchronous = seconds_lost_to_a_save(data, storage, "synchronous", SYNCHRONOUS)
+        print(f"A synchronous save costs {synchronous * 1e3:.0f} ms")
+        for what, seconds in {"holds training up for": held, "costs, in all,": lost}.items():
+            print(f"One in the background {what} {seconds * 1e3:.0f} ms: {seconds / synchronous:.2f}", flush=True)
         if head:
             one, several = (head_megabytes(data, storage, replicas) for replicas in (1, REPLICAS))
             each = (several - one) / (REPLICAS - 1)
