@@ -44,7 +44,7 @@ def main(data: Path, megabytes: int = 15) -> None:
                     if number % 1000 == 0 and corpus.tell() > size * 1_000_000:
                         break
                     print(number, text, file=corpus)
-            keys = {"task": "mlm", "data.train": "corpus.txt", "data.split.dev": 0.001, "train.steps": 30}
+            keys = {"task": "mlm", "data.train": "corpus.txt", "data.split.dev": 0.015 / size, "train.steps": 30}
             Path(storage, "job.yaml").write_text(dump_job(clauses_job(Path(storage), storage, "job", keys)))
             peaks = peak_megabytes(Path(storage, "job.yaml"))
         print(f"{size} MB, {number:,} lines: driver {peaks['driver']} MB, worker {peaks['worker']} MB", flush=True)

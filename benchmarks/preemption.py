@@ -1,17 +1,15 @@
 """SIGKILL for one of two Ray nodes at random instants: raytrain beside Ray Train's own elastic mode."""
 
-import multiprocessing
 import statistics
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import typer
 
 from benchmarks import ray_train_elastic
-from benchmarks.rig import ENDLESS, Observed, clauses_job, same_as_undisturbed, scratch, wait_until
+from benchmarks.rig import ENDLESS, Observed, apart, clauses_job, same_as_undisturbed, scratch, wait_until
 from raytrain.cluster.connection import attached
 from raytrain.cluster.local import LocalCluster
 from raytrain.cluster.preemptor import Preemptor
@@ -64,21 +62,19 @@ def _stalls(stalls: list[float]) -> str:
     )
 
 
-def _apart(title: str, measure: Callable[..., str], *arguments: object) -> None:
-    """In a new process, since Ray reads its settings once."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        print(f"{title}: {pool.submit(measure, *arguments).result()}", flush=True)
+def _report(title: str, measure: Callable[..., str], *arguments: object) -> None:
+    print(f"{title}: {apart(measure, *arguments)}", flush=True)
 
 
 def main(data: Path, kills: int = 20, peer_kills: int = 3, minutes: int = 6) -> None:
     """DATA is the folder that benchmarks.cuad_clauses wrote. An option of 0 leaves its part out."""
     if kills:
-        _apart("raytrain, train.exact", ours, data, kills, 0, True)
+        _report("raytrain, train.exact", ours, data, kills, 0, True)
     if peer_kills:
-        _apart("Ray Train elastic, defaults", theirs, data, peer_kills, False)
-        _apart("Ray Train elastic, tuned", theirs, data, peer_kills, True)
+        _report("Ray Train elastic, defaults", theirs, data, peer_kills, False)
+        _report("Ray Train elastic, tuned", theirs, data, peer_kills, True)
     if minutes:
-        _apart("raytrain, a kill every 60 s", ours, data, minutes, 60, False)
+        _report("raytrain, a kill every 60 s", ours, data, minutes, 60, False)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,11 @@
 """What the benchmarks share: their job, a run that lasts as long as a scenario, and its undisturbed twin."""
 
 import json
+import multiprocessing
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,12 @@ ENDLESS = {"train.steps": 1_000_000, "train.schedule": "constant", "train.warmup
 
 def scratch() -> AbstractContextManager[str]:
     return tempfile.TemporaryDirectory(prefix="raytrain-benchmark-")
+
+
+def apart(measure: Callable[..., Any], *arguments: object) -> Any:
+    """In a new process, since Ray reads its settings once."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(measure, *arguments).result()
 
 
 def clauses_job(data: Path, storage: str, name: str, overrides: dict[str, Any]) -> Job:

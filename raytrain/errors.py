@@ -17,5 +17,9 @@ class TrainingError(RaytrainError):
     """Training cannot go on: the same error came back, or the loss stayed non-finite."""
 
 
+class ExportError(RaytrainError):
+    """A model could not be converted, or lost more than `export.max_drop` by it."""
+
+
 class Stopped(RaytrainError):
     """The run was asked to stop before it finished. Repeating the command resumes it."""

@@ -1,3 +1,4 @@
+import functools
 import os
 
 # Before anything is imported: no test may reach a hub, a metadata address or the user's own cluster and credentials.
@@ -16,7 +17,7 @@ import hypothesis  # noqa: E402
 import pytest  # noqa: E402
 
 from tests.rigs.models import Models  # noqa: E402
-from tests.rigs.project import Project  # noqa: E402
+from tests.rigs.project import Project, run  # noqa: E402
 from tests.rigs.servers import running_s3  # noqa: E402
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -31,6 +32,24 @@ def _private_cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
     return Models(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, models):
+    """`trained("ner")` is the folder of a model that has learnt that task."""
+
+    @functools.cache
+    def folder_for(task, model=None):
+        project = Project(tmp_path_factory.mktemp(task), models)
+        train = {"steps": 150, "batch_size": 32, "micro_batch": 32, "lr": 5e-3, "eval_every": 150}
+        return run(project.job(task, (320, 18), model, train=train)).model
+
+    return folder_for
+
+
+@pytest.fixture(autouse=True)
+def _brief_timings(monkeypatch):
+    monkeypatch.setattr("raytrain.pipeline.comparison.TIMED_SECONDS", 1e-6)
 
 
 @pytest.fixture

@@ -80,12 +80,12 @@ class Follower(Watcher):
             status.state == "training" and time.monotonic() - self._said_at > _LINE_SECONDS
         ):
             self._said, self._said_at = (status.state, status.message), time.monotonic()
-            self.say(plain(f"{_stage(status)}, {', '.join(_figures(status))}"))
+            self.say(plain(", ".join([_stage(status), *_figures(status)])))
 
     def _view(self, status: Status) -> RenderableType:
         self._spinner.update(text=plain(_stage(status), "bold"))
         top = Table.grid(padding=(0, 2))
-        top.add_row(self._spinner, ProgressBar(status.total_steps, status.step, width=30))
+        top.add_row(self._spinner, ProgressBar(status.total_steps or None, status.step, width=30))
         view = Table.grid()
         view.add_row(top)
         view.add_row(Text("  " + "   ".join(_figures(status))))
@@ -97,6 +97,8 @@ def _stage(status: Status) -> str:
 
 
 def _figures(status: Status) -> list[str]:
+    if status.state == "labelling" or not status.total_steps:
+        return []
     figures = [f"step {status.step:,}/{status.total_steps:,}"] + [f"loss {number(status.loss)}"] * bool(status.step)
     moving = status.state == "training" and status.tokens_per_second is not None
     figures += [f"{status.tokens_per_second:,.0f} tokens/s"] if moving else []
@@ -114,6 +116,10 @@ def _describe(line: dict[str, Any]) -> str | None:
             return "resumed from a checkpoint" + (f"; {counted(line['redone'], 'step')} to redo" * bool(line["redone"]))
         case "joined" if not line.get("founding"):
             return f"{who} joined"
+        case "labelled":
+            return "the teacher has labelled the texts" + f"; {line['reused']:,} of the blocks were in storage" * bool(
+                line["reused"]
+            )
         case "killed":
             return "killed a node with SIGKILL, and started a new one"
         case "lost":

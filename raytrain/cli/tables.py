@@ -20,7 +20,40 @@ _LABELS_SHOWN = 20
 
 
 def show_result(result: "Result") -> None:
-    facts = [counted(result.steps, "step") + " (stopped early)" * result.stopped_early]
+    """Of a job with stages, only the last has its labels listed."""
+    stages = list(result.stages.values()) or [result]
+    for stage in stages:
+        _show_stage(stage)
+    if result.per_label:
+        split = list(result.per_label)[-1]
+        _show_per_label(result.per_label[split], f"Label, on {split}", "result.json")
+    for stage in stages:
+        if stage.comparison:
+            _show_comparison(stage)
+    _line(f"Model: {result.model}")
+    curves = result.folder.rpartition("/")[0] if result.stages else f"{result.folder}/tensorboard"
+    if any(stage.steps for stage in stages):
+        _line(f"Curves: tensorboard --logdir {curves}")
+
+
+def _show_comparison(result: "Result") -> None:
+    first = next(iter(result.comparison.values()))
+    rows = (
+        [
+            role,
+            number(row["score"]),
+            f"{row['megabytes']:,.1f}",
+            f"{row['latency_ms']:,.2f}",
+            f"{row['per_second']:,.0f}",
+            f"{row['per_second'] / first['per_second']:,.1f}x",
+        ]
+        for role, row in result.comparison.items()
+    )
+    _table([result.name, f"{first['split']} {first['metric']}", "MB", "ms for one text", "texts/s", "speed"], rows)
+
+
+def _show_stage(result: "Result") -> None:
+    facts = [counted(result.steps, "step") + " (stopped early)" * result.stopped_early if result.steps else "exported"]
     facts += [f"the best model is from step {result.best_step:,}"] * (result.best_step != result.steps)
     facts += [f"{result.steps_skipped:,} skipped as not finite"] * bool(result.steps_skipped)
     if result.preemptions or result.steps_redone:
@@ -28,11 +61,6 @@ def show_result(result: "Result") -> None:
     _line(f"\n{result.name} finished: {', '.join(facts)}", "bold")
     if result.metrics:
         _show_metrics(result.metrics, result.scoring)
-    if result.per_label:
-        split = list(result.per_label)[-1]
-        _show_per_label(result.per_label[split], f"Label, on {split}", "result.json")
-    _line(f"Model: {result.model}")
-    _line(f"Curves: tensorboard --logdir {result.folder}/tensorboard")
 
 
 def show_evaluation(evaluation: "Evaluation") -> None:
@@ -43,6 +71,17 @@ def show_evaluation(evaluation: "Evaluation") -> None:
 
 
 def show_check(check: "Check") -> None:
+    """Data and warnings that an earlier stage has shown are not shown again."""
+    shown: list[Check] = []
+    for stage in list(check.stages.values()) or [check]:
+        if all((stage.examples, stage.label_counts) != (other.examples, other.label_counts) for other in shown):
+            _show_data(stage)
+        _warn(text for text in stage.warnings if all(text not in other.warnings for other in shown))
+        _show_readiness(stage)
+        shown.append(stage)
+
+
+def _show_data(check: "Check") -> None:
     splits = list(check.lengths)
     rows: dict[str, Mapping[str, int]] = {"records": check.examples}
     for name, key in {
@@ -63,7 +102,16 @@ def show_check(check: "Check") -> None:
         heading = "Label" if labels == check.labels else f"The rarest of {len(check.labels):,} labels"
         counts = ([label, *(f"{check.label_counts[split].get(label, 0):,}" for split in splits)] for label in labels)
         _table([heading, *splits], counts)
-    _warn(check.warnings)
+
+
+def _show_readiness(check: "Check") -> None:
+    if not check.steps:
+        return _line(f"{check.name} is ready: an export of {check.parameters / 1e6:,.1f}M parameters.", "bold")
+    if pool := check.pool:
+        _line(
+            f"The pool adds {counted(pool['kept'], 'text')}. Left out: {pool['held_out']:,} that are in dev or test, "
+            f"and {counted(pool['repeated'], 'repeat')}."
+        )
     least, most = check.workers
     _line(
         f"{check.name} is ready: {check.task}, {check.parameters / 1e6:,.1f}M parameters, "
@@ -75,9 +123,10 @@ def show_check(check: "Check") -> None:
 
 def show_status(status: "Status") -> None:
     _line(f"{status.name}: {status.state}" + (f": {status.message}" if status.message else ""), "bold")
-    training = status.state == "training"
+    training, total = status.state == "training", status.total_steps
     rows = {
-        "step": f"{status.step:,} of {status.total_steps:,} ({status.step / status.total_steps:.0%})",
+        "stages": ", ".join(f"{name} {state}" for name, state in status.stages.items()),
+        "step": total and f"{status.step:,} of {total:,} ({status.step / total:.0%})",
         "loss": status.step and number(status.loss),
         "dev": ", ".join(f"{name} {number(value)}" for name, value in status.dev.items()),
         "tokens/s": training and status.tokens_per_second and f"{status.tokens_per_second:,.0f}",
@@ -87,7 +136,7 @@ def show_status(status: "Status") -> None:
         "steps redone": f"{status.steps_redone:,}",
         "goodput": status.goodput is not None and f"{status.goodput:.1%}",
         "checkpoint": f"step {status.checkpoint_step:,}" if status.checkpoint_step else "none yet",
-        "updated": f"{duration(max(time.time() - status.updated, 0))} ago",
+        "updated": status.updated and f"{duration(max(time.time() - status.updated, 0))} ago",
     }
     for name, value in rows.items():
         if value:

@@ -5,36 +5,46 @@ import math
 import os
 import socket
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 import ray
 
 from raytrain.cluster import ray_internals
 from raytrain.cluster.local import LOOPBACK, LocalCluster
-from raytrain.config.job import Cluster, Job
+from raytrain.config.job import Cluster
 from raytrain.errors import InputError, RaytrainError
 
 
 @contextmanager
-def connect(job: Job, show_worker_output: bool) -> Iterator[Job]:
+def connect(cluster: Cluster, show_worker_output: bool, exact: bool = False) -> Iterator[Cluster]:
     """Join the cluster that this process is in or that `RAY_ADDRESS` names, or run one for the length of the block."""
-    address = os.environ.get("RAY_ADDRESS", "local")
     with ExitStack() as stack:
-        if ray.is_initialized():
-            yield _fitted_to_cluster(job)
-        elif address not in ("local", ""):
-            stack.enter_context(attached(address, show_worker_output))
-            yield _fitted_to_cluster(job)
+        if has_a_cluster():
+            stack.enter_context(joined(show_worker_output))
+            yield _fitted_to_cluster(cluster, exact)
         else:
-            job = _fitted_to_machine(job)
-            cpus = math.ceil(job.cluster.workers[1] * job.cluster.cpus)
-            cluster = stack.enter_context(LocalCluster(cpus, gpus=None if job.cluster.gpus else 0))
-            stack.enter_context(attached(cluster.address, show_worker_output))
-            yield job
+            cluster = _fitted_to_machine(cluster, exact)
+            cpus = math.ceil(cluster.workers[1] * cluster.cpus)
+            local = stack.enter_context(LocalCluster(cpus, gpus=None if cluster.gpus else 0))
+            stack.enter_context(attached(local.address, show_worker_output))
+            yield cluster
+
+
+def has_a_cluster() -> bool:
+    return ray.is_initialized() or os.environ.get("RAY_ADDRESS", "") not in ("local", "")
+
+
+def joined(show_worker_output: bool) -> AbstractContextManager[None]:
+    return nullcontext() if ray.is_initialized() else attached(os.environ["RAY_ADDRESS"], show_worker_output)
+
+
+def cores_here() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else math.inf
+    return int(min(ray_internals.usable_cores(), allowed))
 
 
 @contextmanager
-def attached(address: str, show_worker_output: bool = False) -> Iterator[None]:
+def attached(address: str, show_worker_output: bool = False, setup_hook: str | None = None) -> Iterator[None]:
     if "://" in address:
         raise InputError(
             f"RAY_ADDRESS is {address}, which takes jobs but not drivers. Use `ray job submit -- python -m raytrain "
@@ -48,7 +58,8 @@ def attached(address: str, show_worker_output: bool = False) -> Iterator[None]:
         if host == "127.0.0.1":
             ray_internals.prepare_for_loopback()
         os.environ.update(added)
-        ray.init(address, log_to_driver=show_worker_output, logging_level=logging.WARNING)
+        runtime = {"worker_process_setup_hook": setup_hook} if setup_hook else None
+        ray.init(address, log_to_driver=show_worker_output, logging_level=logging.WARNING, runtime_env=runtime)
     except (OSError, ray.exceptions.RayError) as error:
         raise RaytrainError(f"Cannot join the Ray cluster at {address}: {error}") from error
     finally:
@@ -60,38 +71,34 @@ def attached(address: str, show_worker_output: bool = False) -> Iterator[None]:
         ray.shutdown()
 
 
-def _fitted_to_machine(job: Job) -> Job:
+def _fitted_to_machine(cluster: Cluster, exact: bool) -> Cluster:
     import torch
 
-    cluster, most, cards = job.cluster, job.cluster.workers[1], torch.cuda.device_count()
+    most, cards = cluster.workers[1], torch.cuda.device_count()
     if cluster.gpus == "auto":
         gpus = math.floor(100 / math.ceil(most / cards)) / 100 if cards else 0
     elif cluster.gpus and math.ceil(cluster.workers[0] / math.floor(1 / cluster.gpus)) > cards:
         raise InputError(f"cluster.gpus is {cluster.gpus:g} for each worker, but this machine has {cards} in all.")
     else:
         gpus = cluster.gpus
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else math.inf
-    return _filled_in(job, gpus, threads=int(min(ray_internals.usable_cores(), allowed)) // most)
+    return _filled_in(cluster, gpus, threads=1 if exact else cores_here() // most)
 
 
-def _fitted_to_cluster(job: Job) -> Job:
+def _fitted_to_cluster(cluster: Cluster, exact: bool) -> Cluster:
     limits = ray_internals.autoscaler_limits()
-    gpus = job.cluster.gpus
+    gpus = cluster.gpus
     if gpus == "auto":
         gpus = 1 if ray.cluster_resources().get("GPU") or (limits or {}).get("GPU") else 0
-    job = _filled_in(job, gpus, threads=int(job.cluster.cpus))
     if limits:
-        _refuse_the_impossible(job.cluster.workers[0], {"CPU": job.cluster.cpus, "GPU": gpus}, limits)
-    return job
+        _refuse_the_impossible(cluster.workers[0], {"CPU": cluster.cpus, "GPU": gpus}, limits)
+    return _filled_in(cluster, gpus, threads=1 if exact else int(cluster.cpus))
 
 
-def _filled_in(job: Job, gpus: float, threads: int) -> Job:
-    cluster: Cluster = job.cluster
+def _filled_in(cluster: Cluster, gpus: float, threads: int) -> Cluster:
     if cluster.backend == "nccl" and gpus < 1:
         raise InputError("cluster.backend: nccl needs a whole GPU for each worker. Use gloo, or fewer workers.")
     backend = ("nccl" if gpus == 1 else "gloo") if cluster.backend == "auto" else cluster.backend
-    threads = cluster.threads or (1 if job.train.exact else max(threads, 1))
-    return job.with_values("cluster", gpus=gpus, threads=threads, backend=backend)
+    return cluster.model_copy(update={"gpus": gpus, "threads": cluster.threads or max(threads, 1), "backend": backend})
 
 
 def _refuse_the_impossible(least: int, each: dict[str, float], limits: dict[str, float]) -> None:

@@ -1,7 +1,5 @@
 """A run's actors on the cluster, from their start to the release of all that they held."""
 
-import os
-import sys
 import time
 import uuid
 from contextlib import suppress
@@ -14,22 +12,18 @@ from raytrain.cluster import ray_internals
 from raytrain.cluster.coordinator import NAMESPACE, Coordinator, another_run_is_starved
 from raytrain.cluster.messages import News, Poll
 from raytrain.cluster.replicas import Replicas, train_settings
+from raytrain.cluster.sharing import Surroundings
 from raytrain.cluster.worker import Assignment
 from raytrain.errors import TrainingError
-from raytrain.storage import Location
 from raytrain.training.workload import Workload
 
-_S3_SETTINGS = (
-    *("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_REGION", "AWS_DEFAULT_REGION"),
-    *("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_MAX_ATTEMPTS", "AWS_EC2_METADATA_DISABLED"),
-)
 _OWNER_DEATHS_IN_A_MINUTE = 3
 
 
 class Crew:
-    def __init__(self, workload: Workload, marker: Location) -> None:
+    def __init__(self, workload: Workload, surroundings: Surroundings) -> None:
         self.name = f"{workload.job.name}-{uuid.uuid4().hex[:8]}"
-        self._workload, self._marker, self._gang = workload, marker, workload.job.train.zero > 0
+        self._workload, self._surroundings, self._gang = workload, surroundings, workload.job.train.zero > 0
         self._here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         self._unanswered: Any = None
         self._owner_deaths: list[float] = []
@@ -65,12 +59,9 @@ class Crew:
         return another_run_is_starved(self.name)
 
     def _launch(self) -> None:
-        uses_s3 = self._marker.path is None
-        environment = {name: os.environ[name] for name in _S3_SETTINGS if uses_s3 and name in os.environ}
-        paths = [path for path in sys.path if path] if ":" in self._workload.job.task else []
         runtime = {"env_vars": train_settings(self._gang)}
         actor = ray.remote(num_cpus=0, max_concurrency=2, scheduling_strategy=self._here, runtime_env=runtime)(Replicas)
-        self._owner = actor.remote(Assignment(self._workload, self._coordinator, self._marker, environment, paths))
+        self._owner = actor.remote(Assignment(self._workload, self._coordinator, self._surroundings))
         self._keeping = self._owner.keep.remote()
 
     def _watch_owner(self) -> None:

@@ -1,5 +1,6 @@
 """The driver's part in a run on Ray: it hears what was committed, and writes it down."""
 
+import functools
 import random
 import time
 from collections.abc import Callable
@@ -8,8 +9,10 @@ from raytrain import errors
 from raytrain.cluster.crew import Crew
 from raytrain.cluster.faults import EXPLAINED
 from raytrain.cluster.messages import NO_STATE, Failure, News, Poll
-from raytrain.cluster.sharing import leave_marker
+from raytrain.cluster.sharing import Surroundings, leave_marker
+from raytrain.cluster.spreading import spread
 from raytrain.training.journal import DRAFTS, Journal
+from raytrain.training.teaching import label_texts
 from raytrain.training.workload import Workload
 
 _POLL_SECONDS = 0.1
@@ -21,10 +24,12 @@ _STARTING_SECONDS = 45
 
 def drive(workload: Workload, journal: Journal, stopping: Callable[[], bool]) -> None:
     """Train until the journal has the finished model, or save and raise `Stopped`."""
-    marker = leave_marker(workload.run / DRAFTS)
+    job, marker = workload.job, leave_marker(workload.run / DRAFTS)
+    surroundings = Surroundings.here(":" in job.task or bool(job.distill), marker.path is None, marker)
+    label_texts(workload, journal, stopping, functools.partial(spread, job.cluster, surroundings))
     while not stopping():
-        with Crew(workload, marker) as crew:
-            follow(crew, workload.job.cluster.workers[0], journal, stopping)
+        with Crew(workload, surroundings) as crew:
+            follow(crew, job.cluster.workers[0], journal, stopping)
         if journal.finished:
             return
         until = time.monotonic() + random.uniform(*_STARVED_SECONDS)

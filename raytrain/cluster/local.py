@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -61,10 +61,16 @@ class LocalCluster:
     """The first node ignores SIGTERM. A scheduler sends it to every process, and the driver needs Ray to save."""
 
     def __init__(
-        self, cpus: int, gpus: int | None = 0, dashboard: bool = False, address: str | None = None, head: bool = True
+        self,
+        cpus: int,
+        gpus: int | None = 0,
+        dashboard: bool = False,
+        address: str | None = None,
+        head: bool = True,
+        settings: Callable[[Path], dict[str, str]] = lambda scratch: {},
     ) -> None:
         """The first node's resources; with `gpus=None`, Ray counts them. If not the `head`, it joins `address`."""
-        self._cpus, self._gpus, self._head = cpus, gpus, head
+        self._cpus, self._gpus, self._head, self._settings = cpus, gpus, head, settings
         self.address = address or f"127.0.0.1:{free_port()}"
         self.dashboard = f"http://127.0.0.1:{free_port()}" if dashboard else None
         self.nodes: list[Node] = []
@@ -130,7 +136,9 @@ class LocalCluster:
     def _environment(self, folder: Path) -> dict[str, str]:
         inherited = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
         token = Path.home() / ".ray" / "auth_token"
-        defaults = _LEAN | ({"RAY_AUTH_TOKEN_PATH": str(token)} if token.exists() else {})
+        defaults = (
+            _LEAN | self._settings(self._scratch) | ({"RAY_AUTH_TOKEN_PATH": str(token)} if token.exists() else {})
+        )
         home = {"HOME": str(self._scratch), "RAYTRAIN_HOME": str(Path.home()), "PYTHONUSERBASE": site.getuserbase()}
         private = _SILENT | {"RAY_TMPDIR": str(folder)}
         return defaults | inherited | (LOOPBACK if self._on_loopback else {}) | home | private

@@ -1,8 +1,6 @@
 """The function that Ray Train runs on each worker."""
 
-import os
 import signal
-import sys
 import time
 import traceback
 import uuid
@@ -15,8 +13,7 @@ import ray
 
 from raytrain.cluster.heartbeat import Heartbeat
 from raytrain.cluster.messages import Beat, Directive, Failure
-from raytrain.cluster.sharing import refuse_if_unseen
-from raytrain.storage import Location
+from raytrain.cluster.sharing import Surroundings
 from raytrain.training.workload import Workload
 
 _ANSWER_SECONDS = 1.0
@@ -27,16 +24,11 @@ _LAST_WORD_SECONDS = 30.0
 class Assignment:
     workload: Workload
     coordinator: Any
-    marker: Location
-    """A file that the driver has just written to the run's storage."""
-    environment: dict[str, str]
-    """Used where the node has no value of its own."""
-    import_paths: list[str]
+    surroundings: Surroundings
 
 
 def work(assignment: Assignment) -> None:
     """Beats start before torch is imported, so that the run knows of this worker while it loads."""
-    _adopt_environment(assignment)
     context = ray.get_runtime_context()
     first = Beat(uuid.uuid4().hex[:8], context.get_node_id(), context.get_placement_group_id())
     gang = assignment.workload.job.train.zero > 0
@@ -45,7 +37,7 @@ def work(assignment: Assignment) -> None:
     with reporting_failure(heartbeat):
         # Only an actor's main thread may set a signal handler, and that is not this one.
         context.current_actor.__ray_call__.remote(_leave_on_sigterm)
-        refuse_if_unseen(assignment.marker)
+        assignment.surroundings.adopt()
         (_serve_gang if gang else _serve_replica)(assignment.workload, heartbeat)
 
 
@@ -100,14 +92,6 @@ def _device(workload: Workload) -> Any:
     from ray.train.torch import get_device
 
     return get_device()
-
-
-def _adopt_environment(assignment: Assignment) -> None:
-    if home := os.environ.get("RAYTRAIN_HOME"):  # a local cluster runs in a home of its own
-        os.environ["HOME"] = home
-    for name, value in assignment.environment.items():
-        os.environ.setdefault(name, value)
-    sys.path.extend(path for path in assignment.import_paths if path not in sys.path)
 
 
 class _Running:

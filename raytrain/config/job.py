@@ -24,6 +24,15 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 Paths = Annotated[tuple[str, ...], BeforeValidator(lambda value: (value,) if isinstance(value, str) else value or ())]
 
 
+def as_bounds(value: Any) -> tuple[int, ...]:
+    bounds = tuple(value) if isinstance(value, list | tuple) else (value, value)
+    if len(bounds) != 2 or any(type(bound) is not int for bound in bounds):
+        raise ValueError("expected a whole number, or [min, max]")
+    if not 1 <= bounds[0] <= bounds[1] <= MAX_WORKERS:
+        raise ValueError(f"expected 1 <= min <= max <= {MAX_WORKERS}")
+    return bounds
+
+
 class Section(BaseModel):
     """A frozen mapping that refuses unknown keys."""
 
@@ -97,6 +106,11 @@ class Reading(Section):
             return codecs.lookup(value).name
         except LookupError:
             raise ValueError(f"{value!r} is not an encoding; try utf-8, latin-1, cp1252 or utf-16") from None
+
+    def carried_over(self, same_kind: bool) -> dict[str, Any]:
+        """The keys that hold for another file: column names and, if it has the same extension, the layout."""
+        layout = {"format", "separator", "columns", "records", "unit"} if same_kind else set()
+        return self.model_dump(include={"text", "text_pair", "label", "target"} | layout)
 
 
 class Data(Reading):
@@ -192,12 +206,7 @@ class Cluster(Section):
     @field_validator("workers", mode="before")
     @classmethod
     def _number_or_range(cls, value: Any) -> Any:
-        bounds = tuple(value) if isinstance(value, list | tuple) else (value, value)
-        if len(bounds) != 2 or any(type(bound) is not int for bound in bounds):
-            raise ValueError("expected a whole number, or [min, max]")
-        if not 1 <= bounds[0] <= bounds[1] <= MAX_WORKERS:
-            raise ValueError(f"expected 1 <= min <= max <= {MAX_WORKERS}")
-        return bounds
+        return as_bounds(value)
 
     @field_validator("gpus", mode="before")
     @classmethod
@@ -247,11 +256,37 @@ class Checkpoint(Section):
         return Interval.parse(self.every)
 
 
+class Distill(Section):
+    teacher: str
+    """A trained model for the same task."""
+    unlabeled: Paths = ()
+    """More texts for the teacher to label."""
+    reading: dict[str, JsonValue] = {}
+    """Keys of `data` that differ for those files."""
+    labels: dict[str, str | None] = {}
+    """The data's name for each of the teacher's labels that it calls otherwise; None drops one."""
+    loss: Literal["cross_entropy", "mse"] = "cross_entropy"
+    temperature: float = Field(default=2, gt=0)
+    gold: float = Field(default=0.25, ge=0, le=1)
+    """The share of a labelled example's loss that comes from its own answer."""
+    hidden: float = Field(default=0, ge=0)
+    """The weight of hidden-state matching."""
+
+
+class Export(Section):
+    model: str
+    max_drop: float = Field(default=0.01, ge=0)
+    """How much worse the dev metric may get."""
+    int8: bool = True
+
+
 class Job(Section):
-    """One training run."""
+    """One run: training or, with `export`, an export."""
 
     name: str = "job"
     """The run folder's name. By default the job file's."""
+    stage: str | None = Field(default=None, pattern=r"^\w[\w-]*$")
+    """Set for each of a file's `stages`, which has a folder of this name in the run's."""
     storage: str = "~/raytrain-runs"
     """A folder that every node sees, or s3://bucket/prefix."""
     task: str
@@ -268,7 +303,11 @@ class Job(Section):
     """Where the tokenizer comes from, if not from `model`."""
     lowercase: bool | None = None
     """Overrides the lower-casing of a WordPiece tokenizer."""
+    layers: tuple[NonNegativeInt, ...] | None = Field(default=None, min_length=1)
+    """The layers of `model` to keep, counted from 0."""
     data: Data
+    distill: Distill | None = None
+    export: Export | None = None
     train: Train = Train()
     cluster: Cluster = Cluster()
     checkpoint: Checkpoint = Checkpoint()
@@ -279,6 +318,21 @@ class Job(Section):
         if not re.fullmatch(r"\w[\w .,+=()@-]{0,127}", value) or value != value.strip():
             raise ValueError("use up to 128 letters, digits, spaces and .,+=()@_- and start with a letter or digit")
         return value
+
+    @model_validator(mode="before")
+    @classmethod
+    def _an_export_names_the_model(cls, value: Any) -> Any:
+        if isinstance(value, dict) and isinstance(value.get("export"), dict):
+            if value.get("distill"):
+                raise ValueError("distill and export are both set; make each a stage of its own")
+            model = value["export"].get("model") or value.get("model")
+            return value | ({"model": model, "export": value["export"] | {"model": model}} if model else {})
+        return value
+
+    @property
+    def path(self) -> str:
+        """The run folder, within the storage."""
+        return f"{self.name}/{self.stage}" if self.stage else self.name
 
     def with_values(self, section: str, **values: Any) -> Self:
         """A copy with some keys of one section replaced."""

@@ -1,5 +1,6 @@
 """From a YAML file and `key=value` overrides to a `Job`, and back."""
 
+import glob
 import io
 import json
 import os
@@ -12,12 +13,13 @@ from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.constructor import SafeConstructor
 
 from raytrain.config.job import Job
-from raytrain.config.validation import validate
+from raytrain.config.validation import suggest, validate
 from raytrain.errors import InputError
 
 MAX_JOB_BYTES = 1 << 20
 
 Overrides = Iterable[str] | Mapping[str, Any]
+JobSource = str | os.PathLike[str] | Mapping[str, Any] | Job
 
 # Setting one of these on the command line means "instead of" the other.
 _ALTERNATIVES = {"train.steps": "epochs", "train.epochs": "steps"}
@@ -41,8 +43,16 @@ def _yaml() -> YAML:
     return yaml
 
 
-def job_from(source: str | os.PathLike[str] | Mapping[str, Any] | Job, overrides: Overrides = ()) -> Job:
-    """Relative paths in a job file start at the file. Any others start at the working folder."""
+def job_from(source: JobSource, overrides: Overrides = ()) -> Job:
+    """A job that has no stages."""
+    tree, origin, folder, typed = read_tree(source, overrides)
+    if "stages" in tree:
+        raise InputError(f"{origin} has stages. This command takes a job with none, or one stage's job.yaml.")
+    return finish_job(tree, origin, folder, typed)
+
+
+def read_tree(source: JobSource, overrides: Overrides) -> tuple[dict[str, Any], str, Path, set[str]]:
+    """The keys, what to call them in a message, the folder that their paths start at, and those that were typed."""
     if isinstance(source, Job):
         source = source.model_dump(mode="json", exclude_unset=True)
     if isinstance(source, Mapping):
@@ -52,8 +62,16 @@ def job_from(source: str | os.PathLike[str] | Mapping[str, Any] | Job, overrides
         tree, origin, folder = {"name": file.stem} | _read(file), str(file), file.parent
     changes = parse_overrides(overrides)
     for key, value in changes.items():
+        stage = key.split(".")[1] if key.startswith("stages.") and key.count(".") > 1 else None
+        if stage and stage not in (stages := list(map(str, tree.get("stages") or ()))):
+            raise InputError(f"Cannot set {key}: there is no stage {stage}.{suggest(stage, stages)}")
         set_key(tree, key, value)
-    job = anchor_paths(validate(Job, tree, origin), folder, typed=set(changes))
+    return tree, origin, folder, set(changes)
+
+
+def finish_job(tree: dict[str, Any], origin: str, folder: Path, typed: set[str]) -> Job:
+    """Relative paths in a job file start at the file. Any others start at the working folder."""
+    job = anchor_paths(validate(Job, tree, origin), folder, typed)
     if ":" in job.task and str(folder.absolute()) not in sys.path:
         sys.path.append(str(folder.absolute()))  # a user's own task may lie beside the job file
     return job
@@ -79,7 +97,7 @@ def parse_overrides(overrides: Overrides) -> dict[str, Any]:
         if not equals or not key:
             raise InputError(f"{override!r} is not an override. Write key=value, for example train.lr=1e-4.")
         try:
-            changes[key] = text if key in _TEXT_KEYS and text != "null" else _yaml().load(text)
+            changes[key] = text if _within_stage(key) in _TEXT_KEYS and text != "null" else _yaml().load(text)
         except YAMLError:
             changes[key] = text  # a glob, for example
     return changes
@@ -95,8 +113,12 @@ def set_key(tree: dict[str, Any], key: str, value: Any) -> None:
         if not isinstance(tree, dict):
             raise InputError(f"Cannot set {key}: {parent} holds a value, not keys.")
     tree[last] = value
-    if key in _ALTERNATIVES and value is not None:
-        tree.pop(_ALTERNATIVES[key], None)
+    if _within_stage(key) in _ALTERNATIVES and value is not None:
+        tree.pop(_ALTERNATIVES[_within_stage(key)], None)
+
+
+def _within_stage(key: str) -> str:
+    return key.split(".", 2)[-1] if key.startswith("stages.") else key
 
 
 def anchor_paths(job: Job, folder: Path, typed: set[str] | None = None) -> Job:
@@ -116,10 +138,16 @@ def anchor_paths(job: Job, folder: Path, typed: set[str] | None = None) -> Job:
         splits = {name: getattr(job.data, name) for name in ("train", "dev", "test")}
         paths = {name: tuple(absolute(f"data.{name}", path) for path in split) for name, split in splits.items()}
         job = job.with_values("data", **paths)
+    if job.distill:
+        pool = {path: absolute("distill.unlabeled", path) for path in job.distill.unlabeled}
+        beside = [whole if job.data.root is None or glob.glob(whole) else path for path, whole in pool.items()]  # noqa: PTH207
+        job = job.with_values("distill", teacher=model("distill.teacher", job.distill.teacher), unlabeled=tuple(beside))
+    if job.export:
+        job = job.with_values("export", model=model("export.model", job.export.model))
     return job.model_copy(
         update={
             "storage": absolute("storage", job.storage),
-            "model": model("model", job.model),
+            "model": job.export.model if job.export else model("model", job.model),
             "tokenizer": model("tokenizer", job.tokenizer),
         }
     )

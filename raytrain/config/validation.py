@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 
@@ -22,6 +22,9 @@ _KNOWN_AS = {
     "gradient_checkpointing": "train.activation_checkpointing",
     "deepspeed": "train.zero",
     "validation": "data.dev",
+    "stages": "stages",
+    "unlabelled": "distill.unlabeled",
+    "distil": "distill",
     "delimiter": "data.separator",
     "max_seq_length": "data.max_length",
     "num_workers": "cluster.workers",
@@ -50,8 +53,9 @@ def keys(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
     """Every dotted key of a model, sections included."""
     for name, field in model.model_fields.items():
         yield prefix + name
-        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
-            yield from keys(field.annotation, f"{prefix}{name}.")
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, BaseModel):
+                yield from keys(kind, f"{prefix}{name}.")
 
 
 def _explain(problem: Mapping[str, Any], model: type[BaseModel], prefix: str) -> str:
@@ -61,7 +65,7 @@ def _explain(problem: Mapping[str, Any], model: type[BaseModel], prefix: str) ->
     if problem["type"] in ("missing", "too_short") and not key[-1].isdigit():
         return f"{key} is required."
     if problem["type"] == "value_error":
-        return f"{key}: {problem['ctx']['error']}."
+        return f"{key}: {problem['ctx']['error']}.".removeprefix(": ")
     if problem["type"] == "model_type":
         return f"{key}: expected keys and values, indented under it."
     return f"{key}: {problem['msg'][0].lower()}{problem['msg'][1:]}, not {problem['input']!r:.60}."

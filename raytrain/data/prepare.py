@@ -1,34 +1,46 @@
 """Read, split and tokenize a job's data once, and keep the result under the hash of what went in."""
 
 import dataclasses
+import functools
 import json
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 from pydantic import TypeAdapter
 
-from raytrain.config.job import Data
+from raytrain.config.job import Data, Reading
 from raytrain.data.reading import Leftovers, in_chunks, read_records
 from raytrain.data.records import Column, Encoded, Encoder, Record
 from raytrain.data.shards import Shard, Shards, ShardWriter
 from raytrain.data.sources import Source, find_sources
-from raytrain.data.splits import SPLITS, SplitIndex
+from raytrain.data.splits import POOL, SPLITS, SplitIndex
 from raytrain.errors import InputError
 from raytrain.storage import Location
 from raytrain.storage.cache import cached
 from raytrain.storage.location import digest, file_digest
 
-SHARD_FORMAT = 1
+SHARD_FORMAT = 2
 MAX_LABELS = 50_000
 
 # Records and characters in a chunk. A chunk of dev or test is also the unit of work that workers share out.
 TRAIN_CHUNK = (4096, 1_000_000)
 EVALUATION_CHUNK = (128, 100_000)
+
+
+@dataclass(frozen=True)
+class Lessons:
+    """What distillation adds to the training data."""
+
+    pool: tuple[str, ...]
+    reading: Reading
+    with_records: bool
+    """Whether training examples keep their records, for a teacher to read."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +67,8 @@ class Summary:
     label_counts: dict[str, int]
     """Every label of any split, with its count in train."""
     leftovers: Leftovers
+    pool: dict[str, int]
+    """Unlabelled texts: `kept`, which count as train, `held_out` and `repeated`. Empty if there is no pool."""
 
 
 @dataclass(frozen=True)
@@ -69,8 +83,9 @@ class Prepared:
         return {name: Shards(folder, split.shards) for name, split in self.summary.splits.items()}
 
 
-def prepare(data: Data, task: Encoder, storage: Location) -> Prepared:
+def prepare(data: Data, task: Encoder, storage: Location, lessons: Lessons | None = None) -> Prepared:
     sources = {name: find_sources(getattr(data, name), data.root) for name in SPLITS}
+    sources[POOL] = find_sources(lessons.pool if lessons else (), data.root)
     try:
         files = {source.name: file_digest(source.path) for split in sources.values() for source in split}
     except OSError as error:
@@ -78,40 +93,49 @@ def prepare(data: Data, task: Encoder, storage: Location) -> Prepared:
     # The last two parts of a name count: they can decide the format and the label.
     inputs = [[(s.name.split("/")[-2:], s.listed, files[s.name]) for s in split] for split in sources.values()]
     settings = data.model_dump(mode="json", exclude={"root", *SPLITS})
-    key = digest([SHARD_FORMAT, inputs, settings, task.signature()])
+    teaching = lessons and [lessons.reading.model_dump(mode="json"), lessons.with_records]
+    key = digest([SHARD_FORMAT, inputs, settings, teaching, task.signature()])
 
     def build(folder: Path) -> None:
-        summary = _build(data, sources, task, folder)
+        summary = _build(data, sources, task, folder, lessons)
         (folder / "summary.json").write_text(json.dumps(dataclasses.asdict(summary)))
 
     location = cached(storage, "data", key, build)
     return Prepared(location, TypeAdapter(Summary).validate_python((location / "summary.json").read_json()), files)
 
 
-def _build(data: Data, sources: dict[str, list[Source]], task: Encoder, folder: Path) -> Summary:
+def _build(
+    data: Data, sources: dict[str, list[Source]], task: Encoder, folder: Path, lessons: Lessons | None
+) -> Summary:
     leftovers = Leftovers()
     with (
         tempfile.TemporaryDirectory(dir=folder) as scratch,
         closing(SplitIndex(Path(scratch), data.split)) as index,
     ):
         spool = Path(scratch, "records.jsonl")
-        found = _spool(data, sources, task, leftovers, index, spool)
+        found = _spool(data, {name: sources[name] for name in SPLITS}, task, leftovers, index, spool)
         leftovers.refuse_bad_rows(data)
         index.hold_out()
+        if lessons and sources[POOL]:
+            _spool_pool(lessons.reading, sources[POOL], task, leftovers, index, spool)
 
         def records(split: str) -> Iterator[Record]:
+            wanted = (split, POOL) if split == "train" else (split,)
             with spool.open("rb") as lines:
-                yield from (Record.from_json(line) for line, s in zip(lines, index.splits(), strict=True) if s == split)
+                yield from (
+                    Record.from_json(line) for line, s in zip(lines, index.splits(), strict=True) if s in wanted
+                )
 
         sizes = Counter(index.splits())
         _refuse_empty_splits(data, sizes, leftovers)
         task = task.with_labels(found)
         splits = {
-            name: _tokenize(name, records(name), task, folder, index.overlap(name) if name != "train" else 0)
+            name: _tokenize(name, records(name), task, folder, index.overlap(name) if name != "train" else 0, lessons)
             for name in SPLITS
             if sizes[name]
         }
-    return Summary(splits, {label: splits["train"].labels.get(label, 0) for label in found}, leftovers)
+    pool = {"kept": sizes[POOL], "held_out": sizes["held_out"], "repeated": sizes["repeated"]} if sources[POOL] else {}
+    return Summary(splits, {label: splits["train"].labels.get(label, 0) for label in found}, leftovers, pool)
 
 
 def _spool(
@@ -132,6 +156,21 @@ def _spool(
     return found
 
 
+def _spool_pool(
+    reading: Reading, sources: list[Source], task: Encoder, leftovers: Leftovers, index: SplitIndex, spool: Path
+) -> None:
+    try:
+        with spool.open("a", encoding="utf-8") as lines:
+            for record, _ in read_records(sources, task, reading, leftovers, labelled=False):
+                if record.text.strip():
+                    index.add(POOL, record, "", None)
+                    lines.write(record.to_json() + "\n")
+        leftovers.refuse_bad_rows(reading)
+    except InputError as error:
+        raise InputError(f"{error}\nFor distill.unlabeled, the keys of `data` go under distill.reading.") from None
+    index.weed_pool()
+
+
 def _refuse_empty_splits(data: Data, sizes: Counter[str], leftovers: Leftovers) -> None:
     for name in SPLITS:
         if not sizes[name] and getattr(data, name):
@@ -145,32 +184,50 @@ def _refuse_empty_splits(data: Data, sizes: Counter[str], leftovers: Leftovers) 
             )
 
 
-def _tokenize(name: str, records: Iterable[Record], task: Encoder, folder: Path, also_in_train: int) -> SplitSummary:
+def _tokenize(
+    name: str, records: Iterable[Record], task: Encoder, folder: Path, also_in_train: int, lessons: Lessons | None
+) -> SplitSummary:
+    with_records = name != "train" or bool(lessons and lessons.with_records)
+    taught = name == "train" and lessons and task.blank_answer is not None
+    encode = functools.partial(_encode_with_gold, task) if taught else task.encode
     labels: Counter[str] = Counter()
     lengths: Counter[int] = Counter()
     truncated = windowed = 0
     with closing(ShardWriter(folder, name)) as writer:
-        for encoded in _encode_ahead(task, in_chunks(records, *(TRAIN_CHUNK if name == "train" else EVALUATION_CHUNK))):
-            labels.update(label for item in encoded for label in task.labels_in(item.record))
+        for encoded in _encode_ahead(encode, in_chunks(records, *(EVALUATION_CHUNK if with_records else TRAIN_CHUNK))):
+            answered = (item.record for item in encoded if item.record.answer is not None)
+            labels.update(label for record in answered for label in task.labels_in(record))
             lengths.update(item.tokens for item in encoded)
             truncated += sum(item.truncated for item in encoded)
             windowed += sum(len(item.examples) > 1 for item in encoded)
-            if name == "train":
-                writer.add(task.pack([example for item in encoded for example in item.examples]))
-            else:
+            if with_records:
                 writer.add_with_records(encoded)
+            else:
+                writer.add(task.pack([example for item in encoded for example in item.examples]))
     content = writer.content.hexdigest()[:24]
     return SplitSummary(
         lengths.total(), writer.shards, dict(labels), _describe(lengths), truncated, windowed, also_in_train, content
     )
 
 
-def _encode_ahead(task: Encoder, chunks: Iterable[list[Record]]) -> Iterator[list[Encoded]]:
+def _encode_with_gold(task: Encoder, records: Sequence[Record]) -> list[Encoded]:
+    """A text of the pool gets a blank answer, so that all examples have one shape. `gold` tells them apart."""
+    filled = [dataclasses.replace(each, answer=task.blank_answer) if each.answer is None else each for each in records]
+    encoded = []
+    for record, item in zip(records, task.encode(filled), strict=True):
+        gold = {"gold": np.array([record.answer is not None], dtype=np.int8)}
+        encoded.append(dataclasses.replace(item, record=record, examples=[each | gold for each in item.examples]))
+    return encoded
+
+
+def _encode_ahead(
+    encode: Callable[[Sequence[Record]], list[Encoded]], chunks: Iterable[list[Record]]
+) -> Iterator[list[Encoded]]:
     """The tokenizer spreads a chunk over all cores; meanwhile this thread reads the next and writes the last."""
     with ThreadPoolExecutor(1) as pool:
         running = None
         for chunk in chunks:
-            running, finished = pool.submit(task.encode, chunk), running
+            running, finished = pool.submit(encode, chunk), running
             if finished:
                 yield finished.result()
         if running:

@@ -66,6 +66,9 @@ class Record:
     extra: Any = None
     """Whatever else the task needs."""
 
+    def unlabelled(self) -> "Record":
+        return dataclasses.replace(self, answer=None)
+
     def to_json(self) -> str:
         return json.dumps([self.text, self.pair, self.answer, self.extra], ensure_ascii=False)
 
@@ -90,6 +93,8 @@ class Encoder(Protocol):
 
     @property
     def labels(self) -> tuple[str, ...]: ...
+    @property
+    def blank_answer(self) -> Any: ...
     def default_format(self, suffix: str) -> str | None: ...
     def columns(self, reading: Reading, labelled: bool) -> dict[str, Column]: ...
     def parse(self, cells: Mapping[str, Any], labelled: bool) -> Record: ...

@@ -31,10 +31,10 @@ class Shard:
 
 
 class ShardWriter:
-    def __init__(self, folder: Path, split: str) -> None:
+    def __init__(self, folder: Path, split: str, most_bytes: float | None = None) -> None:
         self.shards: list[Shard] = []
         self.content = hashlib.sha256()
-        self._folder, self._split = folder, split
+        self._folder, self._split, self._most_bytes = folder, split, most_bytes or SHARD_BYTES
         self._writer: Any = None
         self._bytes = self._examples = self._chunks = 0
 
@@ -56,7 +56,7 @@ class ShardWriter:
         self._bytes += chunk.nbytes
         self._examples += len(examples)
         self._chunks += 1
-        if self._bytes >= SHARD_BYTES:
+        if self._bytes >= self._most_bytes:
             self.close()
 
     def add_with_records(self, encoded: Sequence[Encoded]) -> None:

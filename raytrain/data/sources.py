@@ -26,11 +26,15 @@ class Source:
 
     @property
     def suffix(self) -> str:
-        return PurePosixPath(self.path.name.lower().removesuffix(".gz")).suffix
+        return suffix_of(self.path.name)
 
     def open(self, encoding: str, newline: str | None = None) -> TextIO:
         opener = gzip.open if self.path.suffix.lower() == ".gz" else open
         return opener(self.path, "rt", encoding="utf-8-sig" if encoding == "utf-8" else encoding, newline=newline)
+
+
+def suffix_of(name: str) -> str:
+    return PurePosixPath(name.lower().removesuffix(".gz")).suffix
 
 
 def find_sources(paths: Sequence[str], root: str | None = None) -> list[Source]:

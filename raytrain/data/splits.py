@@ -9,6 +9,7 @@ from raytrain.config.job import Split
 from raytrain.data.records import Record
 
 SPLITS = ("train", "dev", "test")
+POOL = "pool"
 
 
 def deal(groups: Iterable[tuple[int, int]], shares: dict[str, float]) -> Iterator[str]:
@@ -37,14 +38,16 @@ class SplitIndex:
         self._db = sqlite3.connect(folder / "index.sqlite")
         self._db.executescript(
             """PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;
-            CREATE TABLE records (split TEXT, text INTEGER, unit INTEGER, stratum INTEGER);
+            CREATE TABLE records (split TEXT, text INTEGER, unit INTEGER, stratum INTEGER, bare INTEGER);
             CREATE TABLE dealt (unit INTEGER PRIMARY KEY, split TEXT);"""
         )
 
     def add(self, split: str, record: Record, stratum: str, group: str | None) -> None:
-        text = self._hash(" ".join(f"{record.text} \0 {record.pair or ''}".casefold().split()))
+        words = f"{record.text} \0 {record.pair or ''}".casefold().split()
+        # With no spaces at all, a sentence that was split into words equals its raw form.
+        text, bare = self._hash(" ".join(words)), self._hash("".join(words))
         unit = text if group is None else self._hash(group)
-        self._db.execute("INSERT INTO records VALUES (?, ?, ?, ?)", (split, text, unit, self._hash(stratum)))
+        self._db.execute("INSERT INTO records VALUES (?, ?, ?, ?, ?)", (split, text, unit, self._hash(stratum), bare))
 
     def hold_out(self) -> None:
         """Move whole groups from train to dev and test."""
@@ -63,6 +66,15 @@ class SplitIndex:
         self._db.executemany("INSERT INTO dealt VALUES (?, ?)", zip(units, names, strict=True))
         self._db.execute(
             "UPDATE records SET split = (SELECT split FROM dealt WHERE unit = records.unit) WHERE split = 'train'"
+        )
+
+    def weed_pool(self) -> None:
+        """Call after `hold_out`. Texts of the pool that are in dev or test become `held_out`; repeats, `repeated`."""
+        self._db.executescript(
+            f"""UPDATE records SET split = 'held_out'
+            WHERE split = '{POOL}' AND bare IN (SELECT bare FROM records WHERE split IN ('dev', 'test'));
+            UPDATE records SET split = 'repeated'
+            WHERE split = '{POOL}' AND rowid NOT IN (SELECT MIN(rowid) FROM records GROUP BY bare);"""
         )
 
     def splits(self) -> Iterator[str]:

@@ -2,17 +2,18 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field, JsonValue
 
 from raytrain.config.job import Job, Reading, Section
 from raytrain.config.validation import validate
+from raytrain.data.sources import suffix_of
 from raytrain.errors import InputError
-from raytrain.tasks.base import Scores
 
 FORMAT_VERSION = 1
 FILE = "raytrain.json"
+ONNX_FILE = "model.onnx"
 
 
 class Description(Section):
@@ -26,11 +27,13 @@ class Description(Section):
     """How the training files were read."""
     suffix: str | None = None
     """Their extension."""
+    onnx: Literal["int8", "fp32"] | None = None
+    """Set in an export, whose `model.onnx` is what answers."""
 
     @classmethod
     def of(cls, job: Job) -> "Description":
         reading = Reading(**job.data.model_dump(include=set(Reading.model_fields)))
-        suffix = Path(job.data.train[0].lower().removesuffix(".gz")).suffix
+        suffix = suffix_of(job.data.train[0])
         return cls(task=job.task, options=job.options, max_length=job.data.max_length, reading=reading, suffix=suffix)
 
     def write(self, folder: Path) -> None:
@@ -58,21 +61,3 @@ def describe(folder: Path, config: Any) -> Description:
         if architecture.endswith(ending):
             return Description(task=task)
     raise InputError(f"{folder} has no head for any task that raytrain knows. Train one with `raytrain run`.")
-
-
-def model_card(job: Job, labels: tuple[str, ...], steps: int, scores: dict[str, Scores]) -> str:
-    start = f"`{Path(job.model).name if job.model.startswith('/') else job.model}`"
-    lines = [
-        "---\nlibrary_name: transformers\ntags: [raytrain]\n---\n",
-        f"# {job.name}\n",
-        f"A model for the `{job.task}` task, trained with raytrain for {steps:,} steps from "
-        f"{start if job.weights == 'pretrained' else f'random weights in the architecture of {start}'}. "
-        f"It reads {job.data.max_length} tokens at a time"
-        + (f" and has {len(labels):,} labels, which `config.json` lists.\n" if labels else ".\n"),
-        f"Batch size {job.train.batch_size}, peak learning rate {job.train.lr:g}, seed {job.train.seed}.\n",
-    ]
-    if scores:
-        lines.append("| Split | Metric | Score |\n| --- | --- | --- |")
-        lines += [f"| {split} | {k} | {v:.4f} |" for split, found in scores.items() for k, v in found.metrics.items()]
-        lines.append("\nThese scores hold for data like the training data. Nothing else was measured.")
-    return "\n".join(lines) + "\n"

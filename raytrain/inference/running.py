@@ -7,8 +7,10 @@ import numpy as np
 import torch
 
 from raytrain.data.batches import by_length
-from raytrain.data.records import Encoded
+from raytrain.data.records import Encoded, Record
 from raytrain.tasks.base import Task
+
+BATCH_SIZE = 16
 
 
 def outputs_for(
@@ -29,3 +31,8 @@ def outcomes_for(
     task: Task, model: Any, items: Sequence[Encoded], batch_size: int, between: Callable[[], None] = lambda: None
 ) -> list[Any]:
     return list(map(task.judge, items, outputs_for(task, model, items, batch_size, between)))
+
+
+def predictions_for(task: Task, model: Any, records: Sequence[Record]) -> list[dict[str, Any]]:
+    items = task.encode(records)
+    return list(map(task.decode, items, outputs_for(task, model, items, BATCH_SIZE)))

@@ -27,22 +27,24 @@ def about_data(job: Job, summary: Summary) -> list[str]:
             f"(data.max_length); the longest has {train.lengths['longest']:,}."
         )
     if unseen := [label for label, count in summary.label_counts.items() if not count]:
-        warnings.append(f"Labels that are in dev or test but not in train, and cannot be learnt: {_some(unseen)}.")
+        warnings.append(f"Labels that are in dev or test but not in train, and cannot be learnt: {some(unseen)}.")
     spellings = defaultdict(list)
     for label in summary.label_counts:
         spellings[label.casefold()].append(label)
     if alike := [label for labels in spellings.values() if len(labels) > 1 for label in labels]:
-        warnings.append(f"Labels that differ only in letter case count as different labels: {_some(alike)}.")
+        warnings.append(f"Labels that differ only in letter case count as different labels: {some(alike)}.")
     if len(summary.label_counts) > max(20, train.records / 2):
         warnings.append(
             f"There are {len(summary.label_counts):,} labels for {train.records:,} training records. "
             "Does data.label name the right column?"
         )
+    if job.distill and job.distill.unlabeled and not summary.pool["kept"]:
+        warnings.append("distill.unlabeled adds nothing: each of its texts is already in train, dev or test.")
     if len(summary.splits) == 1:
         warnings.append("There is no dev or test data, so the model will have no scores. See data.split.")
     return warnings
 
 
-def _some(labels: Iterable[str]) -> str:
+def some(labels: Iterable[str]) -> str:
     names = [f"{label!r:.40}" for label in labels]
     return ", ".join(names[:6]) + (f" and {len(names) - 6:,} more" if len(names) > 6 else "")

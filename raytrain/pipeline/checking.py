@@ -1,10 +1,12 @@
 """What `raytrain check` finds."""
 
-from dataclasses import dataclass
+import dataclasses
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from raytrain.config.job import Job
-from raytrain.pipeline.plan import make_plan
+from raytrain.pipeline.plan import Plan, make_plan
+from raytrain.pipeline.stages import plans_of
 from raytrain.pipeline.uploads import upload_warnings
 
 
@@ -32,17 +34,28 @@ class Check:
     micro_batch: int
     workers: tuple[int, int]
     warnings: list[str]
+    pool: dict[str, int] = field(default_factory=dict)
+    """Unlabelled texts: `kept`, `held_out` (they are in dev or test) and `repeated`."""
+    stages: dict[str, "Check"] = field(default_factory=dict)
+    """Each stage's check, if the job has stages. The other fields are then the first stage's."""
 
 
-def check_job(job: Job) -> Check:
-    plan = make_plan(job)
+def check_jobs(jobs: Job | list[Job]) -> Check:
+    if isinstance(jobs, Job):
+        return _check(make_plan(jobs))
+    stages = {str(plan.job.stage): _check(plan) for plan, _ in plans_of(jobs)}
+    return dataclasses.replace(next(iter(stages.values())), stages=stages)
+
+
+def _check(plan: Plan) -> Check:
     job, summary = plan.job, plan.data.summary
     splits = summary.splits
+    examples = {name: splits[name].records if name in splits else 0 for name in ("train", "dev", "test")}
     return Check(
-        name=job.name,
+        name=job.path,
         task=job.task,
-        examples={name: splits[name].records if name in splits else 0 for name in ("train", "dev", "test")},
-        labels=list(plan.blueprint.task.with_labels(summary.label_counts).labels),
+        examples=examples | {"train": examples["train"] - summary.pool.get("kept", 0)},
+        labels=list(plan.blueprint.task.labels),
         label_counts={name: split.labels for name, split in splits.items()},
         lengths={name: split.lengths for name, split in splits.items()},
         truncated={name: split.truncated for name, split in splits.items()},
@@ -56,4 +69,5 @@ def check_job(job: Job) -> Check:
         micro_batch=job.train.micro_batch or job.train.batch_size,
         workers=job.cluster.workers,
         warnings=plan.warnings + upload_warnings(list(plan.data.files), Path.cwd()),
+        pool=summary.pool,
     )

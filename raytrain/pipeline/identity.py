@@ -7,6 +7,7 @@ from raytrain.config.loading import dump_job, parse_job
 from raytrain.errors import InputError
 from raytrain.storage import Location
 from raytrain.training import manifest
+from raytrain.training.status import STAGES
 
 if TYPE_CHECKING:
     from raytrain.pipeline.plan import Plan
@@ -16,9 +17,11 @@ JOB, INPUTS = "job.yaml", "inputs.json"
 
 # How a step is computed, not what it computes. Under `train.exact` these count too, since they change the rounding.
 _MEANS = ("train.zero", "train.offload", "train.activation_checkpointing", "train.compile", "train.precision")
+# These say where something is. What is there is compared instead.
+_BY_CONTENT = ("distill.teacher", "distill.unlabeled", "distill.reading", "export.model")
 
 
-def inputs_of(plan: "Plan", weights: str | None) -> dict[str, Any]:
+def inputs_of(plan: "Plan", weights: str | None, teacher: str | None) -> dict[str, Any]:
     """Hashes of the content that a job points at, so that moving a file does not make it another run."""
     splits = plan.data.summary.splits
     return {
@@ -27,12 +30,15 @@ def inputs_of(plan: "Plan", weights: str | None) -> dict[str, Any]:
         "records": {name: split.records for name, split in splits.items()},
         "labels": sorted(plan.data.summary.label_counts),
         "weights": weights,
+        "teacher": teacher,
         "architecture": plan.blueprint.config.model_type,
         "parameters": plan.blueprint.parameters,
     }
 
 
 def refuse_another_job(run: Location, job: Job, inputs: dict[str, Any]) -> None:
+    if (run / STAGES).is_file():
+        raise InputError(f"{run} holds a job with stages. Give this one another name (name=...).")
     stored_job, stored_inputs = (run / JOB).read(), (run / INPUTS).read_json()
     if stored_job is None or stored_inputs is None:
         return
@@ -46,10 +52,11 @@ def refuse_another_job(run: Location, job: Job, inputs: dict[str, Any]) -> None:
     free = ("train.micro_batch",) if failed and not job.train.exact else ()
     differences = _changed_keys(before, job, free) + _changed_inputs(stored_inputs, inputs, before, job)
     if differences:
+        rename = "this stage another name" if job.stage else "this job another name (name=...)"
         raise InputError(
             f"{run} holds a different run:\n  "
             + "\n  ".join(differences)
-            + "\nUndo the change to resume it, give this job another name (name=...), or delete that folder."
+            + f"\nUndo the change to resume it, give {rename}, or delete that folder."
         )
 
 
@@ -61,8 +68,11 @@ def remember(run: Location, job: Job, inputs: dict[str, Any]) -> None:
 def _changed_keys(before: Job, now: Job, free: tuple[str, ...]) -> list[str]:
     def settings(job: Job) -> dict[str, Any]:
         tree = job.model_dump(mode="json")
-        flat = {f"{part}.{key}": value for part in ("options", "config", "train") for key, value in tree[part].items()}
-        flat |= {"task": job.task.lower(), "weights": job.weights, "data.max_length": job.data.max_length}
+        parts = ("options", "export") if job.export else ("options", "config", "train", "distill")
+        flat = {f"{part}.{key}": value for part in parts for key, value in (tree[part] or {}).items()}
+        flat = {key: value for key, value in flat.items() if key not in _BY_CONTENT}
+        flat |= {"task": job.task.lower(), "weights": job.weights, "layers": tree["layers"]}
+        flat |= {"data.max_length": job.data.max_length, "train.metric": job.train.metric}
         if job.train.exact and before.train.exact:
             return flat | {"cluster.threads": job.cluster.threads or 1}
         return {key: value for key, value in flat.items() if key not in (*_MEANS, *free)}
@@ -74,6 +84,8 @@ def _changed_keys(before: Job, now: Job, free: tuple[str, ...]) -> list[str]:
 
 def _changed_inputs(old: dict[str, Any], new: dict[str, Any], before: Job, now: Job) -> list[str]:
     differences = []
+    if before.distill and now.distill and old["teacher"] != new["teacher"]:
+        differences.append(f"the teacher {now.distill.teacher} is not the model that taught it")
     if any(old[key] != new[key] for key in ("weights", "architecture", "parameters")):
         how = f"was {before.model} and is now {now.model}" if before.model != now.model else f"{now.model} has changed"
         differences.append(f"model {how}")

@@ -1,5 +1,6 @@
 """Everything about a job that can be settled with no cluster: its data, its defaults and its mistakes."""
 
+import dataclasses
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,8 @@ from raytrain.config.job import Job
 from raytrain.config.validation import suggest
 from raytrain.data.prepare import Prepared, prepare
 from raytrain.errors import InputError
+from raytrain.inference.trained import Trained
+from raytrain.pipeline import exporting, teachers
 from raytrain.pipeline.cautions import about_data
 from raytrain.pipeline.uploads import refuse_temporary_storage
 from raytrain.storage import locate
@@ -28,14 +31,17 @@ class Plan:
     blueprint: Blueprint
     data: Prepared
     warnings: list[str]
+    teacher: Trained | None
 
     @property
     def steps(self) -> int:
-        return total_steps(self.job, self.data)
+        return 0 if self.job.export else total_steps(self.job, self.data)
 
 
 def make_plan(job: Job) -> Plan:
     refuse_temporary_storage(job)
+    if job.export:
+        job = exporting.fitted_to_its_model(job)
     blueprint = draw_up(job)
     task, train = blueprint.task, job.train
     metric = train.metric or task.metrics[0]
@@ -48,8 +54,12 @@ def make_plan(job: Job) -> Plan:
         raise InputError("train.patience needs dev data to watch. Set data.dev or data.split.dev.")
 
     job = job.with_values("data", max_length=task.tokenizer.max_length)
-    data = prepare(job.data, task, locate(job.storage))
-    task.with_labels(data.summary.label_counts).check(blueprint.config)
+    teacher = teachers.find_suitable(job, task)
+    data = prepare(job.data, task, locate(job.storage), teachers.lessons_of(job, task))
+    task = task.with_labels(data.summary.label_counts)
+    task.check(blueprint.config)
+    if teacher:
+        teachers.match_outputs(job, teacher, task)
     job = job.with_values(
         "train",
         epochs=train.epochs or (None if train.steps else DEFAULT_EPOCHS),
@@ -59,7 +69,8 @@ def make_plan(job: Job) -> Plan:
         metric=metric,
     )
     job, capped = _cap_workers(job, data.summary.splits["train"].examples)
-    return Plan(job, blueprint, data, blueprint.warnings + about_data(job, data.summary) + capped)
+    warnings = [] if job.export else blueprint.warnings + about_data(job, data.summary) + capped
+    return Plan(job, dataclasses.replace(blueprint, task=task), data, warnings, teacher)
 
 
 def default_micro_batch(batch_size: int, max_length: int, config: Any) -> int:

@@ -2,14 +2,18 @@
 
 import importlib.metadata
 import platform
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
+from raytrain.config.job import Job
 from raytrain.errors import InputError
 from raytrain.storage import Location
 from raytrain.training.journal import RESULT_FORMAT
 
-_LIBRARIES = ("raytrain", "torch", "transformers", "tokenizers", "ray", "deepspeed")
+if TYPE_CHECKING:
+    from raytrain.training.workload import Workload
+
+_LIBRARIES = ("raytrain", "torch", "transformers", "tokenizers", "ray", "deepspeed", "onnxruntime")
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,11 @@ class Result:
     per_label: dict[str, dict[str, dict[str, float]]]
     scoring: str | None
     provenance: dict[str, Any]
+    comparison: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """An export beside the models that it came from: `metric`, `split`, `score`, `megabytes`, `latency_ms` and
+    `per_second` of each."""
+    stages: dict[str, "Result"] = field(default_factory=dict)
+    """Each stage's result, if the job has stages. The other fields are then the last stage's."""
 
     @property
     def model(self) -> str:
@@ -45,10 +54,23 @@ def read_result(run: Location) -> Result | None:
         return None
     if stored["format_version"] != RESULT_FORMAT:
         raise InputError(f"{run} was written by a newer raytrain. Upgrade to read it.")
-    return Result(folder=str(run), **{key: stored[key] for key in Result.__dataclass_fields__ if key != "folder"})
+    return Result(folder=str(run), **{key: stored[key] for key in Result.__dataclass_fields__ if key in stored})
 
 
-def library_versions() -> dict[str, str]:
+def provenance_of(job: Job, workload: "Workload", inputs: dict[str, Any]) -> dict[str, Any]:
+    parents: dict[str, Any] = {"model": {"source": job.model, "weights": inputs["weights"]}}
+    if job.distill and (teacher := workload.teacher):
+        parents["teacher"] = {"source": job.distill.teacher, "weights": teacher.weights, "columns": teacher.columns}
+    return {
+        "parents": parents,
+        "inputs": inputs,
+        "files": workload.data.files,
+        "job": job.model_dump(mode="json"),
+        "versions": _library_versions(),
+    }
+
+
+def _library_versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
     for name in _LIBRARIES:
         for installed in importlib.metadata.distributions(name=name):

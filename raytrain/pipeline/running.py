@@ -1,14 +1,14 @@
 """One job, from its file to its result, whether it is new, interrupted or already finished."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 
 from raytrain.config.job import Job
 from raytrain.errors import RaytrainError, Stopped, StorageError
 from raytrain.pipeline import identity
-from raytrain.pipeline.results import Result, library_versions, read_result
+from raytrain.pipeline.results import Result, provenance_of, read_result
 from raytrain.pipeline.stopping import StopSignal
-from raytrain.storage import locate
 from raytrain.storage.lease import Lease
 from raytrain.training.journal import Journal, Watcher
 from raytrain.training.workload import Workload
@@ -23,8 +23,8 @@ def on_ray(job: Job, show_worker_output: bool) -> Iterator[tuple[Job, Train]]:
     from raytrain.cluster.connection import connect
     from raytrain.cluster.driver import drive
 
-    with connect(job, show_worker_output) as fitted:
-        yield fitted, drive
+    with connect(job.cluster, show_worker_output, job.train.exact) as fitted:
+        yield job.model_copy(update={"cluster": fitted}), drive
 
 
 @contextmanager
@@ -34,20 +34,26 @@ def in_this_process(job: Job, show_worker_output: bool) -> Iterator[tuple[Job, T
     yield job.with_values("cluster", threads=job.cluster.threads or 1), train_here
 
 
+@contextmanager
+def _exporting(job: Job, show_worker_output: bool) -> Iterator[tuple[Job, Train]]:
+    from raytrain.pipeline.exporting import export_here
+
+    yield job, export_here
+
+
 def run_job(job: Job, watcher: Watcher, venue: Venue = on_ray) -> Result:
-    stop, storage = StopSignal(), locate(job.storage)
-    run = storage / job.name
+    stop = StopSignal()
     with stop.handled(at_once=True), ExitStack() as stack:
-        watcher.note("Reading the model and the data")
+        watcher.note(f"{job.path}: reading the model and the data")
         from raytrain.pipeline.plan import make_plan  # these bring torch in, which takes seconds
-        from raytrain.tasks.blueprint import stage
+        from raytrain.pipeline.supplies import lay_in
 
         plan = make_plan(job)
-        job, (model, weights) = plan.job, stage(plan.job, plan.blueprint, storage)
-        inputs = identity.inputs_of(plan, weights)
+        workload, inputs = lay_in(plan)
+        job, run, venue = workload.job, workload.run, _exporting if job.export else venue
         identity.refuse_another_job(run, job, inputs)
         if result := read_result(run):
-            watcher.note("This run has already finished")
+            watcher.note(f"{job.path} has already finished")
             return result
         for warning in plan.warnings:
             watcher.warn(warning)
@@ -61,10 +67,11 @@ def run_job(job: Job, watcher: Watcher, venue: Venue = on_ray) -> Result:
             identity.remember(run, job, inputs)
             journal.update("starting", 0)
             with venue(job, watcher.divert(journal.ray_log)) as (fitted, train), stop.handled(at_once=False):
-                identity.remember(run, job.with_values("cluster", threads=fitted.cluster.threads), inputs)
-                train(Workload(fitted, model, plan.data, run), journal, stop.received)
-                provenance = {"inputs": inputs, "files": plan.data.files, "versions": library_versions()}
-                journal.complete(provenance | {"threads": fitted.cluster.threads, "gpus": fitted.cluster.gpus})
+                job = job.with_values("cluster", threads=fitted.cluster.threads)
+                identity.remember(run, job, inputs)
+                train(dataclasses.replace(workload, job=fitted), journal, stop.received)
+                hardware = {"threads": fitted.cluster.threads, "gpus": fitted.cluster.gpus}
+                journal.complete(provenance_of(job, workload, inputs) | hardware)
     result = read_result(run)
     assert result is not None
     return result

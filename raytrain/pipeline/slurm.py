@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from raytrain.config.loading import job_from
+from raytrain.config.stages import jobs_from
 from raytrain.errors import InputError
 
 RESUMABLE = 75
@@ -43,7 +43,8 @@ exit $status
 
 
 def batch_script(file: Path, overrides: Sequence[str], partition: str | None, time: str, per_node: int | None) -> str:
-    job = job_from(file, overrides)
+    jobs = jobs_from(file, overrides)
+    job = max(jobs, key=lambda stage: stage.cluster.workers[::-1]) if isinstance(jobs, list) else jobs
     per_node = per_node or job.cluster.replica
     if per_node % job.cluster.replica:
         raise InputError(f"--per-node must be a multiple of cluster.replica, which is {job.cluster.replica}.")

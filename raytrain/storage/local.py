@@ -79,6 +79,11 @@ class LocalLocation(Location):
         walk = os.walk(self._path, followlinks=True)
         return sorted(str(Path(parent, name).relative_to(self._path)) for parent, _, names in walk for name in names)
 
+    def versions(self) -> dict[str, str | None]:
+        with naming_failures("read", self._path):
+            found = {name: (self._path / name).stat() for name in self.files()}
+        return {name: f"{each.st_ino}-{each.st_size}-{each.st_ctime_ns}" for name, each in found.items()}
+
     def delete(self) -> None:
         with naming_failures("delete", self._path):
             if self._path.is_dir():

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
@@ -41,6 +42,10 @@ class Location(ABC):
     @abstractmethod
     def files(self) -> list[str]:
         """The sorted relative paths of all files under this folder."""
+
+    @abstractmethod
+    def versions(self) -> dict[str, str | None]:
+        """For each of `files`, a text that changes when the file does."""
 
     @abstractmethod
     def delete(self) -> None:
@@ -86,3 +91,12 @@ def file_digest(file: Path) -> str:
 def digest(value: Any) -> str:
     """A short name for a JSON value."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:24]
+
+
+def without_nan(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they are stored as null."""
+    if isinstance(value, dict):
+        return {key: without_nan(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(without_nan, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -89,6 +89,9 @@ class S3Location(Location):
         # Keys are any text, and are about to become local paths.
         return sorted(name for name in names if not {"", ".."} & set(name.split("/")))
 
+    def versions(self) -> dict[str, str | None]:
+        return {name: (self / name)._version() for name in self.files()}
+
     def delete(self) -> None:
         with self._request("delete") as s3:
             for key in [(self / name).key for name in self.files()] or [self.key]:
@@ -109,8 +112,7 @@ class S3Location(Location):
         if version := self._version():
             return self._download(node_cache() / "s3" / digest([str(self), version]) / self.name)
         # A folder's copy is named by its files' versions, so a changed folder is never taken for the old one.
-        versions = {name: (self / name)._version() for name in self.files()}
-        return self._download_all(node_cache() / "s3" / digest([str(self), versions]))
+        return self._download_all(node_cache() / "s3" / digest([str(self), self.versions()]))
 
     @contextmanager
     def reading(self) -> Iterator[Path]:

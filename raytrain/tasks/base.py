@@ -8,10 +8,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
 import torch
+from torch.nn.functional import kl_div
 
 from raytrain.config.job import Reading, Section
 from raytrain.data.formats import FORMAT_OF_SUFFIX
@@ -49,6 +50,13 @@ class Scores:
     """`precision`, `recall`, `f1` and `support` of each label."""
 
 
+class Objective(Protocol):
+    """What training minimises: a task's own loss, or distillation's."""
+
+    def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch: ...
+    def loss(self, model: Any, batch: Batch) -> torch.Tensor: ...
+
+
 @dataclass(frozen=True)
 class Task(ABC):
     """Records in, examples, a summed loss, predictions and scores out.
@@ -59,6 +67,10 @@ class Task(ABC):
 
     Options: ClassVar[type[Section]] = Section
     """The keys that the job may set under `options`."""
+    Parameters: ClassVar[type[Section]] = Section
+    """The keys that an HTTP request may set under `parameters`."""
+    lone_reply_in_list: ClassVar[bool] = False
+    """Whether the reply to a single text is a list of one, as that format has it for classifiers."""
     head: ClassVar[str]
     """The transformers auto class, such as `AutoModelForSequenceClassification`."""
     metrics: ClassVar[tuple[str, ...]]
@@ -72,6 +84,12 @@ class Task(ABC):
     """Each label with its count in train, in the order of `labels`."""
     output_names: list[str] = field(default_factory=list)
     """What a trained model calls its outputs."""
+
+    def is_kin_to(self, other: "type[Task]") -> bool:
+        """Whether both are one task, or variants of one."""
+        return any(
+            isinstance(self, cls) for cls in other.__mro__ if issubclass(cls, Task) and not inspect.isabstract(cls)
+        )
 
     # Files to records
 
@@ -130,6 +148,11 @@ class Task(ABC):
         """Changes to the model's config, such as its labels."""
         return {}
 
+    @property
+    def outputs(self) -> list[str]:
+        """What the head calls each of its outputs. A language model's have no names."""
+        return list(self.head_config().get("id2label", {}).values())
+
     @abstractmethod
     def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
         """A labelled micro-batch."""
@@ -137,6 +160,32 @@ class Task(ABC):
     @abstractmethod
     def loss(self, model: Any, batch: Batch) -> torch.Tensor:
         """The sum, not the mean, over the batch's targets."""
+
+    # Learning from a teacher, which a task may leave out. A *row* is one place where an answer is given.
+
+    @property
+    def blank_answer(self) -> Any:
+        """Any valid answer, to stand in for a missing one. None if a text is its own answer."""
+        return None
+
+    def logits(self, model: Any, batch: Batch) -> torch.Tensor:
+        """The model's float32 outputs for each row of the batch."""
+        raise NotImplementedError
+
+    def row_losses(self, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
+        raise NotImplementedError
+
+    def soft_losses(self, logits: torch.Tensor, teacher: torch.Tensor, temperature: float) -> torch.Tensor:
+        """Each row's cross-entropy with the teacher, less the teacher's entropy, scaled to suit any temperature."""
+        ours, theirs = ((each / temperature).log_softmax(dim=1) for each in (logits, teacher))
+        return kl_div(ours, theirs, reduction="none", log_target=True).sum(dim=1) * temperature**2
+
+    def rows_in(self, example: Example) -> int:
+        return 1
+
+    def rows_of(self, item: Encoded, outputs: Sequence[np.ndarray]) -> np.ndarray:
+        """A record's logits from `infer`, in rows that do not depend on the tokenizer."""
+        return np.stack(outputs)
 
     # Predicting and scoring
 
@@ -148,6 +197,10 @@ class Task(ABC):
     @abstractmethod
     def decode(self, item: Encoded, outputs: Sequence[np.ndarray]) -> dict[str, Any]:
         """A record's prediction, from the outputs for its examples."""
+
+    def reply(self, item: Encoded, outputs: Sequence[np.ndarray], parameters: Any) -> Any:
+        """The prediction as the Hugging Face inference format words it."""
+        return self.decode(item, outputs)
 
     @abstractmethod
     def judge(self, item: Encoded, outputs: Sequence[np.ndarray]) -> Any:

@@ -17,7 +17,7 @@ from raytrain.errors import InputError
 from raytrain.storage import Location
 from raytrain.storage.cache import cached
 from raytrain.storage.location import digest, file_digest
-from raytrain.tasks import pretrained, task_class
+from raytrain.tasks import layers, pretrained, task_class
 from raytrain.tasks.base import Task
 
 DEFAULT_MAX_LENGTH = 512
@@ -29,6 +29,8 @@ class Blueprint:
     task: Task
     parameters: int
     warnings: list[str]
+    stack: str | None = None
+    """Where the layers are, if only some are kept."""
 
 
 def draw_up(job: Job) -> Blueprint:
@@ -58,6 +60,11 @@ def draw_up(job: Job) -> Blueprint:
     if job.weights == "random":
         fitted = {f"{kind}_token_id": getattr(tokenizer, f"{kind}_token_id") for kind in ("pad", "bos", "eos")}
         fitted["vocab_size"] = len(tokenizer)
+    stack = None
+    if job.layers:
+        whole = configured(**changes)
+        stack = layers.find_stack(pretrained.skeleton(cls.head, copy.deepcopy(whole)), job.layers)
+        changes |= layers.config_changes(whole, job.layers)
     config = configured(**(fitted | changes))
     if len(tokenizer) > config.vocab_size:
         raise InputError(f"The tokenizer has {len(tokenizer):,} tokens but the model has only {config.vocab_size:,}.")
@@ -69,7 +76,7 @@ def draw_up(job: Job) -> Blueprint:
     if limit and max_length > limit:
         raise InputError(f"data.max_length is {max_length}, but {job.model} reads at most {limit} tokens.")
     tokenizer.model_max_length = limit or max_length
-    return Blueprint(config, cls(Tokenizer(tokenizer, max_length), options), model.num_parameters(), warnings)
+    return Blueprint(config, cls(Tokenizer(tokenizer, max_length), options), model.num_parameters(), warnings, stack)
 
 
 def stage(job: Job, blueprint: Blueprint, storage: Location) -> tuple[Location, str | None]:
@@ -82,10 +89,12 @@ def stage(job: Job, blueprint: Blueprint, storage: Location) -> tuple[Location, 
     def build(folder: Path) -> None:
         blueprint.config.save_pretrained(folder)
         blueprint.task.tokenizer.save(folder)
+        if files and job.layers and blueprint.stack:
+            return layers.copy_layers(files, blueprint.stack, job.layers, folder)
         for file in files:
             shutil.copyfile(file, folder / file.name)
 
-    key = digest([weights, blueprint.config.to_json_string(), blueprint.task.tokenizer.fingerprint])
+    key = digest([weights, job.layers, blueprint.config.to_json_string(), blueprint.task.tokenizer.fingerprint])
     return cached(storage, "models", key, build), weights
 
 

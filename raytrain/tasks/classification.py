@@ -26,6 +26,7 @@ class ClassificationOptions(Section):
 
 class Classification(SequenceTask):
     Options = ClassificationOptions
+    function = "softmax"
     metrics = ("accuracy", "macro_f1", "loss")
 
     def parse_answer(self, cell: Any) -> str:
@@ -55,9 +56,12 @@ class Classification(SequenceTask):
         weights = self._weights[labels]
         return Batch(self.inputs(examples), {"labels": labels, "weights": weights}, float(weights.sum()))
 
-    def loss(self, model: Any, batch: Batch) -> torch.Tensor:
-        losses = cross_entropy(model(**batch.inputs).logits.float(), batch.answers["labels"], reduction="none")
-        return (losses * batch.answers["weights"]).sum()
+    def row_losses(self, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
+        return cross_entropy(logits, batch.answers["labels"], reduction="none") * batch.answers["weights"]
+
+    @property
+    def blank_answer(self) -> str:
+        return self.labels[0] if self.labels else ""
 
     def decode(self, item: Encoded, outputs: Sequence[np.ndarray]) -> dict[str, Any]:
         best = int(outputs[0].argmax())

@@ -47,3 +47,10 @@ class CausalLanguageModel(LanguageModel):
         logits = model(**batch.inputs, use_cache=False).logits
         losses = cross_entropy(logits.flatten(0, 1).float(), batch.answers["labels"].flatten(), reduction="none")
         return losses[batch.answers["positions"]]
+
+    def logits(self, model: Any, batch: Batch) -> torch.Tensor:
+        logits: torch.Tensor = model(**batch.inputs, use_cache=False).logits
+        return logits.flatten(0, 1)[batch.answers["positions"]].float()
+
+    def row_losses(self, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
+        return cross_entropy(logits, batch.answers["labels"].flatten()[batch.answers["positions"]], reduction="none")

@@ -64,6 +64,9 @@ class MaskedLanguageModel(LanguageModel):
         return corrupted, chosen
 
     def target_losses(self, model: Any, batch: Batch) -> torch.Tensor:
+        return self.row_losses(self.logits(model, batch), batch)
+
+    def logits(self, model: Any, batch: Batch) -> torch.Tensor:
         # A head works position by position, so it can be handed the chosen ones alone. Projecting the rest onto the
         # vocabulary is most of the work of a small model.
         def keep_chosen(_module: Any, _inputs: Any, output: Any) -> Any:
@@ -71,8 +74,11 @@ class MaskedLanguageModel(LanguageModel):
             return output
 
         with model.base_model.register_forward_hook(keep_chosen):
-            logits = model(**batch.inputs).logits
-        return cross_entropy(logits.flatten(0, 1).float(), batch.answers["labels"], reduction="none")
+            logits: torch.Tensor = model(**batch.inputs).logits
+        return logits.flatten(0, 1).float()
+
+    def row_losses(self, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
+        return cross_entropy(logits, batch.answers["labels"], reduction="none")
 
     def _masked(self, examples: Sequence[Example], rngs: Sequence[np.random.Generator]) -> Batch:
         rows = [example["input_ids"] for example in examples]

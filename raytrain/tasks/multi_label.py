@@ -28,6 +28,7 @@ class MultiLabelOptions(Section):
 
 class MultiLabel(SequenceTask):
     Options = MultiLabelOptions
+    function = "sigmoid"
     metrics = ("micro_f1", "macro_f1", "accuracy", "loss")
     scoring = "accuracy is the share of records whose whole set of labels is right"
     answer_names = ("labels", "label")
@@ -60,9 +61,17 @@ class MultiLabel(SequenceTask):
         labels = torch.from_numpy(np.stack([self._indicator(example) for example in examples]))
         return Batch(self.inputs(examples), {"labels": labels}, labels.numel())
 
-    def loss(self, model: Any, batch: Batch) -> torch.Tensor:
-        logits = model(**batch.inputs).logits.float()
-        return binary_cross_entropy_with_logits(logits, batch.answers["labels"], reduction="sum")
+    def row_losses(self, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
+        return binary_cross_entropy_with_logits(logits, batch.answers["labels"], reduction="none").sum(dim=1)
+
+    def soft_losses(self, logits: torch.Tensor, teacher: torch.Tensor, temperature: float) -> torch.Tensor:
+        """Each label is a choice of two."""
+        ours, theirs = (torch.stack([each, torch.zeros_like(each)], dim=1) for each in (logits, teacher))
+        return super().soft_losses(ours, theirs, temperature).sum(dim=1)
+
+    @property
+    def blank_answer(self) -> list[str]:
+        return []
 
     def decode(self, item: Encoded, outputs: Sequence[np.ndarray]) -> dict[str, Any]:
         chances = expit(outputs[0])

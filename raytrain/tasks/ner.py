@@ -9,7 +9,7 @@ import bisect
 import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import regex
@@ -34,10 +34,19 @@ class EntityOptions(Section):
     """The share of a window that the next one repeats."""
 
 
+class EntityParameters(Section):
+    ignore_labels: tuple[str, ...] = ()
+    aggregation_strategy: Literal["simple", "first", "average", "max"] | None = None
+    """Accepted for clients that always send it. A word's tag is that of its first piece."""
+    stride: int | None = None
+    """Likewise. Windows overlap as they did in training."""
+
+
 class EntityRecognition(Task):
     """A record's `answer` is its entities as character spans; `extra` is its words' spans, if it came in words."""
 
     Options = EntityOptions
+    Parameters = EntityParameters
     head = "AutoModelForTokenClassification"
     metrics = ("f1", "precision", "recall", "macro_f1", "loss")
     scoring = "whole entities, exact span and type; tags read as conlleval and seqeval's default mode read them"
@@ -118,17 +127,40 @@ class EntityRecognition(Task):
         for row, example in zip(rows, examples, strict=True):
             row[example["at"]] = example["tags"]
         labels = pad(rows, IGNORE)
-        return Batch(self.inputs(examples), {"labels": labels}, int((labels != IGNORE).sum()))
+        positions = np.concatenate([row * labels.shape[1] + example["at"] for row, example in enumerate(examples)])
+        answers = {"labels": labels, "positions": torch.from_numpy(positions).long()}
+        return Batch(self.inputs(examples), answers, int((labels != IGNORE).sum()))
 
     def loss(self, model: Any, batch: Batch) -> torch.Tensor:
-        logits = model(**batch.inputs).logits.float()
-        return cross_entropy(logits.flatten(0, 1), batch.answers["labels"].flatten(), reduction="sum")
+        return self.row_losses(self.logits(model, batch), batch).sum()
+
+    def logits(self, model: Any, batch: Batch) -> torch.Tensor:
+        logits: torch.Tensor = model(**batch.inputs).logits.flatten(0, 1)[batch.answers["positions"]].float()
+        return logits
+
+    def row_losses(self, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
+        return cross_entropy(logits, batch.answers["labels"].flatten()[batch.answers["positions"]], reduction="none")
+
+    @property
+    def blank_answer(self) -> list[Span]:
+        return []
+
+    def rows_in(self, example: Example) -> int:
+        return len(example["at"])
+
+    def rows_of(self, item: Encoded, outputs: Sequence[np.ndarray]) -> np.ndarray:
+        """One for each unit, from the window that owns it."""
+        return np.concatenate([output[example["at"]] for example, output in zip(item.examples, outputs, strict=True)])
+
+    def _log_chances(self, item: Encoded, outputs: Sequence[np.ndarray]) -> np.ndarray:
+        logits = self.rows_of(item, outputs)
+        return np.asarray(log_softmax(logits, axis=1)) if len(logits) else logits
 
     def decode(self, item: Encoded, outputs: Sequence[np.ndarray]) -> dict[str, Any]:
         record, units = item.record, _units(item.record)
         words = units if record.extra is None else record.extra
         first_units = [bisect.bisect_left(units, (start,)) for start, _ in words]
-        chances = np.exp(_log_chances(item, outputs)[first_units])
+        chances = np.exp(self._log_chances(item, outputs)[first_units])
         names = self.tags
         spans = spans_of([names[best] for best in chances.argmax(axis=1)])
         entities = []
@@ -138,12 +170,20 @@ class EntityRecognition(Task):
             entities.append({"label": kind, "start": start, "end": end, "text": record.text[start:end], "score": score})
         return {"entities": entities} | ({} if record.extra is None else {"tags": tags_of(spans, len(words))})
 
+    def reply(self, item: Encoded, outputs: Sequence[np.ndarray], parameters: Any) -> Any:
+        return [
+            {"entity_group": entity["label"], "word": entity["text"]}
+            | {k: entity[k] for k in ("score", "start", "end")}
+            for entity in self.decode(item, outputs)["entities"]
+            if entity["label"] not in parameters.ignore_labels
+        ]
+
     def judge(self, item: Encoded, outputs: Sequence[np.ndarray]) -> Any:
         gold = [tuple(entity) for entity in item.record.answer]
         found = [(entity["start"], entity["end"], entity["label"]) for entity in self.decode(item, outputs)["entities"]]
         tags = np.concatenate([example["tags"] for example in item.examples])
         known = np.flatnonzero(tags != IGNORE)
-        loss = -float(_log_chances(item, outputs)[known, tags[known]].sum())
+        loss = -float(self._log_chances(item, outputs)[known, tags[known]].sum())
         kinds = [sorted(kind for _, _, kind in spans) for spans in (gold, found, set(gold) & set(found))]
         return [*kinds, loss, len(known)]
 
@@ -164,12 +204,6 @@ def _units(record: Record) -> list[tuple[int, int]]:
         found = [match.span() for match in _UNIT.finditer(record.text, start, end)]
         units += found if found or record.extra is None else [(start, end)]
     return units
-
-
-def _log_chances(item: Encoded, outputs: Sequence[np.ndarray]) -> np.ndarray:
-    """One row for each unit, from the window that owns it."""
-    logits = np.concatenate([output[example["at"]] for example, output in zip(item.examples, outputs, strict=True)])
-    return np.asarray(log_softmax(logits, axis=1)) if len(logits) else logits
 
 
 def _in_positions(entities: Sequence[Span], units: list[tuple[int, int]]) -> list[Span]:

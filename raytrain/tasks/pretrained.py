@@ -10,7 +10,7 @@ from huggingface_hub.errors import HFValidationError
 from safetensors import SafetensorError
 
 from raytrain.errors import InputError
-from raytrain.storage import locate
+from raytrain.storage import Location, locate
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 WEIGHT_FILES = ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]
@@ -23,12 +23,21 @@ def quiet() -> None:
     huggingface_hub.utils.disable_progress_bars()
 
 
+def model_location(name: str) -> Location | None:
+    """Of a model, given it, its run or its job with stages. None for a hub name."""
+    if not ("://" in name or name.startswith(("/", ".", "~")) or Path(name).is_dir()):
+        return None
+    location = locate(name)
+    if stages := (location / "stages.json").read_json():
+        return location / stages["stages"][-1] / "model"
+    return location / "model" if (location / "model" / "config.json").is_file() else location
+
+
 def find_folder(name: str, weights: bool) -> Path:
     """A model's folder on this machine, from a path, an s3:// address or a hub name."""
-    if "://" in name or name.startswith(("/", ".", "~")) or Path(name).is_dir():
-        location = locate(name)
-        if (location / "model" / "config.json").is_file():  # a run folder
-            location = location / "model"
+    if name.startswith("@"):
+        raise InputError(f"{name} names a stage, and this job has no `stages`.")
+    if location := model_location(name):
         if not location.files():
             raise InputError(f"There is no model folder at {name}.")
         return location.fetch()
@@ -81,7 +90,7 @@ def load_tokenizer(folder: Path, name: str, **changes: Any) -> Any:
     return tokenizer
 
 
-def load_weights(head: str, folder: Path, config: Any) -> tuple[Any, list[str]]:
+def load_weights(head: str, folder: Path, config: Any, **settings: Any) -> tuple[Any, list[str]]:
     """A float32 model, and the names of the parameters that the folder could not fill."""
     try:
         model, report = getattr(transformers, head).from_pretrained(
@@ -91,6 +100,7 @@ def load_weights(head: str, folder: Path, config: Any) -> tuple[Any, list[str]]:
             use_safetensors=True,
             ignore_mismatched_sizes=True,
             output_loading_info=True,
+            **settings,
         )
     except (OSError, SafetensorError) as error:
         raise InputError(f"Cannot load the weights in {folder}: {error}") from error

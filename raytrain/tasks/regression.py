@@ -39,9 +39,15 @@ class Regression(SequenceTask):
         values = torch.from_numpy(np.concatenate([example["labels"] for example in examples]))
         return Batch(self.inputs(examples), {"labels": values}, len(examples))
 
-    def loss(self, model: Any, batch: Batch) -> torch.Tensor:
-        errors: torch.Tensor = model(**batch.inputs).logits.float()[:, 0] - batch.answers["labels"]
-        return errors.square().sum()
+    def row_losses(self, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
+        return (logits[:, 0] - batch.answers["labels"]).square()
+
+    def soft_losses(self, logits: torch.Tensor, teacher: torch.Tensor, temperature: float) -> torch.Tensor:
+        return (logits - teacher)[:, 0].square()
+
+    @property
+    def blank_answer(self) -> float:
+        return 0.0
 
     def decode(self, item: Encoded, outputs: Sequence[np.ndarray]) -> dict[str, Any]:
         return {"value": float(outputs[0][0])} | flag_truncation(item)

@@ -2,16 +2,31 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import numpy as np
+import torch
+from pydantic import PositiveInt
+from scipy.special import expit, log_softmax
 
-from raytrain.config.job import Reading
+from raytrain.config.job import Reading, Section
 from raytrain.data.records import Column, Encoded, Record, as_text
-from raytrain.tasks.base import Task
+from raytrain.tasks.base import Batch, Task
+
+Function = Literal["softmax", "sigmoid", "none"]
+_FUNCTIONS = {"softmax": lambda logits: np.exp(log_softmax(logits)), "sigmoid": expit, "none": lambda logits: logits}
+
+
+class SequenceParameters(Section):
+    top_k: PositiveInt | None = None
+    function_to_apply: Function | None = None
 
 
 class SequenceTask(Task):
+    Parameters = SequenceParameters
+    lone_reply_in_list = True
+    function: ClassVar[Function] = "none"
+    """What makes scores of the logits."""
     head = "AutoModelForSequenceClassification"
     answer_names: ClassVar[tuple[str, ...]] = ("label",)
     answer_required: ClassVar[bool] = True
@@ -49,6 +64,21 @@ class SequenceTask(Task):
             pieces = sum(map(len, texts))
             encoded.append(Encoded(record, [example], pieces + self.tokenizer.max_length - room, pieces > room))
         return encoded
+
+    def reply(self, item: Encoded, outputs: Sequence[np.ndarray], parameters: Any) -> Any:
+        scores, names = (
+            _FUNCTIONS[parameters.function_to_apply or self.function](outputs[0]).tolist(),
+            self.output_names,
+        )
+        best = np.argsort(-outputs[0], kind="stable")[: parameters.top_k].tolist()
+        return [{"label": names[index], "score": scores[index]} for index in best]
+
+    def logits(self, model: Any, batch: Batch) -> torch.Tensor:
+        logits: torch.Tensor = model(**batch.inputs).logits.float()
+        return logits
+
+    def loss(self, model: Any, batch: Batch) -> torch.Tensor:
+        return self.row_losses(self.logits(model, batch), batch).sum()
 
 
 def flag_truncation(item: Encoded) -> dict[str, Any]:

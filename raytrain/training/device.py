@@ -7,6 +7,7 @@ import torch
 
 from raytrain.config.job import Job, Train
 from raytrain.errors import InputError
+from raytrain.training import onednn
 
 
 def set_up_process(job: Job, device: torch.device) -> None:
@@ -31,6 +32,11 @@ def seed_dropout(seed: int, device: torch.device) -> None:
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.default_generators[device.index or 0].manual_seed(seed)
+
+
+def speed_up_on_cpu(model: Any) -> None:
+    if model.device.type == "cpu" and onednn.is_faster_here():
+        onednn.route_through_onednn(model)
 
 
 def tune_model(model: Any, train: Train) -> None:

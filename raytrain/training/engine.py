@@ -9,9 +9,8 @@ import torch
 
 from raytrain.config.job import Train
 from raytrain.data.batches import share_out
-from raytrain.tasks.base import Batch, Task
-from raytrain.training import onednn
-from raytrain.training.device import compute_dtype, tune_model
+from raytrain.tasks.base import Batch, Objective
+from raytrain.training.device import compute_dtype, speed_up_on_cpu, tune_model
 from raytrain.training.gradients import ExactGradients, Gradients
 from raytrain.training.group import Group
 
@@ -68,9 +67,9 @@ def make_optimizer(model: Any, train: Train, fused: bool = True) -> torch.optim.
 class ReplicatedEngine:
     sharded = lockstep = False
 
-    def __init__(self, model: Any, task: Task, train: Train, device: torch.device) -> None:
+    def __init__(self, model: Any, objective: Objective, train: Train, device: torch.device) -> None:
         self.model, self.device = model.to(device), device
-        self._task, self._clip, self._dtype = task, train.clip, compute_dtype(train, device)
+        self._objective, self._clip, self._dtype = objective, train.clip, compute_dtype(train, device)
         self.scales_loss = self._dtype == torch.float16
         tune_model(model, train)
         if device.type == "cpu":
@@ -78,8 +77,8 @@ class ReplicatedEngine:
             for module in model.modules():
                 if type(module) is torch.nn.Embedding:
                     module.sparse = True
-            if self._dtype == torch.float32 and not train.compile and onednn.is_faster_here():
-                onednn.route_through_onednn(model)
+            if self._dtype == torch.float32 and not train.compile:
+                speed_up_on_cpu(model)
         self._parameters = {name: value for name, value in model.named_parameters() if value.requires_grad}
         self._gradients = (ExactGradients if train.exact else Gradients)(list(self._parameters.values()))
         self._optimizer = make_optimizer(model, train)
@@ -95,7 +94,7 @@ class ReplicatedEngine:
 
     def accumulate(self, batch: Batch, weight: float) -> None:
         with self.autocast():
-            loss = self._task.loss(self.model, batch.to(self.device)) * weight
+            loss = self._objective.loss(self.model, batch.to(self.device)) * weight
         (loss * self._loss_scale if self.scales_loss else loss).backward()
         self._gradients.add(loss.detach(), of=self._micro_batches)
 

@@ -3,12 +3,14 @@
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
 
 from raytrain.errors import StorageError
-from raytrain.inference.folder import Description, model_card
+from raytrain.inference.card import model_card
+from raytrain.inference.folder import Description
 from raytrain.tasks.base import Scores, Task
 from raytrain.tasks.blueprint import build_model
 from raytrain.training.journal import DRAFTS
@@ -34,3 +36,12 @@ def export(
         Description.of(workload.job).write(folder)
         Path(folder, "README.md").write_text(model_card(workload.job, task.labels, steps, scores), encoding="utf-8")
     return name
+
+
+def reported(scores: Mapping[str, Scores], task: Task) -> dict[str, Any]:
+    """Scores by split, as `result.json` holds them."""
+    return {
+        "metrics": {split: found.metrics for split, found in scores.items()},
+        "per_label": {split: found.per_label for split, found in scores.items() if found.per_label},
+        "scoring": task.scoring,
+    }

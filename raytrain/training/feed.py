@@ -7,7 +7,7 @@ import numpy as np
 
 from raytrain.data.batches import Order, by_length, derive_seed
 from raytrain.data.shards import Shards
-from raytrain.tasks.base import Batch, Task
+from raytrain.tasks.base import Batch, Objective
 
 _STEPS_AHEAD = 2
 
@@ -28,8 +28,8 @@ class StepBatch:
 
 
 class Feed:
-    def __init__(self, task: Task, examples: Shards, order: Order, micro_batch: int) -> None:
-        self._task, self._examples, self._order, self._micro_batch = task, examples, order, micro_batch
+    def __init__(self, objective: Objective, examples: Shards, order: Order, micro_batch: int) -> None:
+        self._objective, self._examples, self._order, self._micro_batch = objective, examples, order, micro_batch
         self._pool = ThreadPoolExecutor(1, thread_name_prefix="prefetch")
         self._ahead: dict[int, Future[StepBatch]] = {}
 
@@ -43,7 +43,7 @@ class Feed:
     def _make(self, step: int) -> StepBatch:
         examples = [self._examples[index] for index in self._order.indices(step)]
         micro_batches = [
-            self._task.collate(
+            self._objective.collate(
                 [examples[position] for position in positions],
                 np.random.default_rng(derive_seed(self._order.seed, "collate", step, number)),
             )

@@ -9,11 +9,13 @@ from typing import Any
 
 from raytrain.config.job import Job
 from raytrain.storage import Location
+from raytrain.storage.location import without_nan
 from raytrain.training import manifest
 from raytrain.training.logs import EVENTS, METRICS, Line, Logs
-from raytrain.training.status import Status, without_nan
+from raytrain.training.status import Status
 
 DRAFTS = ".drafts"
+PROVENANCE = "provenance.json"
 RESULT_FORMAT = 1
 
 _UPLOAD_BYTES_PER_SECOND = 200_000  # the longer the logs, the less often they are uploaded whole
@@ -45,7 +47,7 @@ class Journal:
         self._disturbed = True
         self._status_written = self._logs_flushed = float("-inf")
         self.finished: Line | None = None
-        self.status = Status(job.name, total_steps)
+        self.status = Status(job.path, total_steps)
         self._read_metrics()
         for line in self._logs.lines(EVENTS):
             self._count(line)
@@ -118,6 +120,7 @@ class Journal:
         assert self.finished is not None
         self._may_write()
         (self._run / self.finished["model"]).move_to(self._run / "model")
+        (self._run / "model" / PROVENANCE).write_json({"format_version": RESULT_FORMAT} | provenance)
         (self._run / DRAFTS).delete()
         self._logs.finish()
         counts = {key: getattr(self.status, key) for key in ("steps_redone", "preemptions", "goodput")}

@@ -12,7 +12,7 @@ from tensorboardX import SummaryWriter
 
 from raytrain.storage import Location
 from raytrain.storage.local import naming_failures
-from raytrain.training.status import without_nan
+from raytrain.storage.location import without_nan
 
 METRICS, EVENTS = "metrics.jsonl", "events.jsonl"
 

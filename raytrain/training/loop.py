@@ -15,19 +15,20 @@ import torch
 from raytrain.config.job import Train
 from raytrain.data.batches import derive_seed
 from raytrain.errors import TrainingError
-from raytrain.tasks.base import LOWER_IS_BETTER, Scores, Task
+from raytrain.tasks.base import LOWER_IS_BETTER, Objective, Scores
 from raytrain.tasks.blueprint import build_model, open_task
 from raytrain.training.device import seed_dropout, set_up_process
 from raytrain.training.engine import Engine, ReplicatedEngine
 from raytrain.training.evaluation import Evaluator
-from raytrain.training.export import export
+from raytrain.training.export import export, reported
 from raytrain.training.feed import Feed
 from raytrain.training.group import Group, Regroup
 from raytrain.training.progress import MAX_SKIPPED_IN_A_ROW, learning_rate
 from raytrain.training.state import State
+from raytrain.training.teaching import objective_of, training_examples
 from raytrain.training.workload import Workload, order_of, total_steps
 
-MakeEngine = Callable[[Any, Task, Train, torch.device], Engine]
+MakeEngine = Callable[[Any, Objective, Train, torch.device], Engine]
 
 
 class Trainer:
@@ -39,8 +40,9 @@ class Trainer:
         self._data, self._order = workload.data.open(), order_of(job, workload.data)
         self._total = total_steps(job, workload.data)
         micro_batch = job.train.micro_batch or job.train.batch_size
-        self._engine = engine(build_model(job, self._task, folder).train(), self._task, job.train, device)
-        self._feed = Feed(self._task, self._data["train"], self._order, micro_batch)
+        objective = objective_of(workload, self._task)
+        self._engine = engine(build_model(job, self._task, folder).train(), objective, job.train, device)
+        self._feed = Feed(objective, training_examples(workload, self._data), self._order, micro_batch)
         self._evaluator = Evaluator(self._task, self._engine, self._data, 2 * micro_batch)
         self._clock = time.monotonic()
         self.state = State(self._engine, workload.run)
@@ -119,9 +121,7 @@ class Trainer:
             "best_step": step,
             "stopped_early": progress.step < self._total,
             "steps_skipped": progress.skipped,
-            "metrics": {split: found.metrics for split, found in scores.items()},
-            "per_label": {split: found.per_label for split, found in scores.items() if found.per_label},
-            "scoring": self._task.scoring,
+            **reported(scores, self._task),
         }
         group.report({"event": "finished", "step": progress.step, "model": group.gather(folder)[0], "result": result})
 

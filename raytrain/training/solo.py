@@ -11,6 +11,7 @@ from raytrain.training.group import Regroup
 from raytrain.training.journal import Journal
 from raytrain.training.loop import Trainer
 from raytrain.training.manifest import Draft
+from raytrain.training.teaching import label_texts, one_by_one
 from raytrain.training.workload import Workload
 
 
@@ -51,6 +52,7 @@ class Solo:
 
 def train_here(workload: Workload, journal: Journal, stopping: Callable[[], bool]) -> None:
     """Train until the journal has the finished model, or save and raise `Stopped`."""
+    label_texts(workload, journal, stopping, one_by_one)
     on_gpu = workload.job.cluster.gpus != 0 and torch.cuda.is_available()
     trainer, group = Trainer(workload, torch.device("cuda:0" if on_gpu else "cpu")), Solo(journal, stopping)
     group.report(trainer.state.restore())

@@ -1,16 +1,15 @@
 """A run at a glance, as `status.json` holds it."""
 
 import dataclasses
-import math
 import time
 from dataclasses import dataclass, field
-from typing import Any
 
 from raytrain.errors import InputError
 from raytrain.storage import Location
 
 FORMAT_VERSION = 1
 SILENT_AFTER_SECONDS = 60
+STAGES = "stages.json"
 
 
 @dataclass(frozen=True)
@@ -18,7 +17,8 @@ class Status:
     name: str
     total_steps: int
     state: str = "starting"
-    """`starting`, `training`, `waiting`, `stopping`, then `finished`, `stopped`, `failed` or `interrupted`."""
+    """`pending`, `starting`, `labelling`, `training`, `exporting`, `waiting` or `stopping`; then `finished`,
+    `stopped`, `failed` or `interrupted`."""
     message: str = ""
     step: int = 0
     loss: float | None = None
@@ -34,16 +34,28 @@ class Status:
     checkpoint_step: int = 0
     updated: float = 0.0
     format_version: int = FORMAT_VERSION
+    stages: dict[str, str] = field(default_factory=dict)
+    """The state of each stage, if the job has stages. The other fields are those of the first that has not finished."""
 
 
-def without_nan(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they are stored as null."""
-    if isinstance(value, dict):
-        return {key: without_nan(item) for key, item in value.items()}
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+def stages_in(run: Location) -> list[str]:
+    return list(((run / STAGES).read_json() or {}).get("stages", ()))
 
 
 def read_status(run: Location) -> Status:
+    if not (stages := stages_in(run)):
+        return _read_one(run)
+    found = {
+        stage: _read_one(run / stage)
+        if (run / stage / "status.json").is_file()
+        else Status(f"{run.name}/{stage}", 0, "pending")
+        for stage in stages
+    }
+    current = next((each for each in found.values() if each.state != "finished"), found[stages[-1]])
+    return dataclasses.replace(current, stages={stage: each.state for stage, each in found.items()})
+
+
+def _read_one(run: Location) -> Status:
     stored = (run / "status.json").read_json()
     if stored is None:
         raise InputError(f"There is no run at {run}.")

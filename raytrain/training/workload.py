@@ -10,6 +10,17 @@ from raytrain.storage import Location
 
 
 @dataclass(frozen=True)
+class Teacher:
+    model: Location
+    weights: str
+    """Their hash."""
+    columns: list[int]
+    """For each of its outputs, the student's that it teaches, or -1. Empty for a language model."""
+    labelled: Location | None
+    """Where the training examples go once it has labelled them. None if it is asked at each step."""
+
+
+@dataclass(frozen=True)
 class Workload:
     """A job with its defaults filled in, and where its model and data wait. Small enough to send to every node."""
 
@@ -17,6 +28,7 @@ class Workload:
     model: Location
     data: Prepared
     run: Location
+    teacher: Teacher | None = None
 
 
 def order_of(job: Job, data: Prepared) -> Order:

@@ -14,28 +14,28 @@ import torch.distributed as dist
 
 from raytrain.config.job import Train
 from raytrain.data.batches import share_out
-from raytrain.tasks.base import Batch, Task
+from raytrain.tasks.base import Batch, Objective
 from raytrain.training.device import compute_dtype, tune_model
 from raytrain.training.engine import MOMENTS, Tensors, Update, make_optimizer
 from raytrain.training.group import Group
 
 
-class _Objective(torch.nn.Module):
+class _Wrapper(torch.nn.Module):
     """DeepSpeed follows a pass from its module's `forward`, so the task's loss has to be inside one."""
 
-    def __init__(self, model: Any, task: Task) -> None:
+    def __init__(self, model: Any, objective: Objective) -> None:
         super().__init__()
-        self.model, self._task = model, task
+        self.model, self._objective = model, objective
 
     def forward(self, batch: Batch, weight: float) -> torch.Tensor:
-        return self._task.loss(self.model, batch) * weight
+        return self._objective.loss(self.model, batch) * weight
 
 
 class ZeroEngine:
     sharded = True
     scales_loss = False  # under fp16, DeepSpeed keeps the scale
 
-    def __init__(self, model: Any, task: Task, train: Train, device: torch.device) -> None:
+    def __init__(self, model: Any, objective: Objective, train: Train, device: torch.device) -> None:
         self.model, self.device, self.lockstep = model, device, train.zero == 3
         self._deepspeed, self._size = _import_deepspeed(device), dist.get_world_size()
         tune_model(model, train)
@@ -45,7 +45,10 @@ class ZeroEngine:
         whole = {name: value.detach() for name, value in self._parameters.items()} if dtype != torch.float32 else None
         self._adam = make_optimizer(model, train)
         self._engine, self._zero, _, _ = self._deepspeed.initialize(
-            model=_Objective(model, task), optimizer=self._adam, config=_config(train, dtype), dist_init_required=False
+            model=_Wrapper(model, objective),
+            optimizer=self._adam,
+            config=_config(train, dtype),
+            dist_init_required=False,
         )
         self._make_adam_state()
         if whole:

@@ -40,6 +40,15 @@ def test_one_line_for_each_record_in_order(model, project):
     assert written[::25] == [pytest.approx(model.predict([text])[0], abs=1e-5) for text in texts[::25]]
 
 
+def test_chosen_columns_are_carried_through(model, project):
+    file = project.write("in.csv", "ID,text,label\n" + "".join(f"{n:05},{text},x\n" for n, text in enumerate(TEXTS)))
+    answers = list(model.stream(file, keep=["id", "label"]))
+    assert [answer["id"] for answer in answers] == [f"{n:05}" for n in range(len(TEXTS))]
+    assert answers[-1]["input_label"] == "x" and answers[-1]["label"] == model.predict(TEXTS[-1:])[0]["label"]
+    with pytest.raises(InputError, match="no 'key'"):
+        list(model.stream(file, keep=["key"]))
+
+
 def test_a_text_that_is_cut_is_flagged(model):
     assert ["truncated" in answer for answer in model.predict(["the " * n for n in (30, 31, 20_000)])] == [0, 1, 1]
 

@@ -42,6 +42,10 @@ class Project:
         }
         return changed(tree, **keys)
 
+    def staged(self, job, **stages):
+        """The keys of a job file that has these stages under `job`."""
+        return job.model_dump(mode="json", exclude_unset=True) | {"stages": stages}
+
     def job_file(self, job):
         return self.write(f"{job.name}.yaml", dump_job(job))
 
@@ -87,11 +91,11 @@ class Recorder(Watcher):
 
 
 def folder_of(job):
-    return Path(job.storage, job.name)
+    return Path(job.storage, job.path)
 
 
 def lines(job, name="metrics"):
-    content = (locate(job.storage) / job.name / f"{name}.jsonl").read() or b""
+    content = (locate(job.storage) / job.path / f"{name}.jsonl").read() or b""
     return [json.loads(line) for line in content.splitlines(keepends=True) if line.endswith(b"\n")]
 
 
@@ -104,7 +108,7 @@ def losses(job):
 
 
 def weights(job):
-    content = (locate(job.storage) / job.name / "model" / "model.safetensors").read()
+    content = (locate(job.storage) / job.path / "model" / "model.safetensors").read()
     assert content
     return content
 

@@ -1,6 +1,9 @@
 """A user's own task, whose options script what goes wrong."""
 
 import itertools
+import json
+import os
+import shutil
 import time
 from collections import defaultdict
 from pathlib import Path
@@ -44,3 +47,25 @@ class Scripted(Classification):
 
 def scripted(job, **options):
     return job.model_copy(update={"task": f"{__name__}:Scripted", "options": {"key": job.storage + job.name} | options})
+
+
+class Gated(Classification):
+    """Its answers wait while the file `slow_while` exists, and fail on the token `poison`."""
+
+    Options = ScriptedOptions
+
+    def infer(self, model, examples):
+        while Path(self.options.slow_while).exists():
+            Path(f"{self.options.slow_while}-{os.getpid()}").touch()
+            time.sleep(0.01)
+        if any(self.options.poison in example["input_ids"] for example in examples):
+            raise ArithmeticError(self.tokenizer.pretrained.batch_decode([each["input_ids"] for each in examples]))
+        return super().infer(model, examples)
+
+
+def gated(model, folder, **options):
+    """A copy of a classifier as a `Gated` one."""
+    shutil.copytree(model, folder)
+    description = json.loads((folder / "raytrain.json").read_text()) | {"task": f"{__name__}:Gated", "options": options}
+    (folder / "raytrain.json").write_text(json.dumps(description))
+    return folder

@@ -1,0 +1,123 @@
+"""A job file with `stages`, as one job for each stage."""
+
+import copy
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from raytrain.config.job import Job
+from raytrain.config.loading import JobSource, Overrides, finish_job, read_tree, set_key
+from raytrain.config.validation import suggest
+from raytrain.errors import InputError
+
+REFERRING_KEYS = ("model", "tokenizer", "distill.teacher", "export.model")
+
+_NAME = re.compile(r"[A-Za-z0-9][\w-]{0,63}")
+_RUN_FILES = {"model", "checkpoints", "lease", "tensorboard"}
+# A stage that sets the first of a pair does not inherit the others, which belong to another model, task or source.
+_REPLACES = {
+    "model": ("weights", "config", "tokenizer", "lowercase", "layers"),
+    "data.dev": ("data.split.dev",),
+    "data.test": ("data.split.test",),
+    "data.split.dev": ("data.dev",),
+    "data.split.test": ("data.test",),
+    "export": ("weights", "config", "tokenizer", "lowercase", "layers", "distill", "export"),
+}
+
+
+def jobs_from(source: JobSource, overrides: Overrides = ()) -> Job | list[Job]:
+    """One job or, if there are stages, one for each, in the file's order."""
+    tree, origin, folder, typed = read_tree(source, overrides)
+    if "stages" not in tree:
+        return finish_job(tree, origin, folder, typed)
+    stages = tree.pop("stages")
+    if not isinstance(stages, dict) or not stages:
+        raise InputError(f"{origin}: stages: expected a name for each stage, with its keys indented under it.")
+    trees: dict[str, tuple[dict[str, Any], set[str]]] = {}
+    jobs = []
+    for name, own in stages.items():
+        where, own = f"{origin}, stage {name}", own or {}
+        _refuse_bad_stage(str(name), own, where, trees)
+        if "export" in own:
+            own = own | {"export": {"model": f"@{list(trees)[-1]}" if trees else None} | _keys(own["export"], where)}
+        leaves = dict(_leaves(own))
+        # An export is judged on the data of the stage that it exports.
+        inherited, inherited_typed = trees.get(stage_named(leaves.get("export.model")) or "", (tree, typed))
+        merged = _merge(inherited, own) | {"stage": str(name)}
+        prefix = f"stages.{name}."
+        own_typed = {key.removeprefix(prefix) for key in typed if key.startswith(prefix)}
+        trees[str(name)] = merged, (inherited_typed - set(leaves)) | own_typed
+        jobs.append(finish_job(copy.deepcopy(merged), where, folder, trees[str(name)][1]))
+        _refuse_bad_references(jobs[-1], where, list(trees)[:-1], [str(other) for other in stages])
+    return jobs
+
+
+def stage_named(value: object) -> str | None:
+    return value[1:] if isinstance(value, str) and value.startswith("@") else None
+
+
+def references(job: Job) -> dict[str, str]:
+    """The stage that each referring key names."""
+    values = dict(_leaves(job.model_dump(include={key.partition(".")[0] for key in REFERRING_KEYS})))
+    return {key: stage for key in REFERRING_KEYS if (stage := stage_named(values.get(key))) is not None}
+
+
+def with_models(job: Job, models: Mapping[str, str]) -> Job:
+    """The job with each "@stage" replaced by where that stage's model is."""
+    for key, stage in references(job).items():
+        section, _, name = key.rpartition(".")
+        job = (
+            job.with_values(section, **{name: models[stage]})
+            if section
+            else job.model_copy(update={name: models[stage]})
+        )
+    return job
+
+
+def _refuse_bad_stage(name: str, own: Any, where: str, earlier: Mapping[str, Any]) -> None:
+    if not _NAME.fullmatch(name) or name.lower() in _RUN_FILES:
+        reserved = ", ".join(sorted(_RUN_FILES))
+        raise InputError(f"{where}: a stage's name is up to 64 letters, digits, _ and -, and none of {reserved}.")
+    if name.lower() in map(str.lower, earlier):
+        raise InputError(f"{where}: two stages differ only in letter case, and would share a folder on some disks.")
+    for key in {"name", "storage", "stage", "stages"} & set(_keys(own, where)):
+        raise InputError(f"{where}: {key} belongs at the top of the file.")
+
+
+def _refuse_bad_references(job: Job, where: str, earlier: list[str], every: list[str]) -> None:
+    for key, stage in references(job).items():
+        if stage not in earlier:
+            reason = "does not come before this one." if stage in every else f"does not exist.{suggest(stage, earlier)}"
+            raise InputError(f"{where}: {key} names the stage {stage}, which {reason}")
+
+
+def _merge(inherited: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    merged, leaves = copy.deepcopy(inherited), dict(_leaves(own))
+    dropped = [other for key, others in _REPLACES.items() if leaves.get(key) or key in own for other in others]
+    if own.get("task", merged.get("task")) != merged.get("task"):
+        dropped += ["options", "train.metric"] * ("task" in merged)
+    for key in dropped:
+        *parents, last = key.split(".")
+        section: Any = merged
+        for parent in parents:
+            section = section.get(parent) if isinstance(section, dict) else None
+        if isinstance(section, dict):
+            section.pop(last, None)
+    for key, value in leaves.items():
+        set_key(merged, key, copy.deepcopy(value))
+    return merged
+
+
+def _leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Dotted keys. A mapping of the user's own names, such as class weights, is one value."""
+    for key, value in tree.items():
+        if isinstance(value, dict) and value and (not prefix or f"{prefix}{key}" in ("data.split", "distill.reading")):
+            yield from _leaves(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _keys(value: Any, where: str) -> dict[str, Any]:
+    if not isinstance(value, dict | None):
+        raise InputError(f"{where}: expected keys and values, not {value!r:.60}.")
+    return value or {}

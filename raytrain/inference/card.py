@@ -1,0 +1,49 @@
+"""The model card."""
+
+from collections.abc import Mapping
+from pathlib import PurePosixPath
+
+from raytrain.config.job import Job
+from raytrain.tasks.base import Scores
+
+
+def model_card(job: Job, labels: tuple[str, ...], steps: int, scores: Mapping[str, Scores]) -> str:
+    lines = [
+        "---\nlibrary_name: transformers\ntags: [raytrain]\n---\n",
+        f"# {job.path}\n",
+        f"A model for the `{job.task}` task. It reads {job.data.max_length} tokens at a time"
+        + (f" and has {len(labels):,} labels, which `config.json` lists.\n" if labels else ".\n"),
+        _origin(job, steps) + "\n",
+        "`provenance.json` has the hashes of its parents and its data, the whole job, and the library versions.\n",
+    ]
+    if scores:
+        lines.append("| Split | Metric | Score |\n| --- | --- | --- |")
+        lines += [f"| {split} | {k} | {v:.4f} |" for split, found in scores.items() for k, v in found.metrics.items()]
+        lines.append("\nThese scores hold for data like the training data. Nothing else was measured.")
+    return "\n".join(lines) + "\n"
+
+
+def _origin(job: Job, steps: int) -> str:
+    start = _short(job.model)
+    if job.export:
+        return (
+            f"`model.onnx` is {start} in {'int8' if job.export.int8 else 'float32'} for ONNX Runtime, and the scores "
+            "are its own. `model.safetensors` is the original."
+        )
+    if job.layers:
+        start = f"layers {', '.join(map(str, job.layers))} of {start}"
+    if job.weights == "random":
+        start = f"random weights in the architecture of {start}"
+    teacher = f", with {_short(job.distill.teacher)} as its teacher" if job.distill else ""
+    return (
+        f"Trained with raytrain for {steps:,} steps from {start}{teacher}. "
+        f"Batch size {job.train.batch_size}, peak learning rate {job.train.lr:g}, seed {job.train.seed}."
+    )
+
+
+def _short(model: str) -> str:
+    """A hub name whole, and a folder by its own name or its run's."""
+    if not (model.startswith("/") or "://" in model):
+        return f"`{model}`"
+    path = PurePosixPath(model)
+    return f"`{path.parent.name if path.name == 'model' else path.name}`"

@@ -1,0 +1,108 @@
+"""An export: a model converted to ONNX, and kept only if it scores nearly as well on dev."""
+
+import copy
+import dataclasses
+import json
+import shutil
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from raytrain.config.job import Job
+from raytrain.errors import ExportError, InputError, Stopped
+from raytrain.inference.card import model_card
+from raytrain.inference.folder import ONNX_FILE
+from raytrain.inference.trained import Trained
+from raytrain.pipeline.comparison import Contestant, teacher_of
+from raytrain.tasks import pretrained, task_class
+from raytrain.tasks.base import LOWER_IS_BETTER, Scores, Task
+from raytrain.training.export import reported
+from raytrain.training.journal import DRAFTS, PROVENANCE, Journal
+from raytrain.training.workload import Workload
+
+MAX_PARAMETERS = 500_000_000  # an ONNX file holds 2 GB, and the model passes through one in float32
+
+
+def fitted_to_its_model(job: Job) -> Job:
+    """The model is exported as it was trained, whatever the job says of lengths and options."""
+    source = Trained.find(job.model)
+    task, description = source.task, source.description
+    if not task.is_kin_to(task_class(job.task)):
+        raise InputError(f"export.model: {job.model} is a model for {description.task}, not for {job.task}.")
+    if type(task).infer is not Task.infer:
+        raise InputError(f"A model for {description.task} cannot be exported. It can be served as it is, on PyTorch.")
+    if not (job.data.dev or job.data.split.dev):
+        raise InputError("An export is judged on dev data. Set data.dev or data.split.dev.")
+    if bool(job.data.text_pair) != bool(description.reading.text_pair):
+        raise InputError(f"export.model: one of {job.model} and this job takes pairs of texts, and the other does not.")
+    if pretrained.skeleton(task.head, copy.deepcopy(source.config)).num_parameters() > MAX_PARAMETERS:
+        raise InputError(f"{job.model} is too large to export: the limit is {MAX_PARAMETERS:,} parameters.")
+    job = job.with_values("data", max_length=task.tokenizer.max_length)
+    return job.model_copy(update={"task": description.task, "options": description.options})
+
+
+def export_here(workload: Workload, journal: Journal, stopping: Callable[[], bool]) -> None:
+    job, data = workload.job, workload.data.open()
+    assert job.export and job.train.metric
+    torch.set_num_threads(job.cluster.threads or torch.get_num_threads())
+    metric, shown = job.train.metric, "test" if "test" in data else "dev"
+
+    def doing(what: str) -> Callable[[], None]:
+        def between() -> None:
+            if stopping():
+                raise Stopped
+            journal.update("exporting", 0, what)
+
+        between()
+        return between
+
+    draft, source = f"{DRAFTS}/{uuid.uuid4().hex[:8]}", Trained.open(workload.model.fetch(), job.model)
+    with (workload.run / draft).writing() as folder:
+        doing("converting to ONNX")
+        if not _write_export(source, folder, job.export.int8):
+            journal.watcher.warn(f"ONNX Runtime cannot fuse {source.config.model_type}'s attention, so it is slower.")
+        # An export of an export is judged against the original weights, which it still has.
+        source = dataclasses.replace(source, description=source.description.model_copy(update={"onnx": None}))
+        before, after = Contestant.of(source), Contestant.of(Trained.open(folder, job.path))
+        was, scores = before.score(data["dev"], doing("scoring")), {"dev": after.score(data["dev"], doing("scoring"))}
+        _refuse_a_drop(job, was, scores["dev"])
+        if "test" in data:
+            scores["test"] = after.score(data["test"], doing("scoring"))
+
+        provenance = json.loads(file.read_bytes()) if (file := source.folder / PROVENANCE).is_file() else {}
+        teacher = teacher_of(provenance, source.task, journal.watcher.warn)
+        entrants = ({"teacher": teacher, "student": before} if teacher else {"original": before}) | {"export": after}
+        comparison = {}
+        for role, entrant in entrants.items():
+            between = doing(f"measuring the {role}")
+            found = scores[shown] if entrant is after else entrant.score(data[shown], between)
+            row = {"metric": metric, "split": shown, "score": found.metrics[metric]}
+            comparison[role] = row | entrant.costs(data[shown], between)
+        (folder / "README.md").write_text(model_card(job, source.task.labels, 0, scores), encoding="utf-8")
+    result = {"steps": 0, "best_step": 0, "stopped_early": False, "steps_skipped": 0, "comparison": comparison}
+    journal.record({"event": "finished", "model": draft, "result": result | reported(scores, source.task)})
+
+
+def _write_export(source: Trained, folder: Path, int8: bool) -> int:
+    from raytrain.inference.conversion import convert
+
+    source.config.save_pretrained(folder)
+    source.task.tokenizer.save(folder)
+    for file in source.weight_files:
+        shutil.copyfile(file, folder / file.name)
+    source.description.model_copy(update={"onnx": "int8" if int8 else "fp32"}).write(folder)
+    return convert(source, folder / ONNX_FILE, int8)
+
+
+def _refuse_a_drop(job: Job, before: Scores, after: Scores) -> None:
+    metric = job.train.metric
+    assert job.export and metric
+    was, now = before.metrics[metric], after.metrics[metric]
+    drop = round((was - now) * (-1 if metric in LOWER_IS_BETTER else 1), 9)
+    if not drop <= job.export.max_drop:  # NaN is refused too
+        raise ExportError(
+            f"The export is refused: dev {metric} is {was:.4f} before it and {now:.4f} after, and export.max_drop is "
+            f"{job.export.max_drop:g}.{' Set export.int8: false to keep float32.' * job.export.int8}"
+        )

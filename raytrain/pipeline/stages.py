@@ -1,0 +1,92 @@
+"""A job with stages: each is an ordinary run in a folder of its own, and all are checked before the first starts."""
+
+import dataclasses
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from raytrain.config.job import Job
+from raytrain.config.stages import references, with_models
+from raytrain.errors import InputError
+from raytrain.pipeline import identity
+from raytrain.pipeline.results import Result, read_result
+from raytrain.pipeline.running import Venue, on_ray, run_job
+from raytrain.pipeline.stopping import StopSignal
+from raytrain.storage import locate
+from raytrain.training.journal import RESULT_FORMAT, Watcher
+from raytrain.training.status import FORMAT_VERSION, STAGES
+
+if TYPE_CHECKING:
+    from raytrain.pipeline.plan import Plan
+
+
+def run_jobs(jobs: Job | list[Job], watcher: Watcher, venue: Venue = on_ray) -> Result:
+    if isinstance(jobs, Job):
+        return run_job(jobs, watcher, venue)
+    run = locate(jobs[0].storage) / jobs[0].name
+    if (run / identity.JOB).is_file():
+        raise InputError(f"{run} holds a job with no stages. Give this one another name (name=...).")
+    with StopSignal().handled(at_once=True):
+        watcher.note("Checking every stage")
+        _refuse_changed_stages(jobs)
+    (run / "result.json").delete()
+    (run / STAGES).write_json({"format_version": FORMAT_VERSION, "stages": [job.stage for job in jobs]})
+    results: dict[str, Result] = {}
+    for job in jobs:
+        models = {stage: result.model for stage, result in results.items()}
+        results[str(job.stage)] = last = run_job(with_models(job, models), watcher, venue)
+    totals = {key: sum(getattr(each, key) for each in results.values()) for key in ("steps", "steps_redone")}
+    stages = {stage: {"steps": each.steps, "metrics": each.metrics} for stage, each in results.items()}
+    summary = {"name": run.name, **totals, "metrics": last.metrics, "provenance": last.provenance, "stages": stages}
+    (run / "result.json").write_json({"format_version": RESULT_FORMAT} | summary)
+    return dataclasses.replace(last, stages=results)
+
+
+def plans_of(jobs: list[Job]) -> Iterator[tuple["Plan", bool]]:
+    """Each stage's plan, and whether the stages that it names have finished.
+
+    One that has not is stood in for by its config and tokenizer, which is all that a plan reads.
+    """
+    from raytrain.pipeline.plan import make_plan
+
+    models: dict[str, str] = {}
+    finished: set[str] = set()
+    with tempfile.TemporaryDirectory(prefix="raytrain-") as scratch:
+        for job in jobs:
+            stage = str(job.stage)
+            with _naming_stages(stage, scratch):
+                plan = make_plan(with_models(job, models))
+            yield plan, finished.issuperset(references(job).values())
+            if result := read_result(locate(job.storage) / job.path):
+                finished.add(stage)
+            models[stage] = result.model if result else _stand_in(plan, Path(scratch, stage))
+
+
+def _refuse_changed_stages(jobs: list[Job]) -> None:
+    from raytrain.pipeline.supplies import lay_in
+
+    for plan, has_its_models in plans_of(jobs):
+        if has_its_models and (locate(plan.job.storage) / plan.job.path / identity.JOB).is_file():
+            workload, inputs = lay_in(plan)
+            identity.refuse_another_job(workload.run, plan.job, inputs)
+
+
+def _stand_in(plan: "Plan", folder: Path) -> str:
+    from raytrain.inference.folder import Description
+    from raytrain.tasks.pretrained import make_config
+
+    task = plan.blueprint.task
+    make_config(**(plan.blueprint.config.to_dict() | task.head_config())).save_pretrained(folder)
+    task.tokenizer.save(folder)
+    Description.of(plan.job).write(folder)
+    return str(folder)
+
+
+@contextmanager
+def _naming_stages(stage: str, scratch: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"Stage {stage}: {str(error).replace(f'{scratch}/', '@')}") from None

@@ -1,0 +1,43 @@
+"""A shallower model made of some of another's layers."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from raytrain.errors import InputError
+
+
+def find_stack(model: Any, layers: Sequence[int]) -> str:
+    """The name, within the base model, of the list that holds the layers."""
+    config = model.config
+    depth = getattr(config, "num_hidden_layers", None)
+    modules = model.base_model.named_modules()
+    stacks = [name for name, module in modules if isinstance(module, torch.nn.ModuleList) and len(module) == depth]
+    if not stacks or getattr(config, "is_encoder_decoder", False) or hasattr(config, "num_hidden_groups"):
+        raise InputError(f"layers: a {config.model_type} model has no single stack of layers to choose from.")
+    if max(layers) >= (depth or 0) or len(set(layers)) < len(layers):
+        raise InputError(f"layers: name each at most once, from 0 to {(depth or 0) - 1}.")
+    return str(stacks[0])
+
+
+def config_changes(config: Any, layers: Sequence[int]) -> dict[str, Any]:
+    changes: dict[str, Any] = {config.attribute_map.get("num_hidden_layers", "num_hidden_layers"): len(layers)}
+    if kinds := getattr(config, "layer_types", None):
+        changes["layer_types"] = [kinds[layer] for layer in layers]
+    return changes
+
+
+def copy_layers(files: Sequence[Path], stack: str, layers: Sequence[int], folder: Path) -> None:
+    """Write the weights with only these layers, numbered in the order given."""
+    numbered, kept = re.compile(rf"((?:^|\.){re.escape(stack)}\.)(\d+)\."), {}
+    for file in files:
+        for name, tensor in load_file(file).items() if file.suffix == ".safetensors" else ():
+            if not (match := numbered.search(name)):
+                kept[name] = tensor
+            elif int(match[2]) in layers:
+                kept[numbered.sub(rf"\g<1>{layers.index(int(match[2]))}.", name, count=1)] = tensor
+    save_file(kept, folder / "model.safetensors", {"format": "pt"})

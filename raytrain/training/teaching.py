@@ -1,0 +1,112 @@
+"""The teacher's part in a run: labelling the training texts once, block by block, or answering at every step."""
+
+import math
+import tempfile
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from raytrain.data.records import Encoded, Example
+from raytrain.data.shards import Shard, Shards, ShardWriter
+from raytrain.errors import Stopped, TrainingError
+from raytrain.inference.running import outputs_for
+from raytrain.inference.trained import Trained
+from raytrain.tasks.base import Objective, Task
+from raytrain.tasks.blueprint import open_task
+from raytrain.tasks.distillation import Distillation, in_students_order
+from raytrain.training.device import set_up_process, speed_up_on_cpu
+from raytrain.training.journal import Journal
+from raytrain.training.workload import Workload
+
+_MOST_BLOCKS = 256
+_LEAST_CHUNKS_IN_A_BLOCK = 8
+
+Spread = Callable[[Callable[[], Callable[[int], Any]], Sequence[int]], Generator[Any, None, None]]
+"""Makes workers with the first argument and has them do the items. Yields each result, and None while it waits."""
+
+
+def one_by_one(make: Callable[[], Callable[[int], Any]], items: Sequence[int]) -> Generator[Any, None, None]:
+    yield from map(make(), items)
+
+
+def objective_of(workload: Workload, task: Task) -> Objective:
+    teacher, settings = workload.teacher, workload.job.distill
+    if teacher is None or settings is None:
+        return task
+    if teacher.labelled:
+        return Distillation(task, settings)
+    module = Trained.open(teacher.model.fetch(), settings.teacher).torch_module("cpu").requires_grad_(False)
+    return Distillation(task, settings, module, np.array(teacher.columns) if teacher.columns else None)
+
+
+def training_examples(workload: Workload, data: dict[str, Shards]) -> Shards:
+    if workload.teacher is None or (labelled := workload.teacher.labelled) is None:
+        return data["train"]
+    blocks = range(len(_blocks(data["train"].chunks)))
+    shards = [Shard(**(labelled / f"{block}.json").read_json()) for block in blocks]
+    return Shards(labelled.fetch(), shards)
+
+
+def label_texts(workload: Workload, journal: Journal, stopping: Callable[[], bool], spread: Spread) -> None:
+    """A block that is in storage is never done again, by this run or by another with the same teacher and data."""
+    if workload.teacher is None or (labelled := workload.teacher.labelled) is None:
+        return
+    total = len(_blocks(sum(shard.chunks for shard in workload.data.summary.splits["train"].shards)))
+    stored = set(labelled.files())
+    left = [block for block in range(total) if f"{block}.json" not in stored]
+    if not left:
+        return
+    done = total - len(left)
+    journal.update("labelling", 0, f"{done} of {total} blocks")
+    with closing(spread(lambda: _Labeller(workload), left)) as blocks:
+        for block in blocks:
+            done += block is not None
+            journal.update("labelling", 0, f"{done} of {total} blocks")
+            if stopping():
+                raise Stopped
+    journal.record({"event": "labelled", "blocks": len(left), "reused": total - len(left)})
+
+
+def _blocks(chunks: int) -> list[range]:
+    size = max(_LEAST_CHUNKS_IN_A_BLOCK, math.ceil(chunks / _MOST_BLOCKS))
+    return [range(start, min(start + size, chunks)) for start in range(0, chunks, size)]
+
+
+class _Labeller:
+    """Teacher and student each tokenize a record for themselves, and meet at its rows: the text, or each word."""
+
+    def __init__(self, workload: Workload) -> None:
+        job, teacher = workload.job, workload.teacher
+        assert job.distill and teacher and teacher.labelled
+        device = torch.device("cuda:0" if job.cluster.gpus and torch.cuda.is_available() else "cpu")
+        set_up_process(job, device)
+        self._teacher = Trained.open(teacher.model.fetch(), job.distill.teacher)
+        self._module = self._teacher.torch_module(device)
+        speed_up_on_cpu(self._module)
+        self._student, self._train = open_task(job, workload.model.fetch()), workload.data.open()["train"]
+        self._columns, self._target = torch.tensor(teacher.columns), teacher.labelled
+
+    def __call__(self, block: int) -> int:
+        with tempfile.TemporaryDirectory(prefix="raytrain-") as folder:
+            with closing(ShardWriter(Path(folder), str(block), most_bytes=math.inf)) as writer:
+                for chunk in _blocks(self._train.chunks)[block]:
+                    writer.add(list(self._labelled(self._train.chunk(chunk))))
+            (shard,) = writer.shards
+            (self._target / shard.file).upload(Path(folder, shard.file))
+        (self._target / f"{block}.json").write_json(vars(shard))
+        return block
+
+    def _labelled(self, items: list[Encoded]) -> Iterator[Example]:
+        task = self._teacher.task
+        asked = task.encode([item.record.unlabelled() for item in items])
+        for item, question, outputs in zip(items, asked, outputs_for(task, self._module, asked, 32), strict=True):
+            rows = in_students_order(torch.from_numpy(task.rows_of(question, outputs)), self._columns)
+            if not rows.isfinite().all():
+                raise TrainingError(f"The teacher {self._teacher.name} gives outputs that are not finite.")
+            parts = rows.split([self._student.rows_in(example) for example in item.examples])
+            for example, part in zip(item.examples, parts, strict=True):
+                yield example | {"soft": part.flatten().numpy()}
