@@ -13,6 +13,8 @@ install: .venv/installed
 demo: install
 	$(BIN)/raytrain check jobs/demo.yaml
 	$(BIN)/raytrain drill jobs/demo.yaml --kills 1 --every 8
+	$(BIN)/raytrain run jobs/demo-stages.yaml
+	$(BIN)/raytrain serve clauses=~/raytrain-runs/demo-stages --port 0 --ask "Invoices are due within thirty days."
 
 test: install
 	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest

@@ -3,10 +3,10 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from raytrain.errors import InputError, RaytrainError, Stopped, StorageError, TrainingError
+from raytrain.errors import ExportError, InputError, RaytrainError, Stopped, StorageError, TrainingError
 
 if TYPE_CHECKING:
-    from raytrain.api import check, load, run, status
+    from raytrain.api import check, load, run, serve, status
     from raytrain.config.job import Job
     from raytrain.inference.model import Evaluation, Model
     from raytrain.pipeline.checking import Check
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Check",
     "Evaluation",
+    "ExportError",
     "InputError",
     "Job",
     "Model",
@@ -30,12 +31,13 @@ __all__ = [
     "check",
     "load",
     "run",
+    "serve",
     "status",
 ]
 
 # Imported on first use: most of them bring torch, which takes seconds.
 _HOMES = {
-    **dict.fromkeys(("check", "load", "run", "status"), "api"),
+    **dict.fromkeys(("check", "load", "run", "serve", "status"), "api"),
     **dict.fromkeys(("Evaluation", "Model"), "inference.model"),
     "Check": "pipeline.checking",
     "Job": "config.job",

@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 from raytrain.config.job import Job
-from raytrain.config.loading import Overrides, job_from
+from raytrain.config.loading import Overrides
+from raytrain.config.stages import jobs_from
 from raytrain.storage import locate
-from raytrain.training.status import Status, read_status
+from raytrain.training.status import Status, read_status, stages_in
 
 if TYPE_CHECKING:
     from raytrain.inference.model import Model
@@ -20,27 +22,28 @@ JobLike = str | os.PathLike[str] | Mapping[str, Any] | Job
 
 def run(job: JobLike, overrides: Overrides = ()) -> "Result":
     """Run a job, resume it, or return its result if it has finished. Overrides are like `{"train.lr": 1e-4}`."""
-    from raytrain.pipeline.running import run_job
+    from raytrain.pipeline.stages import run_jobs
     from raytrain.training.journal import Watcher
 
-    return run_job(job_from(job, overrides), Watcher())
+    return run_jobs(jobs_from(job, overrides), Watcher())
 
 
 def check(job: JobLike, overrides: Overrides = ()) -> "Check":
     """Read a job's data and model with no cluster. Raises `InputError` for what would stop the run."""
-    parsed = job_from(job, overrides)  # a mistake in the file should not wait for torch to load
-    from raytrain.pipeline.checking import check_job
+    parsed = jobs_from(job, overrides)  # a mistake in the file should not wait for torch to load
+    from raytrain.pipeline.checking import check_jobs
 
-    return check_job(parsed)
+    return check_jobs(parsed)
 
 
 def status(run: str | os.PathLike[str]) -> Status:
     """Where a run stands, from storage alone. `run` is its folder, its job file, or its name in the default storage."""
     text, location = os.fspath(run), locate(run)
     if text.lower().endswith((".yaml", ".yml")) and location.path and location.is_file():
-        job = job_from(run)
+        jobs = jobs_from(run)
+        job = jobs[0] if isinstance(jobs, list) else jobs
         location = locate(job.storage) / job.name
-    elif "/" not in text and not (location / "status.json").is_file():
+    elif "/" not in text and not ((location / "status.json").is_file() or stages_in(location)):
         location = locate(Job.model_fields["storage"].default) / text
     return read_status(location)
 
@@ -50,3 +53,13 @@ def load(model: str | os.PathLike[str], device: str | None = None) -> "Model":
     from raytrain.inference.model import Model
 
     return Model(model, device)
+
+
+def serve(models: Mapping[str, str | os.PathLike[str]], **settings: Any) -> AbstractContextManager[str]:
+    """Serve named models for the length of a `with` block, which is given the URL. Port 0 is any free one."""
+    from raytrain.config.service import service_from
+
+    service = service_from({"models": {name: os.fspath(source) for name, source in models.items()}} | settings)
+    from raytrain.serving.running import serving
+
+    return serving(service)

@@ -36,12 +36,12 @@ def run(job: JobFile, overrides: Overrides = None) -> None:
     """Run a job, or resume it."""
     from raytrain.cli import tables
     from raytrain.cli.live import watching
-    from raytrain.config.loading import job_from
-    from raytrain.pipeline.running import run_job
+    from raytrain.config.stages import jobs_from
+    from raytrain.pipeline.stages import run_jobs
 
-    parsed = job_from(job, overrides or ())
+    parsed = jobs_from(job, overrides or ())
     with watching() as watcher:
-        result = run_job(parsed, watcher)
+        result = run_jobs(parsed, watcher)
     tables.show_result(result)
 
 
@@ -81,16 +81,47 @@ def predict(
     file: DataFile,
     overrides: ReadingKeys = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="A JSON Lines file; by default, print.")] = None,
+    keep: Annotated[
+        list[str] | None, typer.Option(help="A column to carry through, such as an id. Repeatable.")
+    ] = None,
+    workers: Annotated[
+        int | None, typer.Option(min=1, max=1024, help="By default one, or all that the cluster at RAY_ADDRESS has.")
+    ] = None,
 ) -> None:
     """Write one JSON line for each record of a file, in order."""
-    from raytrain import api
+    from raytrain.inference.files import as_line, write_answers
+    from raytrain.pipeline.predicting import answers_for
 
-    loaded = api.load(model)
+    answers = answers_for(model, file, overrides or (), keep or (), workers)
     if output:
-        print(f"Wrote {loaded.predict_file(file, output, overrides or ()):,} predictions to {output}")
+        print(f"Wrote {write_answers(answers, file, output):,} predictions to {output}")
     else:
-        for prediction in loaded.stream(file, overrides or ()):
-            print(json.dumps(prediction, ensure_ascii=False))
+        for answer in answers:
+            print(as_line(answer))
+
+
+@app.command()
+def serve(
+    models: Annotated[list[str], typer.Argument(metavar="NAME=MODEL...", help="Each answers at /models/NAME.")],
+    host: Annotated[
+        str, typer.Option(help="The interface. Before you open it up, set RAYTRAIN_SERVE_TOKEN.")
+    ] = "127.0.0.1",
+    port: Annotated[int, typer.Option(help="0 takes any free port.")] = 8000,
+    replicas: Annotated[int, typer.Option(help="Processes, each of which holds every model.")] = 1,
+    max_replicas: Annotated[int | None, typer.Option(help="Grow to this many under load.")] = None,
+    threads: Annotated[int | None, typer.Option(help="For each replica; by default its share of the cores.")] = None,
+    max_body: Annotated[int | None, typer.Option(help="Bytes in a request; by default 1,048,576.")] = None,
+    max_inputs: Annotated[int | None, typer.Option(help="Texts in a request; by default 256.")] = None,
+    max_queue: Annotated[int | None, typer.Option(help="Requests that a replica holds; by default 256.")] = None,
+    watch: Annotated[float | None, typer.Option(help="Seconds between looks for a new version; by default 5.")] = None,
+    ask: Annotated[str | None, typer.Option(help="Send this text to each model, show the reply, and stop.")] = None,
+) -> None:
+    """Put models behind HTTP, in the Hugging Face inference format."""
+    from raytrain.cli.serve import run_service
+
+    limits = {"max_body": max_body, "max_inputs": max_inputs, "max_queue": max_queue, "watch": watch}
+    place = {"host": host, "port": port, "replicas": [replicas, max_replicas or replicas], "threads": threads}
+    run_service(models, {key: value for key, value in (limits | place).items() if value is not None}, ask)
 
 
 @app.command()
@@ -130,7 +161,7 @@ def slurm(
 
 
 def _print_json(found: Any) -> None:
-    from raytrain.training.status import without_nan
+    from raytrain.storage.location import without_nan
 
     print(json.dumps(without_nan(dataclasses.asdict(found)), indent=2))
 

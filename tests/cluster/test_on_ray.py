@@ -1,6 +1,7 @@
 """Real Ray nodes on loopback, under one head. Starting a worker is slow, so each test tells a long story."""
 
 import os
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -16,10 +17,12 @@ from raytrain.cluster.connection import attached
 from raytrain.cluster.coordinator import NAMESPACE
 from raytrain.cluster.keeper import processes_of
 from raytrain.cluster.local import LOOPBACK, LocalCluster
+from raytrain.pipeline.predicting import answers_for
 from raytrain.pipeline.running import on_ray
+from tests.rigs import corpora
 from tests.rigs.background import Command, RayRun
 from tests.rigs.project import assert_undisturbed, changed, events, folder_of, losses, run, sizes
-from tests.rigs.scripted import scripted
+from tests.rigs.scripted import gated, scripted
 from tests.rigs.servers import wait_for
 
 RAY = Path(sys.executable).with_name("ray")
@@ -134,6 +137,26 @@ def test_storage_that_is_local_to_each_node_is_refused(project, cluster, monkeyp
     monkeypatch.chdir(project.folder)
     with pytest.raises(InputError, match="local to each node"):
         run(project.job(storage="/proc/self/cwd/runs"), venue=on_ray)  # another folder for each process
+
+
+def test_labelling_outlives_a_worker_and_predicting_spreads(project, cluster, trained, slow, monkeypatch):
+    teacher = gated(trained("classification"), project.folder / "teacher", slow_while=str(slow), poison=-1)
+    pool = project.write("pool.jsonl", corpora.classification(2500, seed=5))
+    job = project.job(
+        distill={"teacher": str(teacher), "unlabeled": str(pool)}, train__exact=True, cluster__workers=[1, 2]
+    )
+    with RayRun(job) as running:
+        running.until(lambda _: list(project.folder.glob("slow-*")))
+        psutil.Process(int(next(project.folder.glob("slow-*")).name.partition("-")[2])).kill()
+        slow.unlink()
+        result = running.future.result()
+    assert [line["blocks"] for line in events(job, "labelled")] == [3]
+    shutil.rmtree(Path(job.storage, ".cache", "labelled"))
+    assert_undisturbed(job, result)
+
+    monkeypatch.setenv("RAY_ADDRESS", cluster.address)
+    spread = list(answers_for(result.model, str(pool), (), ["text"], workers=None))
+    assert spread == list(raytrain.load(result.model).stream(pool, keep=["text"]))
 
 
 def test_ray_job_submit(project, cluster):

@@ -1,6 +1,7 @@
 """The files that users copy: jobs, the cluster config, and the pages that describe them."""
 
 import json
+import pkgutil
 import re
 import shutil
 import subprocess
@@ -12,8 +13,8 @@ import pytest
 from ruamel.yaml import YAML
 
 import raytrain
-from raytrain.config.job import Job, Section
-from raytrain.config.loading import job_from
+from raytrain.config.job import Job
+from raytrain.config.stages import jobs_from
 from raytrain.config.validation import keys
 from raytrain.tasks import BUILT_IN, task_class
 from tests.rigs.servers import wait_for
@@ -29,9 +30,19 @@ def cluster():
 
 @pytest.mark.parametrize("file", sorted((ROOT / "jobs").glob("*.yaml")), ids=lambda file: file.stem)
 def test_a_job_parses_and_names_a_public_source(file):
-    job = job_from(file)
-    task_class(job.task).Options.model_validate(job.options)
-    assert file.stem == "demo" or job.data.root.startswith("https://")
+    jobs = jobs_from(file)
+    for job in jobs if isinstance(jobs, list) else [jobs]:
+        task_class(job.task).Options.model_validate(job.options)
+        assert file.stem.startswith("demo") or job.data.root.startswith("https://")
+
+
+@pytest.mark.parametrize("file", sorted((ROOT / "serve").glob("*.yaml")), ids=lambda file: file.stem)
+def test_a_serve_config_fits_rays_schema_and_ours(file):
+    from ray.serve.schema import ServeDeploySchema
+
+    config = YAML(typ="safe").load(file)
+    (application,) = ServeDeploySchema.model_validate(config).applications
+    assert pkgutil.resolve_name(application.import_path)(application.args) and config["http_options"]["host"]
 
 
 def test_the_demo_needs_no_dataset_download(project):
@@ -42,13 +53,9 @@ def test_the_demo_needs_no_dataset_download(project):
 
 def test_the_reference_has_every_key_and_no_other():
     options = {key for name in BUILT_IN for key in keys(task_class(name).Options, "options.")}
-    sections = {name for name, field in Job.model_fields.items() if field.annotation in _sections()} | {"data.split"}
+    sections = {key.rpartition(".")[0] for key in keys(Job)}
     listed = set(re.findall(r"^\| `([\w.]+)` \|", (ROOT / "docs" / "job-file.md").read_text(), re.MULTILINE))
-    assert listed == (set(keys(Job)) - sections) | options | set(BUILT_IN)
-
-
-def _sections(base=Section):
-    return [each for child in base.__subclasses__() for each in (child, *_sections(child))]
+    assert listed == (set(keys(Job)) - sections) | options | set(BUILT_IN) | {"stages"}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,0 +1,87 @@
+"""`raytrain serve` in a terminal."""
+
+import json
+import os
+import shlex
+import time
+from contextlib import suppress
+from typing import Any
+
+import requests
+
+from raytrain.cli.terminal import console, plain, warning
+from raytrain.config.service import TOKEN, service_from
+from raytrain.errors import InputError, RaytrainError, Stopped
+from raytrain.pipeline.stopping import StopSignal
+
+_WATCH_SECONDS = 2
+_LABELS_SHOWN = 3
+
+
+def run_service(models: list[str], settings: dict[str, Any], ask: str | None) -> None:
+    service = service_from({"models": _named(models)} | settings)
+    if not (service.host.startswith("127.") or service.host in ("::1", "localhost") or os.environ.get(TOKEN)):
+        console().print(warning(f"Anyone who can reach {service.host} can use the models. Set {TOKEN}."))
+    with suppress(Stopped), StopSignal().handled(at_once=True), requests.Session() as session:
+        _say("Loading the models and starting Ray Serve", "dim")
+        from raytrain.serving.running import serving
+
+        session.trust_env = False  # no proxy
+        session.headers.update({"Authorization": f"Bearer {token}"} if (token := os.environ.get(TOKEN)) else {})
+        with serving(service) as url:
+            known = _show_changes(session, url, {})
+            if ask is not None:
+                for name, model in known.items():
+                    _ask(
+                        session,
+                        f"{url}/models/{name}",
+                        ask,
+                        many=len(model["labels"]) > _LABELS_SHOWN and model["task"] != "ner",
+                    )
+                return
+            _say(f"Try: {_curl(f'{url}/models/{next(iter(known))}', {'inputs': 'A text'})}")
+            _say(f"The API is at {url}/docs. Ctrl-C stops.")
+            while True:
+                time.sleep(_WATCH_SECONDS)
+                with suppress(requests.RequestException):  # a replica may be restarting
+                    known = _show_changes(session, url, known)
+
+
+def _named(arguments: list[str]) -> dict[str, str]:
+    models: dict[str, str] = {}
+    for argument in arguments:
+        name, equals, source = argument.partition("=")
+        if not equals or name in models:
+            raise InputError(f"{argument}: give each model a name of its own, as in clauses=~/raytrain-runs/clauses.")
+        models[name] = source
+    return models
+
+
+def _show_changes(session: requests.Session, url: str, known: dict[str, Any]) -> dict[str, Any]:
+    reply = session.get(f"{url}/models", timeout=30)
+    reply.raise_for_status()
+    models = {model["name"]: model for model in reply.json()["models"]}
+    for name, model in models.items():
+        if model["hash"] != known.get(name, {}).get("hash"):
+            _say(f"Serving {url}/models/{name}: {model['task']}, {model['runtime']}, {model['hash'][:12]}", "bold")
+        if model["problem"] and model["problem"] != known.get(name, {}).get("problem"):
+            console().print(warning(f"{name} keeps its old version. {model['problem']}"), soft_wrap=True)
+    return models
+
+
+def _ask(session: requests.Session, url: str, text: str, many: bool) -> None:
+    body = {"inputs": text} | ({"parameters": {"top_k": _LABELS_SHOWN}} if many else {})
+    _say(f"$ {_curl(url, body)}")
+    reply = session.post(url, json=body, timeout=600)
+    if not reply.ok:
+        raise RaytrainError(f"{url} answered {reply.status_code}: {reply.text}")
+    _say(reply.text)
+
+
+def _curl(url: str, body: Any) -> str:
+    token = f' -H "Authorization: Bearer ${TOKEN}"' * bool(os.environ.get(TOKEN))
+    return f"curl {shlex.quote(url)}{token} -d {shlex.quote(json.dumps(body))}"
+
+
+def _say(text: str, style: str = "") -> None:
+    console().print(plain(text, style), soft_wrap=True)

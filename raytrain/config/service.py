@@ -1,0 +1,61 @@
+"""Every setting of a service: the options of `raytrain serve`, and the `args` of a Ray Serve config."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field, PositiveInt, field_validator
+
+from raytrain.config.job import Section, as_bounds
+from raytrain.config.validation import validate
+
+TOKEN = "RAYTRAIN_SERVE_TOKEN"
+
+
+class Service(Section):
+    models: dict[str, str] = Field(min_length=1)
+    """For each name, a model folder, a run folder, an s3:// path or a hub name."""
+    host: str = "127.0.0.1"
+    port: int = Field(default=8000, ge=0, le=65535)
+    replicas: tuple[int, int] = (1, 1)
+    """A number, or [min, max]. Each replica holds every model."""
+    cpus: float = Field(default=1, ge=0)
+    """CPUs that each replica reserves."""
+    gpus: float | None = Field(default=None, ge=0, le=1)
+    """By default 1 if the cluster has a GPU, or a share of this machine's."""
+    threads: PositiveInt | None = None
+    max_body: PositiveInt = 1 << 20
+    """Bytes in a request."""
+    max_inputs: PositiveInt = 256
+    """Texts in a request."""
+    max_queue: PositiveInt = 256
+    """Requests that a replica holds at once."""
+    watch: float = Field(default=5, ge=0)
+    """Seconds between looks for a new version of each model; 0 for never."""
+
+    @field_validator("replicas", mode="before")
+    @classmethod
+    def _number_or_range(cls, value: Any) -> Any:
+        return as_bounds(value)
+
+    @field_validator("models")
+    @classmethod
+    def _names_fit_a_url(cls, models: dict[str, str]) -> dict[str, str]:
+        for name, source in models.items():
+            if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}", name):
+                raise ValueError(f"{name!r:.70} is not a name: use up to 64 ASCII letters, digits and _.-")
+            if not source:
+                raise ValueError(f"{name} has no model")
+        return models
+
+
+def service_from(keys: Mapping[str, Any]) -> Service:
+    """Local paths become absolute, since a replica has a working folder, and perhaps a home, of its own."""
+    service = validate(Service, dict(keys), "The service")
+
+    def anchored(source: str) -> str:
+        is_path = source.startswith((".", "~")) or Path(source).is_dir()
+        return str(Path(source).expanduser().absolute()) if is_path else source
+
+    return service.model_copy(update={"models": {name: anchored(each) for name, each in service.models.items()}})

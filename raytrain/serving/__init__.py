@@ -1,0 +1,1 @@
+"""Models behind HTTP. Only `deployment` and `running` know of Ray."""

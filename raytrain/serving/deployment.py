@@ -1,0 +1,66 @@
+"""The endpoint as a Ray Serve application."""
+
+import os
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray import serve
+
+from raytrain.cluster.serve_internals import Board
+from raytrain.cluster.sharing import Surroundings
+from raytrain.config.service import TOKEN, Service, service_from
+from raytrain.errors import InputError
+
+_SPARE_REQUESTS = 64  # room for the 429s themselves, and for /health
+
+
+def build(args: Mapping[str, Any]) -> Any:
+    """The `import_path` of a Serve config, whose `args` are the keys of `Service`."""
+    for key in {"host", "port"} & set(args):
+        raise InputError(f"In a Serve config, {key} goes under http_options.")
+    return application(service_from(args))
+
+
+def application(service: Service, own_tasks: bool = False) -> Any:
+    least, most = service.replicas
+    if service.gpus is None:
+        has_gpu = ray.is_initialized() and bool(ray.cluster_resources().get("GPU"))
+        service = service.model_copy(update={"gpus": float(has_gpu)})
+    scaling = {"min_replicas": least, "max_replicas": most, "target_ongoing_requests": min(16, service.max_queue / 2)}
+    scaling |= {"upscale_delay_s": 5, "look_back_period_s": 15, "downscale_delay_s": 300}
+    deployment = serve.deployment(
+        serve.ingress()(Models),
+        **({"autoscaling_config": scaling} if least < most else {"num_replicas": most}),
+        ray_actor_options={"num_cpus": service.cpus, "num_gpus": service.gpus},
+        max_ongoing_requests=service.max_queue + _SPARE_REQUESTS,
+        max_queued_requests=most * service.max_queue,
+        backpressure_config={"status_code": 429, "retry_after_s": 1},
+        max_surge_percent=100,
+        max_constructor_retry_count=3,
+        health_check_period_s=2,
+        logging_config={"enable_access_log": False},  # a path or a query may hold a user's text
+    )
+    uses_s3 = any(source.startswith("s3://") for source in service.models.values())
+    surroundings = Surroundings.here(own_tasks, uses_s3)
+    return deployment.bind(service, surroundings, os.environ.get(TOKEN), uuid.uuid4().hex[:12])
+
+
+class Models:
+    def __init__(self, service: Service, surroundings: Surroundings, token: str | None, build: str) -> None:
+        surroundings.adopt()
+        import torch
+
+        from raytrain.serving.endpoint import Endpoint
+
+        service = service.model_copy(update={"threads": service.threads or max(int(service.cpus), 1)})
+        torch.set_num_threads(service.threads or 1)
+        context = serve.get_replica_context()
+        shelf = Path(ray.get_runtime_context().get_temp_dir(), "raytrain-models", build)
+        token = token or os.environ.get(TOKEN)
+        self._endpoint = Endpoint(service, shelf, token, context.replica_id.unique_id, Board(context.app_name))
+
+    def __serve_build_asgi_app__(self) -> Any:
+        return self._endpoint.app()

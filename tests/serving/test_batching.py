@@ -1,0 +1,29 @@
+import asyncio
+
+from raytrain.data.records import Record
+from raytrain.serving.batching import Batcher, like_lengths
+from raytrain.serving.versions import Version
+
+
+def test_a_long_text_is_not_batched_with_short_ones():
+    assert list(like_lengths([10, 500, 12, 9, 480, 100], int)) == [[500, 480], [100], [12, 10, 9]]
+
+
+def test_a_short_text_overtakes_a_document_and_a_cancelled_one_stops(trained, tmp_path):
+    version, sizes = Version.load(tmp_path / trained("ner"), "ner", "cpu", 1), []
+    batcher, parameters = Batcher(sizes.append), version.trained.task.Parameters()
+    document = [Record("the case of alice " * 30_000)]
+
+    async def scenario():
+        long = asyncio.create_task(batcher.answer(version, document, parameters))
+        while not sizes:
+            await asyncio.sleep(0.001)
+        short = await batcher.answer(version, [Record("in oslo")], parameters)
+        assert short.replies[0][0]["word"] == "oslo" and not long.done()
+        long.cancel()
+        for _ in range(2):
+            await batcher.answer(version, [Record("a")], parameters)
+        assert sizes[-1] == 1
+
+    asyncio.run(scenario())
+    assert sum(sizes) < len(version.trained.task.encode(document)[0].examples)
