@@ -17,7 +17,7 @@ demo: install
 	$(BIN)/raytrain serve clauses=~/raytrain-runs/demo-stages --port 0 --ask "Invoices are due within thirty days."
 
 test: install
-	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest
+	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 test-cuda: install
 	TEST_CARD=0 $(BIN)/pytest tests/cuda

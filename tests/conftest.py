@@ -10,6 +10,7 @@ os.environ.update(
     AWS_CONFIG_FILE=os.devnull,
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
     RAY_USAGE_STATS_ENABLED="0",
+    OMP_WAIT_POLICY="PASSIVE",  # two tests run at once, and a thread that spins takes the other's core
     CUDA_VISIBLE_DEVICES=os.environ.get("TEST_CARD", ""),
 )
 

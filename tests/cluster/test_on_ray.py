@@ -25,6 +25,8 @@ from tests.rigs.project import assert_undisturbed, changed, events, folder_of, l
 from tests.rigs.scripted import gated, scripted
 from tests.rigs.servers import wait_for
 
+pytestmark = pytest.mark.xdist_group("ray")
+
 RAY = Path(sys.executable).with_name("ray")
 
 

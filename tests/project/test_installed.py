@@ -15,6 +15,8 @@ from tests.rigs.background import Command
 from tests.rigs.project import assert_undisturbed, changed, events, lines
 from tests.rigs.servers import wait_for
 
+pytestmark = pytest.mark.xdist_group("ray")
+
 CHECKOUT = Path(__file__).parents[2]
 
 # Loaded by every Python process of the run, Ray's included. It refuses what it reports.

@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
+import pytest
 import requests
 from ruamel.yaml import YAML
 
@@ -20,6 +21,8 @@ from raytrain.cluster.local import LOOPBACK, LocalCluster, free_port
 from tests.rigs.background import Command
 from tests.rigs.project import run
 from tests.rigs.servers import wait_for
+
+pytestmark = pytest.mark.xdist_group("ray")
 
 ROOT = Path(__file__).parents[2]
 HEADERS = {"Authorization": "Bearer s3cret"}
