@@ -25,11 +25,10 @@ def pool_of(project, task, count=200):
 
 @pytest.mark.parametrize("task", ["classification", "multi_label", "regression", "ner"])
 def test_a_student_with_another_tokenizer_learns_from_the_pool(project, trained, task):
-    distill = {"teacher": trained(task), "unlabeled": pool_of(project, task), "gold": 0}
-    distill["unlabeled"] = str(distill["unlabeled"])
-    scores = run(
-        project.job(task, (6, 40), "roberta", distill=distill, data__max_length=16 if task == "ner" else 32, **LONGER)
-    ).metrics["dev"]
+    effort = 4 if task == "multi_label" else 1  # two heads are slow to learn three topics at once
+    distill = {"teacher": trained(task), "unlabeled": str(pool_of(project, task, 200 * effort)), "gold": 0}
+    job = project.job(task, (6, 40), "roberta", distill=distill, data__max_length=16 if task == "ner" else 32, **LONGER)
+    scores = run(changed(job, train__steps=120 * effort)).metrics["dev"]
     metric, teachers = next(iter(raytrain.load(trained(task)).evaluate(project.folder / "dev.jsonl").metrics.items()))
     assert scores[metric] > 0.9 * teachers > 0.6
 
