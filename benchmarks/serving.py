@@ -5,8 +5,6 @@ import itertools
 import json
 import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,13 +15,10 @@ import psutil
 import requests
 import typer
 import uvloop
-from ray import serve
 
 import raytrain
+from benchmarks.plain_serve import plain
 from benchmarks.rig import apart, scratch
-from raytrain.cluster import serve_internals
-from raytrain.cluster.connection import attached, cores_here
-from raytrain.cluster.local import LocalCluster, free_port
 from raytrain.config.loading import job_from
 from raytrain.data.reading import Leftovers
 from raytrain.inference.files import labelled_records
@@ -84,26 +79,6 @@ def load(url: str, texts: list[str], seconds: float, connections: int = CONNECTI
 def warm(url: str, texts: list[str], seconds: float) -> Load:
     load(url, texts, 3)
     return load(url, texts, seconds)
-
-
-class Pipeline:
-    def __init__(self, model: str) -> None:
-        import transformers
-
-        self._pipeline = transformers.pipeline("text-classification", model)
-
-    async def __call__(self, request: Any) -> Any:
-        return self._pipeline((await request.json())["inputs"], truncation=True)
-
-
-@contextmanager
-def plain(model: str) -> Iterator[str]:
-    """Ray Serve's defaults, with every core."""
-    port, hook = free_port(), f"{serve_internals.__name__}.keep_to_loopback"
-    with LocalCluster(cores_here()) as cluster, attached(cluster.address, setup_hook=hook):
-        serve.start(http_options={"host": "127.0.0.1", "port": port})
-        serve.run(serve.deployment(Pipeline, ray_actor_options={"num_cpus": cores_here()}).bind(model))
-        yield f"http://127.0.0.1:{port}"
 
 
 def theirs(model: str, texts: list[str], seconds: float) -> Load:
