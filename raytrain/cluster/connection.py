@@ -21,9 +21,9 @@ def connect(cluster: Cluster, show_worker_output: bool, exact: bool = False) -> 
     with ExitStack() as stack:
         if has_a_cluster():
             stack.enter_context(joined(show_worker_output))
-            yield _fitted_to_cluster(cluster, exact)
+            yield fitted_to_cluster(cluster, exact)
         else:
-            cluster = _fitted_to_machine(cluster, exact)
+            cluster = fitted_to_machine(cluster, exact)
             cpus = math.ceil(cluster.workers[1] * cluster.cpus)
             local = stack.enter_context(LocalCluster(cpus, gpus=None if cluster.gpus else 0))
             stack.enter_context(attached(local.address, show_worker_output))
@@ -71,10 +71,11 @@ def attached(address: str, show_worker_output: bool = False, setup_hook: str | N
         ray.shutdown()
 
 
-def _fitted_to_machine(cluster: Cluster, exact: bool) -> Cluster:
+def fitted_to_machine(cluster: Cluster, exact: bool, runs: int = 1) -> Cluster:
+    """For one of `runs` that share it."""
     import torch
 
-    most, cards = cluster.workers[1], torch.cuda.device_count()
+    most, cards = cluster.workers[1] * runs, torch.cuda.device_count()
     if cluster.gpus == "auto":
         gpus = math.floor(100 / math.ceil(most / cards)) / 100 if cards else 0
     elif cluster.gpus and math.ceil(cluster.workers[0] / math.floor(1 / cluster.gpus)) > cards:
@@ -84,7 +85,7 @@ def _fitted_to_machine(cluster: Cluster, exact: bool) -> Cluster:
     return _filled_in(cluster, gpus, threads=1 if exact else cores_here() // most)
 
 
-def _fitted_to_cluster(cluster: Cluster, exact: bool) -> Cluster:
+def fitted_to_cluster(cluster: Cluster, exact: bool) -> Cluster:
     limits = ray_internals.autoscaler_limits()
     gpus = cluster.gpus
     if gpus == "auto":

@@ -1,10 +1,10 @@
-"""Every use of a private part of Ray Core. `pyproject.toml` holds Ray to one minor version for their sake."""
+"""Every use of a private part of Ray Core and Tune. `pyproject.toml` holds Ray to one minor version for their sake."""
 
 import time
 from typing import Any
 
 import ray
-from ray._private import ray_constants, services, state, utils
+from ray._private import ray_constants, services, state, utils, worker
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 from ray.core.generated.gcs_pb2 import ActorTableData, PlacementGroupTableData, WorkerTableData
 from ray.util.placement_group import PlacementGroup
@@ -47,8 +47,8 @@ def release_orphaned_groups(owner: Any, wait: bool) -> None:
     deadline = time.monotonic() + _DEATH_SECONDS * wait
     while True:
         actors = list(map(ActorTableData.FromString, tables.get_actor_table(job, None)))
-        worker = [actor.address.worker_id for actor in actors if actor.actor_id == owner._actor_id.binary()]
-        made = [actor for actor in actors if actor.owner_address.worker_id in worker]
+        workers = [actor.address.worker_id for actor in actors if actor.actor_id == owner._actor_id.binary()]
+        made = [actor for actor in actors if actor.owner_address.worker_id in workers]
         dead = {actor.actor_id for actor in made if actor.state == ActorTableData.DEAD}
         # An actor is listed as dead seconds before its process ends, and may ask for a new group in between.
         last = time.monotonic() >= deadline or (len(dead) == len(made) and not any(map(_still_runs, made)))
@@ -61,8 +61,8 @@ def release_orphaned_groups(owner: Any, wait: bool) -> None:
 
 
 def _still_runs(actor: ActorTableData) -> bool:
-    worker = actor.address.worker_id
-    found = worker and state.state._connect_and_get_accessor().get_worker_info(ray.WorkerID(worker))
+    process = actor.address.worker_id
+    found = process and state.state._connect_and_get_accessor().get_worker_info(ray.WorkerID(process))
     return bool(found and WorkerTableData.FromString(found).is_alive)
 
 
@@ -74,3 +74,15 @@ def withdraw_demand(run_ids: list[str]) -> None:
         return
     calls = [requests.cancel_request.remote(requester_id=f"train-{run_id}") for run_id in run_ids]
     ray.wait(calls, num_returns=len(calls), timeout=5)
+
+
+def dashboard_address() -> str | None:
+    address = worker._global_node.webui_url
+    return f"http://{address}" if address else None
+
+
+def storage_of_an_experiment(scratch: str, name: str, trial_folder: str) -> Any:
+    """What a Tune trial needs in order to be written down. `ExperimentAnalysis` replaces the path when it reads one."""
+    from ray.train._internal.storage import StorageContext
+
+    return StorageContext(scratch, name, trial_dir_name=trial_folder)

@@ -314,7 +314,7 @@ class Job(Section):
 
     @field_validator("name")
     @classmethod
-    def _is_folder_name(cls, value: str) -> str:
+    def is_folder_name(cls, value: str) -> str:
         if not re.fullmatch(r"\w[\w .,+=()@-]{0,127}", value) or value != value.strip():
             raise ValueError("use up to 128 letters, digits, spaces and .,+=()@_- and start with a letter or digit")
         return value

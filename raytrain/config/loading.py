@@ -20,6 +20,8 @@ MAX_JOB_BYTES = 1 << 20
 
 Overrides = Iterable[str] | Mapping[str, Any]
 JobSource = str | os.PathLike[str] | Mapping[str, Any] | Job
+Starts = dict[str, Path]
+"""For keys that were set from outside the job file, the folder that their relative paths start at."""
 
 # Setting one of these on the command line means "instead of" the other.
 _ALTERNATIVES = {"train.steps": "epochs", "train.epochs": "steps"}
@@ -51,25 +53,33 @@ def job_from(source: JobSource, overrides: Overrides = ()) -> Job:
     return finish_job(tree, origin, folder, typed)
 
 
-def read_tree(source: JobSource, overrides: Overrides) -> tuple[dict[str, Any], str, Path, set[str]]:
-    """The keys, what to call them in a message, the folder that their paths start at, and those that were typed."""
+def read_tree(source: JobSource, overrides: Overrides) -> tuple[dict[str, Any], str, Path, Starts]:
+    """The keys, what to call them in a message, the folder that their paths start at, and the exceptions to that."""
     if isinstance(source, Job):
         source = source.model_dump(mode="json", exclude_unset=True)
     if isinstance(source, Mapping):
-        tree, origin, folder = json.loads(json.dumps(source, default=os.fspath)), "The job", Path.cwd()
+        tree, origin, folder = copy_of(source), "The job", Path.cwd()
     else:
         file = Path(source).expanduser()
-        tree, origin, folder = {"name": file.stem} | _read(file), str(file), file.parent
+        tree, origin, folder = {"name": file.stem} | read_yaml(file, "job"), str(file), file.parent
     changes = parse_overrides(overrides)
+    change(tree, changes)
+    return tree, origin, folder, dict.fromkeys(changes, Path.cwd())
+
+
+def copy_of(keys: Mapping[str, Any]) -> dict[str, Any]:
+    return dict(json.loads(json.dumps(keys, default=os.fspath)))
+
+
+def change(tree: dict[str, Any], changes: Mapping[str, Any]) -> None:
     for key, value in changes.items():
         stage = key.split(".")[1] if key.startswith("stages.") and key.count(".") > 1 else None
         if stage and stage not in (stages := list(map(str, tree.get("stages") or ()))):
             raise InputError(f"Cannot set {key}: there is no stage {stage}.{suggest(stage, stages)}")
         set_key(tree, key, value)
-    return tree, origin, folder, set(changes)
 
 
-def finish_job(tree: dict[str, Any], origin: str, folder: Path, typed: set[str]) -> Job:
+def finish_job(tree: dict[str, Any], origin: str, folder: Path, typed: Starts) -> Job:
     """Relative paths in a job file start at the file. Any others start at the working folder."""
     job = anchor_paths(validate(Job, tree, origin), folder, typed)
     if ":" in job.task and str(folder.absolute()) not in sys.path:
@@ -78,8 +88,12 @@ def finish_job(tree: dict[str, Any], origin: str, folder: Path, typed: set[str])
 
 
 def dump_job(job: Job) -> str:
+    return dump_tree(job.model_dump(mode="json"))
+
+
+def dump_tree(tree: dict[str, Any]) -> str:
     text = io.StringIO()
-    _yaml().dump(job.model_dump(mode="json"), text)
+    _yaml().dump(tree, text)
     return text.getvalue()
 
 
@@ -97,7 +111,7 @@ def parse_overrides(overrides: Overrides) -> dict[str, Any]:
         if not equals or not key:
             raise InputError(f"{override!r} is not an override. Write key=value, for example train.lr=1e-4.")
         try:
-            changes[key] = text if _within_stage(key) in _TEXT_KEYS and text != "null" else _yaml().load(text)
+            changes[key] = text if within_stage(key) in _TEXT_KEYS and text != "null" else _yaml().load(text)
         except YAMLError:
             changes[key] = text  # a glob, for example
     return changes
@@ -113,19 +127,19 @@ def set_key(tree: dict[str, Any], key: str, value: Any) -> None:
         if not isinstance(tree, dict):
             raise InputError(f"Cannot set {key}: {parent} holds a value, not keys.")
     tree[last] = value
-    if _within_stage(key) in _ALTERNATIVES and value is not None:
-        tree.pop(_ALTERNATIVES[_within_stage(key)], None)
+    if within_stage(key) in _ALTERNATIVES and value is not None:
+        tree.pop(_ALTERNATIVES[within_stage(key)], None)
 
 
-def _within_stage(key: str) -> str:
+def within_stage(key: str) -> str:
     return key.split(".", 2)[-1] if key.startswith("stages.") else key
 
 
-def anchor_paths(job: Job, folder: Path, typed: set[str] | None = None) -> Job:
+def anchor_paths(job: Job, folder: Path, typed: Starts) -> Job:
     """Make local paths absolute, so that the job means the same on every node and from every folder."""
 
     def absolute(key: str, path: str) -> str:
-        start = Path.cwd() if key in (typed or ()) else folder
+        start = typed.get(key, folder)
         return path if "://" in path else os.path.normpath(start.absolute() / Path(path).expanduser())
 
     def model(key: str, name: str | None) -> str | None:
@@ -153,18 +167,18 @@ def anchor_paths(job: Job, folder: Path, typed: set[str] | None = None) -> Job:
     )
 
 
-def _read(file: Path) -> dict[str, Any]:
+def read_yaml(file: Path, kind: str) -> dict[str, Any]:
     try:
         if file.stat().st_size > MAX_JOB_BYTES:
-            raise InputError(f"{file} is larger than 1 MB, which no job file is. Is it the data?")
-        return _parse(file.read_text(encoding="utf-8-sig"), str(file))
+            raise InputError(f"{file} is larger than 1 MB, which no {kind} file is. Is it the data?")
+        return _parse(file.read_text(encoding="utf-8-sig"), str(file), kind)
     except OSError as error:
-        raise InputError(f"Cannot read the job file {file}: {error.strerror}.") from None
+        raise InputError(f"Cannot read the {kind} file {file}: {error.strerror}.") from None
     except UnicodeDecodeError:
-        raise InputError(f"{file} is not UTF-8. Save the job file with the UTF-8 encoding.") from None
+        raise InputError(f"{file} is not UTF-8. Save the {kind} file with the UTF-8 encoding.") from None
 
 
-def _parse(text: str, origin: str) -> dict[str, Any]:
+def _parse(text: str, origin: str, kind: str = "job") -> dict[str, Any]:
     try:
         tree = _yaml().load(text)
     except YAMLError as error:
@@ -172,5 +186,6 @@ def _parse(text: str, origin: str) -> dict[str, Any]:
         where = f"{origin}, line {mark.line + 1}" if mark else origin
         raise InputError(f"{where}: not valid YAML: {getattr(error, 'problem', None) or error}") from None
     if not isinstance(tree, dict):
-        raise InputError(f"{origin} is not a job file: expected keys such as task, model and data.")
+        usual = "task, model and data" if kind == "job" else "job and space"
+        raise InputError(f"{origin} is not a {kind} file: expected keys such as {usual}.")
     return tree

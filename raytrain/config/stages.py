@@ -3,16 +3,18 @@
 import copy
 import re
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from raytrain.config.job import Job
-from raytrain.config.loading import JobSource, Overrides, finish_job, read_tree, set_key
+from raytrain.config.loading import JobSource, Overrides, Starts, finish_job, read_tree, set_key
 from raytrain.config.validation import suggest
 from raytrain.errors import InputError
 
 REFERRING_KEYS = ("model", "tokenizer", "distill.teacher", "export.model")
 
 _NAME = re.compile(r"[A-Za-z0-9][\w-]{0,63}")
+_SECTION = re.compile(r"(stages\.[^.]+\.)?([^.]+|data\.split|distill\.reading)|stages\.[^.]+")
 _RUN_FILES = {"model", "checkpoints", "lease", "tensorboard"}
 # A stage that sets the first of a pair does not inherit the others, which belong to another model, task or source.
 _REPLACES = {
@@ -27,26 +29,32 @@ _REPLACES = {
 
 def jobs_from(source: JobSource, overrides: Overrides = ()) -> Job | list[Job]:
     """One job or, if there are stages, one for each, in the file's order."""
-    tree, origin, folder, typed = read_tree(source, overrides)
+    return jobs_in(*read_tree(source, overrides))
+
+
+def jobs_in(tree: dict[str, Any], origin: str, folder: Path, typed: Starts) -> Job | list[Job]:
     if "stages" not in tree:
         return finish_job(tree, origin, folder, typed)
     stages = tree.pop("stages")
     if not isinstance(stages, dict) or not stages:
         raise InputError(f"{origin}: stages: expected a name for each stage, with its keys indented under it.")
-    trees: dict[str, tuple[dict[str, Any], set[str]]] = {}
+    trees: dict[str, tuple[dict[str, Any], Starts]] = {}
     jobs = []
     for name, own in stages.items():
         where, own = f"{origin}, stage {name}", own or {}
         _refuse_bad_stage(str(name), own, where, trees)
         if "export" in own:
             own = own | {"export": {"model": f"@{list(trees)[-1]}" if trees else None} | _keys(own["export"], where)}
-        leaves = dict(_leaves(own))
+        leaves = dict(dotted(own))
         # An export is judged on the data of the stage that it exports.
         inherited, inherited_typed = trees.get(stage_named(leaves.get("export.model")) or "", (tree, typed))
         merged = _merge(inherited, own) | {"stage": str(name)}
         prefix = f"stages.{name}."
-        own_typed = {key.removeprefix(prefix) for key in typed if key.startswith(prefix)}
-        trees[str(name)] = merged, (inherited_typed - set(leaves)) | own_typed
+        own_typed = {key.removeprefix(prefix): start for key, start in typed.items() if key.startswith(prefix)}
+        trees[str(name)] = (
+            merged,
+            {key: start for key, start in inherited_typed.items() if key not in leaves} | own_typed,
+        )
         jobs.append(finish_job(copy.deepcopy(merged), where, folder, trees[str(name)][1]))
         _refuse_bad_references(jobs[-1], where, list(trees)[:-1], [str(other) for other in stages])
     return jobs
@@ -58,7 +66,7 @@ def stage_named(value: object) -> str | None:
 
 def references(job: Job) -> dict[str, str]:
     """The stage that each referring key names."""
-    values = dict(_leaves(job.model_dump(include={key.partition(".")[0] for key in REFERRING_KEYS})))
+    values = dict(dotted(job.model_dump(include={key.partition(".")[0] for key in REFERRING_KEYS})))
     return {key: stage for key in REFERRING_KEYS if (stage := stage_named(values.get(key))) is not None}
 
 
@@ -92,7 +100,7 @@ def _refuse_bad_references(job: Job, where: str, earlier: list[str], every: list
 
 
 def _merge(inherited: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
-    merged, leaves = copy.deepcopy(inherited), dict(_leaves(own))
+    merged, leaves = copy.deepcopy(inherited), dict(dotted(own))
     dropped = [other for key, others in _REPLACES.items() if leaves.get(key) or key in own for other in others]
     if own.get("task", merged.get("task")) != merged.get("task"):
         dropped += ["options", "train.metric"] * ("task" in merged)
@@ -108,11 +116,11 @@ def _merge(inherited: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def _leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def dotted(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Dotted keys. A mapping of the user's own names, such as class weights, is one value."""
     for key, value in tree.items():
-        if isinstance(value, dict) and value and (not prefix or f"{prefix}{key}" in ("data.split", "distill.reading")):
-            yield from _leaves(value, f"{prefix}{key}.")
+        if isinstance(value, dict) and value and _SECTION.fullmatch(f"{prefix}{key}"):
+            yield from dotted(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
 

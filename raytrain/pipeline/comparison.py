@@ -33,11 +33,14 @@ class Contestant:
         size = sum(file.stat().st_size for file in trained.running_files) / 1e6
         return cls(trained.task, trained.module("cpu"), size)
 
-    def score(self, split: Shards, between: Callable[[], None]) -> Scores:
+    def outcomes(self, split: Shards, between: Callable[[], None]) -> list[Any]:
         """Each model tokenizes the records for itself."""
         encoded = map(self.task.encode, _chunks(split, range(split.chunks)))
         judged = (outcomes_for(self.task, self.module, items, BATCH_SIZE, between) for items in encoded)
-        return self.task.score(list(itertools.chain.from_iterable(judged)))
+        return list(itertools.chain.from_iterable(judged))
+
+    def score(self, split: Shards, between: Callable[[], None]) -> Scores:
+        return self.task.score(self.outcomes(split, between))
 
     def costs(self, split: Shards, between: Callable[[], None]) -> dict[str, float]:
         """From text to answer: the median for one text alone, and the rate in batches."""

@@ -16,9 +16,9 @@ from raytrain.inference.card import model_card
 from raytrain.inference.folder import ONNX_FILE
 from raytrain.inference.trained import Trained
 from raytrain.pipeline.comparison import Contestant, teacher_of
-from raytrain.tasks import pretrained, task_class
-from raytrain.tasks.base import LOWER_IS_BETTER, Scores, Task
-from raytrain.training.export import reported
+from raytrain.tasks import LOWER_IS_BETTER, pretrained, task_class
+from raytrain.tasks.base import Scores, Task
+from raytrain.training.export import leave_outcomes, reported
 from raytrain.training.journal import DRAFTS, PROVENANCE, Journal
 from raytrain.training.workload import Workload
 
@@ -66,10 +66,11 @@ def export_here(workload: Workload, journal: Journal, stopping: Callable[[], boo
         # An export of an export is judged against the original weights, which it still has.
         source = dataclasses.replace(source, description=source.description.model_copy(update={"onnx": None}))
         before, after = Contestant.of(source), Contestant.of(Trained.open(folder, job.path))
-        was, scores = before.score(data["dev"], doing("scoring")), {"dev": after.score(data["dev"], doing("scoring"))}
-        _refuse_a_drop(job, was, scores["dev"])
+        outcomes = {"dev": after.outcomes(data["dev"], doing("scoring"))}
+        _refuse_a_drop(job, before.score(data["dev"], doing("scoring")), after.task.score(outcomes["dev"]))
         if "test" in data:
-            scores["test"] = after.score(data["test"], doing("scoring"))
+            outcomes["test"] = after.outcomes(data["test"], doing("scoring"))
+        scores = {split: after.task.score(found) for split, found in outcomes.items()}
 
         provenance = json.loads(file.read_bytes()) if (file := source.folder / PROVENANCE).is_file() else {}
         teacher = teacher_of(provenance, source.task, journal.watcher.warn)
@@ -81,8 +82,9 @@ def export_here(workload: Workload, journal: Journal, stopping: Callable[[], boo
             row = {"metric": metric, "split": shown, "score": found.metrics[metric]}
             comparison[role] = row | entrant.costs(data[shown], between)
         (folder / "README.md").write_text(model_card(job, source.task.labels, 0, scores), encoding="utf-8")
+    leave_outcomes(workload, draft, source.task, outcomes)
     result = {"steps": 0, "best_step": 0, "stopped_early": False, "steps_skipped": 0, "comparison": comparison}
-    journal.record({"event": "finished", "model": draft, "result": result | reported(scores, source.task)})
+    journal.record({"event": "finished", "model": draft, "result": result | reported(scores, outcomes, source.task)})
 
 
 def _write_export(source: Trained, folder: Path, int8: bool) -> int:

@@ -6,8 +6,9 @@ from raytrain.config.job import Job
 from raytrain.config.loading import dump_job, parse_job
 from raytrain.errors import InputError
 from raytrain.storage import Location
+from raytrain.storage.location import digest
 from raytrain.training import manifest
-from raytrain.training.status import STAGES
+from raytrain.training.status import STAGES, SWEEP
 
 if TYPE_CHECKING:
     from raytrain.pipeline.plan import Plan
@@ -39,6 +40,7 @@ def inputs_of(plan: "Plan", weights: str | None, teacher: str | None) -> dict[st
 def refuse_another_job(run: Location, job: Job, inputs: dict[str, Any]) -> None:
     if (run / STAGES).is_file():
         raise InputError(f"{run} holds a job with stages. Give this one another name (name=...).")
+    refuse_a_sweep(run)
     stored_job, stored_inputs = (run / JOB).read(), (run / INPUTS).read_json()
     if stored_job is None or stored_inputs is None:
         return
@@ -60,19 +62,33 @@ def refuse_another_job(run: Location, job: Job, inputs: dict[str, Any]) -> None:
         )
 
 
+def refuse_a_sweep(run: Location) -> None:
+    if (run / SWEEP).is_file():
+        raise InputError(f"{run} holds a sweep. Give this job another name (name=...).")
+
+
 def remember(run: Location, job: Job, inputs: dict[str, Any]) -> None:
     (run / JOB).write(dump_job(job).encode())
     (run / INPUTS).write_json(inputs)
 
 
+def fingerprint(job: Job, inputs: dict[str, Any]) -> str:
+    """The same for two jobs that would make the same model, wherever their files are."""
+    return digest([_deciding_keys(job), inputs])
+
+
+def _deciding_keys(job: Job) -> dict[str, Any]:
+    tree = job.model_dump(mode="json")
+    parts = ("options", "export") if job.export else ("options", "config", "train", "distill")
+    flat = {f"{part}.{key}": value for part in parts for key, value in (tree[part] or {}).items()}
+    flat = {key: value for key, value in flat.items() if key not in _BY_CONTENT}
+    flat |= {"task": job.task.lower(), "weights": job.weights, "layers": tree["layers"]}
+    return flat | {"data.max_length": job.data.max_length, "train.metric": job.train.metric}
+
+
 def _changed_keys(before: Job, now: Job, free: tuple[str, ...]) -> list[str]:
     def settings(job: Job) -> dict[str, Any]:
-        tree = job.model_dump(mode="json")
-        parts = ("options", "export") if job.export else ("options", "config", "train", "distill")
-        flat = {f"{part}.{key}": value for part in parts for key, value in (tree[part] or {}).items()}
-        flat = {key: value for key, value in flat.items() if key not in _BY_CONTENT}
-        flat |= {"task": job.task.lower(), "weights": job.weights, "layers": tree["layers"]}
-        flat |= {"data.max_length": job.data.max_length, "train.metric": job.train.metric}
+        flat = _deciding_keys(job)
         if job.train.exact and before.train.exact:
             return flat | {"cluster.threads": job.cluster.threads or 1}
         return {key: value for key, value in flat.items() if key not in (*_MEANS, *free)}

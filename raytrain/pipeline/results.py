@@ -36,6 +36,10 @@ class Result:
     per_label: dict[str, dict[str, dict[str, float]]]
     scoring: str | None
     provenance: dict[str, Any]
+    confusions: dict[str, list[list[Any]]] = field(default_factory=dict)
+    """By split: a gold label, the label that was given, and how often. None stands for no entity."""
+    scale: str | None = None
+    """A language model's scores can be ranked only against those with the same value here."""
     comparison: dict[str, dict[str, Any]] = field(default_factory=dict)
     """An export beside the models that it came from: `metric`, `split`, `score`, `megabytes`, `latency_ms` and
     `per_second` of each."""

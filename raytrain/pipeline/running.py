@@ -2,7 +2,8 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from typing import Any
 
 from raytrain.config.job import Job
 from raytrain.errors import RaytrainError, Stopped, StorageError
@@ -11,7 +12,7 @@ from raytrain.pipeline.results import Result, provenance_of, read_result
 from raytrain.pipeline.stopping import StopSignal
 from raytrain.storage.lease import Lease
 from raytrain.training.journal import Journal, Watcher
-from raytrain.training.workload import Workload
+from raytrain.training.workload import Workload, total_steps
 
 Train = Callable[[Workload, Journal, Callable[[], bool]], None]
 Venue = Callable[[Job, bool], AbstractContextManager[tuple[Job, Train]]]
@@ -43,27 +44,31 @@ def _exporting(job: Job, show_worker_output: bool) -> Iterator[tuple[Job, Train]
 
 def run_job(job: Job, watcher: Watcher, venue: Venue = on_ray) -> Result:
     stop = StopSignal()
-    with stop.handled(at_once=True), ExitStack() as stack:
+    with stop.handled(at_once=True):
         watcher.note(f"{job.path}: reading the model and the data")
         from raytrain.pipeline.plan import make_plan  # these bring torch in, which takes seconds
         from raytrain.pipeline.supplies import lay_in
 
         plan = make_plan(job)
         workload, inputs = lay_in(plan)
-        job, run, venue = workload.job, workload.run, _exporting if job.export else venue
-        identity.refuse_another_job(run, job, inputs)
-        if result := read_result(run):
+        identity.refuse_another_job(workload.run, workload.job, inputs)
+        if result := read_result(workload.run):
             watcher.note(f"{job.path} has already finished")
             return result
         for warning in plan.warnings:
             watcher.warn(warning)
+        return carry_out(workload, inputs, watcher, venue, stop)
 
-        lease = stack.enter_context(Lease(run, on_wait=watcher.note))
+
+def carry_out(workload: Workload, inputs: dict[str, Any], watcher: Watcher, venue: Venue, stop: StopSignal) -> Result:
+    """The part of a run that needs only the storage."""
+    job, run = workload.job, workload.run
+    steps, venue = (0, _exporting) if job.export else (total_steps(job, workload.data), venue)
+    with Lease(run, on_wait=watcher.note) as lease:
         identity.refuse_another_job(run, job, inputs)  # its last driver may have moved on while this one waited
         if result := read_result(run):
             return result
-        journal = stack.enter_context(closing(Journal(job, run, plan.steps, watcher, lease.check)))
-        with _recording_failure(journal):
+        with closing(Journal(job, run, steps, watcher, lease.check)) as journal, _recording_failure(journal):
             identity.remember(run, job, inputs)
             journal.update("starting", 0)
             with venue(job, watcher.divert(journal.ray_log)) as (fitted, train), stop.handled(at_once=False):

@@ -26,6 +26,7 @@ def run_jobs(jobs: Job | list[Job], watcher: Watcher, venue: Venue = on_ray) -> 
     if isinstance(jobs, Job):
         return run_job(jobs, watcher, venue)
     run = locate(jobs[0].storage) / jobs[0].name
+    identity.refuse_a_sweep(run)
     if (run / identity.JOB).is_file():
         raise InputError(f"{run} holds a job with no stages. Give this one another name (name=...).")
     with StopSignal().handled(at_once=True):

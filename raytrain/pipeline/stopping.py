@@ -15,6 +15,10 @@ class StopSignal:
     def received(self) -> bool:
         return self._received
 
+    def send(self) -> None:
+        """As if a signal had come."""
+        self._received = True
+
     @contextmanager
     def handled(self, at_once: bool) -> Iterator[None]:
         """With `at_once`, a signal raises `Stopped`. Otherwise the first is only noted, so that the run can save."""

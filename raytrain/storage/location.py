@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import os
+import shutil
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -69,6 +70,12 @@ class Location(ABC):
     @abstractmethod
     def writing(self) -> AbstractContextManager[Path]:
         """A local folder to fill. Its files are stored here, durably, when the block ends without error."""
+
+    def copy_to(self, target: Self) -> None:
+        """Replace the folder `target` with a copy of this one."""
+        target.delete()
+        with self.reading() as source, target.writing() as folder:
+            shutil.copytree(source, folder, dirs_exist_ok=True)
 
     def read_json(self) -> Any:
         content = self.read()

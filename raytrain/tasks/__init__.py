@@ -17,6 +17,7 @@ BUILT_IN = {
     "mlm": "raytrain.tasks.mlm:MaskedLanguageModel",
     "clm": "raytrain.tasks.clm:CausalLanguageModel",
 }
+LOWER_IS_BETTER = frozenset({"loss", "perplexity", "mse", "mae"})
 
 
 def task_class(name: str) -> "type[Task]":

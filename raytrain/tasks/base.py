@@ -23,8 +23,6 @@ from raytrain.storage.location import file_digest
 IGNORE = -100
 """The label of a position that has none."""
 
-LOWER_IS_BETTER = frozenset({"loss", "perplexity", "mse", "mae"})
-
 
 @dataclass(frozen=True)
 class Batch:
@@ -208,6 +206,15 @@ class Task(ABC):
 
     @abstractmethod
     def score(self, outcomes: Sequence[Any]) -> Scores: ...
+
+    def confusions(self, outcomes: Sequence[Any]) -> list[tuple[str | None, str | None]]:
+        """Each gold label with the one given in its place, right or wrong. None stands for no label."""
+        return []
+
+    @property
+    def scale(self) -> str | None:
+        """If scores are per token, a name for how text is cut into them. Only scores on one scale can be ranked."""
+        return None
 
     def inputs(self, examples: Sequence[Example]) -> dict[str, torch.Tensor]:
         """Model inputs, padded on the right."""

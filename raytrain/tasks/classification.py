@@ -74,12 +74,14 @@ class Classification(SequenceTask):
         return [gold, self.decode(item, outputs)["label"], loss]
 
     def score(self, outcomes: Sequence[Any]) -> Scores:
-        counts = Counts()
-        for gold, predicted, _ in outcomes:
-            counts.add([gold], [predicted], [gold] * (gold == predicted))
+        counts, pairs = Counts(), self.confusions(outcomes)
+        counts.add([gold for gold, _ in pairs], [given for _, given in pairs], [a for a, b in pairs if a == b])
         losses = [loss for _, _, loss in outcomes if loss is not None]
         metrics = {"accuracy": counts.micro()["recall"], "macro_f1": counts.macro_f1()}
         return Scores(metrics | ({"loss": sum(losses) / len(losses)} if losses else {}), counts.per_label())
+
+    def confusions(self, outcomes: Sequence[Any]) -> list[Any]:
+        return [(gold, predicted) for gold, predicted, _ in outcomes]
 
     @functools.cached_property
     def _ids(self) -> dict[str, int]:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from raytrain.data.records import Encoded, Example, Record
+from raytrain.storage.location import digest
 from raytrain.tasks.base import Batch, Scores, Task
 
 # Logits at a time: their size, not the model's, is what fills the memory in evaluation.
@@ -78,3 +79,8 @@ class LanguageModel(Task):
     def score(self, outcomes: Sequence[Any]) -> Scores:
         loss = sum(total for total, _ in outcomes) / max(sum(count for _, count in outcomes), 1)
         return Scores({"loss": loss, "perplexity": math.exp(min(loss, 700))})
+
+    @property
+    def scale(self) -> str:
+        pieces = self.tokenizer.pretrained.get_vocab()
+        return digest([self.head, pieces, self.tokenizer.ids(["The É, 12."])[0].tolist()])

@@ -185,12 +185,16 @@ class EntityRecognition(Task):
         known = np.flatnonzero(tags != IGNORE)
         loss = -float(self._log_chances(item, outputs)[known, tags[known]].sum())
         kinds = [sorted(kind for _, _, kind in spans) for spans in (gold, found, set(gold) & set(found))]
-        return [*kinds, loss, len(known)]
+        wanted, given = ({(start, end): kind for start, end, kind in spans} for spans in (gold, found))
+        return [*kinds, loss, len(known), [[wanted.get(span), given.get(span)] for span in wanted | given]]
+
+    def confusions(self, outcomes: Sequence[Any]) -> list[tuple[str | None, str | None]]:
+        """An entity with wrong edges is one missed and one spurious."""
+        return [(gold, given) for outcome in outcomes for gold, given in outcome[5]]
 
     def score(self, outcomes: Sequence[Any]) -> Scores:
         counts = Counts()
-        for gold, found, correct, _, _ in outcomes:
-            counts.add(gold, found, correct)
+        counts.add(*([kind for outcome in outcomes for kind in outcome[part]] for part in range(3)))
         loss = sum(outcome[3] for outcome in outcomes) / max(sum(outcome[4] for outcome in outcomes), 1)
         metrics = counts.micro() | {"macro_f1": counts.macro_f1(), "loss": loss}
         return Scores({name: metrics[name] for name in self.metrics}, counts.per_label())

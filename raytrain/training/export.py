@@ -1,6 +1,9 @@
 """Writing the finished model as a plain Hugging Face folder."""
 
+import hashlib
+import json
 import uuid
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,9 +14,10 @@ from safetensors import SafetensorError
 from raytrain.errors import StorageError
 from raytrain.inference.card import model_card
 from raytrain.inference.folder import Description
+from raytrain.storage.location import without_nan
 from raytrain.tasks.base import Scores, Task
 from raytrain.tasks.blueprint import build_model
-from raytrain.training.journal import DRAFTS
+from raytrain.training.journal import DRAFTS, OUTCOMES, RESULT_FORMAT
 from raytrain.training.workload import Workload
 
 
@@ -38,9 +42,26 @@ def export(
     return name
 
 
-def reported(scores: Mapping[str, Scores], task: Task) -> dict[str, Any]:
+def leave_outcomes(workload: Workload, draft: str, task: Task, outcomes: Mapping[str, list[Any]]) -> None:
+    """Beside the draft of the model. They let `compare` score any resample of the records with no model."""
+    data, job = workload.data.open(), workload.job
+    for split, found in outcomes.items():
+        records = hashlib.sha256()
+        for chunk in range(data[split].chunks):
+            records.update("".join(item.record.to_json() for item in data[split].chunk(chunk)).encode())
+        stored = {"format_version": RESULT_FORMAT, "task": job.task, "options": job.options, "outputs": task.outputs}
+        stored |= {"records": records.hexdigest(), "outcomes": without_nan(found)}
+        (workload.run / f"{draft}-{OUTCOMES}" / f"{split}.json").write(json.dumps(stored).encode())
+
+
+def reported(scores: Mapping[str, Scores], outcomes: Mapping[str, list[Any]], task: Task) -> dict[str, Any]:
     """Scores by split, as `result.json` holds them."""
+    confusions = {split: Counter(task.confusions(found)).most_common() for split, found in outcomes.items()}
     return {
+        "confusions": {
+            split: [[*pair, count] for pair, count in found] for split, found in confusions.items() if found
+        },
+        "scale": task.scale,
         "metrics": {split: found.metrics for split, found in scores.items()},
         "per_label": {split: found.per_label for split, found in scores.items() if found.per_label},
         "scoring": task.scoring,

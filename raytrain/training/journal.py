@@ -15,6 +15,7 @@ from raytrain.training.logs import EVENTS, METRICS, Line, Logs
 from raytrain.training.status import Status
 
 DRAFTS = ".drafts"
+OUTCOMES = "outcomes"
 PROVENANCE = "provenance.json"
 RESULT_FORMAT = 1
 
@@ -121,6 +122,8 @@ class Journal:
         self._may_write()
         (self._run / self.finished["model"]).move_to(self._run / "model")
         (self._run / "model" / PROVENANCE).write_json({"format_version": RESULT_FORMAT} | provenance)
+        if (outcomes := self._run / f"{self.finished['model']}-{OUTCOMES}").files():
+            outcomes.move_to(self._run / OUTCOMES)
         (self._run / DRAFTS).delete()
         self._logs.finish()
         counts = {key: getattr(self.status, key) for key in ("steps_redone", "preemptions", "goodput")}

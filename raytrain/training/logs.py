@@ -19,6 +19,11 @@ METRICS, EVENTS = "metrics.jsonl", "events.jsonl"
 Line = dict[str, Any]
 
 
+def read_lines(file: Location) -> list[Line]:
+    """Of a log that may still be growing."""
+    return [json.loads(line) for line in (file.read() or b"").splitlines(keepends=True) if line.endswith(b"\n")]
+
+
 class Logs:
     """On a disk they are appended to in place. S3 cannot append, so there they grow locally and are uploaded."""
 

@@ -15,12 +15,13 @@ import torch
 from raytrain.config.job import Train
 from raytrain.data.batches import derive_seed
 from raytrain.errors import TrainingError
-from raytrain.tasks.base import LOWER_IS_BETTER, Objective, Scores
+from raytrain.tasks import LOWER_IS_BETTER
+from raytrain.tasks.base import Objective, Scores
 from raytrain.tasks.blueprint import build_model, open_task
 from raytrain.training.device import seed_dropout, set_up_process
 from raytrain.training.engine import Engine, ReplicatedEngine
 from raytrain.training.evaluation import Evaluator
-from raytrain.training.export import export, reported
+from raytrain.training.export import export, leave_outcomes, reported
 from raytrain.training.feed import Feed
 from raytrain.training.group import Group, Regroup
 from raytrain.training.progress import MAX_SKIPPED_IN_A_ROW, learning_rate
@@ -93,7 +94,7 @@ class Trainer:
     def _evaluate(self, group: Group) -> None:
         state, metric = self.state, self._train.metric or self._task.metrics[0]
         step = state.progress.step
-        scores = self._evaluator.score("dev", step, group)
+        scores = self._task.score(self._evaluator.outcomes("dev", step, group))
         # A model that outputs NaN still picks some label, and could score well by luck.
         value = scores.metrics[metric] if all(map(math.isfinite, scores.metrics.values())) else math.nan
         state.progress = state.progress.after_evaluation(
@@ -112,16 +113,20 @@ class Trainer:
         step = (progress.best_step if self._train.keep_best else None) or progress.step
         scores = {"dev": Scores(**progress.dev)} if progress.dev else {}
         with state.best_weights(wanted=step < progress.step) as weights:
-            if "test" in self._data:
-                scores["test"] = self._evaluator.score("test", step, group)
+            held_out = [split for split in self._data if split != "train"]
+            outcomes = {split: self._evaluator.outcomes(split, step, group) for split in held_out}
+            if "test" in outcomes:
+                scores["test"] = self._task.score(outcomes["test"])
             folder = export(self._workload, self._task, weights, step, scores) if group.rank == 0 else None
+            if folder:
+                leave_outcomes(self._workload, folder, self._task, outcomes)
         state.saver.wait()
         result: dict[str, Any] = {
             "steps": progress.step,
             "best_step": step,
             "stopped_early": progress.step < self._total,
             "steps_skipped": progress.skipped,
-            **reported(scores, self._task),
+            **reported(scores, outcomes, self._task),
         }
         group.report({"event": "finished", "step": progress.step, "model": group.gather(folder)[0], "result": result})
 

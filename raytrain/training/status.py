@@ -9,7 +9,7 @@ from raytrain.storage import Location
 
 FORMAT_VERSION = 1
 SILENT_AFTER_SECONDS = 60
-STAGES = "stages.json"
+STAGES, SWEEP = "stages.json", "sweep.json"
 
 
 @dataclass(frozen=True)
