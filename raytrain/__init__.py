@@ -6,16 +6,20 @@ from typing import TYPE_CHECKING, Any
 from raytrain.errors import ExportError, InputError, RaytrainError, Stopped, StorageError, TrainingError
 
 if TYPE_CHECKING:
-    from raytrain.api import check, load, run, serve, status
+    from raytrain.api import check, load, run, serve, status, tune
     from raytrain.config.job import Job
     from raytrain.inference.model import Evaluation, Model
     from raytrain.pipeline.checking import Check
     from raytrain.pipeline.results import Result
+    from raytrain.report.comparing import Comparison, compare
+    from raytrain.report.page import write_report
+    from raytrain.sweep.results import SweepResult
     from raytrain.tasks.base import Task
     from raytrain.training.status import Status
 
 __all__ = [
     "Check",
+    "Comparison",
     "Evaluation",
     "ExportError",
     "InputError",
@@ -26,24 +30,31 @@ __all__ = [
     "Status",
     "Stopped",
     "StorageError",
+    "SweepResult",
     "Task",
     "TrainingError",
     "check",
+    "compare",
     "load",
     "run",
     "serve",
     "status",
+    "tune",
+    "write_report",
 ]
 
 # Imported on first use: most of them bring torch, which takes seconds.
 _HOMES = {
-    **dict.fromkeys(("check", "load", "run", "serve", "status"), "api"),
+    **dict.fromkeys(("check", "load", "run", "serve", "status", "tune"), "api"),
+    **dict.fromkeys(("Comparison", "compare"), "report.comparing"),
     **dict.fromkeys(("Evaluation", "Model"), "inference.model"),
     "Check": "pipeline.checking",
     "Job": "config.job",
     "Result": "pipeline.results",
     "Status": "training.status",
+    "SweepResult": "sweep.results",
     "Task": "tasks.base",
+    "write_report": "report.page",
 }
 
 

@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING, Any
 from raytrain.config.job import Job
 from raytrain.config.loading import Overrides
 from raytrain.config.stages import jobs_from
-from raytrain.storage import locate
-from raytrain.training.status import Status, read_status, stages_in
+from raytrain.config.sweep import SweepSource
+from raytrain.report.runs import find_folder
+from raytrain.training.status import Status, read_status
 
 if TYPE_CHECKING:
     from raytrain.inference.model import Model
     from raytrain.pipeline.checking import Check
     from raytrain.pipeline.results import Result
+    from raytrain.sweep.results import SweepResult
 
 JobLike = str | os.PathLike[str] | Mapping[str, Any] | Job
 """A job file, or its keys."""
@@ -38,14 +40,15 @@ def check(job: JobLike, overrides: Overrides = ()) -> "Check":
 
 def status(run: str | os.PathLike[str]) -> Status:
     """Where a run stands, from storage alone. `run` is its folder, its job file, or its name in the default storage."""
-    text, location = os.fspath(run), locate(run)
-    if text.lower().endswith((".yaml", ".yml")) and location.path and location.is_file():
-        jobs = jobs_from(run)
-        job = jobs[0] if isinstance(jobs, list) else jobs
-        location = locate(job.storage) / job.name
-    elif "/" not in text and not ((location / "status.json").is_file() or stages_in(location)):
-        location = locate(Job.model_fields["storage"].default) / text
-    return read_status(location)
+    return read_status(find_folder(run))
+
+
+def tune(sweep: SweepSource, overrides: Overrides = ()) -> "SweepResult":
+    """Run a sweep, resume it, or return its result if it has finished. `sweep` is a sweep file, or its keys."""
+    from raytrain.sweep.recipes import Recipes
+    from raytrain.sweep.running import SweepWatcher, run_sweep
+
+    return run_sweep(Recipes(sweep, overrides), SweepWatcher())
 
 
 def load(model: str | os.PathLike[str], device: str | None = None) -> "Model":

@@ -4,6 +4,7 @@ import os
 # Before anything is imported: no test may reach a hub, a metadata address or the user's own cluster and credentials.
 for name in [name for name in os.environ if name.startswith("AWS_") or name == "RAY_ADDRESS"]:
     del os.environ[name]
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of Ray's many processes compiles the package again
 os.environ.update(
     HF_HUB_OFFLINE="1",
     AWS_EC2_METADATA_DISABLED="true",
@@ -11,6 +12,7 @@ os.environ.update(
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
     RAY_USAGE_STATS_ENABLED="0",
     OMP_WAIT_POLICY="PASSIVE",  # two tests run at once, and a thread that spins takes the other's core
+    RAY_worker_niceness="0",  # or the other test starves Ray's workers
     CUDA_VISIBLE_DEVICES=os.environ.get("TEST_CARD", ""),
 )
 

@@ -1,6 +1,7 @@
 """The commands. Each imports what it needs when it is called, so that `--help` answers at once."""
 
 import dataclasses
+import functools
 import json
 import sys
 import traceback
@@ -28,6 +29,7 @@ Overrides = Annotated[
 ReadingKeys = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="How to read FILE, such as data.text=sentence.")
 ]
+RunName = Annotated[str, typer.Argument(metavar="RUN", help="Its folder, its file, or its name.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -35,12 +37,12 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 def run(job: JobFile, overrides: Overrides = None) -> None:
     """Run a job, or resume it."""
     from raytrain.cli import tables
-    from raytrain.cli.live import watching
+    from raytrain.cli.live import Follower, watching
     from raytrain.config.stages import jobs_from
     from raytrain.pipeline.stages import run_jobs
 
     parsed = jobs_from(job, overrides or ())
-    with watching() as watcher:
+    with watching(Follower) as watcher:
         result = run_jobs(parsed, watcher)
     tables.show_result(result)
 
@@ -55,15 +57,75 @@ def check(job: JobFile, overrides: Overrides = None, as_json: AsJson = False) ->
 
 
 @app.command()
-def status(
-    run: Annotated[str, typer.Argument(metavar="RUN", help="A run's folder, its job file, or its name.")],
+def status(run: RunName, as_json: AsJson = False) -> None:
+    """Show where a run or a sweep stands, from storage alone."""
+    from raytrain import api
+    from raytrain.cli import sweeps, tables
+    from raytrain.report.runs import find_folder
+    from raytrain.sweep.record import Record
+
+    if record := Record.read(find_folder(run)):
+        (_print_json if as_json else sweeps.show_sweep)(record)
+    else:
+        (_print_json if as_json else tables.show_status)(api.status(run))
+
+
+@app.command()
+def tune(
+    sweep: Annotated[Path, typer.Argument(metavar="SWEEP", help="A YAML sweep file.", show_default=False)],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Keys of the sweep, or of its job.")
+    ] = None,
+    retry: Annotated[bool, typer.Option("--retry", help="Run the trials that failed again.")] = False,
+) -> None:
+    """Run a sweep on Ray Tune, or resume it."""
+    from raytrain.cli import sweeps
+    from raytrain.cli.live import watching
+    from raytrain.sweep.recipes import Recipes
+    from raytrain.sweep.record import Record
+    from raytrain.sweep.running import run_sweep
+
+    recipes = Recipes(sweep, overrides or ())
+    with watching(sweeps.SweepFollower) as watcher:
+        result = run_sweep(recipes, watcher, retry=retry)
+    if record := Record.read(recipes.folder):
+        sweeps.show_sweep(record)
+    sweeps.show_winners(result)
+
+
+@app.command()
+def compare(
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Runs, jobs with stages, or sweeps.")],
+    rows: Annotated[list[str] | None, typer.Option(help="A key. Repeatable. By default those that differ.")] = None,
+    columns: Annotated[list[str] | None, typer.Option(help="A key. Repeatable.")] = None,
+    metric: Annotated[str | None, typer.Option(help="By default the one that chose each model.")] = None,
+    split: Annotated[str | None, typer.Option(help="dev or test. By default test, if all have it.")] = None,
+    baseline: Annotated[str | None, typer.Option(help="The row that the others are judged against.")] = None,
+    csv: Annotated[Path | None, typer.Option(help="Also write the cells to this file.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show where a run stands, from storage alone."""
-    from raytrain import api
-    from raytrain.cli import tables
+    """Put results side by side, and say which differences are more than noise."""
+    from raytrain.cli import sweeps
+    from raytrain.report import comparing
+    from raytrain.storage import locate
 
-    (_print_json if as_json else tables.show_status)(api.status(run))
+    found = comparing.compare(
+        runs, rows=rows or (), columns=columns or (), metric=metric, split=split, baseline=baseline
+    )
+    (_print_json if as_json else sweeps.show_comparison)(found)
+    if csv:
+        locate(csv).write(found.csv().encode())
+
+
+@app.command()
+def report(
+    run: RunName,
+    output: Annotated[str | None, typer.Option("--output", "-o", help="By default report.html in the run.")] = None,
+) -> None:
+    """Write one HTML page, which works offline, for a run or a sweep."""
+    from raytrain.report import page
+
+    print(f"Wrote {page.write_report(run, output)}")
 
 
 @app.command()
@@ -134,12 +196,12 @@ def drill(
 ) -> None:
     """Kill nodes under a job, and compare its weights with those of an undisturbed run."""
     from raytrain.cli import tables
-    from raytrain.cli.live import watching
+    from raytrain.cli.live import Follower, watching
     from raytrain.config.loading import job_from
     from raytrain.pipeline.drill import run_drill
 
     parsed = job_from(job, overrides or ())
-    with watching(brief=True) as watcher:
+    with watching(functools.partial(Follower, brief=True)) as watcher:
         outcome = run_drill(parsed, watcher, nodes, kills, every)
     tables.show_drill(outcome)
     if not outcome.same_weights:

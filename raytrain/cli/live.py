@@ -3,10 +3,10 @@
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from rich.console import Console, RenderableType
 from rich.live import Live
@@ -19,19 +19,21 @@ from raytrain.cli.terminal import console, counted, duration, number, plain, war
 from raytrain.training.journal import Watcher
 from raytrain.training.status import Status
 
+Kind = TypeVar("Kind", bound="Follower")
+
 _LINE_SECONDS = 10
 _STYLES = {"killed": "bold red", "lost": "red", "error": "red", "left": "yellow", "joined": "green", "resumed": "cyan"}
 
 
 @contextmanager
-def watching(brief: bool = False) -> Iterator["Follower"]:
+def watching(follower: Callable[[Console, Live | None], Kind]) -> Iterator[Kind]:
     """The follower keeps the real standard output, so that the process's own can be pointed at Ray's log."""
     with ExitStack() as stack:
         real = {number: os.dup(number) for number in (1, 2)}
         screen = console(stack.enter_context(os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="replace")))
         live = Live(console=screen, transient=True, refresh_per_second=4, redirect_stdout=False, redirect_stderr=False)
         try:
-            yield Follower(screen, stack.enter_context(live) if screen.is_terminal else None, brief)
+            yield follower(screen, stack.enter_context(live) if screen.is_terminal else None)
         finally:
             _point_output_at(real)
             for copy in real.values():
@@ -39,7 +41,7 @@ def watching(brief: bool = False) -> Iterator["Follower"]:
 
 
 class Follower(Watcher):
-    def __init__(self, screen: Console, live: Live | None, brief: bool) -> None:
+    def __init__(self, screen: Console, live: Live | None, brief: bool = False) -> None:
         """`brief` leaves evaluations out."""
         self._screen, self._live, self._brief = screen, live, brief
         self._spinner = Spinner("dots")

@@ -4,10 +4,7 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
-from rich import box
-from rich.table import Table
-
-from raytrain.cli.terminal import console, counted, duration, number, plain, warning
+from raytrain.cli.terminal import console, counted, duration, number, print_line, table, warning
 
 if TYPE_CHECKING:
     from raytrain.inference.model import Evaluation
@@ -30,10 +27,10 @@ def show_result(result: "Result") -> None:
     for stage in stages:
         if stage.comparison:
             _show_comparison(stage)
-    _line(f"Model: {result.model}")
+    print_line(f"Model: {result.model}")
     curves = result.folder.rpartition("/")[0] if result.stages else f"{result.folder}/tensorboard"
     if any(stage.steps for stage in stages):
-        _line(f"Curves: tensorboard --logdir {curves}")
+        print_line(f"Curves: tensorboard --logdir {curves}")
 
 
 def _show_comparison(result: "Result") -> None:
@@ -58,7 +55,7 @@ def _show_stage(result: "Result") -> None:
     facts += [f"{result.steps_skipped:,} skipped as not finite"] * bool(result.steps_skipped)
     if result.preemptions or result.steps_redone:
         facts += [counted(result.preemptions, "preemption"), f"{counted(result.steps_redone, 'step')} redone"]
-    _line(f"\n{result.name} finished: {', '.join(facts)}", "bold")
+    print_line(f"\n{result.name} finished: {', '.join(facts)}", "bold")
     if result.metrics:
         _show_metrics(result.metrics, result.scoring)
 
@@ -106,14 +103,14 @@ def _show_data(check: "Check") -> None:
 
 def _show_readiness(check: "Check") -> None:
     if not check.steps:
-        return _line(f"{check.name} is ready: an export of {check.parameters / 1e6:,.1f}M parameters.", "bold")
+        return print_line(f"{check.name} is ready: an export of {check.parameters / 1e6:,.1f}M parameters.", "bold")
     if pool := check.pool:
-        _line(
+        print_line(
             f"The pool adds {counted(pool['kept'], 'text')}. Left out: {pool['held_out']:,} that are in dev or test, "
             f"and {counted(pool['repeated'], 'repeat')}."
         )
     least, most = check.workers
-    _line(
+    print_line(
         f"{check.name} is ready: {check.task}, {check.parameters / 1e6:,.1f}M parameters, "
         f"{counted(check.steps, 'step')} of {check.batch_size} in micro-batches of {check.micro_batch}, "
         f"on {f'{least} to ' * (least < most)}{counted(most, 'worker')}.",
@@ -122,7 +119,7 @@ def _show_readiness(check: "Check") -> None:
 
 
 def show_status(status: "Status") -> None:
-    _line(f"{status.name}: {status.state}" + (f": {status.message}" if status.message else ""), "bold")
+    print_line(f"{status.name}: {status.state}" + (f": {status.message}" if status.message else ""), "bold")
     training, total = status.state == "training", status.total_steps
     rows = {
         "stages": ", ".join(f"{name} {state}" for name, state in status.stages.items()),
@@ -140,7 +137,7 @@ def show_status(status: "Status") -> None:
     }
     for name, value in rows.items():
         if value:
-            _line(f"  {name:<14}{value}")
+            print_line(f"  {name:<14}{value}")
 
 
 def show_drill(drill: "Drill") -> None:
@@ -158,17 +155,17 @@ def show_drill(drill: "Drill") -> None:
     console().print()
     _table(["", "undisturbed", "preempted"], [*rows, ["weights, SHA-256", *(text[:16] for text in drill.digests)]])
     if drill.same_weights:
-        _line("The two models are the same, byte for byte.", "bold green")
+        print_line("The two models are the same, byte for byte.", "bold green")
     else:
-        _line("The two models differ.", "bold red")
-    _line(f"Model: {drill.preempted.model}")
+        print_line("The two models differ.", "bold red")
+    print_line(f"Model: {drill.preempted.model}")
 
 
 def _show_metrics(metrics: Mapping[str, Mapping[str, float | None]], scoring: str | None) -> None:
     names = dict.fromkeys(name for found in metrics.values() for name in found)
     _table(["Metric", *metrics], ([name, *(number(found.get(name)) for found in metrics.values())] for name in names))
     if scoring:
-        _line(f"Scoring: {scoring}.", "dim")
+        print_line(f"Scoring: {scoring}.", "dim")
 
 
 def _show_per_label(per_label: Mapping[str, Mapping[str, float]], heading: str, elsewhere: str) -> None:
@@ -181,22 +178,13 @@ def _show_per_label(per_label: Mapping[str, Mapping[str, float]], heading: str, 
     )
     _table([heading, *rates, "support"], rows)
     if len(labels) < len(per_label):
-        _line(f"These are the weakest of {len(per_label):,} labels. All are in {elsewhere}.", "dim")
+        print_line(f"These are the weakest of {len(per_label):,} labels. All are in {elsewhere}.", "dim")
 
 
 def _table(headings: list[str], rows: Iterable[list[str]]) -> None:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for position, heading in enumerate(headings):
-        table.add_column(plain(heading), justify="right" if position else "left", overflow="fold")
-    for row in rows:
-        table.add_row(*map(plain, row))
-    console().print(table, "")
+    console().print(table(headings, rows), "")
 
 
 def _warn(warnings: Iterable[str]) -> None:
     for text in warnings:
         console().print(warning(text), soft_wrap=True)
-
-
-def _line(text: str, style: str = "") -> None:
-    console().print(plain(text, style), soft_wrap=True)

@@ -1,9 +1,12 @@
 """Where output goes, and how values are written."""
 
 import re
+from collections.abc import Iterable
 from typing import IO
 
+from rich import box
 from rich.console import Console
+from rich.table import Table
 from rich.text import Text
 
 from raytrain.errors import RaytrainError, Stopped
@@ -23,6 +26,19 @@ def console(file: IO[str] | None = None, stderr: bool = False) -> Console:
 def plain(text: str, style: str = "") -> Text:
     """Control characters are shown, not obeyed."""
     return Text(_CONTROL.sub(lambda sign: repr(sign[0])[1:-1], text), style)
+
+
+def print_line(text: str, style: str = "") -> None:
+    console().print(plain(text, style), soft_wrap=True)
+
+
+def table(headings: list[str], rows: Iterable[list[str]]) -> Table:
+    made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for position, heading in enumerate(headings):
+        made.add_column(plain(heading), justify="right" if position else "left", overflow="fold")
+    for row in rows:
+        made.add_row(*map(plain, row))
+    return made
 
 
 def show_error(error: RaytrainError) -> None:

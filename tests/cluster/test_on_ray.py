@@ -1,14 +1,19 @@
 """Real Ray nodes on loopback, under one head. Starting a worker is slow, so each test tells a long story."""
 
+import json
 import os
+import re
+import shlex
 import shutil
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import pytest
 import ray
+import requests
 from ray.util import state
 
 import raytrain
@@ -16,12 +21,12 @@ from raytrain import InputError, Stopped
 from raytrain.cluster.connection import attached
 from raytrain.cluster.coordinator import NAMESPACE
 from raytrain.cluster.keeper import processes_of
-from raytrain.cluster.local import LOOPBACK, LocalCluster
+from raytrain.cluster.local import LOOPBACK, LocalCluster, free_port
 from raytrain.pipeline.predicting import answers_for
 from raytrain.pipeline.running import on_ray
 from tests.rigs import corpora
 from tests.rigs.background import Command, RayRun
-from tests.rigs.project import assert_undisturbed, changed, events, folder_of, losses, run, sizes
+from tests.rigs.project import assert_undisturbed, changed, events, folder_of, losses, run, sizes, weights
 from tests.rigs.scripted import gated, scripted
 from tests.rigs.servers import wait_for
 
@@ -172,3 +177,51 @@ def test_ray_job_submit(project, cluster):
     with Command(*submit, "--", *command, folder=project.folder / "upload", **LOOPBACK) as submitted:
         assert "run finished: 5 steps" in submitted.ends_with(0)
     assert raytrain.load(folder_of(job)).labels == ("finance", "health", "law")
+
+
+def test_a_sweep_through_ray_job_submit_outlives_a_node_and_its_driver(project, cluster, slow):
+    job = scripted(project.job(train__steps=60, train__exact=True, checkpoint__every=2), slow_while=str(slow))
+    project.write("upload/job.yaml", project.job_file(job).read_text())
+    rates = [1e-3, 2e-3, 3e-3, 4e-3, 5e-3]
+    project.write("upload/rates.yaml", f"job: job.yaml\nspace: {{train.lr: {{grid: {rates}}}}}")
+    folder, upload = project.folder / "runs" / "rates", project.folder / "upload"
+    submit = [RAY, "job", "submit", f"--address={cluster.dashboard}", "--working-dir", "."]
+    submit += ["--", sys.executable, "-m", "raytrain", "tune", "rates.yaml"]
+    trials = [changed(job, storage=folder / "trials", name=f"00{n}-s0", train__lr=lr) for n, lr in enumerate(rates, 1)]
+
+    def holder(run):
+        return json.loads(max((run / "lease").iterdir()).read_text())["pid"]
+
+    with Command(*submit, folder=upload, PYTHONUNBUFFERED="1", **LOOPBACK) as first:
+        first.until(lambda: all(events(trial, "saved") for trial in trials[:2]))
+        living(cluster)[0].kill()
+        cluster.add_node()
+        first.until(lambda: any(events(trial, "resumed") for trial in trials[:2]))
+        dashboard = re.search(r"dashboard: (\S+)", first.output)[1]
+        assert requests.get(dashboard).ok
+        assert "002-s0 train.lr=0.002 seed=0" in {task.name for task in state.list_tasks(dashboard, limit=10_000)}
+        psutil.Process(holder(folder)).kill()
+        first.ends_with(1)
+    slow.unlink()
+    with Command(*submit, folder=upload, **LOOPBACK) as second:
+        output = second.ends_with(0)
+    assert "rates: 5 finished" in output and "Traceback" not in output
+    assert len([actor for actor in state.list_actors(dashboard, limit=1000) if actor.class_name == "TrialActor"]) <= 8
+    for trial in trials[:2]:
+        assert events(trial, "resumed")
+        twin = changed(trial, name=f"twin-{trial.name}", storage=project.folder / "twins")
+        run(twin)
+        assert weights(trial) == weights(twin)
+
+    command, port = shlex.split(re.search(r"Curves: (.*)", output)[1]), free_port()
+    board = [RAY.with_name(command[0]), *command[1:], "--host=127.0.0.1", f"--port={port}", "--load_fast=false"]
+    with Command(*board, folder=upload) as shown:
+        assert sorted(shown.until(lambda: rates_in_tensorboard(port, len(rates)))) == rates
+
+
+def rates_in_tensorboard(port, wanted):
+    query = {"allowedStatuses": ["STATUS_UNKNOWN", "STATUS_SUCCESS"], "sliceSize": 99}
+    with suppress(requests.RequestException):
+        groups = requests.post(f"http://127.0.0.1:{port}/data/plugin/hparams/session_groups", json=query).json()
+        found = [group["hparams"]["train.lr"] for group in groups["sessionGroups"] if group["metricValues"]]
+        return len(found) == wanted and found

@@ -15,7 +15,9 @@ from ruamel.yaml import YAML
 import raytrain
 from raytrain.config.job import Job
 from raytrain.config.stages import jobs_from
+from raytrain.config.sweep import Sweep
 from raytrain.config.validation import keys
+from raytrain.sweep.recipes import Recipes
 from raytrain.tasks import BUILT_IN, task_class
 from tests.rigs.servers import wait_for
 
@@ -56,6 +58,18 @@ def test_the_reference_has_every_key_and_no_other():
     sections = {key.rpartition(".")[0] for key in keys(Job)}
     listed = set(re.findall(r"^\| `([\w.]+)` \|", (ROOT / "docs" / "job-file.md").read_text(), re.MULTILINE))
     assert listed == (set(keys(Job)) - sections) | options | set(BUILT_IN) | {"stages"}
+
+
+@pytest.mark.parametrize("file", sorted((ROOT / "tune_spaces").glob("*.yaml")), ids=lambda file: file.stem)
+def test_a_study_parses_and_names_public_sources(file):
+    recipes = Recipes(file)
+    assert all(job.data.root.startswith("https://") for probe in recipes.probes() for job in recipes.jobs(*probe, 0))
+
+
+def test_the_page_on_sweeps_has_every_key_and_no_other():
+    table = (ROOT / "docs" / "sweeps.md").read_text().split("## ")[1]
+    known = {key for key in keys(Sweep) if key != "scheduler" and not key.startswith(("space.", "variants."))}
+    assert set(re.findall(r"^\| `([\w.]+)` \|", table, re.MULTILINE)) == known
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

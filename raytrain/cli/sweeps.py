@@ -1,0 +1,144 @@
+"""What `tune` and `compare` show."""
+
+import shlex
+import time
+from typing import TYPE_CHECKING
+
+from rich.console import Console, Group
+from rich.live import Live
+
+from raytrain.cli.live import Follower
+from raytrain.cli.terminal import console, counted, number, plain, print_line, table
+from raytrain.report.runs import shown
+from raytrain.sweep.record import Record, Setting, Trial
+from raytrain.sweep.running import SweepWatcher
+from raytrain.training.status import Status
+
+if TYPE_CHECKING:
+    from raytrain.report.comparing import Cell, Comparison
+    from raytrain.sweep.results import SweepResult
+
+_SETTINGS_SHOWN = 20
+
+
+class SweepFollower(Follower, SweepWatcher):
+    def __init__(self, screen: Console, live: Live | None) -> None:
+        super().__init__(screen, live)
+        self._states: dict[str, str] = {}
+        self._drawn = 0.0
+
+    def links(self, dashboard: str | None, tensorboard: str) -> None:
+        self.say(plain(f"Ray's dashboard: {dashboard or 'this cluster has none'}"))
+        self.say(plain(f"Curves: tensorboard --logdir {shlex.quote(tensorboard)}"))
+
+    def trials(self, record: Record, running: dict[str, Status]) -> None:
+        if time.monotonic() - self._drawn < 0.25 and running:
+            return
+        names = {trial.name for _, trial in record.trials()}
+        stages = {name: status for name, status in running.items() if name not in names}
+        if self._live:
+            self._live.update(self._table(record, running, stages))
+        else:
+            self._say_changes(record, stages)
+        self._drawn = time.monotonic()
+
+    def _say_changes(self, record: Record, stages: dict[str, Status]) -> None:
+        now = {trial.name: (trial.status, _line(setting, trial)) for setting, trial in record.trials()}
+        for name, (state, line) in (now | {name: ("running", f"{name}: running") for name in stages}).items():
+            if self._states.get(name, "pending") != state and (self._drawn or state == "running"):
+                self.say(plain(line))
+            self._states[name] = state
+
+    def _table(self, record: Record, running: dict[str, Status], stages: dict[str, Status]) -> Group:
+        """What is running, then the best, then what is to come, as far as the screen has room."""
+        pairs = record.trials()
+        pairs.sort(key=lambda pair: (pair[1].status != "running", pair[1].status == "pending", _lag(record, *pair)))
+        names = list(pairs[0][0].values) if pairs else []
+        rows = [[name, *[""] * len(names), it.state, _progress(it), "", *_pace(it)] for name, it in stages.items()]
+        for setting, trial in pairs:
+            figures = [trial.status, _progress(trial), _dev(trial), *_pace(running.get(trial.name))]
+            rows.append([trial.name, *map(shown, setting.values.values()), *figures])
+        headings, room = ["trial", *names, "status", "step", "dev", "loss", "workers"], max(self._screen.height - 6, 3)
+        return Group(table(headings, rows[:room]), plain(record.tally(), "bold"))
+
+
+def show_sweep(record: Record) -> None:
+    for variant, goal in record.goals.items():
+        print_line(f"\n{' '.join(filter(None, [record.name, variant]))}: {record.tally(variant)}", "bold")
+        if settings := record.leaderboard(variant):
+            rows = map(_standing, settings[:_SETTINGS_SHOWN])
+            console().print(
+                table(["setting", *settings[0].values, f"dev {goal.metric}", "seeds", "steps", "status"], rows)
+            )
+        if len(settings) > _SETTINGS_SHOWN:
+            print_line(f"These are the best of {len(settings):,}. `raytrain report` has them all.", "dim")
+        for _, trial in record.trials(variant):
+            if trial.error:
+                print_line(f"{trial.name} failed: {trial.error.splitlines()[0]}", "red")
+
+
+def show_winners(result: "SweepResult") -> None:
+    for variant, winner in ({"": result.best} if result.best else result.winners).items():
+        test = winner.metrics.get("test", {})
+        scores = f"dev {winner.metric} {_mean(winner.mean, winner.spread)}"
+        scores += f"; on test, {winner.trial} has {number(test[winner.metric])}" if winner.metric in test else ""
+        print_line(f"\nBest{f' for {variant}' * bool(variant)}: {_values(winner.values)}", "bold")
+        for line in (scores, f"Job: {winner.job}", f"Model: {winner.model}"):
+            print_line(f"  {line}")
+
+
+def show_comparison(comparison: "Comparison") -> None:
+    cells = {(cell.row, cell.column): cell for cell in comparison.cells}
+    columns = {cell.column: f"{cell.column}\n{comparison.split} {cell.metric}".strip() for cell in comparison.cells}
+    rows = (
+        [row, *(_cell(cells[row, column]) if (row, column) in cells else "" for column in columns)]
+        for row in dict.fromkeys(cell.row for cell in comparison.cells)
+    )
+    console().print(table([", ".join(comparison.rows), *columns.values()], rows))
+    legend = ["± is the standard deviation over seeds."] * any(cell.spread is not None for cell in comparison.cells)
+    legend += ["In brackets is the 95% interval of the difference."] * any(cell.verdict for cell in comparison.cells)
+    for note in (*legend, *comparison.notes):
+        print_line(note, "dim")
+
+
+def _standing(setting: Setting) -> list[str]:
+    figures = [_mean(setting.score, setting.spread), str(len(setting.scores) or ""), f"{setting.steps:,}"]
+    return [setting.name, *map(shown, setting.values.values()), *figures, setting.status]
+
+
+def _cell(cell: "Cell") -> str:
+    text = f"{_mean(cell.mean, cell.spread)} ({counted(cell.seeds, 'seed')})"
+    if cell.difference is not None:
+        text += f"\n{cell.difference:+.4f} [{cell.low:+.4f}, {cell.high:+.4f}]"
+    return text + f"\n{cell.verdict}" * bool(cell.verdict)
+
+
+def _line(setting: Setting, trial: Trial) -> str:
+    if trial.status == "running":
+        return f"{trial.name}: running with {_values(setting.values)}"
+    ending = f": {trial.error.splitlines()[0]}" if trial.error else f", dev {_dev(trial)}" * (trial.dev is not None)
+    return f"{trial.name}: {trial.status} at step {trial.step:,}{ending}"
+
+
+def _values(values: dict[str, object]) -> str:
+    return " ".join(f"{name}={shown(value)}" for name, value in values.items()) or "the job as it is"
+
+
+def _mean(mean: float | None, spread: float | None) -> str:
+    return "" if mean is None else number(mean) + ("" if spread is None else f" ± {number(spread)}")
+
+
+def _lag(record: Record, setting: Setting, trial: Trial) -> tuple[str, float]:
+    return setting.variant, -record.goals[setting.variant].merit(trial.dev)
+
+
+def _progress(of: Trial | Status) -> str:
+    return f"{of.step:,}/{of.total_steps:,}" if of.total_steps else ""
+
+
+def _dev(trial: Trial) -> str:
+    return "" if trial.dev is None else number(trial.dev)
+
+
+def _pace(status: Status | None) -> list[str]:
+    return [number(status.loss), str(status.workers)] if status and status.step else ["", ""]

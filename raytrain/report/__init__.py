@@ -1,0 +1,1 @@
+"""Results side by side, and as a page. All of it comes from storage."""

@@ -1,0 +1,168 @@
+"""The charts of a report. Plotly reads tags in any text, so users' text is escaped on its way in."""
+
+import html
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import plotly.graph_objects as go
+from plotly.subplots import make_subplots
+
+from raytrain.report.runs import shown
+from raytrain.sweep.record import Setting
+from raytrain.training.logs import Line
+
+BLUE, ORANGE, RED, GREY, GREEN = "#2563a8", "#d9822b", "#c23030", "#9aa5b1", "#2b8a57"
+_POINTS = 600
+_LABELS = 20
+_MARKS = {"lost": "worker lost", "left": "left on notice", "resumed": "resumed"}
+_STYLES = {"finished": BLUE, "running": GREEN, "failed": RED}
+
+
+def progress(steps: list[Line], events: list[Line], metric: str) -> go.Figure:
+    """Loss, the dev score and the workers, over one axis of steps, with a line through all three at each preemption."""
+    dev = evaluations(events, metric)
+    titles = ["training loss", *[f"dev {metric}"] * bool(dev), "workers"]
+    figure = make_subplots(
+        len(titles), shared_xaxes=True, vertical_spacing=0.04, row_heights=[3] * (len(titles) - 1) + [1]
+    )
+    width = math.ceil(len(steps) / _POINTS)
+    parts = [steps[start : start + width] for start in range(0, len(steps), width)]
+    means = [_mean([line["loss"] for line in part]) for part in parts]
+    name = "loss" if width == 1 else f"loss, mean of {width} steps"
+    figure.add_scatter(x=[part[-1]["step"] for part in parts], y=means, name=name, line={"color": BLUE, "width": 1.2})
+    if dev:
+        style = {"mode": "lines+markers", "line_color": ORANGE, "row": 2, "col": 1}
+        figure.add_scatter(x=list(dev), y=list(dev.values()), name=f"dev {_text(metric)}", **style)
+    turns = [
+        line for n, line in enumerate(steps) if n in (0, len(steps) - 1) or line["workers"] != steps[n - 1]["workers"]
+    ]
+    style = {"mode": "lines", "line": {"shape": "hv", "color": GREY}, "fill": "tozeroy", "row": len(titles), "col": 1}
+    figure.add_scatter(
+        x=[line["step"] for line in turns], y=[line["workers"] for line in turns], name="workers", **style
+    )
+    if marks := [line for line in events if line["event"] in _MARKS]:
+        style = {"mode": "markers", "marker": {"symbol": "x", "color": RED}, "row": len(titles), "col": 1}
+        texts = [_MARKS[line["event"]] for line in marks]
+        figure.add_scatter(
+            x=[line["step"] for line in marks], y=[0] * len(marks), text=texts, name="preemption or resume", **style
+        )
+        line = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "line": {"color": RED, "width": 1, "dash": "dot"}}
+        figure.update_layout(shapes=[line | {"x0": each["step"], "x1": each["step"]} for each in marks[:200]])
+    for row, title in enumerate(titles, start=1):
+        figure.update_yaxes(title_text=_text(title), row=row)
+    figure.update_yaxes(tickvals=sorted({0, *(line["workers"] for line in turns)}), row=len(titles))
+    figure.update_xaxes(title_text="step", row=len(titles))
+    return _styled(figure, 470, legend=True)
+
+
+def evaluations(events: list[Line], metric: str) -> dict[int, float | None]:
+    """A step that was evaluated again after a resume counts once."""
+    return dict(
+        sorted({line["step"]: line["metrics"].get(metric) for line in events if line["event"] == "evaluated"}.items())
+    )
+
+
+def confusions(counted: list[list[Any]]) -> go.Figure:
+    """With many labels, those that take part in the most mistakes. A colour is a share of its row."""
+    counts = {
+        ("(none)" if gold is None else gold, "(none)" if given is None else given): n for gold, given, n in counted
+    }
+    mistakes, totals = Counter[str](), Counter[str]()
+    for (gold, given), count in counts.items():
+        mistakes.update(dict.fromkeys((gold, given), count * (gold != given)))
+        totals[gold] += count
+    labels = sorted(label for label, _ in mistakes.most_common(_LABELS))
+    grid = [[counts.get((gold, given), 0) for given in labels] for gold in labels]
+    shares = [[count / max(totals[gold], 1) for count in row] for gold, row in zip(labels, grid, strict=True)]
+    names, texts = list(map(_text, labels)), [[str(count or "") for count in row] for row in grid]
+    hover = "%{y} taken for %{x}: %{text}<extra></extra>"
+    style = {"texttemplate": "%{text}", "hovertemplate": hover, "colorscale": ["white", BLUE], "showscale": False}
+    figure = go.Figure(go.Heatmap(x=names, y=names, z=shares, text=texts, zmin=0, zmax=1, xgap=1, ygap=1, **style))
+    figure.update_xaxes(title_text="given", type="category", showgrid=False, dtick=1)
+    figure.update_yaxes(title_text="gold", type="category", autorange="reversed", showgrid=False, dtick=1)
+    return _styled(figure, 220 + 26 * len(labels))
+
+
+def trade_off(comparison: dict[str, dict[str, Any]]) -> go.Figure:
+    rows, first = list(comparison.values()), next(iter(comparison.values()))
+    texts = [f"{_text(role)}, {row['megabytes']:,.0f} MB" for role, row in comparison.items()]
+    style = {
+        "mode": "markers+text",
+        "textposition": "top center",
+        "cliponaxis": False,
+        "marker": {"size": 12, "color": BLUE},
+    }
+    figure = go.Figure(
+        go.Scatter(x=[row["latency_ms"] for row in rows], y=[row["score"] for row in rows], text=texts, **style)
+    )
+    figure.update_xaxes(title_text="milliseconds for one text", type="log", dtick="D2", minorloglabels="complete")
+    figure.update_yaxes(title_text=_text(f"{first['split']} {first['metric']}"))
+    return _styled(figure, 320)
+
+
+def curves(trials: Sequence[tuple[str, str, dict[int, float | None]]], metric: str, best: Sequence[str]) -> go.Figure:
+    """Each trial's name, status and evaluations."""
+    figure, seen = go.Figure(), set()
+    for name, status, dev in sorted(trials, key=lambda trial: trial[0] in best):
+        group, colour = ("best", ORANGE) if name in best else (status, _STYLES.get(status, GREY))
+        figure.add_scatter(
+            x=list(dev),
+            y=list(dev.values()),
+            name=group,
+            legendgroup=group,
+            showlegend=group not in seen,
+            mode="lines+markers",
+            marker_size=5,
+            line={"color": colour, "width": 2.5 if name in best else 1.2},
+            hovertemplate=f"{name}: %{{y:.4f}}<extra></extra>",
+        )
+        seen.add(group)
+    figure.update_xaxes(title_text="step").update_yaxes(title_text=f"dev {_text(metric)}")
+    return _styled(figure, 340, legend=True)
+
+
+def effect(name: str, settings: Sequence[Setting], metric: str, numeric: bool, log: bool) -> go.Figure:
+    """Dev scores against one parameter. A pruned trial's is from where it stopped, so it is drawn hollow."""
+    figure = go.Figure()
+    for status, marker in {"pruned": {"color": GREY, "symbol": "circle-open"}, "finished": {"color": BLUE}}.items():
+        points = [(each.values[name], trial) for each in settings for trial in each.trials if trial.status == status]
+        figure.add_scatter(
+            x=[value if numeric else _text(shown(value)) for value, _ in points],
+            y=[trial.dev for _, trial in points],
+            text=[trial.name for _, trial in points],
+            name=status,
+            mode="markers",
+            marker=marker | {"size": 9, "opacity": 0.8},
+        )
+    kind = "log" if log else "linear" if numeric else "category"
+    figure.update_xaxes(title_text=_text(name), type=kind, **({"tickformat": "~g", "nticks": 5} if log else {}))
+    figure.update_yaxes(title_text=f"dev {_text(metric)}")
+    return _styled(figure, 270)
+
+
+def _styled(figure: go.Figure, height: int, legend: bool = False) -> go.Figure:
+    axes = {"gridcolor": "#e8ecf0", "zeroline": False, "automargin": True, "title_standoff": 12}
+    return (
+        figure.update_xaxes(**axes)
+        .update_yaxes(**axes)
+        .update_layout(
+            template="none",
+            height=height,
+            margin={"l": 60, "r": 20, "t": 30, "b": 45},
+            font={"family": "system-ui, sans-serif", "size": 12},
+            showlegend=legend,
+            legend={"orientation": "h", "y": 1, "yanchor": "bottom"},
+        )
+    )
+
+
+def _mean(values: list[float | None]) -> float | None:
+    finite = [value for value in values if value is not None]
+    return float(np.mean(finite)) if finite else None
+
+
+def _text(text: str) -> str:
+    return html.escape(text, quote=False)

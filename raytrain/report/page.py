@@ -1,0 +1,115 @@
+"""One HTML page for a run, a job with stages or a sweep, finished or not. It loads nothing from anywhere."""
+
+import json
+import os
+from dataclasses import dataclass, field
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from plotly.offline import get_plotlyjs
+
+from raytrain.report import figures
+from raytrain.report.runs import Run, find_folder, runs_in, shown
+from raytrain.storage import Location, locate
+from raytrain.sweep.record import Record, Setting
+from raytrain.training.logs import EVENTS, METRICS, read_lines
+from raytrain.training.status import read_status, stages_in
+
+
+@dataclass(frozen=True)
+class Block:
+    """A chart, or a table whose first row is its headings."""
+
+    title: str
+    figure: Any = None
+    table: list[list[Any]] | None = None
+    narrow: bool = False
+
+
+@dataclass(frozen=True)
+class Part:
+    title: str
+    facts: list[str]
+    blocks: list[Block] = field(default_factory=list)
+
+
+def write_report(run: str | os.PathLike[str], output: str | os.PathLike[str] | None = None) -> str:
+    """Write the page and return where. By default that is the run's folder or, for one in S3, the working folder."""
+    folder = find_folder(run)
+    runs = {each.name: each for each in runs_in(folder)}
+    if record := Record.read(folder):
+        parts = [part for variant in record.goals for part in _variant(record, variant, runs)]
+    else:
+        parts = [_run(each, each.job.stage or "") for each in runs.values()]
+        parts += [Part(stage, ["pending"]) for stage in stages_in(folder) if f"{folder.name}/{stage}" not in runs]
+    pages = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    pages.filters["plain"] = lambda figure: json.loads(figure.to_json())
+    page = pages.from_string((files(__package__) / "page.html").read_text(encoding="utf-8"))
+    default: Location = folder / "report.html" if folder.path else locate(Path(f"{folder.name}.html"))
+    target = locate(output) if output else default
+    target.write(page.render(name=folder.name, parts=parts, plotly=get_plotlyjs()).encode())
+    return str(target)
+
+
+def _run(run: Run, title: str) -> Part:
+    job, result, blocks = run.job, run.result, []
+    facts = [job.task, str(run.keys["model"]).removeprefix(f"{job.storage}/")]
+    if (run.folder / "status.json").is_file():
+        status = read_status(run.folder)
+        facts.append(status.state + f": {status.message}" * bool(status.message))
+        if status.total_steps:
+            facts += [f"step {status.step:,} of {status.total_steps:,}", f"preemptions: {status.preemptions:,}"]
+            facts.append(f"steps redone: {status.steps_redone:,}")
+        facts += [f"goodput {status.goodput:.1%}"] if status.preemptions and status.goodput else []
+    if result and result.metrics:
+        names = list(next(iter(result.metrics.values())))
+        rows = [[split, *(scores.get(name) for name in names)] for split, scores in result.metrics.items()]
+        blocks.append(Block("Scores", table=[["", *names], *rows]))
+    if steps := read_lines(run.folder / METRICS):
+        blocks.append(
+            Block("Training", figures.progress(steps, read_lines(run.folder / EVENTS), str(job.train.metric)))
+        )
+    if result and result.comparison:
+        blocks.append(Block("Quality against latency", figures.trade_off(result.comparison)))
+    for split, counted in list(result.confusions.items())[-1:] if result else ():
+        blocks.append(Block(f"Confusions on {split}", figures.confusions(counted)))
+    for split, labels in list(result.per_label.items())[-1:] if result else ():
+        names = ["precision", "recall", "f1", "support"]
+        rows = [
+            [label, *(labels[label][name] for name in names)] for label in sorted(labels, key=lambda x: labels[x]["f1"])
+        ]
+        blocks.append(Block(f"Labels on {split}, weakest first", table=[["label", *names], *rows]))
+    return Part(title, facts, blocks)
+
+
+def _variant(record: Record, variant: str, runs: dict[str, Run]) -> list[Part]:
+    metric, settings, ranked = record.goals[variant].metric, record.leaderboard(variant), record.ranked(variant)
+    trials = [trial for _, trial in record.trials(variant)]
+    facts = [record.tally(variant)]
+    if not settings:
+        return [Part(variant, facts)]
+    names = list(settings[0].values)
+    table = [["setting", *names, f"dev {metric}", "spread", "seeds", "steps", "status"], *map(_standing, settings)]
+    best = [trial.name for trial in ranked[0].trials] if ranked else []
+    drawn = [
+        (trial.name, trial.status, figures.evaluations(read_lines(runs[trial.name].folder / EVENTS), metric))
+        for trial in trials
+        if trial.name in runs
+    ]
+    blocks = [Block("Leaderboard", table=table), Block("Curves", figures.curves(drawn, metric, best))]
+    for name in names:
+        dimension = record.definition[f"space.{name}"]
+        numeric = isinstance(dimension, dict)
+        figure = figures.effect(name, settings, metric, numeric, log=numeric and "loguniform" in dimension)
+        blocks.append(Block(f"Effect of {name}", figure, narrow=True))
+    if failures := [[trial.name, trial.error.splitlines()[0]] for trial in trials if trial.error]:
+        blocks.append(Block("Failures", table=[["trial", "reason"], *failures]))
+    winners = [record.best_trial(setting).name for setting in ranked[:1]]
+    return [Part(variant, facts, blocks), *(_run(runs[name], f"Best: {name}") for name in winners if name in runs)]
+
+
+def _standing(setting: Setting) -> list[Any]:
+    scores = ["" if value is None else value for value in (setting.score, setting.spread, len(setting.scores) or None)]
+    return [setting.name, *map(shown, setting.values.values()), *scores, setting.steps, setting.status]

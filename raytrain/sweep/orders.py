@@ -1,0 +1,136 @@
+"""Making a trial ready on the driver, which alone has to see the data and the models."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from raytrain.config.job import Job
+from raytrain.config.stages import with_models
+from raytrain.errors import InputError
+from raytrain.pipeline import identity
+from raytrain.pipeline.plan import Plan, make_plan
+from raytrain.pipeline.stages import plans_of
+from raytrain.pipeline.supplies import lay_in
+from raytrain.storage import Location
+from raytrain.sweep.racing import rung_steps
+from raytrain.sweep.recipes import Recipes
+from raytrain.sweep.record import TRIALS, Goal, Record, Setting, Trial
+from raytrain.tasks import LOWER_IS_BETTER
+from raytrain.training.workload import Workload
+
+HALTS = ".halts"
+
+
+@dataclass(frozen=True)
+class Order:
+    """A run for an actor to do: a trial, or an earlier stage that trials share."""
+
+    workload: Workload
+    inputs: dict[str, Any]
+    halt: Location
+    """The run saves and stops once there is a file here."""
+    values: dict[str, Any] = dataclasses.field(default_factory=dict)
+    raced: bool = False
+    """Whether the driver may halt it on any evaluation."""
+
+    @property
+    def name(self) -> str:
+        return self.workload.job.name
+
+
+class Orders:
+    def __init__(self, recipes: Recipes, record: Record, warn: Callable[[str], None]) -> None:
+        self._recipes, self._record, self._warn = recipes, record, warn
+        self._stages: dict[str, Order] = {}
+        self._warned: set[str] = set()
+
+    def check(self) -> None:
+        """Set each variant's goal. One option that cannot be planned fails only its own trials."""
+        problems: dict[str, InputError] = {}
+        planned = set()
+        for variant, values in self._recipes.probes():
+            chain = self._recipes.chain(variant, values, self._recipes.sweep.seeds[0])
+            if (ingredients := (variant, _ingredients(chain))) not in planned:
+                planned.add(ingredients)
+                try:
+                    plans = [plan for plan, _ in plans_of(chain)]
+                except InputError as error:
+                    problems.setdefault(variant, error)
+                else:
+                    self._admit(variant, plans)
+        for variant, problem in problems.items():
+            if variant not in self._record.goals:
+                raise InputError(f"Variant {variant}: {problem}" if variant else str(problem))
+
+    def refuse_changes(self) -> None:
+        """A trial that has begun must still be what the files say. One is asked for each model and dataset."""
+        asked = set()
+        for setting, trial in self._record.trials():
+            ingredients = (
+                setting.variant,
+                _ingredients(self._recipes.chain(setting.variant, setting.values, trial.seed)),
+            )
+            if trial.status != "failed" and (trial.step or trial.over) and ingredients not in asked:
+                asked.add(ingredients)
+                order = self.next_for(setting, trial)
+                if order.name != trial.name:
+                    raise InputError(
+                        f"An earlier stage of {trial.name} has changed, or its folder is gone. "
+                        "Undo the change, or give the sweep another name (name=...)."
+                    )
+                identity.refuse_another_job(order.workload.run, order.workload.job, order.inputs)
+
+    def next_for(self, setting: Setting, trial: Trial) -> Order:
+        """The first of the trial's stages that has yet to be done."""
+        *earlier, last = self._recipes.chain(setting.variant, setting.values, trial.seed)
+        models: dict[str, str] = {}
+        for job in earlier:
+            order = self._shared(with_models(job, models))
+            if not (order.workload.run / "result.json").is_file():
+                return order
+            models[str(job.stage)] = str(order.workload.run / "model")
+        plan, scheduler = make_plan(with_models(last, models)), self._recipes.sweep.scheduler
+        self._admit(setting.variant, [plan])
+        if scheduler and not last.train.eval_every:
+            every = rung_steps(scheduler, plan.steps)[0]
+            plan = dataclasses.replace(plan, job=plan.job.with_values("train", eval_every=every))
+        order = self._order(trial.name, *lay_in(plan))
+        raced = bool(scheduler) and trial is setting.trials[0]
+        return dataclasses.replace(order, values=setting.values | {"seed": trial.seed}, raced=raced)
+
+    def _shared(self, job: Job) -> Order:
+        if (key := job.model_dump_json()) not in self._stages:
+            workload, inputs = lay_in(make_plan(job))
+            name = f"shared-{job.stage}-{identity.fingerprint(workload.job, inputs)[:10]}"
+            self._stages[key] = self._order(name, workload, inputs)
+        return self._stages[key]
+
+    def _order(self, name: str, workload: Workload, inputs: dict[str, Any]) -> Order:
+        job, folder = workload.job.model_copy(update={"name": name, "stage": None}), self._recipes.folder
+        return Order(dataclasses.replace(workload, job=job, run=folder / TRIALS / name), inputs, folder / HALTS / name)
+
+    def _admit(self, variant: str, plans: list[Plan]) -> None:
+        plan, where = plans[-1], f"Variant {variant}: " * bool(variant)
+        metric = str(plan.job.train.metric)
+        if "dev" not in plan.data.summary.splits:
+            raise InputError(f"{where}A sweep chooses on dev data, never on test. Set data.dev or data.split.dev.")
+        if plan.job.export and self._recipes.sweep.scheduler:
+            raise InputError(f"{where}A scheduler cannot stop an export early. Set `stage` to one that trains.")
+        goal = Goal(metric, metric in LOWER_IS_BETTER, plan.blueprint.task.scale)
+        known = self._record.goals.setdefault(variant, goal)
+        if known.metric != metric:
+            raise InputError(f"{where}Trials that are scored by {known.metric} and by {metric} cannot be ranked.")
+        if known.scale != goal.scale:
+            raise InputError(
+                f"{where}Language-model losses cannot be ranked across tokenizers. "
+                "Make each tokenizer a variant, or score a later stage that fine-tunes the model."
+            )
+        for warning in (text for each in plans for text in each.warnings if text not in self._warned):
+            self._warned.add(warning)
+            self._warn(warning)
+
+
+def _ingredients(chain: list[Job]) -> str:
+    """What a plan reads from outside the job."""
+    return "".join(job.model_dump_json(exclude={"train"}) for job in chain)

@@ -1,0 +1,139 @@
+"""`sweep.json`: all that a sweep needs in order to go on. Every decision is a function of it."""
+
+import dataclasses
+import statistics
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from pydantic import TypeAdapter
+
+from raytrain.errors import InputError
+from raytrain.storage import Location
+from raytrain.storage.location import without_nan
+from raytrain.training.status import SWEEP
+
+FORMAT_VERSION = 1
+TRIALS = "trials"
+
+State = Literal["pending", "running", "paused", "finished", "pruned", "failed"]
+_FIRST_TO_TELL: tuple[State, ...] = ("running", "failed", "pending", "paused", "pruned", "finished")
+
+
+@dataclass
+class Trial:
+    """One setting with one seed: a run in `trials/<name>`."""
+
+    name: str
+    seed: int
+    status: State = "pending"
+    step: int = 0
+    total_steps: int = 0
+    rungs: list[float | None] = field(default_factory=list)
+    """The dev score at each rung that it has reached."""
+    dev: float | None = None
+    """The latest score or, once it has finished, that of its model."""
+    error: str | None = None
+
+    @property
+    def over(self) -> bool:
+        return self.status in ("finished", "pruned", "failed")
+
+
+@dataclass
+class Setting:
+    name: str
+    variant: str
+    values: dict[str, Any]
+    trials: list[Trial] = field(default_factory=list)
+    parent: str | None = None
+    """Under PBT, the trial whose checkpoint it began from."""
+    parent_step: int = 0
+
+    def add_trial(self, seed: int) -> Trial:
+        self.trials.append(Trial(f"{self.name}-s{seed}", seed))
+        return self.trials[-1]
+
+    @property
+    def scores(self) -> list[float]:
+        """One for each seed, or none unless all have one."""
+        found = [trial.dev for trial in self.trials if trial.status == "finished" and trial.dev is not None]
+        return found if len(found) == len(self.trials) else []
+
+    @property
+    def score(self) -> float | None:
+        """The mean over its seeds or, until there is one, its first seed's latest."""
+        return statistics.fmean(self.scores) if self.scores else self.trials[0].dev
+
+    @property
+    def spread(self) -> float | None:
+        return statistics.stdev(self.scores) if len(self.scores) > 1 else None
+
+    @property
+    def steps(self) -> int:
+        return sum(trial.step - self.parent_step for trial in self.trials)
+
+    @property
+    def status(self) -> State:
+        found = {trial.status for trial in self.trials}
+        return next(state for state in _FIRST_TO_TELL if state in found)
+
+
+@dataclass(frozen=True)
+class Goal:
+    metric: str
+    lower_is_better: bool
+    scale: str | None
+
+    def merit(self, score: float | None) -> float:
+        """Higher is better, and NaN is worst."""
+        return float("-inf") if score is None else -score if self.lower_is_better else score
+
+
+@dataclass
+class Record:
+    name: str
+    definition: dict[str, Any]
+    """The keys of the sweep file that may not change."""
+    goals: dict[str, Goal] = field(default_factory=dict)
+    """By variant."""
+    settings: list[Setting] = field(default_factory=list)
+    seconds: float = 0
+    format_version: int = FORMAT_VERSION
+
+    @classmethod
+    def read(cls, folder: Location) -> "Record | None":
+        stored = (folder / SWEEP).read_json()
+        if stored is not None and stored["format_version"] != FORMAT_VERSION:
+            raise InputError(f"{folder} was written by a newer raytrain. Upgrade to read it.")
+        return None if stored is None else TypeAdapter(cls).validate_python(stored)
+
+    def write(self, folder: Location) -> None:
+        (folder / SWEEP).write_json(without_nan(dataclasses.asdict(self)))
+
+    def of(self, variant: str) -> list[Setting]:
+        return [setting for setting in self.settings if setting.variant == variant]
+
+    def trials(self, variant: str | None = None) -> list[tuple[Setting, Trial]]:
+        return [(each, trial) for each in self.settings if variant in (None, each.variant) for trial in each.trials]
+
+    def add_setting(self, variant: str, values: dict[str, Any]) -> Setting:
+        name = f"{variant}-{len(self.of(variant)) + 1:03d}".removeprefix("-")
+        self.settings.append(Setting(name, variant, values))
+        return self.settings[-1]
+
+    def counts(self, variant: str | None = None) -> Counter[str]:
+        return Counter(trial.status for _, trial in self.trials(variant))
+
+    def tally(self, variant: str | None = None) -> str:
+        return ", ".join(f"{count:,} {status}" for status, count in self.counts(variant).items()) or "no trial yet"
+
+    def leaderboard(self, variant: str) -> list[Setting]:
+        """First those whose seeds have all finished, by their mean on dev. The earlier wins a tie."""
+        return sorted(self.of(variant), key=lambda each: (not each.scores, -self.goals[variant].merit(each.score)))
+
+    def ranked(self, variant: str) -> list[Setting]:
+        return [setting for setting in self.leaderboard(variant) if setting.scores]
+
+    def best_trial(self, setting: Setting) -> Trial:
+        return max(setting.trials, key=lambda trial: self.goals[setting.variant].merit(trial.dev))
