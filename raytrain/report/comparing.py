@@ -106,7 +106,7 @@ def _column(
         )
     (metric,) = metrics
     chosen = {row: seeds for row, members in rows.items() if (seeds := _best_on_dev(members, metric, split, notes))}
-    stored = {run.name: Outcomes.of(run, split) for seeds in chosen.values() for run in seeds}
+    stored = {str(run.folder): Outcomes.of(run, split) for seeds in chosen.values() for run in seeds}
     if len({each.records for each in stored.values() if each}) > 1:
         advice = f"These runs were scored on different {split} records. Part them with --columns, such as data.{split}."
         if baseline is not None:
@@ -122,7 +122,7 @@ def _column(
         notes.append("With one seed, an interval covers the choice of records but not the luck of training.")
 
     def sample(row: str) -> Sample:
-        resampled = [each.resampled(metric) for run in chosen[row] if (each := stored[run.name])]
+        resampled = [each.resampled(metric) for run in chosen[row] if (each := stored[str(run.folder)])]
         return Sample([_score(run, split, metric) for run in chosen[row]], np.mean(resampled, axis=0))
 
     theirs = sample(base)

@@ -103,3 +103,10 @@ def test_other_test_records_are_not_paired_and_formulas_stay_text(project):
     assert all(
         word not in file.read_text() for file in Path(folders[0], "outcomes").iterdir() for word in ("loan", "fever")
     )
+
+
+def test_runs_of_one_name_keep_their_own_outcomes(project):
+    job = project.job(train__lr=1e-7, train__metric="loss")
+    learnt = changed(job, storage=project.folder / "elsewhere", train__lr=1e-2)
+    found = raytrain.compare([run(job).folder, run(learnt).folder], baseline="1e-7")
+    assert found.cells[1].low < found.cells[1].difference < found.cells[1].high
