@@ -9,7 +9,7 @@ from typing import Any
 
 import requests
 
-from raytrain.cli.terminal import console, plain, warning
+from raytrain.cli.terminal import console, print_line, warning
 from raytrain.config.service import TOKEN, service_from
 from raytrain.errors import InputError, RaytrainError, Stopped
 from raytrain.pipeline.stopping import StopSignal
@@ -23,7 +23,7 @@ def run_service(models: list[str], settings: dict[str, Any], ask: str | None) ->
     if not (service.host.startswith("127.") or service.host in ("::1", "localhost") or os.environ.get(TOKEN)):
         console().print(warning(f"Anyone who can reach {service.host} can use the models. Set {TOKEN}."))
     with suppress(Stopped), StopSignal().handled(at_once=True), requests.Session() as session:
-        _say("Loading the models and starting Ray Serve", "dim")
+        print_line("Loading the models and starting Ray Serve", "dim")
         from raytrain.serving.running import serving
 
         session.trust_env = False  # no proxy
@@ -39,8 +39,8 @@ def run_service(models: list[str], settings: dict[str, Any], ask: str | None) ->
                         many=len(model["labels"]) > _LABELS_SHOWN and model["task"] != "ner",
                     )
                 return
-            _say(f"Try: {_curl(f'{url}/models/{next(iter(known))}', {'inputs': 'A text'})}")
-            _say(f"The API is at {url}/docs. Ctrl-C stops.")
+            print_line(f"Try: {_curl(f'{url}/models/{next(iter(known))}', {'inputs': 'A text'})}")
+            print_line(f"The API is at {url}/docs. Ctrl-C stops.")
             while True:
                 time.sleep(_WATCH_SECONDS)
                 with suppress(requests.RequestException):  # a replica may be restarting
@@ -63,7 +63,9 @@ def _show_changes(session: requests.Session, url: str, known: dict[str, Any]) ->
     models = {model["name"]: model for model in reply.json()["models"]}
     for name, model in models.items():
         if model["hash"] != known.get(name, {}).get("hash"):
-            _say(f"Serving {url}/models/{name}: {model['task']}, {model['runtime']}, {model['hash'][:12]}", "bold")
+            print_line(
+                f"Serving {url}/models/{name}: {model['task']}, {model['runtime']}, {model['hash'][:12]}", "bold"
+            )
         if model["problem"] and model["problem"] != known.get(name, {}).get("problem"):
             console().print(warning(f"{name} keeps its old version. {model['problem']}"), soft_wrap=True)
     return models
@@ -71,17 +73,13 @@ def _show_changes(session: requests.Session, url: str, known: dict[str, Any]) ->
 
 def _ask(session: requests.Session, url: str, text: str, many: bool) -> None:
     body = {"inputs": text} | ({"parameters": {"top_k": _LABELS_SHOWN}} if many else {})
-    _say(f"$ {_curl(url, body)}")
+    print_line(f"$ {_curl(url, body)}")
     reply = session.post(url, json=body, timeout=600)
     if not reply.ok:
         raise RaytrainError(f"{url} answered {reply.status_code}: {reply.text}")
-    _say(reply.text)
+    print_line(reply.text)
 
 
 def _curl(url: str, body: Any) -> str:
     token = f' -H "Authorization: Bearer ${TOKEN}"' * bool(os.environ.get(TOKEN))
     return f"curl {shlex.quote(url)}{token} -d {shlex.quote(json.dumps(body))}"
-
-
-def _say(text: str, style: str = "") -> None:
-    console().print(plain(text, style), soft_wrap=True)

@@ -67,11 +67,10 @@ class Orders:
         """A trial that has begun must still be what the files say. One is asked for each model and dataset."""
         asked = set()
         for setting, trial in self._record.trials():
-            ingredients = (
-                setting.variant,
-                _ingredients(self._recipes.chain(setting.variant, setting.values, trial.seed)),
-            )
-            if trial.status != "failed" and (trial.step or trial.over) and ingredients not in asked:
+            if trial.status == "failed" or not (trial.step or trial.over):
+                continue
+            chain = self._recipes.chain(setting.variant, setting.values, trial.seed)
+            if (ingredients := (setting.variant, _ingredients(chain))) not in asked:
                 asked.add(ingredients)
                 order = self.next_for(setting, trial)
                 if order.name != trial.name:

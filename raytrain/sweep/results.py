@@ -10,7 +10,7 @@ from raytrain.pipeline.results import read_result
 from raytrain.storage import Location
 from raytrain.sweep.recipes import Recipes
 from raytrain.sweep.record import TRIALS, Record, Setting
-from raytrain.training.journal import RESULT_FORMAT
+from raytrain.training.journal import PROVENANCE, RESULT_FORMAT
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def _crown(recipes: Recipes, record: Record, setting: Setting) -> Winner:
     goal, trial = record.goals[setting.variant], record.best_trial(setting)
     run, home = recipes.folder / TRIALS / trial.name, recipes.folder
     home = home / setting.variant if setting.variant else home
-    if (home / "model" / "provenance.json").read() != (run / "model" / "provenance.json").read():
+    if (home / "model" / PROVENANCE).read() != (run / "model" / PROVENANCE).read():
         (run / "model").copy_to(home / ".model")  # it may be being served
         (home / ".model").move_to(home / "model")
     (home / identity.JOB).write(dump_tree(_job_file(recipes, setting, trial.seed, run)).encode())

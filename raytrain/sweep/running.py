@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from raytrain.config.sweep import Sweep
 from raytrain.errors import InputError, Stopped, TrainingError
+from raytrain.pipeline.identity import JOB
 from raytrain.pipeline.stopping import StopSignal
 from raytrain.storage.lease import Lease
 from raytrain.sweep.recipes import Recipes
@@ -71,7 +72,7 @@ def _record_of(recipes: Recipes) -> Record:
     """A sweep may grow, by seeds, trials, time, variants and options of its grid. Nothing else may change."""
     sweep, folder = recipes.sweep, recipes.folder
     record = Record.read(folder)
-    if record is None and ((folder / "job.yaml").is_file() or (folder / STAGES).is_file()):
+    if record is None and ((folder / JOB).is_file() or (folder / STAGES).is_file()):
         raise InputError(f"{folder} holds a run. Give the sweep another name (name=...).")
     if record is None or all(trial.status in ("pending", "failed") and not trial.step for _, trial in record.trials()):
         return Record(sweep.name, _definition(sweep))
