@@ -1,6 +1,10 @@
 import functools
 import os
 
+from raytrain.process import collect_less_often
+
+collect_less_often()
+
 # Before anything is imported: no test may reach a hub, a metadata address or the user's own cluster and credentials.
 for name in [name for name in os.environ if name.startswith("AWS_") or name == "RAY_ADDRESS"]:
     del os.environ[name]

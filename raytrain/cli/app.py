@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from raytrain.errors import InputError, RaytrainError, Stopped
+from raytrain.process import collect_less_often
 
 app = typer.Typer(
     help="Train transformers on Ray from one YAML file. Preemption changes the clock, not the model.",
@@ -229,6 +230,7 @@ def _print_json(found: Any) -> None:
 
 
 def main(arguments: list[str] | None = None, stopped_status: int = 1) -> None:
+    collect_less_often()
     try:
         app(arguments, prog_name="raytrain")
     except RaytrainError as error:

@@ -13,6 +13,7 @@ from raytrain.cluster import ray_internals
 from raytrain.cluster.local import LOOPBACK, LocalCluster
 from raytrain.config.job import Cluster
 from raytrain.errors import InputError, RaytrainError
+from raytrain.process import cluster_address
 
 
 @contextmanager
@@ -31,7 +32,7 @@ def connect(cluster: Cluster, show_worker_output: bool, exact: bool = False) -> 
 
 
 def has_a_cluster() -> bool:
-    return ray.is_initialized() or os.environ.get("RAY_ADDRESS", "") not in ("local", "")
+    return ray.is_initialized() or bool(cluster_address())
 
 
 def joined(show_worker_output: bool) -> AbstractContextManager[None]:

@@ -10,6 +10,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raytrain.errors import InputError
+from raytrain.process import collect_less_often
 from raytrain.storage import Location
 
 _PROBE_SECONDS = 30
@@ -33,6 +34,7 @@ class Surroundings:
         return cls(marker, environment, [path for path in sys.path if path] if own_task else [])
 
     def adopt(self) -> None:
+        collect_less_often()
         if home := os.environ.get("RAYTRAIN_HOME"):  # a local cluster runs in a home of its own
             os.environ["HOME"] = home
         for name, value in self.environment.items():

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -17,6 +16,7 @@ from raytrain.inference.files import Answer, answer_file
 from raytrain.inference.model import Model
 from raytrain.inference.running import predictions_for
 from raytrain.inference.trained import Trained
+from raytrain.process import cluster_address
 from raytrain.tasks.pretrained import model_location
 
 
@@ -24,7 +24,7 @@ def answers_for(
     model: str, file: str, overrides: Overrides, keep: Sequence[str], workers: int | None
 ) -> Iterator[Answer]:
     """With no `workers`, as many as the cluster has GPUs or CPUs."""
-    if workers == 1 or (workers is None and os.environ.get("RAY_ADDRESS", "") in ("local", "")):
+    if workers == 1 or (workers is None and not cluster_address()):
         return Model(model).stream(file, overrides, keep)
     trained = Trained.find(model)
     return answer_file(trained, file, overrides, keep, functools.partial(_on_workers, trained, workers))
