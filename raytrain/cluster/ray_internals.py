@@ -81,8 +81,14 @@ def dashboard_address() -> str | None:
     return f"http://{address}" if address else None
 
 
-def storage_of_an_experiment(scratch: str, name: str, trial_folder: str) -> Any:
-    """What a Tune trial needs in order to be written down. `ExperimentAnalysis` replaces the path when it reads one."""
+def trial_on_paper(name: str, config: dict[str, Any], experiment: str, scratch: str) -> Any:
+    """A Tune trial that is only to be written down. `ExperimentAnalysis` replaces `scratch` when it reads one."""
     from ray.train._internal.storage import StorageContext
+    from ray.tune import PlacementGroupFactory
+    from ray.tune.experiment import Trial
 
-    return StorageContext(scratch, name, trial_dir_name=trial_folder)
+    storage = StorageContext(scratch, experiment, trial_dir_name=f"tune/{name}")
+    trial = Trial("raytrain", config=config, trial_id=name, storage=storage, stub=True, _setup_default_resource=False)
+    trial.placement_group_factory = PlacementGroupFactory([{"CPU": 1}])
+    trial.relative_logdir, trial.custom_trial_name = storage.trial_dir_name, name
+    return trial

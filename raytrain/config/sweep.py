@@ -59,6 +59,10 @@ class Dimension(Section):
     def bounds(self) -> tuple[float, float] | None:
         return self.uniform or self.loguniform or self.randint
 
+    @property
+    def has_names(self) -> bool:
+        return isinstance(self.grid or self.choice, dict)
+
     def keys_for(self, name: str, value: Any) -> dict[str, Any]:
         named = self.grid or self.choice
         return dict(dotted(named[value] or {})) if isinstance(named, dict) else {name: value}

@@ -57,7 +57,7 @@ def plans_of(jobs: list[Job]) -> Iterator[tuple["Plan", bool]]:
     with tempfile.TemporaryDirectory(prefix="raytrain-") as scratch:
         for job in jobs:
             stage = str(job.stage)
-            with _naming_stages(stage, scratch):
+            with _naming_stages(job.stage, scratch):
                 plan = make_plan(with_models(job, models))
             yield plan, finished.issuperset(references(job).values())
             if result := read_result(locate(job.storage) / job.path):
@@ -86,8 +86,8 @@ def _stand_in(plan: "Plan", folder: Path) -> str:
 
 
 @contextmanager
-def _naming_stages(stage: str, scratch: str) -> Iterator[None]:
+def _naming_stages(stage: str | None, scratch: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"Stage {stage}: {str(error).replace(f'{scratch}/', '@')}") from None
+        raise InputError(f"Stage {stage}: " * bool(stage) + str(error).replace(f"{scratch}/", "@")) from None

@@ -6,15 +6,15 @@ reads it back.
 
 import json
 import tempfile
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from ray.tune import PlacementGroupFactory
 from ray.tune.experiment import Trial as TuneTrial
-from tensorboardX import SummaryWriter
+from tensorboardX import FileWriter
 from tensorboardX.summary import hparams
 
-from raytrain.cluster.ray_internals import storage_of_an_experiment
+from raytrain.cluster.ray_internals import trial_on_paper
 from raytrain.storage import Location
 from raytrain.sweep.record import TRIALS, Record, Setting, Trial
 from raytrain.training.logs import EVENTS, read_lines
@@ -35,20 +35,15 @@ def label_for_tensorboard(run: Location, values: dict[str, Any], metric: str) ->
         for key, value in values.items()
     }
     with tempfile.TemporaryDirectory(prefix="raytrain-") as scratch:
-        with SummaryWriter(scratch) as board:
+        with closing(FileWriter(scratch)) as board:
             for summary in hparams(plain, {f"dev/{metric}": 0})[1:]:  # with no list of its own, TensorBoard pools all
-                board._get_file_writer().add_summary(summary)
+                board.add_summary(summary)
         (run / "tensorboard" / _HPARAMS).upload(next(Path(scratch).iterdir()))
 
 
 def _for_tune(record: Record, setting: Setting, trial: Trial, folder: Location, scratch: str) -> TuneTrial:
     config = setting.values | {"seed": trial.seed} | ({"variant": setting.variant} if setting.variant else {})
-    storage = storage_of_an_experiment(scratch, record.name, f"tune/{trial.name}")
-    shown = TuneTrial(
-        "raytrain", config=config, trial_id=trial.name, storage=storage, stub=True, _setup_default_resource=False
-    )
-    shown.placement_group_factory = PlacementGroupFactory([{"CPU": 1}])
-    shown.relative_logdir, shown.custom_trial_name = storage.trial_dir_name, trial.name
+    shown = trial_on_paper(trial.name, config, record.name, scratch)
     run = folder / TRIALS / trial.name
     results = [
         line["metrics"] | {"step": line["step"]} for line in read_lines(run / EVENTS) if line["event"] == "evaluated"

@@ -64,14 +64,15 @@ class Orders:
                 raise InputError(f"Variant {variant}: {problem}" if variant else str(problem))
 
     def refuse_changes(self) -> None:
-        """A trial that has begun must still be what the files say. One is asked for each model and dataset."""
-        asked = set()
+        """A trial that has begun must still be what the files say. One is asked for each model, dataset and name."""
+        asked, named = set(), [name for name, each in self._recipes.sweep.space.items() if each.has_names]
         for setting, trial in self._record.trials():
             if trial.status == "failed" or not (trial.step or trial.over):
                 continue
             chain = self._recipes.chain(setting.variant, setting.values, trial.seed)
-            if (ingredients := (setting.variant, _ingredients(chain))) not in asked:
-                asked.add(ingredients)
+            kind = setting.variant, _ingredients(chain), *(setting.values[name] for name in named)
+            if kind not in asked:
+                asked.add(kind)
                 order = self.next_for(setting, trial)
                 if order.name != trial.name:
                     raise InputError(

@@ -101,6 +101,16 @@ def test_what_would_mix_two_experiments_is_refused(project):
         tune(sweep)
 
 
+def test_an_edit_to_a_named_option_is_refused(project):
+    sweep = sweep_of(project, project.job(train__steps=2), space={"pace": {"grid": {"slow": None, "fast": None}}})
+    options = sweep["space"]["pace"]["grid"]
+    options["fast"] = {"train.lr": 0.01}
+    tune(sweep)
+    options["fast"] = {"train.lr": 0.02}
+    with pytest.raises(InputError, match=r"train\.lr was 0\.01 and is now 0\.02"):
+        tune(sweep)
+
+
 def test_a_failed_trial_is_shown_and_the_rest_go_on(project):
     job, late = project.job(train__steps=6), project.folder / "late"
     sweep = sweep_of(
@@ -200,4 +210,6 @@ def test_what_cannot_be_ranked_is_refused_before_any_trial(project):
         tune(sweep_of(project, project.job("mlm"), space=models))
     with pytest.raises(InputError, match="never on test"):
         tune(sweep_of(project, project.job(rows=(48, 0, 9)), space=RATES))
+    with pytest.raises(InputError, match=r"^No data at"):
+        tune(sweep_of(project, project.job(data__dev="gone.csv"), space=RATES))
     assert not list(project.folder.rglob("job.yaml"))
