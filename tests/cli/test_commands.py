@@ -7,6 +7,7 @@ import pytest
 from raytrain.cli.app import main
 from tests.rigs import corpora
 from tests.rigs.project import folder_of, run
+from tests.rigs.sweeps import sweep_of, tune
 
 
 @pytest.fixture
@@ -75,3 +76,17 @@ def test_labels_are_shown_and_not_obeyed(project, command):
 def test_status_of_no_run(project, command):
     status, _, error = command("status", project.folder / "nothing")
     assert status == 2 and "There is no run" in error
+
+
+def test_a_finished_sweep_is_shown_compared_and_reported(project, command):
+    sweep = sweep_of(project, project.job(train__steps=30), space={"train.lr": {"grid": [1e-6, 1e-2]}}, seeds=[0, 1])
+    result, file = tune(sweep), project.write("sweep.yaml", json.dumps(sweep))
+    status, out, _ = command("tune", file)
+    assert status == 0 and "4 finished" in out and f"{result.best.mean:.4f}" in out
+    assert [each["name"] for each in json.loads(command("status", file, "--json")[1])["settings"]] == ["001", "002"]
+    table = project.folder / "table.csv"
+    status, out, _ = command("compare", result.folder, "--baseline", "0.01", "--csv", table)
+    assert status == 0 and "train.lr" in out and len(table.read_text().splitlines()) == 3
+    assert command("report", file)[0] == 0 and "002" in (project.folder / "runs" / "sweep" / "report.html").read_text()
+    status, _, error = command("tune", file, "space.train.rate={grid: [1, 2]}")
+    assert status == 2 and "train.rate" in error and "Traceback" not in error

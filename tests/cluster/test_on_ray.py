@@ -24,11 +24,14 @@ from raytrain.cluster.keeper import processes_of
 from raytrain.cluster.local import LOOPBACK, LocalCluster, free_port
 from raytrain.pipeline.predicting import answers_for
 from raytrain.pipeline.running import on_ray
+from raytrain.sweep.recipes import Recipes
+from raytrain.sweep.running import SweepWatcher, run_sweep
 from tests.rigs import corpora
 from tests.rigs.background import Command, RayRun
-from tests.rigs.project import assert_undisturbed, changed, events, folder_of, losses, run, sizes, weights
+from tests.rigs.project import assert_undisturbed, changed, events, folder_of, lines, losses, run, sizes, weights
 from tests.rigs.scripted import gated, scripted
 from tests.rigs.servers import wait_for
+from tests.rigs.sweeps import sweep_of
 
 pytestmark = pytest.mark.xdist_group("ray")
 
@@ -75,6 +78,13 @@ def node_id(node):
     return next(each["NodeID"] for each in ray.nodes() if each["RayletSocketName"].startswith(f"{node.folder}/"))
 
 
+def drain(cluster, node, folder):
+    notice = ["--reason=DRAIN_NODE_REASON_PREEMPTION", "--reason-message=notice", f"--node-id={node_id(node)}"]
+    with Command(RAY, "drain-node", f"--address={cluster.address}", *notice, folder=folder, **LOOPBACK) as command:
+        command.ends_with(0)
+    return node
+
+
 def test_a_kill_a_sigterm_a_drain_and_the_loss_of_the_coordinator(project, cluster, slow):
     job = project.job(train__steps=400, train__exact=True, train__eval_every=50, cluster__workers=[1, 3])
     job = scripted(job, slow_while=str(slow))
@@ -96,12 +106,7 @@ def test_a_kill_a_sigterm_a_drain_and_the_loss_of_the_coordinator(project, clust
         running.steps_on(1)
         running.steps_on(2)
 
-        drained = living(cluster)[1]
-        notice = ["--reason=DRAIN_NODE_REASON_PREEMPTION", "--reason-message=notice", f"--node-id={node_id(drained)}"]
-        with Command(
-            RAY, "drain-node", f"--address={cluster.address}", *notice, folder=project.folder, **LOOPBACK
-        ) as drain:
-            drain.ends_with(0)
+        drained = drain(cluster, living(cluster)[1], project.folder)
         running.steps_on(1)
         drained.kill()
         slow.unlink()
@@ -181,7 +186,8 @@ def test_ray_job_submit(project, cluster):
 
 def test_a_sweep_through_ray_job_submit_outlives_a_node_and_its_driver(project, cluster, slow):
     job = scripted(project.job(train__steps=60, train__exact=True, checkpoint__every=2), slow_while=str(slow))
-    project.write("upload/job.yaml", project.job_file(job).read_text())
+    project.write("upload/own_task.py", Path(sys.modules[scripted.__module__].__file__).read_text())
+    project.write("upload/job.yaml", project.job_file(changed(job, task="own_task:Scripted")).read_text())
     rates = [1e-3, 2e-3, 3e-3, 4e-3, 5e-3]
     project.write("upload/rates.yaml", f"job: job.yaml\nspace: {{train.lr: {{grid: {rates}}}}}")
     folder, upload = project.folder / "runs" / "rates", project.folder / "upload"
@@ -194,7 +200,14 @@ def test_a_sweep_through_ray_job_submit_outlives_a_node_and_its_driver(project, 
 
     with Command(*submit, folder=upload, PYTHONUNBUFFERED="1", **LOOPBACK) as first:
         first.until(lambda: all(events(trial, "saved") for trial in trials[:2]))
-        living(cluster)[0].kill()
+        killed, warned = living(cluster)
+        busy = {process.pid for process in processes_of(warned.process.pid)}
+        (noticed,) = (trial for trial in trials[:2] if holder(folder_of(trial)) in busy)
+        killed.kill()
+        drain(cluster, warned, project.folder)
+        first.until(lambda: raytrain.status(folder_of(noticed)).state == "stopped")
+        assert raytrain.status(folder_of(noticed)).checkpoint_step == lines(noticed)[-1]["step"]
+        warned.kill()
         cluster.add_node()
         first.until(lambda: any(events(trial, "resumed") for trial in trials[:2]))
         dashboard = re.search(r"dashboard: (\S+)", first.output)[1]
@@ -217,6 +230,25 @@ def test_a_sweep_through_ray_job_submit_outlives_a_node_and_its_driver(project, 
     board = [RAY.with_name(command[0]), *command[1:], "--host=127.0.0.1", f"--port={port}", "--load_fast=false"]
     with Command(*board, folder=upload) as shown:
         assert sorted(shown.until(lambda: rates_in_tensorboard(port, len(rates)))) == rates
+
+
+def test_trials_of_two_workers_take_turns_and_a_pruned_one_gives_its_slots_back(project, cluster, slow):
+    job = scripted(project.job(train__steps=40, cluster__workers=2), slow_while=str(slow))
+    space = {"train.lr": {"grid": [1e30, 1e-2]}}
+    sweep = sweep_of(project, job, space=space, scheduler={"kind": "asha", "every": 0.05}, metric="loss")
+    for key, said in {"cluster.workers=3": "needs 3 CPUs, and the", "cluster.replica=2": "2 CPUs on one node"}.items():
+        with pytest.raises(InputError, match=said):
+            raytrain.tune(sweep, [key, "name=greedy"])
+
+    class Hurrying(SweepWatcher):
+        def trials(self, record, running):
+            assert len(running) <= 1
+            if "002-s0" in running:
+                slow.unlink(missing_ok=True)
+
+    result = run_sweep(Recipes(sweep), Hurrying())
+    assert [trial["status"] for trial in result.trials] == ["pruned", "finished"]
+    assert set(sizes(changed(job, storage=Path(result.folder, "trials"), name="002-s0"))) == {2}
 
 
 def rates_in_tensorboard(port, wanted):

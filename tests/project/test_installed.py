@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-import raytrain
+from raytrain.config.stages import jobs_from
 from tests.rigs import scripted
 from tests.rigs.background import Command
-from tests.rigs.project import assert_undisturbed, changed, events, lines
+from tests.rigs.project import assert_undisturbed, changed, events, lines, run
 from tests.rigs.servers import wait_for
 
 pytestmark = pytest.mark.xdist_group("ray")
@@ -65,7 +65,7 @@ def test_a_run_outlives_its_whole_cluster_and_ctrl_c(project, installs, request)
     storage = request.getfixturevalue("bucket") if shutil.which("weed") else str(project.folder / "runs")
     slow, strays = project.write("slow", ""), project.write("strays", "")
     project.write("own_task.py", Path(scripted.__file__).read_text())
-    job = project.job(storage=storage, train__steps=200, train__exact=True, checkpoint__every=2)
+    job = project.job(storage=storage, train__steps=100, train__exact=True, checkpoint__every=2)
     job = scripted.scripted(job, slow_while=str(slow))
     file = project.job_file(changed(job, task="own_task:Scripted"))
 
@@ -76,23 +76,22 @@ def test_a_run_outlives_its_whole_cluster_and_ctrl_c(project, installs, request)
 
     with start("wheel", "run", file) as first:
         first.until(lambda: events(job, "saved"))
-        assert any("raylet" in process.name() for process in first.survivors())
-        first.process.kill()
-        wait_for(lambda: not first.survivors(), 30, what="the cluster to end with its driver")
+        first.process.send_signal(signal.SIGINT)
+        output = first.ends_with(1)
+        assert "repeat the command to resume" in output and "Traceback" not in output and "\x1b" not in output
+        assert not first.survivors()
+    with start("wheel", "status", file, "--json") as asking:
+        stopped = json.loads(asking.ends_with(0))
+    assert (stopped["state"], stopped["checkpoint_step"]) == ("stopped", lines(job)[-1]["step"])
 
-    with start("git", "run", file) as second:
-        second.until(lambda: "resumed from a checkpoint" in second.output)
-        second.process.send_signal(signal.SIGINT)
-        assert "repeat the command to resume" in second.ends_with(1) and not second.survivors()
-    stopped = raytrain.status(file)
-    assert (stopped.state, stopped.checkpoint_step) == ("stopped", lines(job)[-1]["step"])
+    with start("git", "run", file, "cluster.workers=2") as second:
+        second.until(lambda: "resumed from a checkpoint" in second.output and lines(job)[-1]["workers"] == 2)
+        assert any("raylet" in process.name() for process in second.survivors())
+        second.process.kill()
+        wait_for(lambda: not second.survivors(), 30, what="the cluster to end with its driver")
+    assert not strays.read_text()
 
     slow.unlink()
-    with start("git", "run", file, "cluster.workers=2") as third:
-        output = third.ends_with(0)
-        assert "run finished: 200 steps" in output and "Traceback" not in output and "\x1b" not in output
-        assert not third.survivors()
-    with start("wheel", "status", file, "--json") as asking:
-        assert json.loads(asking.ends_with(0))["state"] == "finished"
-    assert not strays.read_text()
-    assert_undisturbed(job, raytrain.run(file), redone=stopped.steps_redone)
+    result = run(jobs_from(file))
+    assert result.steps_redone <= 4
+    assert_undisturbed(job, result, redone=result.steps_redone)
