@@ -58,7 +58,7 @@ FORMS = {
     "indexed.csv": delimited([("", "label", "text"), *((n, label, text) for n, (text, label) in enumerate(ROWS))]),
     "plain.tsv": "text\tlabel\n" + "\n".join(map("\t".join, ROWS)),
     "quoted.tsv": delimited([("text", "label"), *ROWS], delimiter="\t"),
-    "packed.csv.gz": gzip.compress(CSV.encode()),
+    "packed.csv.gz": gzip.compress(CSV.encode(), mtime=0),
     "lines.jsonl": OBJECTS,
     "lines.json": OBJECTS,
     "array.json": json.dumps(OBJECTS),
@@ -113,7 +113,7 @@ def test_a_file_with_no_header_and_its_own_separator(read):
         ("a.jsonl", "[]", "JSON array"),
         ("a.json", '{"a": 1}', r"data\.records"),
         ("a.parquet", "text,label", "not a readable Parquet"),
-        ("a.csv.gz", gzip.compress(CSV.encode())[:-12], r"Cannot read .*a\.csv\.gz"),
+        ("a.csv.gz", gzip.compress(CSV.encode(), mtime=0)[:-12], r"Cannot read .*a\.csv\.gz"),
         ("a.xlsx", "PK", r"data\.format"),
     ],
 )
