@@ -19,7 +19,7 @@ from pydantic import (
 
 MAX_WORKERS = 1024
 
-Format = Literal["csv", "tsv", "jsonl", "json", "parquet", "text", "conll"]
+Format = Literal["csv", "tsv", "jsonl", "json", "parquet", "text", "conll", "squad", "smart"]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Paths = Annotated[tuple[str, ...], BeforeValidator(lambda value: (value,) if isinstance(value, str) else value or ())]
 
@@ -61,6 +61,18 @@ class Split(Section):
         return self
 
 
+class Collection(Section):
+    """Passages and queries with ids. The data's own files are then judgements: a query, a passage and a grade."""
+
+    corpus: Paths = Field(min_length=1)
+    queries: Paths = Field(min_length=1)
+    format: Format | None = None
+    by_position: bool = False
+    """Whether judgements count the queries from 1, rather than give their ids."""
+    gains: dict[int, float] = {}
+    """What a grade is worth, if not itself."""
+
+
 class Reading(Section):
     """How the rows of a file are read. `evaluate` and `predict` take these keys too."""
 
@@ -71,7 +83,12 @@ class Reading(Section):
     label: str | None = None
     """Column that holds the label, labels or tags."""
     target: str | None = None
-    """Column that holds the number to predict; `label` does the same."""
+    """Column that holds the number or the text to predict; `label` does the same."""
+    choices: Paths = ()
+    """Column that holds a list of choices, or one column for each."""
+    domain: str | None = None
+    """Column that holds the domain or the language."""
+    collection: Collection | None = None
     format: Format | None = None
     """By default, taken from the file's extension."""
     encoding: str = "utf-8"
@@ -110,13 +127,13 @@ class Reading(Section):
     def carried_over(self, same_kind: bool) -> dict[str, Any]:
         """The keys that hold for another file: column names and, if it has the same extension, the layout."""
         layout = {"format", "separator", "columns", "records", "unit"} if same_kind else set()
-        return self.model_dump(include={"text", "text_pair", "label", "target"} | layout)
+        return self.model_dump(include={"text", "text_pair", "label", "target", "choices", "domain"} | layout)
 
 
 class Data(Reading):
     root: str | None = None
     """Prefix of the paths below: a folder, s3://, https:// or hf://."""
-    train: Paths = Field(min_length=1)
+    train: Paths = ()
     """A file, a glob, a folder, or a list of them."""
     dev: Paths = ()
     """Scored during training, to choose the best model."""
@@ -134,6 +151,11 @@ class Data(Reading):
         return self
 
 
+class Part(Section):
+    lr: float | None = Field(default=None, gt=0)
+    warmup: float | None = Field(default=None, ge=0)
+
+
 class Train(Section):
     epochs: float | None = Field(default=None, gt=0)
     """Passes over the data; 3 unless `steps` is set."""
@@ -145,10 +167,16 @@ class Train(Section):
     """Examples in one forward pass. By default a quarter of the batch, or fewer for a large model."""
     lr: float = Field(default=5e-5, gt=0)
     """Peak learning rate of AdamW."""
-    schedule: Literal["linear", "cosine", "constant", "inverse_sqrt"] = "linear"
+    schedule: Literal["linear", "cosine", "constant", "inverse_sqrt", "slanted_triangular"] = "linear"
     """What the rate does after the warm-up."""
     warmup: Annotated[float, Field(ge=0)] = 0.06
     """A number of steps or, below 1, a share of all steps."""
+    parts: dict[str, Part] = {}
+    """A rate and a warm-up of their own for the weights whose names start with a key, such as `decoder`."""
+    layer_decay: float = Field(default=1, ge=1)
+    """Each layer's rate is that of the layer above, divided by this."""
+    unfreeze: Literal["epoch"] | PositiveInt | None = None
+    """Only the head learns at first, and one more layer from the top after each epoch, or this many steps."""
     weight_decay: float = Field(default=0.01, ge=0)
     """Not applied to biases and norms."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
@@ -184,6 +212,8 @@ class Train(Section):
             raise ValueError("train.epochs and train.steps are both set; keep one")
         if self.zero and self.exact:
             raise ValueError("train.exact cannot hold under train.zero, which sums gradients in an order of its own")
+        if self.zero and self.unfreeze:
+            raise ValueError("train.unfreeze cannot be used with train.zero, which expects a gradient for each weight")
         if self.offload != "none" and self.zero < (least := 3 if self.offload == "all" else 1):
             raise ValueError(f"train.offload: {self.offload} needs train.zero of at least {least}")
         return self
@@ -280,8 +310,39 @@ class Export(Section):
     int8: bool = True
 
 
+class Lora(Section):
+    rank: PositiveInt = 8
+    alpha: float | None = Field(default=None, gt=0)
+    """The update is scaled by this over the rank. By default twice the rank."""
+    dropout: Fraction = 0
+    targets: Paths = ()
+    """The ends of the names of the layers to adapt. By default every pretrained linear layer."""
+
+
+class Merge(Section):
+    models: tuple[str, ...]
+    method: Literal["average", "fisher", "regmean"] = "average"
+    alpha: float = Field(default=0.9, ge=0, le=1)
+    """RegMean's factor for what is off the diagonal."""
+    examples: PositiveInt = 1000
+    """Of each model's training data, for its statistics."""
+    statistics: tuple[str | None, ...] = ()
+    """For each model, a file from `raytrain statistics` to use in place of its training data."""
+    dev: tuple[str | None, ...] = ()
+    """For each model, a file to score on in place of the dev data that it was trained with."""
+
+    @model_validator(mode="after")
+    def _one_for_each_model(self) -> Self:
+        if len({*self.models}) < max(len(self.models), 2):
+            raise ValueError("models: name two or more, each once")
+        for name in ("statistics", "dev"):
+            if len(getattr(self, name)) not in (0, len(self.models)):
+                raise ValueError(f"{name}: give one file, or null, for each of the {len(self.models)} models")
+        return self
+
+
 class Job(Section):
-    """One run: training or, with `export`, an export."""
+    """One run: training, an export or a merge."""
 
     name: str = "job"
     """The run folder's name. By default the job file's."""
@@ -306,8 +367,10 @@ class Job(Section):
     layers: tuple[NonNegativeInt, ...] | None = Field(default=None, min_length=1)
     """The layers of `model` to keep, counted from 0."""
     data: Data
+    lora: Lora | None = None
     distill: Distill | None = None
     export: Export | None = None
+    merge: Merge | None = None
     train: Train = Train()
     cluster: Cluster = Cluster()
     checkpoint: Checkpoint = Checkpoint()
@@ -321,13 +384,33 @@ class Job(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _an_export_names_the_model(cls, value: Any) -> Any:
-        if isinstance(value, dict) and isinstance(value.get("export"), dict):
-            if value.get("distill"):
-                raise ValueError("distill and export are both set; make each a stage of its own")
+    def _an_export_or_a_merge_names_the_model(cls, value: Any) -> Any:
+        """A merge also takes its task and its data from its models."""
+        if not isinstance(value, dict):
+            return value
+        if len(kinds := [kind for kind in ("distill", "export", "merge") if value.get(kind)]) > 1:
+            raise ValueError(f"{' and '.join(kinds)} are both set; make each a stage of its own")
+        if isinstance(value.get("export"), dict):
             model = value["export"].get("model") or value.get("model")
             return value | ({"model": model, "export": value["export"] | {"model": model}} if model else {})
+        if isinstance(value.get("merge"), dict):
+            models = value["merge"].get("models")
+            first = models[0] if isinstance(models, list | tuple) and models else ""
+            return {"task": ""} | value | {"model": first, "data": {}}
         return value
+
+    @model_validator(mode="after")
+    def _keys_agree(self) -> Self:
+        if not (self.data.train or self.merge):
+            raise ValueError("data.train is required")
+        if self.lora and self.weights == "random":
+            raise ValueError("lora adapts pretrained weights, and weights is random")
+        return self
+
+    @property
+    def trains(self) -> bool:
+        """If not, it needs no workers."""
+        return not (self.export or self.merge)
 
     @property
     def path(self) -> str:

@@ -26,7 +26,8 @@ Starts = dict[str, Path]
 # Setting one of these on the command line means "instead of" the other.
 _ALTERNATIVES = {"train.steps": "epochs", "train.epochs": "steps"}
 # Taken as typed: `data.separator=@` and `name=007` are not meant as YAML.
-_TEXT_KEYS = {"name", "data.separator", "data.text", "data.text_pair", "data.label", "data.target"}
+_TEXT_KEYS = {"name", "data.separator", "data.text", "data.text_pair", "data.label", "data.target", "data.domain"}
+_TEXT_KEYS |= {"options.template"}
 
 
 class _Constructor(SafeConstructor):
@@ -152,12 +153,25 @@ def anchor_paths(job: Job, folder: Path, typed: Starts) -> Job:
         splits = {name: getattr(job.data, name) for name in ("train", "dev", "test")}
         paths = {name: tuple(absolute(f"data.{name}", path) for path in split) for name, split in splits.items()}
         job = job.with_values("data", **paths)
+        if found := job.data.collection:
+            tables = {
+                name: tuple(absolute(f"data.collection.{name}", path) for path in getattr(found, name))
+                for name in ("corpus", "queries")
+            }
+            job = job.with_values("data", collection=found.model_copy(update=tables))
     if job.distill:
         pool = {path: absolute("distill.unlabeled", path) for path in job.distill.unlabeled}
         beside = [whole if job.data.root is None or glob.glob(whole) else path for path, whole in pool.items()]  # noqa: PTH207
         job = job.with_values("distill", teacher=model("distill.teacher", job.distill.teacher), unlabeled=tuple(beside))
     if job.export:
         job = job.with_values("export", model=model("export.model", job.export.model))
+    if merge := job.merge:
+        files = {
+            name: tuple(path and absolute(f"merge.{name}", path) for path in getattr(merge, name))
+            for name in ("statistics", "dev")
+        }
+        models = tuple(model("merge.models", name) for name in merge.models)
+        job = job.with_values("merge", models=models, **files).model_copy(update={"model": models[0]})
     return job.model_copy(
         update={
             "storage": absolute("storage", job.storage),

@@ -11,10 +11,10 @@ from raytrain.config.loading import JobSource, Overrides, Starts, finish_job, re
 from raytrain.config.validation import suggest
 from raytrain.errors import InputError
 
-REFERRING_KEYS = ("model", "tokenizer", "distill.teacher", "export.model")
+REFERRING_KEYS = ("model", "tokenizer", "distill.teacher", "export.model", "merge.models")
 
 _NAME = re.compile(r"[A-Za-z0-9][\w-]{0,63}")
-_SECTION = re.compile(r"(stages\.[^.]+\.)?([^.]+|data\.split|distill\.reading)|stages\.[^.]+")
+_SECTION = re.compile(r"(stages\.[^.]+\.)?([^.]+|data\.split|data\.collection|distill\.reading)|stages\.[^.]+")
 _RUN_FILES = {"model", "checkpoints", "lease", "tensorboard"}
 # A stage that sets the first of a pair does not inherit the others, which belong to another model, task or source.
 _REPLACES = {
@@ -23,7 +23,8 @@ _REPLACES = {
     "data.test": ("data.split.test",),
     "data.split.dev": ("data.dev",),
     "data.split.test": ("data.test",),
-    "export": ("weights", "config", "tokenizer", "lowercase", "layers", "distill", "export"),
+    "export": ("weights", "config", "tokenizer", "lowercase", "layers", "lora", "distill", "export", "merge"),
+    "merge": ("weights", "config", "tokenizer", "lowercase", "layers", "lora", "distill", "export"),
 }
 
 
@@ -65,21 +66,28 @@ def stage_named(value: object) -> str | None:
 
 
 def references(job: Job) -> dict[str, str]:
-    """The stage that each referring key names."""
-    values = dict(dotted(job.model_dump(include={key.partition(".")[0] for key in REFERRING_KEYS})))
-    return {key: stage for key in REFERRING_KEYS if (stage := stage_named(values.get(key))) is not None}
+    """Each stage that the job names, with a key that names it."""
+    named = ((stage_named(each), key) for key, value in _referring(job) for each in _listed(value))
+    return {stage: key for stage, key in named if stage is not None}
 
 
 def with_models(job: Job, models: Mapping[str, str]) -> Job:
     """The job with each "@stage" replaced by where that stage's model is."""
-    for key, stage in references(job).items():
+    for key, value in _referring(job):
+        found = tuple(models[stage] if (stage := stage_named(each)) else each for each in _listed(value))
         section, _, name = key.rpartition(".")
-        job = (
-            job.with_values(section, **{name: models[stage]})
-            if section
-            else job.model_copy(update={name: models[stage]})
-        )
+        change = {name: found if isinstance(value, tuple) else found[0]}
+        job = job.with_values(section, **change) if section else job.model_copy(update=change)
     return job
+
+
+def _referring(job: Job) -> list[tuple[str, Any]]:
+    values = dotted(job.model_dump(include={key.partition(".")[0] for key in REFERRING_KEYS}))
+    return [(key, value) for key, value in values if key in REFERRING_KEYS]
+
+
+def _listed(value: Any) -> tuple[Any, ...]:
+    return value if isinstance(value, tuple) else (value,)
 
 
 def _refuse_bad_stage(name: str, own: Any, where: str, earlier: Mapping[str, Any]) -> None:
@@ -93,7 +101,7 @@ def _refuse_bad_stage(name: str, own: Any, where: str, earlier: Mapping[str, Any
 
 
 def _refuse_bad_references(job: Job, where: str, earlier: list[str], every: list[str]) -> None:
-    for key, stage in references(job).items():
+    for stage, key in references(job).items():
         if stage not in earlier:
             reason = "does not come before this one." if stage in every else f"does not exist.{suggest(stage, earlier)}"
             raise InputError(f"{where}: {key} names the stage {stage}, which {reason}")

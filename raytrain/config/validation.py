@@ -31,6 +31,13 @@ _KNOWN_AS = {
     "output_dir": "storage",
     "class_weights": "options.class_weights",
     "mlm_probability": "options.mask_rate",
+    "doc_stride": "options.overlap",
+    "beams": "options.num_beams",
+    "source_prefix": "options.template",
+    "prefix": "options.template",
+    "peft": "lora",
+    "r": "lora.rank",
+    "target_modules": "lora.targets",
 }
 
 

@@ -15,6 +15,7 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from raytrain.config.job import Data, Reading
+from raytrain.data.collection import passages_of, tables_of
 from raytrain.data.reading import Leftovers, in_chunks, read_records
 from raytrain.data.records import Column, Encoded, Encoder, Record
 from raytrain.data.shards import Shard, Shards, ShardWriter
@@ -86,12 +87,14 @@ class Prepared:
 def prepare(data: Data, task: Encoder, storage: Location, lessons: Lessons | None = None) -> Prepared:
     sources = {name: find_sources(getattr(data, name), data.root) for name in SPLITS}
     sources[POOL] = find_sources(lessons.pool if lessons else (), data.root)
+    read = [[each for source in split for each in (source, *source.partners)] for split in sources.values()]
+    read.append(tables_of(data, "corpus", "queries"))
     try:
-        files = {source.name: file_digest(source.path) for split in sources.values() for source in split}
+        files = {source.name: file_digest(source.path) for split in read for source in split}
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
     # The last two parts of a name count: they can decide the format and the label.
-    inputs = [[(s.name.split("/")[-2:], s.listed, files[s.name]) for s in split] for split in sources.values()]
+    inputs = [[(s.name.split("/")[-2:], s.listed, files[s.name]) for s in split] for split in read]
     settings = data.model_dump(mode="json", exclude={"root", *SPLITS})
     teaching = lessons and [lessons.reading.model_dump(mode="json"), lessons.with_records]
     key = digest([SHARD_FORMAT, inputs, settings, teaching, task.signature()])
@@ -129,11 +132,10 @@ def _build(
         sizes = Counter(index.splits())
         _refuse_empty_splits(data, sizes, leftovers)
         task = task.with_labels(found)
-        splits = {
-            name: _tokenize(name, records(name), task, folder, index.overlap(name) if name != "train" else 0, lessons)
-            for name in SPLITS
-            if sizes[name]
-        }
+        splits = {}
+        for name in filter(sizes.get, SPLITS):
+            overlap, passages = (0, iter(())) if name == "train" else (index.overlap(name), passages_of(data))
+            splits[name] = _tokenize(name, records(name), passages, task, folder, overlap, lessons)
     pool = {"kept": sizes[POOL], "held_out": sizes["held_out"], "repeated": sizes["repeated"]} if sources[POOL] else {}
     return Summary(splits, {label: splits["train"].labels.get(label, 0) for label in found}, leftovers, pool)
 
@@ -185,8 +187,15 @@ def _refuse_empty_splits(data: Data, sizes: Counter[str], leftovers: Leftovers) 
 
 
 def _tokenize(
-    name: str, records: Iterable[Record], task: Encoder, folder: Path, also_in_train: int, lessons: Lessons | None
+    name: str,
+    records: Iterable[Record],
+    passages: Iterable[Record],
+    task: Encoder,
+    folder: Path,
+    also_in_train: int,
+    lessons: Lessons | None,
 ) -> SplitSummary:
+    """`passages` are stored behind the records, and not counted among them."""
     with_records = name != "train" or bool(lessons and lessons.with_records)
     taught = name == "train" and lessons and task.blank_answer is not None
     encode = functools.partial(_encode_with_gold, task) if taught else task.encode
@@ -204,6 +213,8 @@ def _tokenize(
                 writer.add_with_records(encoded)
             else:
                 writer.add(task.pack([example for item in encoded for example in item.examples]))
+        for encoded in _encode_ahead(encode, in_chunks(passages, *EVALUATION_CHUNK)):
+            writer.add_with_records(encoded)
     content = writer.content.hexdigest()[:24]
     return SplitSummary(
         lengths.total(), writer.shards, dict(labels), _describe(lengths), truncated, windowed, also_in_train, content

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from raytrain.config.job import Reading
+from raytrain.data.collection import read_judgements
 from raytrain.data.formats import read_rows
 from raytrain.data.records import BadRow, Column, Encoder, Record, Row
 from raytrain.data.sources import Source
@@ -20,6 +21,12 @@ class Leftovers:
     bad_count: int = 0
     bad: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    mended: dict[str, int] = field(default_factory=dict)
+    """How many records had each fault that could be put right."""
+
+    @property
+    def repairs(self) -> list[str]:
+        return [f"Mended in {count:,} record{'s' * (count > 1)}: {fault}." for fault, count in self.mended.items()]
 
     def add(self, row: Row) -> None:
         self.bad_count += row.problem is not None
@@ -53,13 +60,20 @@ def read_records(
     columns = task.columns(reading, labelled)
     wanted = [*columns.values(), *also]
     for source in sources:
-        for row in read_rows(source, task.default_format(source.suffix), reading, wanted):
+        if reading.collection:
+            rows = read_judgements(source, reading, wanted)
+        else:
+            rows = read_rows(source, task.default_format(source.suffix), reading, wanted)
+        for row in rows:
             if row.problem or row.note:
                 leftovers.add(row)
             else:
                 try:
                     cells = {role: _cell(row, column) for role, column in columns.items()}
-                    yield task.parse(cells, labelled), [_cell(row, column) for column in also]
+                    record = task.parse(cells, labelled)
+                    if record.mended:
+                        leftovers.mended[record.mended] = leftovers.mended.get(record.mended, 0) + 1
+                    yield record, [_cell(row, column) for column in also]
                 except BadRow as reason:
                     leftovers.add(Row(row.where, problem=str(reason)))
             if leftovers.bad_count >= _GIVE_UP_AFTER:

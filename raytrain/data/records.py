@@ -65,6 +65,8 @@ class Record:
     """The label, number or entities; None in unlabelled data."""
     extra: Any = None
     """Whatever else the task needs."""
+    mended: str | None = dataclasses.field(default=None, compare=False)
+    """A fault of its row that was put right. It is counted, and not stored."""
 
     def unlabelled(self) -> "Record":
         return dataclasses.replace(self, answer=None)

@@ -1,8 +1,10 @@
 """From the paths in a job to local files: globs, folders, S3, HTTP and hub datasets."""
 
+import dataclasses
 import fnmatch
 import gzip
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -13,6 +15,7 @@ from raytrain.errors import InputError
 from raytrain.storage import locate
 
 _GLOB = re.compile(r"[*?\[]")
+_ALIGNED = re.compile(r"\{([^{}]*,[^{}]*)\}")
 _NOT_DATA = re.compile(r"(^|/)(\.|__MACOSX/|~\$|_SUCCESS$|(readme|licen[cs]e)(\.(md|txt))?$)", re.IGNORECASE)
 
 
@@ -23,10 +26,18 @@ class Source:
     path: Path
     listed: bool = False
     """Found in a folder or by a glob, rather than named."""
+    partners: "tuple[Source, ...]" = ()
+    """Files that hold the targets for its texts, in the same order."""
 
     @property
     def suffix(self) -> str:
         return suffix_of(self.path.name)
+
+    @property
+    def place(self) -> dict[str, str]:
+        """Cells for the formats that have no columns to say where a text is from."""
+        name = PurePosixPath(self.name if "://" in self.name else self.path.absolute())
+        return {"file": name.name, "folder": name.parent.name}
 
     def open(self, encoding: str, newline: str | None = None) -> TextIO:
         opener = gzip.open if self.path.suffix.lower() == ".gz" else open
@@ -38,11 +49,34 @@ def suffix_of(name: str) -> str:
 
 
 def find_sources(paths: Sequence[str], root: str | None = None) -> list[Source]:
-    return [source for path in paths for source in _find(_under(root, path))]
+    return [source for path in paths for source in _find_aligned(_under(root, path))]
 
 
 def _under(root: str | None, path: str) -> str:
     return path if root is None or "://" in path or path.startswith(("/", "~")) else f"{root.rstrip('/')}/{path}"
+
+
+def _find_aligned(address: str) -> list[Source]:
+    """`train.{de,en}` is texts and their targets. In folders, files pair up by the rest of their names."""
+    match = _ALIGNED.search(address)
+    if not match or ("://" not in address and Path(address).expanduser().exists()):
+        return _find(address)
+    names = [name.strip() for name in match[1].split(",")]
+    sides = [_find(address.replace(match[0], name)) for name in names]
+    in_file_name = "/" not in address[match.end() :] and bool(_GLOB.search(address))
+    keys = [
+        ["".join(each.path.name.rsplit(name, 1)) if in_file_name else each.path.name for each in side]
+        for name, side in zip(names, sides, strict=True)
+    ]
+    counts = [Counter(own) for own in keys]
+    for side, own in zip(sides, keys, strict=True):
+        for source, key in zip(side, own, strict=True):
+            if source.listed and len({count[key] for count in counts}) > 1:
+                raise InputError(f"{source.name} has no partner of the same name on each side of {address}.")
+    ordered = [
+        [side[n] for n in sorted(range(len(side)), key=own.__getitem__)] for side, own in zip(sides, keys, strict=True)
+    ]
+    return [dataclasses.replace(texts, partners=tuple(targets)) for texts, *targets in zip(*ordered, strict=True)]
 
 
 def _find(address: str) -> list[Source]:

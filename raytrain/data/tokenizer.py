@@ -31,7 +31,7 @@ class Tokenizer:
         self.end_id: int = _first(pretrained.eos_token_id, pretrained.sep_token_id, 0)
         self.pad_id: int = _first(pretrained.pad_token_id, self.end_id)
         self.unknown_id: int = _first(pretrained.unk_token_id, self.pad_id)
-        self._has_segments = "token_type_ids" in pretrained.model_input_names
+        self.has_segments = "token_type_ids" in pretrained.model_input_names
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -42,11 +42,11 @@ class Tokenizer:
         encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
         return [np.array(encoding.ids, dtype=np.int32) for encoding in encodings]
 
-    def ids_and_starts(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
-        """The same, with the character at which each piece starts."""
+    def ids_and_spans(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The same, with a row for each piece that has the characters at which it starts and ends."""
         encodings = self._backend.encode_batch(list(texts), add_special_tokens=False)
         return [
-            (np.array(encoding.ids, dtype=np.int32), np.array([start for start, _ in encoding.offsets], dtype=np.int64))
+            (np.array(encoding.ids, dtype=np.int32), np.array(encoding.offsets, dtype=np.int32).reshape(-1, 2))
             for encoding in encodings
         ]
 
@@ -58,6 +58,14 @@ class Tokenizer:
     def prefix_length(self) -> int:
         return next(index for index, (part, _) in enumerate(self._templates[False]) if isinstance(part, int))
 
+    @property
+    def suffix_length(self) -> int:
+        """Special tokens after the second text of a pair."""
+        return next(index for index, (part, _) in enumerate(reversed(self._templates[True])) if isinstance(part, int))
+
+    def text(self, ids: Sequence[int]) -> str:
+        return str(self._backend.decode(list(ids), skip_special_tokens=True))
+
     def frame(self, *texts: np.ndarray) -> Example:
         """One text or a pair, with the special tokens that the model expects around them."""
         template = self._templates[len(texts) == 2]
@@ -66,7 +74,7 @@ class Tokenizer:
         if not len(ids):
             return self.frame(np.array([self.unknown_id], dtype=np.int32), *texts[1:])
         example = {"input_ids": ids}
-        if len(texts) == 2 and self._has_segments:
+        if len(texts) == 2 and self.has_segments:
             segments = np.array([segment for _, segment in template], dtype=np.int8)
             example["token_type_ids"] = np.repeat(segments, [len(part) for part in parts])
         return example

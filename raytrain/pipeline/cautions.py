@@ -14,7 +14,7 @@ def about_data(job: Job, summary: Summary) -> list[str]:
     leftovers, train = summary.leftovers, summary.splits["train"]
     if leftovers.bad_count:
         warnings.append(f"Bad rows left out: {leftovers.bad_count:,}{leftovers.listing()}")
-    warnings += leftovers.notes
+    warnings += leftovers.notes + leftovers.repairs
     for name, split in summary.splits.items():
         if split.also_in_train:
             warnings.append(

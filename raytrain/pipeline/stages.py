@@ -59,7 +59,7 @@ def plans_of(jobs: list[Job]) -> Iterator[tuple["Plan", bool]]:
             stage = str(job.stage)
             with _naming_stages(job.stage, scratch):
                 plan = make_plan(with_models(job, models))
-            yield plan, finished.issuperset(references(job).values())
+            yield plan, finished.issuperset(references(job))
             if result := read_result(locate(job.storage) / job.path):
                 finished.add(stage)
             models[stage] = result.model if result else _stand_in(plan, Path(scratch, stage))

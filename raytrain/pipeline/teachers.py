@@ -1,15 +1,14 @@
 """Whether a teacher suits its student, and putting it where every node can read it."""
 
+import dataclasses
 import shutil
 from pathlib import Path
 
 from raytrain.config.job import Distill, Job, Reading
 from raytrain.config.validation import suggest, validate
 from raytrain.data.prepare import Lessons, Prepared
-from raytrain.data.records import Record
 from raytrain.data.sources import suffix_of
 from raytrain.errors import InputError
-from raytrain.inference.folder import FILE
 from raytrain.inference.trained import Trained
 from raytrain.pipeline.cautions import some
 from raytrain.storage import Location
@@ -47,12 +46,11 @@ def _refuse_unsuitable(job: Job, task: Task, teacher: Task, teacher_kind: str) -
     assert job.distill
     if not teacher.is_kin_to(type(task)):
         raise InputError(f"The teacher {job.distill.teacher} is a model for {teacher_kind}, not for {job.task}.")
-    if type(task).logits is Task.logits:
-        raise InputError(f"The {job.task} task cannot be distilled: it does not define `logits`.")
+    task.distillation(job.distill).check(job.task)
     if not is_asked_at_each_step(job.distill, task):
         return
     needs = "distill.hidden needs" if job.distill.hidden else "Distilling a language model needs"
-    probe = [Record("The É.", "a" if job.data.text_pair else None)]
+    probe = [dataclasses.replace(task.sample(job.data), text="The É.")]
     inputs = [each.inputs(each.encode(probe)[0].examples) for each in (task, teacher)]
     ours, theirs = ({name: values.tolist() for name, values in each.items()} for each in inputs)
     if task.tokenizer.pretrained.get_vocab() != teacher.tokenizer.pretrained.get_vocab() or ours != theirs:
@@ -97,7 +95,8 @@ def stage_teacher(job: Job, task: Task, trained: Trained, data: Prepared, storag
     def build(folder: Path) -> None:
         trained.config.save_pretrained(folder)
         trained.task.tokenizer.save(folder)
-        for file in [*trained.weight_files, *trained.folder.glob(FILE)]:
+        trained.description.write(folder)
+        for file in trained.weight_files:
             shutil.copyfile(file, folder / file.name)
 
     key = digest([weights, trained.config.to_json_string(), trained.task.signature()])

@@ -62,7 +62,7 @@ class Recipes:
         needed, chain = {self.sweep.stage or jobs[-1].stage}, list[Job]()
         for job in reversed(jobs):
             if job.stage in needed:
-                needed |= set(references(job).values())
+                needed |= set(references(job))
                 chain.insert(0, job.model_copy(update={"storage": str(self.folder / TRIALS)}))
         return chain
 

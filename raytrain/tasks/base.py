@@ -8,20 +8,25 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Protocol, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
 import numpy as np
 import torch
 from torch.nn.functional import kl_div
 
-from raytrain.config.job import Reading, Section
+from raytrain.config.job import Distill, Reading, Section
 from raytrain.data.formats import FORMAT_OF_SUFFIX
 from raytrain.data.records import Column, Encoded, Example, Record, as_text
 from raytrain.data.tokenizer import Tokenizer
 from raytrain.storage.location import file_digest
 
+if TYPE_CHECKING:
+    from raytrain.tasks.distillation import Distillation
+
 IGNORE = -100
 """The label of a position that has none."""
+NEVER = -1e4
+"""The logit of what cannot be chosen. It is finite, so that a gradient through it is too."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,11 @@ class Batch:
             return {name: tensor.to(device, non_blocking=True) for name, tensor in tensors.items()}
 
         return Batch(moved(self.inputs), moved(self.answers), self.targets)
+
+    @property
+    def cost(self) -> int:
+        """Tokens, with their padding."""
+        return sum(each.numel() for name, each in (self.inputs | self.answers).items() if name.endswith("input_ids"))
 
 
 @dataclass(frozen=True)
@@ -73,6 +83,8 @@ class Task(ABC):
     """The transformers auto class, such as `AutoModelForSequenceClassification`."""
     metrics: ClassVar[tuple[str, ...]]
     """What `score` reports. The first picks the best model by default."""
+    uses_pooler: ClassVar[bool] = True
+    """Whether the loss reaches the pooler that BERT and its kin carry."""
     scoring: ClassVar[str | None] = None
     """How the metrics are defined, where more than one definition is in use."""
 
@@ -82,6 +94,17 @@ class Task(ABC):
     """Each label with its count in train, in the order of `labels`."""
     output_names: list[str] = field(default_factory=list)
     """What a trained model calls its outputs."""
+    parameters: Any = None
+    """A request's, where they change more than the wording of the reply."""
+
+    @classmethod
+    def implied_options(cls, folder: Path) -> dict[str, Any]:
+        """Defaults that come with the model in this folder."""
+        return {}
+
+    def settled_options(self) -> dict[str, Any]:
+        """Values, now that the labels are known, for options that were left to the data."""
+        return {}
 
     def is_kin_to(self, other: "type[Task]") -> bool:
         """Whether both are one task, or variants of one."""
@@ -101,6 +124,10 @@ class Task(ABC):
     def parse(self, cells: Mapping[str, Any], labelled: bool) -> Record:
         """Raise `BadRow` to reject a row."""
         return Record(as_text(cells["text"], required=labelled))
+
+    def sample(self, reading: Reading) -> Record:
+        """Any unlabelled record, to try a model on."""
+        return Record("a b", "c" if reading.text_pair else None)
 
     def labels_in(self, record: Record) -> list[str]:
         return []
@@ -140,7 +167,24 @@ class Task(ABC):
         code = [file_digest(Path(inspect.getfile(cls))) for cls in classes]
         return [type(self).__qualname__, code, self.options.model_dump(mode="json"), self.tokenizer.fingerprint]
 
-    # Learning
+    # The model
+
+    @classmethod
+    def architecture(cls, config: Any, options: Any, tokenizer: Any) -> Any:
+        """The config to build `head` from. An encoder-decoder that wraps `config` takes its weights as the encoder."""
+        return config
+
+    def own_head(self, config: Any) -> torch.nn.Module | None:
+        """Layers that transformers does not have. They become `model.own_head`, and are saved with the rest."""
+        return None
+
+    def save(self, folder: Path, config: Any) -> None:
+        """Write what goes beside a trained model's config and weights."""
+        self.tokenizer.save(folder)
+
+    def in_folder(self, folder: Path) -> Self:
+        """This task for the trained model in a folder, which may have more files for it."""
+        return self
 
     def head_config(self) -> dict[str, Any]:
         """Changes to the model's config, such as its labels."""
@@ -151,6 +195,8 @@ class Task(ABC):
         """What the head calls each of its outputs. A language model's have no names."""
         return list(self.head_config().get("id2label", {}).values())
 
+    # Learning
+
     @abstractmethod
     def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
         """A labelled micro-batch."""
@@ -160,6 +206,12 @@ class Task(ABC):
         """The sum, not the mean, over the batch's targets."""
 
     # Learning from a teacher, which a task may leave out. A *row* is one place where an answer is given.
+
+    def distillation(self, settings: Distill) -> "Distillation":
+        """By default a student's rows are drawn to the teacher's, for which a task defines `logits`."""
+        from raytrain.tasks.distillation import Distillation
+
+        return Distillation(self, settings)
 
     @property
     def blank_answer(self) -> Any:
@@ -181,28 +233,51 @@ class Task(ABC):
     def rows_in(self, example: Example) -> int:
         return 1
 
-    def rows_of(self, item: Encoded, outputs: Sequence[np.ndarray]) -> np.ndarray:
+    def rows_of(self, item: Encoded, outputs: Sequence[Any]) -> np.ndarray:
         """A record's logits from `infer`, in rows that do not depend on the tokenizer."""
         return np.stack(outputs)
 
     # Predicting and scoring
 
-    def infer(self, model: Any, examples: Sequence[Example]) -> list[np.ndarray]:
+    def forward(self, model: Any, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        """One tensor for a batch, with a row for each example. It is what an export computes."""
+        logits: torch.Tensor = model(**inputs).logits
+        return logits
+
+    @property
+    def exportable(self) -> bool:
+        """Whether `infer` needs nothing of the model but `forward`."""
+        return type(self).infer is Task.infer
+
+    def infer(self, model: Any, examples: Sequence[Example]) -> list[Any]:
         """The model's output for each example."""
-        logits = model(**Batch(self.inputs(examples)).to(model.device).inputs).logits
-        return list(logits.float().cpu().numpy())
+        inputs = Batch(self.inputs(examples)).to(model.device).inputs
+        found = self.forward(model, inputs) if isinstance(model, torch.nn.Module) else model(**inputs).logits
+        return list(found.float().cpu().numpy())
+
+    def with_parameters(self, parameters: Any) -> Self:
+        """This task for a request. One whose `encode` or `infer` depends on them keeps them in `parameters`."""
+        return self
+
+    def for_route(self, route: str) -> "Task | None":
+        """The task with which this model answers OpenAI's `embeddings` or `completions`, if it can."""
+        return None
 
     @abstractmethod
-    def decode(self, item: Encoded, outputs: Sequence[np.ndarray]) -> dict[str, Any]:
+    def decode(self, item: Encoded, outputs: Sequence[Any]) -> dict[str, Any]:
         """A record's prediction, from the outputs for its examples."""
 
-    def reply(self, item: Encoded, outputs: Sequence[np.ndarray], parameters: Any) -> Any:
+    def reply(self, item: Encoded, outputs: Sequence[Any], parameters: Any) -> Any:
         """The prediction as the Hugging Face inference format words it."""
         return self.decode(item, outputs)
 
     @abstractmethod
-    def judge(self, item: Encoded, outputs: Sequence[np.ndarray]) -> Any:
+    def judge(self, item: Encoded, outputs: Sequence[Any]) -> Any:
         """The little that `score` needs to know about one labelled record, as a JSON value."""
+
+    def settle(self, outcomes: list[Any]) -> list[Any]:
+        """Given those of a whole split, for a task whose records are judged against each other."""
+        return outcomes
 
     @abstractmethod
     def score(self, outcomes: Sequence[Any]) -> Scores: ...
@@ -230,6 +305,18 @@ def pad(rows: Sequence[np.ndarray], value: int) -> torch.Tensor:
     for index, row in enumerate(rows):
         padded[index, : len(row)] = row
     return torch.from_numpy(padded)
+
+
+def bundle(parts: Sequence[Example]) -> Example:
+    """Several rows of model input as one example, so that they stay in one micro-batch."""
+    joined = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    return joined | {"lengths": np.array([len(part["input_ids"]) for part in parts], dtype=np.int32)}
+
+
+def unbundle(example: Example) -> list[Example]:
+    names, cuts = [name for name in ("input_ids", "token_type_ids") if name in example], example["lengths"].cumsum()
+    columns = (np.split(example[name], cuts[:-1]) for name in names)
+    return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
 
 
 def label_config(labels: Sequence[str]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The model that a job starts from: checked once by the driver, stored, and built by each worker."""
 
 import copy
+import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,9 +19,12 @@ from raytrain.storage import Location
 from raytrain.storage.cache import cached
 from raytrain.storage.location import digest, file_digest
 from raytrain.tasks import layers, pretrained, task_class
+from raytrain.tasks.adapters import add_adapters, refuse_unknown_parts
 from raytrain.tasks.base import Task
 
 DEFAULT_MAX_LENGTH = 512
+
+_MAY_BE_NEW = re.compile(r"pooler|^own_head\.")
 
 
 @dataclass(frozen=True)
@@ -31,18 +35,24 @@ class Blueprint:
     warnings: list[str]
     stack: str | None = None
     """Where the layers are, if only some are kept."""
+    grafted: bool = False
+    """Whether the pretrained weights become the encoder of an encoder-decoder."""
 
 
 def draw_up(job: Job) -> Blueprint:
     """Everything about the model that can be known without its weights."""
     pretrained.quiet()
     cls = task_class(job.task)
-    options = validate(cls.Options, job.options, f"The {job.task} task", prefix="options.")
+    validate(cls.Options, job.options, f"The {job.task} task", prefix="options.")
     by_type = job.weights == "random" and job.model in transformers.CONFIG_MAPPING
     if by_type and not job.tokenizer:
         raise InputError(f"model: {job.model} is only an architecture. Name a model or folder in `tokenizer` too.")
     tokenizer, warnings = _tokenizer(job)
     folder = None if by_type else pretrained.find_folder(job.model, weights=False)
+    options = cls.Options.model_validate((cls.implied_options(folder) if folder else {}) | job.options)
+
+    def skeleton(config: Any) -> Any:
+        return pretrained.skeleton(cls.head, cls.architecture(copy.deepcopy(config), options, tokenizer))
 
     def configured(**changes: Any) -> Any:
         if folder is None:
@@ -63,20 +73,24 @@ def draw_up(job: Job) -> Blueprint:
     stack = None
     if job.layers:
         whole = configured(**changes)
-        stack = layers.find_stack(pretrained.skeleton(cls.head, copy.deepcopy(whole)), job.layers)
+        stack = layers.find_stack(skeleton(whole), job.layers)
         changes |= layers.config_changes(whole, job.layers)
     config = configured(**(fitted | changes))
     if len(tokenizer) > config.vocab_size:
         raise InputError(f"The tokenizer has {len(tokenizer):,} tokens but the model has only {config.vocab_size:,}.")
-    model = pretrained.skeleton(cls.head, copy.deepcopy(config))
+    model = skeleton(config)
     if job.weights == "pretrained" and job.config:
-        _refuse_new_shapes(model, pretrained.skeleton(cls.head, original))
+        _refuse_new_shapes(model, skeleton(original))
     limit = pretrained.length_limit(model)
     max_length = job.data.max_length or min(DEFAULT_MAX_LENGTH, limit or DEFAULT_MAX_LENGTH)
     if limit and max_length > limit:
         raise InputError(f"data.max_length is {max_length}, but {job.model} reads at most {limit} tokens.")
     tokenizer.model_max_length = limit or max_length
-    return Blueprint(config, cls(Tokenizer(tokenizer, max_length), options), model.num_parameters(), warnings, stack)
+    task, whole = cls(Tokenizer(tokenizer, max_length), options), cls.architecture(config, options, tokenizer)
+    with torch.device("meta"):
+        _add_own_head(task, model)
+    refuse_unknown_parts(model, job)
+    return Blueprint(whole, task, model.num_parameters(), warnings, stack, grafted=whole is not config)
 
 
 def stage(job: Job, blueprint: Blueprint, storage: Location) -> tuple[Location, str | None]:
@@ -91,6 +105,8 @@ def stage(job: Job, blueprint: Blueprint, storage: Location) -> tuple[Location, 
         blueprint.task.tokenizer.save(folder)
         if files and job.layers and blueprint.stack:
             return layers.copy_layers(files, blueprint.stack, job.layers, folder)
+        if files and blueprint.grafted:
+            return layers.copy_as_encoder(files[0].parent, blueprint.config, folder)
         for file in files:
             shutil.copyfile(file, folder / file.name)
 
@@ -111,14 +127,39 @@ def build_model(job: Job, task: Task, folder: Path) -> Any:
     config = pretrained.load_config(folder, job.model, **task.head_config())
     torch.manual_seed(derive_seed(job.train.seed, "weights"))
     if job.weights == "random":
-        return getattr(transformers, task.head).from_config(config, dtype=torch.float32)
-    model, fresh = pretrained.load_weights(task.head, folder, config)
-    body = f"{model.base_model_prefix}."
-    if lacking := [name for name in fresh if name.startswith(body) and "pooler" not in name]:
+        model, fresh = getattr(transformers, task.head).from_config(config, dtype=torch.float32), list[str]()
+        _add_own_head(task, model)
+    else:
+        model, fresh = load_model(task, folder, config)
+    body = f"{model.base_model_prefix}." if model.base_model is not model else "encoder." * pretrained.has_decoder(config)
+    if lacking := [name for name in fresh if name.startswith(body) and not _MAY_BE_NEW.search(name)]:
         raise InputError(
             f"The weights of {job.model} do not fit its config: {len(lacking)} lack, such as {lacking[0]}."
         )
+    if job.lora:
+        add_adapters(model, job.lora, fresh)
+    for name, parameter in model.named_parameters():
+        if "pooler" in name and not task.uses_pooler:
+            parameter.requires_grad_(False)
     return model
+
+
+def load_model(task: Task, folder: Path, config: Any, **settings: Any) -> tuple[Any, list[str]]:
+    """A float32 model, and the names of the parameters that the folder could not fill."""
+    model, fresh = pretrained.load_weights(task.head, folder, config, **settings)
+    if (head := _add_own_head(task, model)) is not None:
+        stored = pretrained.tensors_under(folder, "own_head.")
+        if {name: each.shape for name, each in stored.items()} == {n: v.shape for n, v in head.state_dict().items()}:
+            head.load_state_dict(stored)
+        else:
+            fresh += [f"own_head.{name}" for name, _ in head.named_parameters()]
+    return model, [name for name in fresh if task.uses_pooler or "pooler" not in name]
+
+
+def _add_own_head(task: Task, model: Any) -> torch.nn.Module | None:
+    if (head := task.own_head(model.config)) is not None:
+        model.own_head = head
+    return head
 
 
 def _tokenizer(job: Job) -> tuple[Any, list[str]]:

@@ -2,24 +2,54 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 from torch.nn.functional import normalize
 
 from raytrain.config.job import Distill
-from raytrain.data.records import Example
+from raytrain.data.records import Encoded, Example, Record
+from raytrain.errors import InputError
 from raytrain.tasks.base import Batch, Task
 
 
 class Distillation:
-    """An `Objective`. Examples bring the teacher's logits as `soft`, unless a `teacher` is here to be asked."""
+    """An `Objective`. Examples bring the teacher's lesson as `soft`, unless a teacher is here to be asked."""
 
-    def __init__(self, task: Task, settings: Distill, teacher: Any = None, columns: np.ndarray | None = None) -> None:
+    losses: ClassVar[tuple[str, ...]] = ("cross_entropy", "mse")
+
+    def __init__(self, task: Task, settings: Distill) -> None:
+        self._task, self._settings = task, settings
+        self._teacher: Any = None
+        self._columns: torch.Tensor | None = None
+
+    def learning_from(self, columns: Sequence[int], teacher: Any = None) -> Self:
         """`columns` is from `match_outputs`; with none, the two have the same outputs."""
-        self._task, self._settings, self._teacher = task, settings, teacher
-        self._columns = None if columns is None else torch.from_numpy(columns)
+        self._teacher, self._columns = teacher, torch.tensor(columns) if columns else None
+        return self
+
+    def check(self, name: str) -> None:
+        has_rows = type(self._task).logits is not Task.logits
+        if not has_rows and type(self) is Distillation:
+            raise InputError(f"The {name} task cannot be distilled: it does not define `logits`.")
+        if not has_rows and self._settings.hidden:
+            raise InputError(f"distill.hidden cannot be used with the {name} task.")
+        if self._settings.loss not in self.losses:
+            raise InputError(f"distill.loss: {self._settings.loss} cannot be used with the {name} task.")
+
+    def question(self, record: Record) -> Record:
+        return record.unlabelled()
+
+    def lessons(self, item: Encoded, teacher: Task, question: Encoded, outputs: Sequence[Any]) -> list[np.ndarray]:
+        """For each example of the student's. The two tokenize for themselves, and meet at the text or at each word."""
+        rows = torch.from_numpy(teacher.rows_of(question, outputs))
+        rows = rows if self._columns is None else in_students_order(rows, self._columns)
+        return [part.flatten().numpy() for part in rows.split([self._task.rows_in(each) for each in item.examples])]
+
+    def soft(self, examples: Sequence[Example]) -> np.ndarray:
+        """The lessons of a micro-batch, in the order of its logits."""
+        return np.concatenate([example["soft"] for example in examples])
 
     def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
         batch = self._task.collate(examples, rng)
@@ -28,7 +58,7 @@ class Distillation:
         rows = [self._task.rows_in(example) for example in examples]
         added = {"gold": np.repeat([float(example["gold"][0]) for example in examples], rows).astype(np.float32)}
         if self._teacher is None:
-            added["soft"] = np.concatenate([example["soft"] for example in examples])
+            added["soft"] = self.soft(examples)
         return Batch(batch.inputs, batch.answers | {k: torch.from_numpy(v) for k, v in added.items()}, sum(rows))
 
     def loss(self, model: Any, batch: Batch) -> torch.Tensor:

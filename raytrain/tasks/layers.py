@@ -1,5 +1,6 @@
-"""A shallower model made of some of another's layers."""
+"""A model made of another's layers: some of them, or all of them as its encoder."""
 
+import copy
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from raytrain.errors import InputError
+from raytrain.tasks import pretrained
 
 
 def find_stack(model: Any, layers: Sequence[int]) -> str:
@@ -40,4 +42,14 @@ def copy_layers(files: Sequence[Path], stack: str, layers: Sequence[int], folder
                 kept[name] = tensor
             elif int(match[2]) in layers:
                 kept[numbered.sub(rf"\g<1>{layers.index(int(match[2]))}.", name, count=1)] = tensor
+    save_file(kept, folder / "model.safetensors", {"format": "pt"})
+
+
+def copy_as_encoder(source: Path, config: Any, folder: Path) -> None:
+    """The decoder gets a copy of the word embeddings, and nothing else."""
+    encoder, fresh = pretrained.load_weights("AutoModel", source, copy.deepcopy(config.encoder))
+    kept = {f"encoder.{name}": tensor for name, tensor in encoder.state_dict().items() if name not in fresh}
+    decoder = pretrained.skeleton("AutoModelForCausalLM", copy.deepcopy(config.decoder))
+    table = next(name for name, module in decoder.named_modules() if module is decoder.get_input_embeddings())
+    kept[f"decoder.{table}.weight"] = encoder.get_input_embeddings().weight.detach().clone()
     save_file(kept, folder / "model.safetensors", {"format": "pt"})

@@ -98,13 +98,13 @@ class EntityRecognition(Task):
     def encode(self, records: Sequence[Record]) -> list[Encoded]:
         units = [_units(record) for record in records]
         texts = [[record.text[a:b] for a, b in spans] for record, spans in zip(records, units, strict=True)]
-        pieces = self.tokenizer.ids_and_starts([" ".join(text) for text in texts])
+        pieces = self.tokenizer.ids_and_spans([" ".join(text) for text in texts])
         return [self._encode(*parts) for parts in zip(records, units, texts, pieces, strict=True)]
 
     def _encode(
         self, record: Record, units: list[tuple[int, int]], texts: list[str], pieces: tuple[np.ndarray, np.ndarray]
     ) -> Encoded:
-        ids, starts = pieces
+        ids, starts = pieces[0], pieces[1][:, 0]
         owners = np.searchsorted(np.cumsum([len(text) + 1 for text in texts]) - 1, starts, side="right")
         silent = np.setdiff1d(np.arange(len(units)), owners)  # a unit that yields no piece still needs its tag
         slots = np.searchsorted(owners, silent)

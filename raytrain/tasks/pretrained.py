@@ -7,12 +7,14 @@ import huggingface_hub
 import torch
 import transformers
 from huggingface_hub.errors import HFValidationError
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 
 from raytrain.errors import InputError
 from raytrain.storage import Location, locate
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
+SUBFOLDERS = ("1_Pooling", "library")
+"""Those that are part of a model: how sentence-transformers pools, and what a search looks through."""
 WEIGHT_FILES = ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]
 
 
@@ -43,7 +45,7 @@ def find_folder(name: str, weights: bool) -> Path:
         return location.fetch()
     try:
         patterns = _SMALL_FILES + WEIGHT_FILES * weights
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns=["[!1]*/*"]))
     except (OSError, HFValidationError) as error:
         raise InputError(
             f"{name} is not a folder, and the Hugging Face hub did not supply it ({type(error).__name__}). "
@@ -107,6 +109,20 @@ def load_weights(head: str, folder: Path, config: Any, **settings: Any) -> tuple
     return model, sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])])
 
 
+def tensors_under(folder: Path, prefix: str) -> dict[str, torch.Tensor]:
+    """By the rest of their names."""
+    found = {}
+    for file in folder.glob("model*.safetensors"):
+        with safe_open(file, "pt") as stored:
+            names = [name for name in stored.keys() if name.startswith(prefix)]  # noqa: SIM118 - it is no mapping
+            found |= {name.removeprefix(prefix): stored.get_tensor(name) for name in names}
+    return found
+
+
+def has_decoder(config: Any) -> bool:
+    return bool(getattr(config, "is_encoder_decoder", False))
+
+
 def skeleton(head: str, config: Any) -> Any:
     """The model with no memory behind its tensors."""
     auto = getattr(transformers, head)
@@ -123,6 +139,7 @@ def skeleton(head: str, config: Any) -> Any:
 
 def length_limit(model: Any) -> int | None:
     """The most tokens that the model can read. Tokenizers often claim 1e30."""
+    model = model.encoder if model.config.model_type == "encoder-decoder" else model
     positions = getattr(model.config, "max_position_embeddings", None)
     if not positions or positions < 0:
         return None

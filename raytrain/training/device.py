@@ -1,6 +1,8 @@
 """Setting a process and a model up for the hardware at hand."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -27,11 +29,13 @@ def compute_dtype(train: Train, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
 
 
-def seed_dropout(seed: int, device: torch.device) -> None:
+@contextmanager
+def dropout_seeded(seed: int, device: torch.device) -> Iterator[None]:
     # torch.manual_seed would visit every kind of device, and takes longer than a small forward pass.
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.default_generators[device.index or 0].manual_seed(seed)
+    yield
 
 
 def speed_up_on_cpu(model: Any) -> None:

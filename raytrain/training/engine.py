@@ -13,6 +13,7 @@ from raytrain.tasks.base import Batch, Objective
 from raytrain.training.device import compute_dtype, speed_up_on_cpu, tune_model
 from raytrain.training.gradients import ExactGradients, Gradients
 from raytrain.training.group import Group
+from raytrain.training.rates import Rates
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 Tensors = Mapping[str, torch.Tensor]
@@ -31,6 +32,7 @@ class Update:
 class Engine(Protocol):
     model: Any
     device: torch.device
+    rates: Rates
     scales_loss: bool
     sharded: bool
     """If so, reading or loading tensors is a collective: every worker must do it."""
@@ -42,7 +44,7 @@ class Engine(Protocol):
 
     def accumulate(self, batch: Batch, weight: float) -> None: ...
 
-    def update(self, group: Group, lr: float, riders: Sequence[float]) -> Update:
+    def update(self, group: Group, riders: Sequence[float]) -> Update:
         """Sum the gradient, and `riders` with it, over the group; clip it; and apply it if it is finite."""
 
     def autocast(self) -> AbstractContextManager[Any]: ...
@@ -53,15 +55,6 @@ class Engine(Protocol):
     def load(self, kind: str, tensors: Tensors) -> None: ...
 
     def set_updates(self, count: int) -> None: ...
-
-
-def make_optimizer(model: Any, train: Train, fused: bool = True) -> torch.optim.AdamW:
-    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    groups = [
-        {"params": [parameter for parameter in parameters if parameter.ndim > 1], "weight_decay": train.weight_decay},
-        {"params": [parameter for parameter in parameters if parameter.ndim <= 1], "weight_decay": 0.0},
-    ]
-    return torch.optim.AdamW(groups, lr=train.lr, betas=train.betas, eps=train.eps, fused=fused)
 
 
 class ReplicatedEngine:
@@ -81,7 +74,8 @@ class ReplicatedEngine:
                 speed_up_on_cpu(model)
         self._parameters = {name: value for name, value in model.named_parameters() if value.requires_grad}
         self._gradients = (ExactGradients if train.exact else Gradients)(list(self._parameters.values()))
-        self._optimizer = make_optimizer(model, train)
+        self.rates = Rates(model, train)
+        self._optimizer = self.rates.optimizer
         for parameter in self._parameters.values():
             moments = {moment: torch.zeros_like(parameter) for moment in MOMENTS}
             self._optimizer.state[parameter] = {"step": torch.zeros((), device=device), **moments}
@@ -98,7 +92,7 @@ class ReplicatedEngine:
         (loss * self._loss_scale if self.scales_loss else loss).backward()
         self._gradients.add(loss.detach(), of=self._micro_batches)
 
-    def update(self, group: Group, lr: float, riders: Sequence[float]) -> Update:
+    def update(self, group: Group, riders: Sequence[float]) -> Update:
         totals = self._gradients.exchange(group, riders)
         flat = self._gradients.flat
         # The step's one wait for the device: whether to apply it must be known here.
@@ -109,8 +103,6 @@ class ReplicatedEngine:
             factor = min(1.0, self._clip / (norm + 1e-6)) if self._clip else 1.0
             if factor != self._loss_scale:
                 flat.mul_(factor / self._loss_scale)
-            for settings in self._optimizer.param_groups:
-                settings["lr"] = lr
             self._optimizer.step()
         return Update(loss, norm, finite, summed)
 

@@ -37,4 +37,4 @@ class Evaluator:
         finally:
             self._engine.model.train()
         pooled = {chunk: outcomes for part in group.gather(list(done.items())) for chunk, outcomes in part}
-        return [outcome for chunk in range(shards.chunks) for outcome in pooled[chunk]]
+        return self._task.settle([outcome for chunk in range(shards.chunks) for outcome in pooled[chunk]])

@@ -15,6 +15,7 @@ from raytrain.errors import StorageError
 from raytrain.inference.card import model_card
 from raytrain.inference.folder import Description
 from raytrain.storage.location import without_nan
+from raytrain.tasks.adapters import fold_adapters
 from raytrain.tasks.base import Scores, Task
 from raytrain.tasks.blueprint import build_model
 from raytrain.training.journal import DRAFTS, OUTCOMES, RESULT_FORMAT
@@ -30,15 +31,17 @@ def export(
     with torch.no_grad():
         for name, tensor in weights.items():
             model.get_parameter(name).copy_(tensor)
+    if workload.job.lora:
+        fold_adapters(model)
     name = f"{DRAFTS}/{uuid.uuid4().hex[:8]}"
     with (workload.run / name).writing() as folder:
         try:
             model.save_pretrained(folder)
         except SafetensorError as error:
             raise StorageError(f"Cannot write {folder}: {error}") from error
-        task.tokenizer.save(folder)
+        task.save(folder, model.config)
         Description.of(workload.job).write(folder)
-        Path(folder, "README.md").write_text(model_card(workload.job, task.labels, steps, scores), encoding="utf-8")
+        Path(folder, "README.md").write_text(model_card(workload.job, task.labels if task.outputs else (), steps, scores), encoding="utf-8")
     return name
 
 

@@ -24,7 +24,7 @@ class StepBatch:
 
     @property
     def costs(self) -> list[int]:
-        return [batch.inputs["input_ids"].numel() for batch in self.micro_batches]
+        return [batch.cost for batch in self.micro_batches]
 
 
 class Feed:

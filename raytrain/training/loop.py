@@ -16,15 +16,17 @@ from raytrain.config.job import Train
 from raytrain.data.batches import derive_seed
 from raytrain.errors import TrainingError
 from raytrain.tasks import LOWER_IS_BETTER
-from raytrain.tasks.base import Objective, Scores
+from raytrain.tasks.base import Batch, Objective, Scores
 from raytrain.tasks.blueprint import build_model, open_task
-from raytrain.training.device import seed_dropout, set_up_process
+from raytrain.tasks.coupled import Coupled
+from raytrain.training.device import dropout_seeded, set_up_process
 from raytrain.training.engine import Engine, ReplicatedEngine
 from raytrain.training.evaluation import Evaluator
 from raytrain.training.export import export, leave_outcomes, reported
 from raytrain.training.feed import Feed
 from raytrain.training.group import Group, Regroup
-from raytrain.training.progress import MAX_SKIPPED_IN_A_ROW, learning_rate
+from raytrain.training.progress import MAX_SKIPPED_IN_A_ROW
+from raytrain.training.rates import learning_rate
 from raytrain.training.state import State
 from raytrain.training.teaching import objective_of, training_examples
 from raytrain.training.workload import Workload, order_of, total_steps
@@ -41,7 +43,7 @@ class Trainer:
         self._data, self._order = workload.data.open(), order_of(job, workload.data)
         self._total = total_steps(job, workload.data)
         micro_batch = job.train.micro_batch or job.train.batch_size
-        objective = objective_of(workload, self._task)
+        self._objective = objective = objective_of(workload, self._task)
         self._engine = engine(build_model(job, self._task, folder).train(), objective, job.train, device)
         self._feed = Feed(objective, training_examples(workload, self._data), self._order, micro_batch)
         self._evaluator = Evaluator(self._task, self._engine, self._data, 2 * micro_batch)
@@ -65,15 +67,19 @@ class Trainer:
         state, engine, train = self.state, self._engine, self._train
         step = state.progress.step + 1
         batch = self._feed.get(step)
-        for number, weight in engine.begin(batch.costs, group, state.progress.loss_scale):
+        engine.rates.set_for(step, self._total, state.progress.updates)
+        share, micro_batches = engine.begin(batch.costs, group, state.progress.loss_scale), batch.micro_batches
+        if isinstance(self._objective, Coupled):
+            micro_batches = self._coupled(self._objective, micro_batches, share, step, group)
+        for number, weight in share:
             group.check()
-            seed_dropout(derive_seed(train.seed, "dropout", step, number), engine.device)
-            engine.accumulate(batch.micro_batches[number], weight / (batch.targets or 1))
+            with dropout_seeded(derive_seed(train.seed, "dropout", step, number), engine.device):
+                engine.accumulate(micro_batches[number], weight / (batch.targets or 1))
 
         # Two numbers ride on the gradient, so that all workers agree on them without a round trip of their own:
         # whether anyone has heard of a change in the group, and how much time has passed.
         now, lr = time.monotonic(), learning_rate(train, step, self._total)
-        update = engine.update(group, lr, riders=[group.wants_change(), (now - self._clock) * (group.rank == 0)])
+        update = engine.update(group, riders=[group.wants_change(), (now - self._clock) * (group.rank == 0)])
         change, seconds = update.riders
         self._clock = now
         state.progress = state.progress.after_step(update.applied, seconds, engine.scales_loss)
@@ -90,6 +96,21 @@ class Trainer:
             )
         if change:
             raise Regroup
+
+    def _coupled(
+        self, objective: Coupled, batches: list[Batch], share: list[tuple[int, float]], step: int, group: Group
+    ) -> list[Batch]:
+        """One worker fills each row and the others leave it 0, so the sum gathers them without rounding."""
+        engine, sizes = self._engine, [len(batch.answers["keys"]) for batch in batches]
+        vectors = torch.zeros(sum(sizes), engine.model.config.hidden_size, device=engine.device)
+        for number, weight in share:
+            group.check()
+            seed = derive_seed(self._train.seed, "dropout", step, number)
+            with dropout_seeded(seed, engine.device), torch.no_grad(), engine.autocast():
+                found = objective.vectors(engine.model, batches[number].to(engine.device))
+                vectors.split(sizes)[number].add_(found, alpha=weight)
+        group.sum(vectors)
+        return objective.with_pulls(vectors, batches)
 
     def _evaluate(self, group: Group) -> None:
         state, metric = self.state, self._train.metric or self._task.metrics[0]

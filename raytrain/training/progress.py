@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from raytrain.config.job import Interval, Train
+from raytrain.config.job import Interval
 
 MAX_SKIPPED_IN_A_ROW = 25
 _LOSS_SCALE_GROWS_AFTER = 1000
@@ -75,18 +75,3 @@ class Progress:
 
     def out_of_patience(self, patience: int | None) -> bool:
         return patience is not None and self.evaluations_since_best >= patience
-
-
-def learning_rate(train: Train, step: int, total: int) -> float:
-    """The rate of a step, counting from 1. Neither the first step nor the last has a rate of 0."""
-    warmup = math.ceil(train.warmup * total) if train.warmup < 1 else int(train.warmup)
-    if step <= warmup:
-        return train.lr * step / warmup
-    elapsed = (step - warmup - 1) / (total - warmup)
-    factors = {
-        "linear": 1 - elapsed,
-        "cosine": (1 + math.cos(math.pi * elapsed)) / 2,
-        "constant": 1.0,
-        "inverse_sqrt": math.sqrt(max(warmup, 1) / step),
-    }
-    return train.lr * factors[train.schedule]

@@ -17,7 +17,6 @@ from raytrain.inference.running import outputs_for
 from raytrain.inference.trained import Trained
 from raytrain.tasks.base import Objective, Task
 from raytrain.tasks.blueprint import open_task
-from raytrain.tasks.distillation import Distillation, in_students_order
 from raytrain.training.device import set_up_process, speed_up_on_cpu
 from raytrain.training.journal import Journal
 from raytrain.training.workload import Workload
@@ -38,9 +37,9 @@ def objective_of(workload: Workload, task: Task) -> Objective:
     if teacher is None or settings is None:
         return task
     if teacher.labelled:
-        return Distillation(task, settings)
+        return task.distillation(settings)
     module = Trained.open(teacher.model.fetch(), settings.teacher).torch_module("cpu").requires_grad_(False)
-    return Distillation(task, settings, module, np.array(teacher.columns) if teacher.columns else None)
+    return task.distillation(settings).learning_from(teacher.columns, module)
 
 
 def training_examples(workload: Workload, data: dict[str, Shards]) -> Shards:
@@ -77,8 +76,6 @@ def _blocks(chunks: int) -> list[range]:
 
 
 class _Labeller:
-    """Teacher and student each tokenize a record for themselves, and meet at its rows: the text, or each word."""
-
     def __init__(self, workload: Workload) -> None:
         job, teacher = workload.job, workload.teacher
         assert job.distill and teacher and teacher.labelled
@@ -87,8 +84,8 @@ class _Labeller:
         self._teacher = Trained.open(teacher.model.fetch(), job.distill.teacher)
         self._module = self._teacher.torch_module(device)
         speed_up_on_cpu(self._module)
-        self._student, self._train = open_task(job, workload.model.fetch()), workload.data.open()["train"]
-        self._columns, self._target = torch.tensor(teacher.columns), teacher.labelled
+        self._student = open_task(job, workload.model.fetch()).distillation(job.distill).learning_from(teacher.columns)
+        self._train, self._target = workload.data.open()["train"], teacher.labelled
 
     def __call__(self, block: int) -> int:
         with tempfile.TemporaryDirectory(prefix="raytrain-") as folder:
@@ -102,11 +99,10 @@ class _Labeller:
 
     def _labelled(self, items: list[Encoded]) -> Iterator[Example]:
         task = self._teacher.task
-        asked = task.encode([item.record.unlabelled() for item in items])
+        asked = task.encode([self._student.question(item.record) for item in items])
         for item, question, outputs in zip(items, asked, outputs_for(task, self._module, asked, 32), strict=True):
-            rows = in_students_order(torch.from_numpy(task.rows_of(question, outputs)), self._columns)
-            if not rows.isfinite().all():
-                raise TrainingError(f"The teacher {self._teacher.name} gives outputs that are not finite.")
-            parts = rows.split([self._student.rows_in(example) for example in item.examples])
-            for example, part in zip(item.examples, parts, strict=True):
-                yield example | {"soft": part.flatten().numpy()}
+            lessons = self._student.lessons(item, task, question, outputs)
+            for example, lesson in zip(item.examples, lessons, strict=True):
+                if not np.isfinite(lesson).all():
+                    raise TrainingError(f"The teacher {self._teacher.name} gives outputs that are not finite.")
+                yield example | {"soft": lesson}

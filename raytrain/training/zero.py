@@ -16,8 +16,9 @@ from raytrain.config.job import Train
 from raytrain.data.batches import share_out
 from raytrain.tasks.base import Batch, Objective
 from raytrain.training.device import compute_dtype, tune_model
-from raytrain.training.engine import MOMENTS, Tensors, Update, make_optimizer
+from raytrain.training.engine import MOMENTS, Tensors, Update
 from raytrain.training.group import Group
+from raytrain.training.rates import Rates
 
 
 class _Wrapper(torch.nn.Module):
@@ -43,7 +44,8 @@ class ZeroEngine:
         dtype = compute_dtype(train, device)
         # DeepSpeed would make its float32 copy from the weights that it has just rounded.
         whole = {name: value.detach() for name, value in self._parameters.items()} if dtype != torch.float32 else None
-        self._adam = make_optimizer(model, train)
+        self.rates = Rates(model, train)
+        self._adam = self.rates.optimizer
         self._engine, self._zero, _, _ = self._deepspeed.initialize(
             model=_Wrapper(model, objective),
             optimizer=self._adam,
@@ -67,9 +69,7 @@ class ZeroEngine:
         self._engine.backward(loss)
         self._loss += loss.detach() / self._size
 
-    def update(self, group: Group, lr: float, riders: Sequence[float]) -> Update:
-        for settings in self._adam.param_groups:
-            settings["lr"] = lr
+    def update(self, group: Group, riders: Sequence[float]) -> Update:
         self._engine.step()
         totals = torch.cat([self._loss[None], torch.tensor(riders, device=self.device)])
         group.sum(totals)

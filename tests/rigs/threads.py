@@ -15,24 +15,21 @@ from raytrain.cluster.member import Member
 from raytrain.cluster.messages import Beat, Directive
 from raytrain.cluster.worker import reporting_failure
 from raytrain.training import loop
-from raytrain.training.engine import ReplicatedEngine
 from tests.rigs.crew import LocalCrew
 
 _GENERATOR = threading.RLock()
 """Threads share torch's random generator, which each process has to itself."""
-_seeds = threading.local()
-_seed_dropout = loop.seed_dropout
+_dropout_seeded = loop.dropout_seeded
 
 
 class _Death(BaseException):
     pass
 
 
-class _Engine(ReplicatedEngine):
-    def accumulate(self, batch, weight):
-        with _GENERATOR:
-            _seed_dropout(getattr(_seeds, "last", 0), self.device)
-            super().accumulate(batch, weight)
+@contextmanager
+def _taking_turns(seed, device):
+    with _GENERATOR, _dropout_seeded(seed, device):
+        yield
 
 
 class Worker(Member):
@@ -107,7 +104,7 @@ class Worker(Member):
         try:
             with reporting_failure(self.heartbeat):
                 with _GENERATOR:
-                    trainer = loop.Trainer(workload, torch.device("cpu"), _Engine)
+                    trainer = loop.Trainer(workload, torch.device("cpu"))
                 Member.__init__(self, trainer, self.heartbeat, "127.0.0.1", "gloo")
                 self.serve()
         except _Death:
@@ -126,7 +123,7 @@ class ThreadCluster(LocalCrew):
 
     @contextmanager
     def __call__(self, job, show_worker_output):
-        loop.seed_dropout = lambda seed, device: setattr(_seeds, "last", seed)
+        loop.dropout_seeded = _taking_turns
         try:
             yield job.with_values("cluster", threads=1), self.train
         finally:
@@ -135,7 +132,7 @@ class ThreadCluster(LocalCrew):
                 worker.dead = True
             for worker in self.workers:
                 worker.thread.join(30)
-            loop.seed_dropout = _seed_dropout
+            loop.dropout_seeded = _dropout_seeded
 
     def add(self):
         with self.lock:

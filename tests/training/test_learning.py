@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import raytrain
 from raytrain.config.job import Train
 from raytrain.data.batches import Order
-from raytrain.training.progress import learning_rate
+from raytrain.training.rates import learning_rate
 from tests.rigs import corpora
 from tests.rigs.project import changed, events, folder_of, lines, losses, run, weights
 

@@ -2,11 +2,14 @@
 
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from raytrain.config.job import Reading
+from raytrain.data.formats.aligned import read_aligned
 from raytrain.data.formats.conll import read_conll
 from raytrain.data.formats.delimited import read_csv, read_tsv
-from raytrain.data.formats.structured import read_json, read_jsonl, read_parquet
+from raytrain.data.formats.smart import read_smart
+from raytrain.data.formats.structured import read_json, read_jsonl, read_parquet, read_squad
 from raytrain.data.formats.text import read_text
 from raytrain.data.records import Column, Row
 from raytrain.data.sources import Source
@@ -20,6 +23,8 @@ _READERS: dict[str, Callable[[Source, Reading, Sequence[Column]], Iterator[Row]]
     "parquet": read_parquet,
     "text": read_text,
     "conll": read_conll,
+    "squad": read_squad,
+    "smart": read_smart,
 }
 
 FORMAT_OF_SUFFIX = {
@@ -37,7 +42,7 @@ FORMAT_OF_SUFFIX = {
 
 
 def read_rows(source: Source, default: str | None, reading: Reading, wanted: Sequence[Column]) -> Iterator[Row]:
-    name = reading.format or default
+    name = "text" if source.partners else reading.format or default
     if name in ("text", None) and (reading.separator or reading.columns):
         name = "tsv"
     if name is None:
@@ -45,12 +50,19 @@ def read_rows(source: Source, default: str | None, reading: Reading, wanted: Seq
             f"Cannot tell the format of {source.name} from its name. Set data.format to one of {', '.join(_READERS)}, "
             "or, if it is not data, leave it out with a glob."
         )
+    with naming_faults(source, reading):
+        yield from (read_aligned if source.partners else _READERS[name])(source, reading, wanted)
+
+
+@contextmanager
+def naming_faults(source: Source, reading: Reading) -> Iterator[None]:
+    name = " or ".join(each.name for each in (source, *source.partners))
     try:
-        yield from _READERS[name](source, reading, wanted)
+        yield
     except UnicodeError:
         raise InputError(
-            f"{source.name} is not {reading.encoding} text. Set data.encoding to what it was saved in: "
+            f"{name} is not {reading.encoding} text. Set data.encoding to what it was saved in: "
             "often latin-1 or cp1252, or utf-16 for Excel's Unicode text."
         ) from None
     except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"Cannot read {source.name}: {getattr(error, 'strerror', None) or error}.") from None
+        raise InputError(f"Cannot read {name}: {getattr(error, 'strerror', None) or error}.") from None

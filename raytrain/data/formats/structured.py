@@ -1,11 +1,12 @@
 """JSON, JSON Lines and Parquet. Numbers and booleans come out as text, like any other cell."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from raytrain.config.job import Reading
-from raytrain.data.records import Column, Row
+from raytrain.data.records import Column, Row, fold
 from raytrain.data.sources import Source
 from raytrain.errors import InputError
 
@@ -50,6 +51,27 @@ def read_json(source: Source, reading: Reading, wanted: Sequence[Column]) -> Ite
         raise InputError(f"{source.name} is nested too deeply.") from None
     for number, item in enumerate(_records(source, tree, reading, wanted), 1):
         yield _row(f"{source.name}, record {number}", item)
+
+
+def read_squad(source: Source, reading: Reading, wanted: Sequence[Column]) -> Iterator[Row]:
+    """A row for each question, with the cells of its paragraph and its article. Flat records pass as they are."""
+    for row in read_json(source, reading, wanted):
+        yield from _flattened(row, ["paragraphs", "qas"])
+
+
+def _flattened(row: Row, levels: list[str]) -> Iterator[Row]:
+    key = next((key for key in row.cells if fold(key) in levels), None)
+    if key is None or not isinstance(row.cells[key], list):
+        yield row
+        return
+    shared = {name: value for name, value in row.cells.items() if name != key}
+    for number, item in enumerate(row.cells[key], 1):
+        if not isinstance(item, dict):
+            yield Row(f"{row.where}.{number}", problem="expected an object with named values")
+            continue
+        name = item.get("id")
+        named = f" (id {name})" if isinstance(name, str) and re.fullmatch(r"[\w.-]{1,64}", name) else ""
+        yield from _flattened(Row(f"{row.where}.{number}{named}", shared | item), levels[levels.index(fold(key)) + 1 :])
 
 
 def read_parquet(source: Source, reading: Reading, wanted: Sequence[Column]) -> Iterator[Row]:

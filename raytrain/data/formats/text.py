@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from pathlib import PurePosixPath
 
 from raytrain.config.job import Reading
 from raytrain.data.records import Column, Row
@@ -13,9 +12,8 @@ MAX_DOCUMENT_CHARACTERS = 10_000_000
 
 
 def read_text(source: Source, reading: Reading, wanted: Sequence[Column]) -> Iterator[Row]:
-    """Rows have `text` and `file`. A file found in a folder also has `label`, the name of the folder it is in."""
-    name = PurePosixPath(source.name)
-    about = {"file": name.name} | ({"label": name.parent.name} if source.listed else {})
+    """Rows have `text`, `file` and `folder`. For a file that was found in a folder, that is also its `label`."""
+    about = source.place | ({"label": source.place["folder"]} if source.listed else {})
     for number, text in _units(source, reading):
         if len(text) > MAX_DOCUMENT_CHARACTERS:
             raise InputError(
