@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from raytrain.errors import ExportError, InputError, RaytrainError, Stopped, StorageError, TrainingError
 
 if TYPE_CHECKING:
-    from raytrain.api import check, load, run, serve, status, tune
+    from raytrain.api import check, index, load, run, serve, status, tune
     from raytrain.config.job import Job
     from raytrain.inference.model import Evaluation, Model
     from raytrain.pipeline.checking import Check
@@ -35,6 +35,7 @@ __all__ = [
     "TrainingError",
     "check",
     "compare",
+    "index",
     "load",
     "run",
     "serve",
@@ -45,7 +46,7 @@ __all__ = [
 
 # Imported on first use: most of them bring torch, which takes seconds.
 _HOMES = {
-    **dict.fromkeys(("check", "load", "run", "serve", "status", "tune"), "api"),
+    **dict.fromkeys(("check", "index", "load", "run", "serve", "status", "tune"), "api"),
     **dict.fromkeys(("Comparison", "compare"), "report.comparing"),
     **dict.fromkeys(("Evaluation", "Model"), "inference.model"),
     "Check": "pipeline.checking",

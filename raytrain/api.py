@@ -15,6 +15,7 @@ from raytrain.training.status import Status, read_status
 if TYPE_CHECKING:
     from raytrain.inference.model import Model
     from raytrain.pipeline.checking import Check
+    from raytrain.pipeline.indexing import Index
     from raytrain.pipeline.results import Result
     from raytrain.sweep.results import SweepResult
 
@@ -51,11 +52,24 @@ def tune(sweep: SweepSource, overrides: Overrides = ()) -> "SweepResult":
     return run_sweep(Recipes(sweep, overrides), SweepWatcher())
 
 
-def load(model: str | os.PathLike[str], device: str | None = None) -> "Model":
-    """A model folder, a run folder, an s3:// address or a hub name."""
+def load(model: str | os.PathLike[str], device: str | None = None, overrides: Overrides = ()) -> "Model":
+    """A model folder, run folder, s3:// address or hub name. Overrides are like `{"options.num_beams": 1}`."""
     from raytrain.inference.model import Model
 
-    return Model(model, device)
+    return Model(model, device, overrides)
+
+
+def index(
+    papers: str | os.PathLike[str],
+    retriever: str | os.PathLike[str],
+    reader: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    overrides: Overrides = (),
+) -> "Index":
+    """Write a model folder that answers questions from these papers. Overrides say how to read them."""
+    from raytrain.pipeline.indexing import make_index
+
+    return make_index(os.fspath(papers), os.fspath(retriever), os.fspath(reader), os.fspath(output), overrides)
 
 
 def serve(models: Mapping[str, str | os.PathLike[str]], **settings: Any) -> AbstractContextManager[str]:

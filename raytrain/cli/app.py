@@ -28,7 +28,11 @@ Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Job keys to change, such as train.lr=1e-4.")
 ]
 ReadingKeys = Annotated[
-    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="How to read FILE, such as data.text=sentence.")
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="How to read the data, such as data.text=sentence.")
+]
+UseKeys = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Such as data.text=sentence, options.num_beams=1 or task=prompted."),
 ]
 RunName = Annotated[str, typer.Argument(metavar="RUN", help="Its folder, its file, or its name.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -130,19 +134,29 @@ def report(
 
 
 @app.command()
-def evaluate(model: ModelName, file: DataFile, overrides: ReadingKeys = None, as_json: AsJson = False) -> None:
+def evaluate(
+    model: ModelName,
+    file: DataFile,
+    overrides: UseKeys = None,
+    shots: Annotated[int, typer.Option(min=0, help="Answered records to show a prompted model first.")] = 0,
+    shots_from: Annotated[str | None, typer.Option(help="The file that they come from.")] = None,
+    as_json: AsJson = False,
+) -> None:
     """Score a model on labelled data."""
     from raytrain import api
     from raytrain.cli import tables
+    from raytrain.inference.files import use_and_reading
 
-    (_print_json if as_json else tables.show_evaluation)(api.load(model).evaluate(file, overrides or ()))
+    use, reading = use_and_reading(overrides or ())
+    found = api.load(model, overrides=use).evaluate(file, reading, shots, shots_from)
+    (_print_json if as_json else tables.show_evaluation)(found)
 
 
 @app.command()
 def predict(
     model: ModelName,
     file: DataFile,
-    overrides: ReadingKeys = None,
+    overrides: UseKeys = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="A JSON Lines file; by default, print.")] = None,
     keep: Annotated[
         list[str] | None, typer.Option(help="A column to carry through, such as an id. Repeatable.")
@@ -161,6 +175,36 @@ def predict(
     else:
         for answer in answers:
             print(as_line(answer))
+
+
+@app.command()
+def index(
+    papers: Annotated[str, typer.Argument(metavar="PAPERS", help="A folder, glob or file of texts.")],
+    retriever: Annotated[str, typer.Option(help="A model for retrieval.", show_default=False)],
+    reader: Annotated[str, typer.Option(help="A model for question answering.", show_default=False)],
+    output: Annotated[str, typer.Option("--output", "-o", help="A new folder.", show_default=False)],
+    overrides: ReadingKeys = None,
+) -> None:
+    """Make a model that answers questions from papers, with the span and its source."""
+    from raytrain.cli import tables
+    from raytrain.pipeline.indexing import make_index
+
+    tables.show_index(make_index(papers, retriever, reader, output, overrides or (), note=print))
+
+
+@app.command()
+def statistics(
+    model: ModelName,
+    output: Annotated[str, typer.Option("--output", "-o", help="A .safetensors file.", show_default=False)],
+    overrides: ReadingKeys = None,
+    data: Annotated[str | None, typer.Option(help="Labelled data; by default what the model was trained on.")] = None,
+    method: Annotated[str, typer.Option(help="regmean or fisher.")] = "regmean",
+    examples: Annotated[int, typer.Option(min=1, help="The most to go through.")] = 1000,
+) -> None:
+    """Compute what a merge needs to know of a model's data, so that it can be done without that data."""
+    from raytrain.pipeline.merging import write_statistics
+
+    print(f"Wrote {output}, from {write_statistics(model, data, overrides or (), method, examples, output):,} examples")
 
 
 @app.command()

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from raytrain.inference.model import Evaluation
     from raytrain.pipeline.checking import Check
     from raytrain.pipeline.drill import Drill
+    from raytrain.pipeline.indexing import Index
     from raytrain.pipeline.results import Result
     from raytrain.training.status import Status
 
@@ -27,6 +28,9 @@ def show_result(result: "Result") -> None:
     for stage in stages:
         if stage.comparison:
             _show_comparison(stage)
+        if stage.sources:
+            rows = ([row["model"], number(row["before"]), number(row["after"])] for row in stage.sources)
+            _table([f"{stage.name}: {stage.sources[0]['metric']} on the dev data of", "before", "after"], rows)
     print_line(f"Model: {result.model}")
     curves = result.folder.rpartition("/")[0] if result.stages else f"{result.folder}/tensorboard"
     if any(stage.steps for stage in stages):
@@ -50,7 +54,8 @@ def _show_comparison(result: "Result") -> None:
 
 
 def _show_stage(result: "Result") -> None:
-    facts = [counted(result.steps, "step") + " (stopped early)" * result.stopped_early if result.steps else "exported"]
+    trained = counted(result.steps, "step") + " (stopped early)" * result.stopped_early
+    facts = [trained if result.steps else "merged" if result.sources else "exported"]
     facts += [f"the best model is from step {result.best_step:,}"] * (result.best_step != result.steps)
     facts += [f"{result.steps_skipped:,} skipped as not finite"] * bool(result.steps_skipped)
     if result.preemptions or result.steps_redone:
@@ -67,11 +72,19 @@ def show_evaluation(evaluation: "Evaluation") -> None:
     _warn(evaluation.warnings)
 
 
+def show_index(index: "Index") -> None:
+    _warn(index.warnings)
+    print_line(f"Indexed {counted(index.passages, 'passage')} of {counted(index.documents, 'document')}.", "bold")
+    print_line(f"Model: {index.folder}")
+
+
 def show_check(check: "Check") -> None:
     """Data and warnings that an earlier stage has shown are not shown again."""
     shown: list[Check] = []
     for stage in list(check.stages.values()) or [check]:
-        if all((stage.examples, stage.label_counts) != (other.examples, other.label_counts) for other in shown):
+        if stage.lengths and all(
+            (stage.examples, stage.label_counts) != (other.examples, other.label_counts) for other in shown
+        ):
             _show_data(stage)
         _warn(text for text in stage.warnings if all(text not in other.warnings for other in shown))
         _show_readiness(stage)
@@ -89,7 +102,7 @@ def _show_data(check: "Check") -> None:
     }.items():
         rows[name] = {split: check.lengths[split][key] for split in splits}
     rows[f"cut to {check.max_length}"] = check.truncated
-    rows |= {"read in windows": check.windowed} if any(check.windowed.values()) else {}
+    rows |= {"in several examples": check.windowed} if any(check.windowed.values()) else {}
     rows |= {"also in train": check.overlap} if check.overlap else {}
     _table(["", *splits], ([name, *(f"{row[s]:,}" if s in row else "" for s in splits)] for name, row in rows.items()))
     if check.labels:
@@ -103,7 +116,8 @@ def _show_data(check: "Check") -> None:
 
 def _show_readiness(check: "Check") -> None:
     if not check.steps:
-        return print_line(f"{check.name} is ready: an export of {check.parameters / 1e6:,.1f}M parameters.", "bold")
+        kind = "an export" if check.lengths else "a merge"
+        return print_line(f"{check.name} is ready: {kind} of {check.parameters / 1e6:,.1f}M parameters.", "bold")
     if pool := check.pool:
         print_line(
             f"The pool adds {counted(pool['kept'], 'text')}. Left out: {pool['held_out']:,} that are in dev or test, "

@@ -1,6 +1,7 @@
 """Every key of a job file. `docs/job-file.md` is checked against these classes."""
 
 import codecs
+import itertools
 import re
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
@@ -339,6 +340,11 @@ class Merge(Section):
             if len(getattr(self, name)) not in (0, len(self.models)):
                 raise ValueError(f"{name}: give one file, or null, for each of the {len(self.models)} models")
         return self
+
+    @property
+    def sources(self) -> list[tuple[str, str | None, str | None]]:
+        """Each model, with its statistics and its dev file."""
+        return list(itertools.zip_longest(self.models, self.statistics, self.dev))
 
 
 class Job(Section):

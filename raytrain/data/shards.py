@@ -8,7 +8,7 @@ import bisect
 import functools
 import hashlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -103,6 +103,9 @@ class Shards:
                 encoded.append(Encoded(Record.from_json(record), []))
             encoded[-1].examples.append(_example(chunk, row))
         return encoded
+
+    def records(self) -> Iterator[Record]:
+        return (item.record for index in range(self.chunks) for item in self.chunk(index))
 
     def _open(self, shard: int) -> Any:
         with pa.memory_map(str(self._files[shard])) as file:  # the mapping outlives the descriptor

@@ -4,15 +4,16 @@ from collections.abc import Mapping
 from pathlib import PurePosixPath
 
 from raytrain.config.job import Job
-from raytrain.tasks.base import Scores
+from raytrain.tasks.base import Scores, Task
 
 
-def model_card(job: Job, labels: tuple[str, ...], steps: int, scores: Mapping[str, Scores]) -> str:
+def model_card(job: Job, task: Task, steps: int, scores: Mapping[str, Scores]) -> str:
+    labels = task.labels if task.outputs else ()
     lines = [
         "---\nlibrary_name: transformers\ntags: [raytrain]\n---\n",
         f"# {job.path}\n",
-        f"A model for the `{job.task}` task. It reads {job.data.max_length} tokens at a time"
-        + (f" and has {len(labels):,} labels, which `config.json` lists.\n" if labels else ".\n"),
+        f"A model for the `{job.task}` task. It reads {task.tokenizer.max_length} tokens at a time"
+        + (f" and has {len(labels):,} labels.\n" if labels else ".\n"),
         _origin(job, steps) + "\n",
         "`provenance.json` has the hashes of its parents and its data, the whole job, and the library versions.\n",
     ]
@@ -30,11 +31,14 @@ def _origin(job: Job, steps: int) -> str:
             f"`model.onnx` is {start} in {'int8' if job.export.int8 else 'float32'} for ONNX Runtime, and the scores "
             "are its own. `model.safetensors` is the original."
         )
+    if job.merge:
+        return f"A merge of {', '.join(map(_short, job.merge.models))} by the {job.merge.method} method."
     if job.layers:
         start = f"layers {', '.join(map(str, job.layers))} of {start}"
     if job.weights == "random":
         start = f"random weights in the architecture of {start}"
     teacher = f", with {_short(job.distill.teacher)} as its teacher" if job.distill else ""
+    teacher += f", through LoRA adapters of rank {job.lora.rank} that are folded in" if job.lora else ""
     return (
         f"Trained with raytrain for {steps:,} steps from {start}{teacher}. "
         f"Batch size {job.train.batch_size}, peak learning rate {job.train.lr:g}, seed {job.train.seed}."

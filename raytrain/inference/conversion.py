@@ -1,5 +1,6 @@
 """From a transformers model to an ONNX file with fused attention."""
 
+import dataclasses
 import logging
 import tempfile
 import warnings
@@ -11,19 +12,19 @@ import torch
 from onnxruntime.transformers.fusion_options import FusionOptions
 from onnxruntime.transformers.optimizer import optimize_model
 
-from raytrain.data.records import Record
 from raytrain.errors import ExportError
 from raytrain.inference.quantization import quantize
 from raytrain.inference.trained import Trained
+from raytrain.tasks.base import Task
 
 
 class _Logits(torch.nn.Module):
-    def __init__(self, model: Any, names: list[str]) -> None:
+    def __init__(self, task: Task, model: Any, names: list[str]) -> None:
         super().__init__()
-        self.model, self._names = model, names
+        self._task, self.model, self._names = task, model, names
 
     def forward(self, *inputs: torch.Tensor) -> Any:
-        return self.model(**dict(zip(self._names, inputs, strict=True))).logits
+        return self._task.forward(self.model, dict(zip(self._names, inputs, strict=True)))
 
 
 def convert(trained: Trained, file: Path, int8: bool) -> int:
@@ -51,11 +52,11 @@ def convert(trained: Trained, file: Path, int8: bool) -> int:
 
 
 def _trace(trained: Trained, file: Path) -> None:
-    task, pair = trained.task, "a" if trained.description.reading.text_pair else None
+    task, sample = trained.task, trained.task.sample(trained.description.reading)
     # Of two lengths, so that the trace takes the path with a mask.
-    items = task.encode([Record("a b c d", pair), Record("a", pair)])
+    items = task.encode([dataclasses.replace(sample, text=text) for text in ("a b c d", "a")])
     inputs = task.inputs([item.examples[0] for item in items])
-    model = _Logits(trained.torch_module("cpu", attn_implementation="eager"), list(inputs)).eval()
+    model = _Logits(task, trained.torch_module("cpu", attn_implementation="eager"), list(inputs)).eval()
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         axes = {0: "batch", 1: "length"}
         per_token = model(*inputs.values()).ndim == 3

@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from raytrain.config.job import Reading
-from raytrain.config.loading import Overrides, parse_overrides
+from raytrain.config.loading import Overrides, change, parse_overrides
 from raytrain.config.validation import validate
+from raytrain.data.collection import passages_of
 from raytrain.data.prepare import EVALUATION_CHUNK
 from raytrain.data.reading import Leftovers, in_chunks, read_records
 from raytrain.data.records import Column, Record
 from raytrain.data.sources import find_sources, suffix_of
 from raytrain.errors import InputError
+from raytrain.inference.folder import is_about_use
 from raytrain.inference.trained import Trained
 from raytrain.storage import locate
 from raytrain.storage.local import naming_failures, replacing
@@ -26,8 +28,25 @@ Answering = Callable[[Iterator[list[Record]]], Iterable[list[Answer]]]
 """Takes chunks of records as it needs them, and gives their answers in the same order."""
 
 
+def use_and_reading(overrides: Overrides) -> tuple[dict[str, Any], dict[str, Any]]:
+    changes = parse_overrides(overrides)
+    use = {key: value for key, value in changes.items() if is_about_use(key)}
+    return use, {key: value for key, value in changes.items() if key not in use}
+
+
+def reading_from(kept: dict[str, Any], overrides: Overrides) -> Reading:
+    use, changes = use_and_reading(overrides)
+    for key in use:
+        raise InputError(f"{key} is about the model, and only keys that say how to read a file fit here.")
+    change(kept, {key.removeprefix("data."): value for key, value in changes.items()})
+    return validate(Reading, kept, "Override", "data.")
+
+
 def labelled_records(model: Trained, file: File, overrides: Overrides, leftovers: Leftovers) -> Iterator[Record]:
-    return (record for record, _ in _rows(model, file, _reading(model, file, overrides), leftovers, labelled=True))
+    """A collection's passages come after them."""
+    reading = _reading(model, file, overrides)
+    yield from (record for record, _ in _rows(model, file, reading, leftovers, labelled=True))
+    yield from passages_of(reading)
 
 
 def answer_file(
@@ -71,8 +90,7 @@ def write_answers(answers: Iterable[Answer], file: File, output: File) -> int:
 
 def _reading(model: Trained, file: File, overrides: Overrides) -> Reading:
     kept = model.description.reading.carried_over(suffix_of(os.fspath(file)) == model.description.suffix)
-    changes = {key.removeprefix("data."): value for key, value in parse_overrides(overrides).items()}
-    return validate(Reading, kept | changes, "Override", "data.")
+    return reading_from(kept, overrides)
 
 
 def _rows(

@@ -1,6 +1,8 @@
 """A trained model, ready to predict and to be scored."""
 
+import itertools
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +12,7 @@ from raytrain.data.prepare import EVALUATION_CHUNK
 from raytrain.data.reading import Leftovers, in_chunks
 from raytrain.data.records import Record
 from raytrain.errors import InputError
-from raytrain.inference.files import File, answer_file, labelled_records, write_answers
+from raytrain.inference.files import File, answer_file, labelled_records, use_and_reading, write_answers
 from raytrain.inference.running import BATCH_SIZE, outcomes_for, predictions_for
 from raytrain.inference.trained import Input, Trained
 
@@ -27,8 +29,11 @@ class Evaluation:
 class Model:
     """A model folder, run folder, s3:// address or hub name."""
 
-    def __init__(self, source: File, device: str | None = None) -> None:
-        self._trained = Trained.find(os.fspath(source))
+    def __init__(self, source: File, device: str | None = None, overrides: Overrides = ()) -> None:
+        use, others = use_and_reading(overrides)
+        for key in others:
+            raise InputError(f"{key} is not about the model. Only task, options and data.max_length are.")
+        self._trained = Trained.find(os.fspath(source), use)
         self._task, self._module = self._trained.task, self._trained.module(device)
 
     @property
@@ -54,25 +59,42 @@ class Model:
         """The prediction for each record of `file`, with its columns in `keep`, without holding the file in memory."""
         return answer_file(self._trained, file, overrides, keep, lambda chunks: map(self._answer, chunks))
 
-    def evaluate(self, file: File, overrides: Overrides = ()) -> Evaluation:
+    def evaluate(
+        self, file: File, overrides: Overrides = (), shots: int = 0, shots_from: File | None = None
+    ) -> Evaluation:
+        """A prompted model may first be shown `shots` answered records of the file `shots_from`."""
+        task = self._task.with_shots(self._shots(shots, shots_from, overrides)) if shots or shots_from else self._task
         leftovers, outcomes = Leftovers(), []
-        unknown: set[str] = set()
+        labels: set[str] = set()
         truncated = 0
         for chunk in in_chunks(labelled_records(self._trained, file, overrides, leftovers), *EVALUATION_CHUNK):
-            items = self._task.encode(chunk)
-            outcomes += outcomes_for(self._task, self._module, items, BATCH_SIZE)
-            unknown |= {label for record in chunk for label in self._task.labels_in(record)} - set(self.labels)
+            items = task.encode(chunk)
+            outcomes += outcomes_for(task, self._module, items, BATCH_SIZE)
+            labels |= {label for record in chunk for label in task.labels_in(record)}
             truncated += sum(item.truncated for item in items)
-        if not outcomes:
+        if not (outcomes := outcomes and task.settle(outcomes)):
             raise InputError(f"{os.fspath(file)} has no records to score.")
         warnings = [f"{leftovers.bad_count:,} bad rows were left out:{leftovers.listing()}"] * bool(leftovers.bad_count)
-        if unknown:
+        if self.labels and (unknown := labels - set(self.labels)):
             names = ", ".join(f"{label!r:.40}" for label in sorted(unknown)[:5])
             warnings.append(f"The model does not know {len(unknown):,} of the labels ({names}); they count as misses.")
         if truncated:
-            warnings.append(f"{truncated:,} texts were cut to {self._task.tokenizer.max_length} tokens.")
-        scores = self._task.score(outcomes)
-        return Evaluation(len(outcomes), scores.metrics, scores.per_label, self._task.scoring, warnings)
+            warnings.append(f"{truncated:,} texts were cut to {task.tokenizer.max_length} tokens.")
+        scores = task.score(outcomes)
+        return Evaluation(len(outcomes), scores.metrics, scores.per_label, task.scoring, warnings + leftovers.repairs)
+
+    def _shots(self, count: int, file: File | None, overrides: Overrides) -> list[Record]:
+        """The file's first records of each label, the labels taking turns."""
+        if file is None or count < 1:
+            raise InputError("Shots need both a number (--shots) and a file to take them from (--shots-from).")
+        by_label: dict[str, list[Record]] = defaultdict(list)
+        for record in labelled_records(self._trained, file, overrides, Leftovers()):
+            if len(own := by_label[str(self._task.labels_in(record))]) < count:
+                own.append(record)
+        shots = [record for turn in itertools.zip_longest(*by_label.values()) for record in turn if record]
+        if len(shots) < count:
+            raise InputError(f"{os.fspath(file)} has only {len(shots):,} records to take {count:,} shots from.")
+        return shots[:count]
 
     def _answer(self, records: list[Record]) -> list[dict[str, Any]]:
         return predictions_for(self._task, self._module, records)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from raytrain.data.batches import by_length
@@ -15,10 +14,10 @@ BATCH_SIZE = 16
 
 def outputs_for(
     task: Task, model: Any, items: Sequence[Encoded], batch_size: int, between: Callable[[], None] = lambda: None
-) -> list[list[np.ndarray]]:
+) -> list[list[Any]]:
     """For each record, the output for each of its examples. `between` is called before each forward pass."""
     examples = [example for item in items for example in item.examples]
-    outputs: dict[int, np.ndarray] = {}
+    outputs: dict[int, Any] = {}
     with torch.no_grad():
         for positions in by_length(examples, batch_size):
             between()

@@ -1,7 +1,7 @@
 """A trained model's folder, opened as far as its task before any weights are read."""
 
 import copy
-import dataclasses
+import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from raytrain.config.job import Reading
 from raytrain.config.validation import validate
 from raytrain.data.records import BadRow, Record
 from raytrain.data.tokenizer import Tokenizer
@@ -17,9 +18,11 @@ from raytrain.inference.folder import ONNX_FILE, Description, describe
 from raytrain.storage.location import digest, file_digest
 from raytrain.tasks import pretrained, task_class
 from raytrain.tasks.base import Task
-from raytrain.tasks.blueprint import DEFAULT_MAX_LENGTH
+from raytrain.tasks.blueprint import DEFAULT_MAX_LENGTH, load_model
 
 Input = str | tuple[str, str] | list[str] | Mapping[str, Any]
+
+_GENERATION_FILE = "generation_config.json"
 
 
 @dataclass(frozen=True)
@@ -31,27 +34,30 @@ class Trained:
     task: Task
 
     @classmethod
-    def find(cls, name: str) -> "Trained":
-        return cls.open(pretrained.find_folder(name, weights=True), name)
+    def find(cls, name: str, use: Mapping[str, Any] | None = None) -> "Trained":
+        return cls.open(pretrained.find_folder(name, weights=True), name, use)
 
     @classmethod
-    def open(cls, folder: Path, name: str) -> "Trained":
+    def open(cls, folder: Path, name: str, use: Mapping[str, Any] | None = None) -> "Trained":
+        """`use` may change `task`, `options.*` and `data.max_length`."""
         pretrained.quiet()
         config = pretrained.load_config(folder, name)
-        description = describe(folder, config)
+        description = describe(folder, config, use or {})
         kind = task_class(description.task)
-        limit = pretrained.length_limit(pretrained.skeleton(kind.head, copy.deepcopy(config))) or DEFAULT_MAX_LENGTH
-        tokenizer = Tokenizer(pretrained.load_tokenizer(folder, name), description.max_length or limit)
+        limit = pretrained.length_limit(pretrained.skeleton(kind.head, copy.deepcopy(config)))
+        if limit and (description.max_length or 0) > limit:
+            raise InputError(f"data.max_length is {description.max_length}, but {name} reads at most {limit} tokens.")
+        max_length = description.max_length or limit or DEFAULT_MAX_LENGTH
+        tokenizer = Tokenizer(pretrained.load_tokenizer(folder, name), max_length)
         task = kind(tokenizer, validate(kind.Options, description.options, name, prefix="options."))
         if getattr(config, "pad_token_id", None) is None:
             config.pad_token_id = tokenizer.pad_id
-        trained = cls(name, folder, config, description, task)
-        return dataclasses.replace(trained, task=task.with_outputs(trained.outputs)) if trained.outputs else trained
+        return cls(name, folder, config, description, task.in_folder(folder, config))
 
     @property
     def outputs(self) -> Sequence[str]:
         """What its head calls each output. A language model's are its vocabulary, and have no names."""
-        return [self.config.id2label[index] for index in range(self.config.num_labels) if self.task.head_config()]
+        return self.task.output_names
 
     @property
     def weight_files(self) -> list[Path]:
@@ -65,6 +71,19 @@ class Trained:
         """The weights that answer."""
         return [self.folder / ONNX_FILE] if self.description.onnx else self.weight_files
 
+    def skeleton(self) -> Any:
+        return pretrained.skeleton(self.task.head, copy.deepcopy(self.config))
+
+    def copy_to(self, folder: Path) -> None:
+        """All that it takes to open the model again, whatever else its own folder holds."""
+        self.config.save_pretrained(folder)
+        if (self.folder / _GENERATION_FILE).is_file():
+            shutil.copyfile(self.folder / _GENERATION_FILE, folder / _GENERATION_FILE)
+        self.task.save(folder, self.config)
+        self.description.write(folder)
+        for file in {*self.weight_files, *self.running_files}:
+            shutil.copyfile(file, folder / file.name)
+
     def module(self, device: str | None = None, threads: int | None = None) -> Any:
         """An export on ONNX Runtime, and any other model on PyTorch: on a GPU, by default, if there is one."""
         if self.description.onnx:
@@ -76,22 +95,26 @@ class Trained:
     def torch_module(self, device: Any, **settings: Any) -> Any:
         """In evaluation mode. `settings` are for `from_pretrained`."""
         pretrained.weight_files(self.folder, self.name)
-        module, fresh = pretrained.load_weights(self.task.head, self.folder, copy.deepcopy(self.config), **settings)
+        module, fresh = load_model(self.task, self.folder, copy.deepcopy(self.config), **settings)
         if fresh:
             task = self.description.task
             raise InputError(f"{self.name} is not trained for {task}: it has no weights for {fresh[0]}.")
         return module.to(device).eval()
 
     def record(self, number: int, item: Input) -> Record:
-        columns = self.task.columns(self.description.reading, labelled=False)
-        if isinstance(item, Mapping):
-            cells = {role: column.or_named(role).find(item) for role, column in columns.items()}
-        else:
-            parts = item if isinstance(item, tuple) else (item,)
-            cells = dict(zip(columns, parts, strict=False)) if len(parts) == len(columns) else {}
+        """Named cells may go by the columns that the model was trained on, or by the task's usual ones."""
+        own = self.description.reading
         try:
-            if not cells or None in cells.values():
-                raise BadRow(f"this model takes {' and '.join(column.names[0] for column in columns.values())}")
-            return self.task.parse(cells, labelled=False)
+            for reading in (own, Reading(text_pair=own.text_pair and "text_pair")):
+                columns = self.task.columns(reading, labelled=False)
+                needed = [role for role, column in columns.items() if column.required]
+                if isinstance(item, Mapping):
+                    cells = {role: column.or_named(role).find(item) for role, column in columns.items()}
+                else:
+                    parts = item if isinstance(item, tuple) else (item,)
+                    cells = dict(zip(columns, parts, strict=False)) if len(parts) <= len(columns) else {}
+                if all(cells.get(role) is not None for role in needed):
+                    return self.task.parse(cells, labelled=False)
+            raise BadRow(f"this model takes {' and '.join(columns[role].names[0] for role in needed)}")
         except BadRow as reason:
             raise InputError(f"Input {number}: {reason}.") from None

@@ -12,11 +12,12 @@ import torch
 
 from raytrain.data.records import Record
 from raytrain.data.shards import Shards
-from raytrain.errors import RaytrainError
+from raytrain.errors import RaytrainError, Stopped
 from raytrain.inference.running import BATCH_SIZE, outcomes_for, predictions_for
 from raytrain.inference.trained import Trained
 from raytrain.tasks.base import Scores, Task
 from raytrain.tasks.distillation import in_students_order
+from raytrain.training.journal import Journal
 
 TIMED_SECONDS = 1.0
 _TIMED_CHUNKS = 8
@@ -37,7 +38,7 @@ class Contestant:
         """Each model tokenizes the records for itself."""
         encoded = map(self.task.encode, _chunks(split, range(split.chunks)))
         judged = (outcomes_for(self.task, self.module, items, BATCH_SIZE, between) for items in encoded)
-        return list(itertools.chain.from_iterable(judged))
+        return self.task.settle(list(itertools.chain.from_iterable(judged)))
 
     def score(self, split: Shards, between: Callable[[], None]) -> Scores:
         return self.task.score(self.outcomes(split, between))
@@ -79,8 +80,22 @@ def teacher_of(provenance: dict[str, Any], student: Task, warn: Callable[[str], 
     except RaytrainError as error:
         warn(f"The teacher is left out of the comparison. {error}")
         return None
+    if not (parent["columns"] and trained.task.exportable):
+        return teacher
     task = trained.task.with_outputs(student.outputs)
     return Contestant(task, _Relabelled(teacher.module, torch.tensor(parent["columns"])), teacher.megabytes)
+
+
+def at_work(journal: Journal, stopping: Callable[[], bool], state: str, what: str) -> Callable[[], None]:
+    """For the driver's own long jobs: a call that shows it alive, and is where it stops if asked to."""
+
+    def between() -> None:
+        if stopping():
+            raise Stopped
+        journal.update(state, 0, what)
+
+    between()
+    return between
 
 
 class _Relabelled:

@@ -69,8 +69,8 @@ class Preempting:
 
 
 def run_drill(job: Job, watcher: Watcher, nodes: int, kills: int, every: float) -> Drill:
-    if job.export:
-        raise InputError("An export has no workers to kill. Drill a job that trains.")
+    if not job.trains:
+        raise InputError("An export or a merge has no workers to kill. Drill a job that trains.")
     if job.train.zero:
         raise InputError("A drill needs train.exact, which cannot hold under train.zero. Add train.zero=0.")
     cluster = {"workers": [1, nodes], "gpus": 0, "threads": 1}

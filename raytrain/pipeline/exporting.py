@@ -1,9 +1,8 @@
 """An export: a model converted to ONNX, and kept only if it scores nearly as well on dev."""
 
-import copy
 import dataclasses
+import functools
 import json
-import shutil
 import uuid
 from collections.abc import Callable
 from pathlib import Path
@@ -11,13 +10,13 @@ from pathlib import Path
 import torch
 
 from raytrain.config.job import Job
-from raytrain.errors import ExportError, InputError, Stopped
+from raytrain.errors import ExportError, InputError
 from raytrain.inference.card import model_card
 from raytrain.inference.folder import ONNX_FILE
 from raytrain.inference.trained import Trained
-from raytrain.pipeline.comparison import Contestant, teacher_of
-from raytrain.tasks import LOWER_IS_BETTER, pretrained, task_class
-from raytrain.tasks.base import Scores, Task
+from raytrain.pipeline.comparison import Contestant, at_work, teacher_of
+from raytrain.tasks import LOWER_IS_BETTER, task_class
+from raytrain.tasks.base import Scores
 from raytrain.training.export import leave_outcomes, reported
 from raytrain.training.journal import DRAFTS, PROVENANCE, Journal
 from raytrain.training.workload import Workload
@@ -31,13 +30,13 @@ def fitted_to_its_model(job: Job) -> Job:
     task, description = source.task, source.description
     if not task.is_kin_to(task_class(job.task)):
         raise InputError(f"export.model: {job.model} is a model for {description.task}, not for {job.task}.")
-    if type(task).infer is not Task.infer:
+    if not task.exportable:
         raise InputError(f"A model for {description.task} cannot be exported. It can be served as it is, on PyTorch.")
     if not (job.data.dev or job.data.split.dev):
         raise InputError("An export is judged on dev data. Set data.dev or data.split.dev.")
-    if bool(job.data.text_pair) != bool(description.reading.text_pair):
+    if task.sample(job.data) != task.sample(description.reading):
         raise InputError(f"export.model: one of {job.model} and this job takes pairs of texts, and the other does not.")
-    if pretrained.skeleton(task.head, copy.deepcopy(source.config)).num_parameters() > MAX_PARAMETERS:
+    if source.skeleton().num_parameters() > MAX_PARAMETERS:
         raise InputError(f"{job.model} is too large to export: the limit is {MAX_PARAMETERS:,} parameters.")
     job = job.with_values("data", max_length=task.tokenizer.max_length)
     return job.model_copy(update={"task": description.task, "options": description.options})
@@ -49,15 +48,7 @@ def export_here(workload: Workload, journal: Journal, stopping: Callable[[], boo
     torch.set_num_threads(job.cluster.threads or torch.get_num_threads())
     metric, shown = job.train.metric, "test" if "test" in data else "dev"
 
-    def doing(what: str) -> Callable[[], None]:
-        def between() -> None:
-            if stopping():
-                raise Stopped
-            journal.update("exporting", 0, what)
-
-        between()
-        return between
-
+    doing = functools.partial(at_work, journal, stopping, "exporting")
     draft, source = f"{DRAFTS}/{uuid.uuid4().hex[:8]}", Trained.open(workload.model.fetch(), job.model)
     with (workload.run / draft).writing() as folder:
         doing("converting to ONNX")
@@ -81,7 +72,7 @@ def export_here(workload: Workload, journal: Journal, stopping: Callable[[], boo
             found = scores[shown] if entrant is after else entrant.score(data[shown], between)
             row = {"metric": metric, "split": shown, "score": found.metrics[metric]}
             comparison[role] = row | entrant.costs(data[shown], between)
-        (folder / "README.md").write_text(model_card(job, source.task.labels, 0, scores), encoding="utf-8")
+        (folder / "README.md").write_text(model_card(job, source.task, 0, scores), encoding="utf-8")
     leave_outcomes(workload, draft, source.task, outcomes)
     result = {"steps": 0, "best_step": 0, "stopped_early": False, "steps_skipped": 0, "comparison": comparison}
     journal.record({"event": "finished", "model": draft, "result": result | reported(scores, outcomes, source.task)})
@@ -90,10 +81,7 @@ def export_here(workload: Workload, journal: Journal, stopping: Callable[[], boo
 def _write_export(source: Trained, folder: Path, int8: bool) -> int:
     from raytrain.inference.conversion import convert
 
-    source.config.save_pretrained(folder)
-    source.task.tokenizer.save(folder)
-    for file in source.weight_files:
-        shutil.copyfile(file, folder / file.name)
+    source.copy_to(folder)
     source.description.model_copy(update={"onnx": "int8" if int8 else "fp32"}).write(folder)
     return convert(source, folder / ONNX_FILE, int8)
 

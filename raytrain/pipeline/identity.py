@@ -19,7 +19,8 @@ JOB, INPUTS = "job.yaml", "inputs.json"
 # How a step is computed, not what it computes. Under `train.exact` these count too, since they change the rounding.
 _MEANS = ("train.zero", "train.offload", "train.activation_checkpointing", "train.compile", "train.precision")
 # These say where something is. What is there is compared instead.
-_BY_CONTENT = ("distill.teacher", "distill.unlabeled", "distill.reading", "export.model")
+_BY_CONTENT: tuple[str, ...] = ("distill.teacher", "distill.unlabeled", "distill.reading", "export.model")
+_BY_CONTENT += ("merge.models", "merge.statistics", "merge.dev")
 
 
 def inputs_of(plan: "Plan", weights: str | None, teacher: str | None) -> dict[str, Any]:
@@ -79,7 +80,7 @@ def fingerprint(job: Job, inputs: dict[str, Any]) -> str:
 
 def _deciding_keys(job: Job) -> dict[str, Any]:
     tree = job.model_dump(mode="json")
-    parts = ("options", "export") if job.export else ("options", "config", "train", "distill")
+    parts = ("options", "config", "train", "lora", "distill") if job.trains else ("options", "export", "merge")
     flat = {f"{part}.{key}": value for part in parts for key, value in (tree[part] or {}).items()}
     flat = {key: value for key, value in flat.items() if key not in _BY_CONTENT}
     flat |= {"task": job.task.lower(), "weights": job.weights, "layers": tree["layers"]}
@@ -102,7 +103,9 @@ def _changed_inputs(old: dict[str, Any], new: dict[str, Any], before: Job, now: 
     differences = []
     if before.distill and now.distill and old["teacher"] != new["teacher"]:
         differences.append(f"the teacher {now.distill.teacher} is not the model that taught it")
-    if any(old[key] != new[key] for key in ("weights", "architecture", "parameters")):
+    if old.get("merged") != new.get("merged"):
+        differences.append("the models to merge, or the files for them, are not the same")
+    elif any(old[key] != new[key] for key in ("weights", "architecture", "parameters")):
         how = f"was {before.model} and is now {now.model}" if before.model != now.model else f"{now.model} has changed"
         differences.append(f"model {how}")
     elif before.data.max_length == now.data.max_length:  # or the data differs for a reason already given

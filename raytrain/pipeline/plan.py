@@ -7,10 +7,11 @@ from typing import Any
 
 from raytrain.config.job import Job
 from raytrain.config.validation import suggest
-from raytrain.data.prepare import Prepared, prepare
+from raytrain.data.prepare import Prepared, Summary, prepare
+from raytrain.data.reading import Leftovers
 from raytrain.errors import InputError
 from raytrain.inference.trained import Trained
-from raytrain.pipeline import exporting, teachers
+from raytrain.pipeline import exporting, merging, teachers
 from raytrain.pipeline.cautions import about_data
 from raytrain.pipeline.uploads import refuse_temporary_storage
 from raytrain.storage import locate
@@ -35,14 +36,14 @@ class Plan:
 
     @property
     def steps(self) -> int:
-        return 0 if self.job.export else total_steps(self.job, self.data)
+        return total_steps(self.job, self.data) if self.job.trains else 0
 
 
 def make_plan(job: Job) -> Plan:
     refuse_temporary_storage(job)
     if job.export:
         job = exporting.fitted_to_its_model(job)
-    blueprint = draw_up(job)
+    job, blueprint = merging.fitted_to_its_models(job) if job.merge else (job, draw_up(job))
     task, train = blueprint.task, job.train
     metric = train.metric or task.metrics[0]
     if metric not in task.metrics:
@@ -50,6 +51,9 @@ def make_plan(job: Job) -> Plan:
             f"train.metric: the {job.task} task has no {metric!r}.{suggest(metric, task.metrics)} "
             f"Choose from {', '.join(task.metrics)}."
         )
+    if job.merge:
+        no_data = Prepared(locate(job.storage), Summary({}, {}, Leftovers(), {}), {})
+        return Plan(job.with_values("train", metric=metric), blueprint, no_data, [], None)
     if train.patience and not (job.data.dev or job.data.split.dev):
         raise InputError("train.patience needs dev data to watch. Set data.dev or data.split.dev.")
 
@@ -58,6 +62,8 @@ def make_plan(job: Job) -> Plan:
     data = prepare(job.data, task, locate(job.storage), teachers.lessons_of(job, task))
     task = task.with_labels(data.summary.label_counts)
     task.check(blueprint.config)
+    options = task.options.model_dump(mode="json", exclude_unset=True) | task.settled_options()
+    job = job.model_copy(update={"options": options})
     if teacher:
         teachers.match_outputs(job, teacher, task)
     job = job.with_values(
@@ -66,6 +72,7 @@ def make_plan(job: Job) -> Plan:
         micro_batch=train.micro_batch
         or default_micro_batch(train.batch_size, task.tokenizer.max_length, blueprint.config),
         eval_every=train.eval_every or order_of(job, data).steps_per_epoch,
+        unfreeze=order_of(job, data).steps_per_epoch if train.unfreeze == "epoch" else train.unfreeze,
         metric=metric,
     )
     job, capped = _cap_workers(job, data.summary.splits["train"].examples)

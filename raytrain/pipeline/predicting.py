@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -12,7 +13,7 @@ from raytrain.config.job import Cluster
 from raytrain.config.loading import Overrides
 from raytrain.data.records import Record
 from raytrain.errors import InputError
-from raytrain.inference.files import Answer, answer_file
+from raytrain.inference.files import Answer, answer_file, use_and_reading
 from raytrain.inference.model import Model
 from raytrain.inference.running import predictions_for
 from raytrain.inference.trained import Trained
@@ -24,13 +25,16 @@ def answers_for(
     model: str, file: str, overrides: Overrides, keep: Sequence[str], workers: int | None
 ) -> Iterator[Answer]:
     """With no `workers`, as many as the cluster has GPUs or CPUs."""
+    use, reading = use_and_reading(overrides)
     if workers == 1 or (workers is None and not cluster_address()):
-        return Model(model).stream(file, overrides, keep)
-    trained = Trained.find(model)
-    return answer_file(trained, file, overrides, keep, functools.partial(_on_workers, trained, workers))
+        return Model(model, overrides=use).stream(file, reading, keep)
+    trained = Trained.find(model, use)
+    return answer_file(trained, file, reading, keep, functools.partial(_on_workers, trained, use, workers))
 
 
-def _on_workers(trained: Trained, workers: int | None, chunks: Iterator[list[Record]]) -> Iterator[list[Answer]]:
+def _on_workers(
+    trained: Trained, use: dict[str, Any], workers: int | None, chunks: Iterator[list[Record]]
+) -> Iterator[list[Answer]]:
     import ray
 
     from raytrain.cluster.connection import connect
@@ -47,15 +51,15 @@ def _on_workers(trained: Trained, workers: int | None, chunks: Iterator[list[Rec
             cluster = cluster.model_copy(update={"workers": (1, max(room, 1))})
         source = str(model_location(trained.name) or trained.name)
         surroundings = Surroundings.here(":" in trained.description.task, uses_s3=source.startswith("s3://"))
-        make = functools.partial(_answerer, source, cluster.threads or 1)
+        make = functools.partial(_answerer, source, use, cluster.threads or 1)
         results = spread(cluster, surroundings, make, itertools.chain([first], chunks))
         with closing(results):
             yield from (answers for answers in results if answers is not None)
 
 
-def _answerer(source: str, threads: int) -> Callable[[list[Record]], list[Answer]]:
+def _answerer(source: str, use: dict[str, Any], threads: int) -> Callable[[list[Record]], list[Answer]]:
     if source.startswith("/") and not Path(source).is_dir():
         raise InputError(f"A node cannot see {source}. Put the model on a shared disk or in S3, or pass --workers 1.")
     torch.set_num_threads(threads)
-    trained = Trained.find(source)
+    trained = Trained.find(source, use)
     return functools.partial(predictions_for, trained.task, trained.module())

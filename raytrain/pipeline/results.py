@@ -43,6 +43,8 @@ class Result:
     comparison: dict[str, dict[str, Any]] = field(default_factory=dict)
     """An export beside the models that it came from: `metric`, `split`, `score`, `megabytes`, `latency_ms` and
     `per_second` of each."""
+    sources: list[dict[str, Any]] = field(default_factory=list)
+    """Of a merge: each `model`, with the `metric` on its dev data `before` and `after`. None if that was not there."""
     stages: dict[str, "Result"] = field(default_factory=dict)
     """Each stage's result, if the job has stages. The other fields are then the last stage's."""
 
@@ -65,6 +67,10 @@ def provenance_of(job: Job, workload: "Workload", inputs: dict[str, Any]) -> dic
     parents: dict[str, Any] = {"model": {"source": job.model, "weights": inputs["weights"]}}
     if job.distill and (teacher := workload.teacher):
         parents["teacher"] = {"source": job.distill.teacher, "weights": teacher.weights, "columns": teacher.columns}
+    if job.merge:
+        parents = {
+            "models": [{"source": name} | each for name, each in zip(job.merge.models, inputs["merged"], strict=True)]
+        }
     return {
         "parents": parents,
         "inputs": inputs,

@@ -36,10 +36,11 @@ def in_this_process(job: Job, show_worker_output: bool) -> Iterator[tuple[Job, T
 
 
 @contextmanager
-def _exporting(job: Job, show_worker_output: bool) -> Iterator[tuple[Job, Train]]:
+def _with_no_workers(job: Job, show_worker_output: bool) -> Iterator[tuple[Job, Train]]:
     from raytrain.pipeline.exporting import export_here
+    from raytrain.pipeline.merging import merge_here
 
-    yield job, export_here
+    yield job, merge_here if job.merge else export_here
 
 
 def run_job(job: Job, watcher: Watcher, venue: Venue = on_ray) -> Result:
@@ -63,7 +64,7 @@ def run_job(job: Job, watcher: Watcher, venue: Venue = on_ray) -> Result:
 def carry_out(workload: Workload, inputs: dict[str, Any], watcher: Watcher, venue: Venue, stop: StopSignal) -> Result:
     """The part of a run that needs only the storage."""
     job, run = workload.job, workload.run
-    steps, venue = (0, _exporting) if job.export else (total_steps(job, workload.data), venue)
+    steps, venue = (total_steps(job, workload.data), venue) if job.trains else (0, _with_no_workers)
     with Lease(run, on_wait=watcher.note) as lease:
         identity.refuse_another_job(run, job, inputs)  # its last driver may have moved on while this one waited
         if result := read_result(run):

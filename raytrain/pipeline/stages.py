@@ -76,12 +76,13 @@ def _refuse_changed_stages(jobs: list[Job]) -> None:
 
 def _stand_in(plan: "Plan", folder: Path) -> str:
     from raytrain.inference.folder import Description
+    from raytrain.inference.trained import Trained
     from raytrain.tasks.pretrained import make_config
 
     task = plan.blueprint.task
     make_config(**(plan.blueprint.config.to_dict() | task.head_config())).save_pretrained(folder)
     task.tokenizer.save(folder)
-    Description.of(plan.job).write(folder)
+    (Trained.find(plan.job.model).description if plan.job.merge else Description.of(plan.job)).write(folder)
     return str(folder)
 
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from raytrain.inference.trained import Trained
-from raytrain.pipeline import identity
+from raytrain.pipeline import identity, merging
 from raytrain.pipeline.plan import Plan
 from raytrain.pipeline.teachers import stage_teacher
 from raytrain.storage import locate
@@ -14,10 +14,11 @@ from raytrain.training.workload import Workload
 def lay_in(plan: Plan) -> tuple[Workload, dict[str, Any]]:
     """Also returns the hashes by which the run is known."""
     job, storage = plan.job, locate(plan.job.storage)
-    if job.export:  # the driver does it alone
+    if not job.trains:  # the driver does it alone
         source = Trained.find(job.model)
-        model, weights = locate(source.folder), source.weights_digest()
-        return Workload(job, model, plan.data, storage / job.path), identity.inputs_of(plan, weights, None)
+        inputs = identity.inputs_of(plan, source.weights_digest(), None)
+        inputs |= {"merged": merging.digests_of(job.merge)} if job.merge else {}
+        return Workload(job, locate(source.folder), plan.data, storage / job.path), inputs
     model, staged_weights = stage(job, plan.blueprint, storage)
     teacher = stage_teacher(job, plan.blueprint.task, plan.teacher, plan.data, storage) if plan.teacher else None
     inputs = identity.inputs_of(plan, staged_weights, teacher.weights if teacher else None)

@@ -1,8 +1,6 @@
 """Whether a teacher suits its student, and putting it where every node can read it."""
 
 import dataclasses
-import shutil
-from pathlib import Path
 
 from raytrain.config.job import Distill, Job, Reading
 from raytrain.config.validation import suggest, validate
@@ -92,14 +90,7 @@ def stage_teacher(job: Job, task: Task, trained: Trained, data: Prepared, storag
     weights = trained.weights_digest()
     columns = match_outputs(job, trained, task)
 
-    def build(folder: Path) -> None:
-        trained.config.save_pretrained(folder)
-        trained.task.tokenizer.save(folder)
-        trained.description.write(folder)
-        for file in trained.weight_files:
-            shutil.copyfile(file, folder / file.name)
-
     key = digest([weights, trained.config.to_json_string(), trained.task.signature()])
     labelled = storage / ".cache" / "labelled" / digest([key, columns, data.location.name])
     asked = is_asked_at_each_step(job.distill, task)
-    return Teacher(cached(storage, "teachers", key, build), weights, columns, None if asked else labelled)
+    return Teacher(cached(storage, "teachers", key, trained.copy_to), weights, columns, None if asked else labelled)

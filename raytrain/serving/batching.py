@@ -11,11 +11,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 
 from raytrain.data.records import Encoded, Example, Record
+from raytrain.serving.requests import Question
 from raytrain.serving.versions import Version
+from raytrain.tasks.base import Task
 
 ROUND_TOKENS = 4096
 _TURN_TOKENS = 512
@@ -27,17 +28,20 @@ class Answered:
     replies: list[Any]
     truncated: list[int]
     """The inputs that were cut."""
+    tokens: int
+    """That the model read."""
 
 
 @dataclass(eq=False)
 class _Request:
     version: Version
+    task: Task
     records: list[Record]
     parameters: Any
     future: "asyncio.Future[Answered]"
     items: list[Encoded] = field(default_factory=list)
     examples: list[Example] = field(default_factory=list)
-    outputs: dict[int, np.ndarray] = field(default_factory=dict)
+    outputs: dict[int, Any] = field(default_factory=dict)
 
 
 _Place = tuple[_Request, int]
@@ -50,9 +54,10 @@ class Batcher:
         self._awake, self._on_batch = threading.Event(), on_batch
         threading.Thread(target=self._work, daemon=True, name="batcher").start()
 
-    async def answer(self, version: Version, records: list[Record], parameters: Any) -> Answered:
+    async def answer(self, version: Version, question: Question) -> Answered:
         """If the caller is cancelled, what is left of its work is dropped."""
-        request = _Request(version, records, parameters, asyncio.get_running_loop().create_future())
+        task, future = question.task.with_parameters(question.parameters), asyncio.get_running_loop().create_future()
+        request = _Request(version, task, question.records, question.parameters, future)
         self._arrived.append(request)
         self._awake.set()
         return await request.future
@@ -63,9 +68,9 @@ class Batcher:
             if not (self._arrived or self._started):
                 self._awake.wait()
             arrived = [self._arrived.popleft() for _ in range(len(self._arrived))]
-            for requests in _by_version(request for request in arrived if not request.future.done()):
+            for requests in _alike(request for request in arrived if not request.future.done()):
                 self._together_or_alone(self._encode, requests)
-            for requests in _by_version(self._next_round()):
+            for requests in _alike(self._next_round()):
                 self._together_or_alone(self._run, requests)
 
     def _together_or_alone(self, step: Callable[[list[_Request]], None], requests: list[_Request]) -> None:
@@ -80,7 +85,7 @@ class Batcher:
                     self._together_or_alone(step, [request])
 
     def _encode(self, requests: list[_Request]) -> None:
-        items = iter(requests[0].version.trained.task.encode([r for request in requests for r in request.records]))
+        items = iter(requests[0].task.encode([r for request in requests for r in request.records]))
         for request in requests:
             request.items = [next(items) for _ in request.records]
             request.examples = [example for item in request.items for example in item.examples]
@@ -94,10 +99,10 @@ class Batcher:
                 yield request
 
     def _run(self, requests: list[_Request]) -> None:
-        version, found = requests[0].version, dict[_Place, np.ndarray]()
+        task, module, found = requests[0].task, requests[0].version.module, dict[_Place, Any]()
         with torch.no_grad():
             for batch in like_lengths([place for request in requests for place in _turn_of(request)], _length):
-                outputs = version.trained.task.infer(version.module, [request.examples[n] for request, n in batch])
+                outputs = task.infer(module, [request.examples[n] for request, n in batch])
                 found.update(zip(batch, outputs, strict=True))
                 self._on_batch(len(batch))
         for (request, number), output in found.items():
@@ -131,17 +136,18 @@ def _turn_of(request: _Request) -> Iterator[_Place]:
             return
 
 
-def _by_version(requests: Iterator[_Request]) -> list[list[_Request]]:
+def _alike(requests: Iterator[_Request]) -> list[list[_Request]]:
     groups = defaultdict(list)
     for request in requests:
-        groups[id(request.version)].append(request)
+        groups[id(request.version), type(request.task), request.task.parameters].append(request)
     return list(groups.values())
 
 
 def _answered(request: _Request) -> Answered:
-    task, outputs = request.version.trained.task, (request.outputs[n] for n in range(len(request.examples)))
+    task, outputs = request.task, (request.outputs[n] for n in range(len(request.examples)))
     replies = [task.reply(item, [next(outputs) for _ in item.examples], request.parameters) for item in request.items]
-    return Answered(replies, [number for number, item in enumerate(request.items) if item.truncated])
+    truncated = [number for number, item in enumerate(request.items) if item.truncated]
+    return Answered(replies, truncated, sum(len(example["input_ids"]) for example in request.examples))
 
 
 def _settle(outcomes: Sequence[tuple[_Request, Answered | Exception]]) -> None:

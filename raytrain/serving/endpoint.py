@@ -6,7 +6,9 @@ import json
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,10 +19,11 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.requests import ClientDisconnect
 
 from raytrain.config.service import Service
-from raytrain.serving.batching import Batcher
+from raytrain.serving import openai
+from raytrain.serving.batching import Answered, Batcher
 from raytrain.serving.metrics import Board, Metrics
-from raytrain.serving.requests import SCHEMA, Refusal, parse
-from raytrain.serving.versions import Slot, log
+from raytrain.serving.requests import SCHEMA, Question, Refusal, parse, reply_to
+from raytrain.serving.versions import Slot, Version, log
 from raytrain.storage.location import digest, without_nan
 
 _POST_SECONDS = 2
@@ -32,6 +35,14 @@ _REFUSALS = {
     429: "The queue is full.",
 }
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+
+@dataclass
+class _Visit:
+    """What the metrics are told of a request."""
+
+    model: str = ""
+    inputs: int = 0
 
 
 class Endpoint:
@@ -54,7 +65,7 @@ class Endpoint:
 
     def app(self) -> FastAPI:
         app = FastAPI(title="raytrain", version=importlib.metadata.version("raytrain"), redoc_url=None)
-        app.add_exception_handler(Refusal, lambda _, refusal: _refused(refusal))
+        app.add_exception_handler(Refusal, _refused)
         guarded: dict[str, Any] = {"dependencies": [Depends(HTTPBearer(auto_error=False))] * bool(self._token)}
         app.post(
             "/models/{name}",
@@ -62,6 +73,9 @@ class Endpoint:
             openapi_extra={"requestBody": {"required": True, "content": {"application/json": {"schema": SCHEMA}}}},
             **guarded,
         )(self.predict)
+        for path, route in {"/v1/embeddings": self.embeddings, "/v1/completions": self.completions}.items():
+            app.post(path, **guarded)(route)
+        app.get("/v1/models", **guarded)(self.names)
         app.get("/models", **guarded)(self.models)
         app.get("/metrics", **guarded)(self.metrics)
         app.get("/health")(self.health)
@@ -73,22 +87,24 @@ class Endpoint:
 
     async def predict(self, name: str, request: Request) -> Response:
         """Answer one text, or a list of them, in the Hugging Face inference format."""
-        began, slot = time.perf_counter(), self._slots.get(name)
-        self._held += 1
-        try:
-            self._admit(request)
-            if slot is None:
-                raise Refusal(404, f"There is no such model. This service has: {', '.join(self._slots)}.")
-            if self._held > self._service.max_queue:
-                raise Refusal(429, "The queue is full. Try again shortly.")
-            response, inputs = await self._answer(slot, await self._body(request))
-        except Refusal as refusal:
-            self._metrics.count(name if slot else "", refusal.status)
-            return _refused(refusal)
-        finally:
-            self._held -= 1
-        self._metrics.count(name, 200, inputs, time.perf_counter() - began)
-        return response
+        with self._admitted(request) as visit:
+            version = self._version(name, visit)
+            question = parse(await self._body(request), version.trained, self._service.max_inputs)
+            answered, headers = await self._answer(version, question, visit)
+            return _json(reply_to(question, answered.replies), headers=headers)
+
+    async def embeddings(self, request: Request) -> Response:
+        """A retrieval model's vectors, in OpenAI's format."""
+        return await self._as_openai(openai.Embeddings, request)
+
+    async def completions(self, request: Request) -> Response:
+        """What a model writes after a prompt, in OpenAI's format."""
+        return await self._as_openai(openai.Completions, request)
+
+    async def names(self, request: Request) -> Response:
+        """The models, in OpenAI's format."""
+        self._admit(request)
+        return _json(openai.listing(list(self._slots)))
 
     async def models(self, request: Request) -> Response:
         """Each model's task, labels and hash, and the limits on a request."""
@@ -110,19 +126,50 @@ class Endpoint:
         full = self._held >= self._service.max_queue
         return _json({"status": "busy" if full else "ready"}, 503 if full else 200)
 
-    async def _answer(self, slot: Slot, body: bytes) -> tuple[Response, int]:
-        version = slot.version  # this one to the end, even if another is swapped in meanwhile
-        question = parse(body, version.trained, self._service.max_inputs)
+    async def _as_openai(self, kind: type[openai.Call], request: Request) -> Response:
+        with self._admitted(request) as visit:
+            call = kind.parse(await self._body(request))
+            version = self._version(call.model, visit)
+            question = call.question(version.trained, self._service.max_inputs)
+            answered, headers = await self._answer(version, question, visit)
+            if getattr(call, "stream", False):
+                return Response(openai.as_events(call.reply(answered)), 200, headers, "text/event-stream")
+            return _json(call.reply(answered), headers=headers)
+
+    @contextmanager
+    def _admitted(self, request: Request) -> Iterator[_Visit]:
+        began, visit = time.perf_counter(), _Visit()
+        self._held += 1
         try:
-            answered = await self._batcher.answer(version, question.records, question.parameters)
+            self._admit(request)
+            yield visit
+        except Refusal as refusal:
+            self._metrics.count(visit.model, refusal.status)
+            raise
+        finally:
+            self._held -= 1
+        self._metrics.count(visit.model, 200, visit.inputs, time.perf_counter() - began)
+
+    def _version(self, name: str, visit: _Visit) -> Version:
+        """The request keeps it to the end, even if another is swapped in meanwhile."""
+        if name not in self._slots:
+            raise Refusal(404, f"There is no such model. This service has: {', '.join(self._slots)}.")
+        visit.model = name
+        if self._held > self._service.max_queue:
+            raise Refusal(429, "The queue is full. Try again shortly.")
+        return self._slots[name].version
+
+    async def _answer(self, version: Version, question: Question, visit: _Visit) -> tuple[Answered, dict[str, str]]:
+        try:
+            answered = await self._batcher.answer(version, question)
         except Exception as error:  # noqa: BLE001 - its message may quote the text, so only its place is logged
             frames = "".join(traceback.format_tb(error.__traceback__))
             log.error("%s raised %s at:\n%s", version.trained.name, type(error).__name__, frames)
             raise Refusal(422, f"The model could not process these inputs ({type(error).__name__}).") from None
-        headers = {"X-Model-Hash": version.hash}
-        headers |= {"X-Truncated": ",".join(map(str, answered.truncated))} if answered.truncated else {}
-        bare = question.lone and not version.trained.task.lone_reply_in_list
-        return _json(answered.replies[0] if bare else answered.replies, headers=headers), len(question.records)
+        visit.inputs, headers = len(question.records), {"X-Model-Hash": version.hash}
+        return answered, headers | (
+            {"X-Truncated": ",".join(map(str, answered.truncated))} if answered.truncated else {}
+        )
 
     def _admit(self, request: Request) -> None:
         if self._token:
@@ -166,8 +213,10 @@ def _describe(name: str, slot: Slot) -> dict[str, Any]:
     return about | {"max_length": task.tokenizer.max_length, "labels": task.labels, "problem": slot.problem}
 
 
-def _refused(refusal: Any) -> Response:
-    return _json({"error": str(refusal)}, refusal.status, _HEADERS.get(refusal.status))
+async def _refused(request: Request, refusal: Any) -> Response:
+    plain = {"error": str(refusal)}, refusal.status
+    content, status = openai.error_of(refusal) if request.scope["route"].path.startswith("/v1/") else plain
+    return _json(content, status, _HEADERS.get(status))
 
 
 def _json(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:

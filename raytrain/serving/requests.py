@@ -9,14 +9,15 @@ from pydantic import ValidationError
 from raytrain.data.records import Record
 from raytrain.errors import InputError
 from raytrain.inference.trained import Input, Trained
+from raytrain.tasks.base import Task
 
 _TEXT = {"type": "string"}
-_PAIR = {"type": "object", "properties": {"text": _TEXT, "text_pair": _TEXT}, "required": ["text"]}
+_CELLS = {"type": "object", "description": "Such as text and text_pair, or question and context."}
 SCHEMA = {
     "type": "object",
     "required": ["inputs"],
     "properties": {
-        "inputs": {"anyOf": [_TEXT, _PAIR, {"type": "array", "items": {"anyOf": [_TEXT, _PAIR]}}]},
+        "inputs": {"anyOf": [_TEXT, _CELLS, {"type": "array", "items": {"anyOf": [_TEXT, _CELLS]}}]},
         "parameters": {"type": "object"},
     },
     "example": {"inputs": "Invoices are due within thirty days."},
@@ -31,28 +32,41 @@ class Refusal(Exception):
 
 @dataclass(frozen=True)
 class Question:
+    task: Task
     records: list[Record]
     parameters: Any
     lone: bool
     """Whether `inputs` was one input and not a list."""
 
 
-def parse(body: bytes, model: Trained, max_inputs: int) -> Question:
+def json_in(body: bytes, example: str) -> dict[str, Any]:
     try:
         tree = json.loads(body)
     except (ValueError, RecursionError):
-        raise Refusal(422, 'The body is not JSON. Send {"inputs": "a text"}.') from None
-    if not isinstance(tree, dict) or tree.get("inputs") in (None, []):
+        raise Refusal(422, f"The body is not JSON. Send {example}.") from None
+    return tree if isinstance(tree, dict) else {}
+
+
+def parse(body: bytes, model: Trained, max_inputs: int) -> Question:
+    tree = json_in(body, '{"inputs": "a text"}')
+    if tree.get("inputs") in (None, []):
         raise Refusal(422, 'The body needs "inputs": a text, or a list of texts.')
-    lone = not isinstance(tree["inputs"], list)
-    inputs = [tree["inputs"]] if lone else tree["inputs"]
+    return question_for(model, tree["inputs"], tree.get("parameters"), max_inputs)
+
+
+def question_for(model: Trained, given: Any, parameters: Any, max_inputs: int) -> Question:
+    inputs = given if isinstance(given, list) else [given]
     if len(inputs) > max_inputs:
         raise Refusal(413, f"There are {len(inputs):,} inputs, and a request may have {max_inputs:,}.")
     try:
         records = [model.record(number, _input(number, item)) for number, item in enumerate(inputs)]
     except InputError as error:
         raise Refusal(422, str(error)) from None
-    return Question(records, _parameters(tree.get("parameters"), model), lone)
+    return Question(model.task, records, _parameters(parameters, model), lone=inputs is not given)
+
+
+def reply_to(question: Question, replies: list[Any]) -> Any:
+    return replies[0] if question.lone and not question.task.lone_reply_in_list else replies
 
 
 def _input(number: int, item: Any) -> Input:

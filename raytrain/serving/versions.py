@@ -9,12 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from raytrain.data.records import Record
 from raytrain.errors import InputError
 from raytrain.inference.running import predictions_for
 from raytrain.inference.trained import Trained
-from raytrain.storage.location import digest
-from raytrain.tasks.pretrained import find_folder, model_location
+from raytrain.storage.location import digest, without_nan
+from raytrain.tasks.pretrained import SUBFOLDERS, find_folder, model_location
 
 log = logging.getLogger("ray.serve")
 
@@ -30,10 +29,8 @@ class Version:
     def load(cls, folder: Path, name: str, device: str | None, threads: int | None) -> "Version":
         trained, sha = Trained.open(folder, name), hashlib.sha256()
         module = trained.module(device, threads)
-        (answer,) = predictions_for(
-            trained.task, module, [Record("a b", trained.description.reading.text_pair and "c")]
-        )
-        if any(value != value for value in answer.values()):
+        (answer,) = predictions_for(trained.task, module, [trained.task.sample(trained.description.reading)])
+        if without_nan(answer) != answer:
             raise InputError(f"{name} gives answers that are not numbers.")
         for file in trained.running_files:
             with file.open("rb") as stream:
@@ -103,6 +100,8 @@ class Slot:
             for file in find_folder(self._source, weights=True).iterdir():
                 if file.is_file():
                     shutil.copyfile(file, draft / file.name)
+                elif file.name in SUBFOLDERS:
+                    shutil.copytree(file, draft / file.name)
             if self._stamp() != stamp:
                 raise InputError(f"{self._source} changed while it was being read.")
             with suppress(OSError):  # another replica was quicker

@@ -36,7 +36,7 @@ class Parcel:
     def alone(self) -> bool:
         """Whether the actor trains by itself, rather than drive workers."""
         job = self.order.workload.job
-        return bool(job.export) or (self.cluster.workers[1] == 1 and not job.train.zero)
+        return not job.trains or (self.cluster.workers[1] == 1 and not job.train.zero)
 
 
 class TrialActor(tune.Trainable):

@@ -113,10 +113,12 @@ class Orders:
     def _admit(self, variant: str, plans: list[Plan]) -> None:
         plan, where = plans[-1], f"Variant {variant}: " * bool(variant)
         metric = str(plan.job.train.metric)
-        if "dev" not in plan.data.summary.splits:
+        if "dev" not in plan.data.summary.splits and not plan.job.merge:
             raise InputError(f"{where}A sweep chooses on dev data, never on test. Set data.dev or data.split.dev.")
-        if plan.job.export and self._recipes.sweep.scheduler:
-            raise InputError(f"{where}A scheduler cannot stop an export early. Set `stage` to one that trains.")
+        if not plan.job.trains and self._recipes.sweep.scheduler:
+            raise InputError(
+                f"{where}A scheduler cannot stop an export or a merge early. Set `stage` to one that trains."
+            )
         goal = Goal(metric, metric in LOWER_IS_BETTER, plan.blueprint.task.scale)
         known = self._record.goals.setdefault(variant, goal)
         if known.metric != metric:

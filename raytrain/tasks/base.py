@@ -18,6 +18,7 @@ from raytrain.config.job import Distill, Reading, Section
 from raytrain.data.formats import FORMAT_OF_SUFFIX
 from raytrain.data.records import Column, Encoded, Example, Record, as_text
 from raytrain.data.tokenizer import Tokenizer
+from raytrain.errors import InputError
 from raytrain.storage.location import file_digest
 
 if TYPE_CHECKING:
@@ -182,9 +183,11 @@ class Task(ABC):
         """Write what goes beside a trained model's config and weights."""
         self.tokenizer.save(folder)
 
-    def in_folder(self, folder: Path) -> Self:
-        """This task for the trained model in a folder, which may have more files for it."""
-        return self
+    def in_folder(self, folder: Path, config: Any) -> Self:
+        """This task for the trained model in a folder."""
+        if "id2label" not in self.head_config():
+            return self
+        return self.with_outputs([config.id2label[index] for index in range(config.num_labels)])
 
     def head_config(self) -> dict[str, Any]:
         """Changes to the model's config, such as its labels."""
@@ -204,6 +207,10 @@ class Task(ABC):
     @abstractmethod
     def loss(self, model: Any, batch: Batch) -> torch.Tensor:
         """The sum, not the mean, over the batch's targets."""
+
+    def likelihoods(self, model: Any, batch: Batch) -> list[tuple[float, torch.Tensor]]:
+        """For Fisher information: the chance and log-likelihood of one example's answers. By default, of the gold."""
+        return [(1.0, -self.loss(model, batch))]
 
     # Learning from a teacher, which a task may leave out. A *row* is one place where an answer is given.
 
@@ -253,7 +260,14 @@ class Task(ABC):
         """The model's output for each example."""
         inputs = Batch(self.inputs(examples)).to(model.device).inputs
         found = self.forward(model, inputs) if isinstance(model, torch.nn.Module) else model(**inputs).logits
-        return list(found.float().cpu().numpy())
+        rows = found.float().cpu().numpy()
+        if "lengths" not in examples[0]:
+            return list(rows)
+        return np.split(rows, np.cumsum([len(example["lengths"]) for example in examples])[:-1])
+
+    def with_shots(self, records: Sequence[Record]) -> Self:
+        """This task with answered examples before each text."""
+        raise InputError("Only the prompted task takes shots. Add task=prompted.")
 
     def with_parameters(self, parameters: Any) -> Self:
         """This task for a request. One whose `encode` or `infer` depends on them keeps them in `parameters`."""
@@ -292,7 +306,9 @@ class Task(ABC):
         return None
 
     def inputs(self, examples: Sequence[Example]) -> dict[str, torch.Tensor]:
-        """Model inputs, padded on the right."""
+        """Model inputs, padded on the right. A bundle gives several rows."""
+        if "lengths" in examples[0]:
+            examples = [part for example in examples for part in unbundle(example)]
         inputs = {"input_ids": pad([example["input_ids"] for example in examples], self.tokenizer.pad_id)}
         inputs["attention_mask"] = pad([np.ones(len(example["input_ids"]), dtype=np.int8) for example in examples], 0)
         if "token_type_ids" in examples[0]:
@@ -317,6 +333,14 @@ def unbundle(example: Example) -> list[Example]:
     names, cuts = [name for name in ("input_ids", "token_type_ids") if name in example], example["lengths"].cumsum()
     columns = (np.split(example[name], cuts[:-1]) for name in names)
     return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
+
+
+def logits_at(model: Any, inputs: Mapping[str, torch.Tensor], positions: torch.Tensor) -> torch.Tensor:
+    """Logits over the vocabulary at these flat positions only. The others would cost as much as the rest of a step."""
+    head = model.get_output_embeddings()
+    with head.register_forward_pre_hook(lambda _, states: (states[0].flatten(0, 1)[positions][None],)):
+        logits: torch.Tensor = model(**inputs, use_cache=False).logits[0].float()
+    return logits
 
 
 def label_config(labels: Sequence[str]) -> dict[str, Any]:

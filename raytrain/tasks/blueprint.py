@@ -131,7 +131,9 @@ def build_model(job: Job, task: Task, folder: Path) -> Any:
         _add_own_head(task, model)
     else:
         model, fresh = load_model(task, folder, config)
-    body = f"{model.base_model_prefix}." if model.base_model is not model else "encoder." * pretrained.has_decoder(config)
+    body = (
+        f"{model.base_model_prefix}." if model.base_model is not model else "encoder." * pretrained.has_decoder(config)
+    )
     if lacking := [name for name in fresh if name.startswith(body) and not _MAY_BE_NEW.search(name)]:
         raise InputError(
             f"The weights of {job.model} do not fit its config: {len(lacking)} lack, such as {lacking[0]}."

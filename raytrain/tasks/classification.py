@@ -18,6 +18,8 @@ from raytrain.tasks.base import IGNORE, Batch, Scores, label_config
 from raytrain.tasks.counting import Counts
 from raytrain.tasks.sequence import SequenceTask, flag_truncation
 
+_NEGLIGIBLE = 1e-4
+
 
 class ClassificationOptions(Section):
     class_weights: Literal["balanced"] | dict[str | int, PositiveFloat] | None = None
@@ -58,6 +60,10 @@ class Classification(SequenceTask):
 
     def row_losses(self, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
         return cross_entropy(logits, batch.answers["labels"], reduction="none") * batch.answers["weights"]
+
+    def likelihoods(self, model: Any, batch: Batch) -> list[tuple[float, torch.Tensor]]:
+        logs = self.logits(model, batch)[0].log_softmax(dim=0)
+        return [(chance, log) for chance, log in zip(logs.exp().tolist(), logs, strict=True) if chance > _NEGLIGIBLE]
 
     @property
     def blank_answer(self) -> str:

@@ -8,8 +8,9 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from raytrain.data.records import Example
-from raytrain.errors import InputError
-from raytrain.tasks.base import IGNORE, Batch, pad
+from raytrain.tasks import pretrained
+from raytrain.tasks.base import IGNORE, Batch, Task, pad
+from raytrain.tasks.completion import Completion
 from raytrain.tasks.language import LanguageModel
 
 
@@ -17,13 +18,10 @@ class CausalLanguageModel(LanguageModel):
     head = "AutoModelForCausalLM"
 
     def check(self, config: Any) -> None:
-        from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+        pretrained.refuse_an_encoder(config)
 
-        if config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False):
-            raise InputError(
-                f"A {config.model_type} model sees the tokens that it would have to predict. "
-                "Use task: mlm, choose a decoder such as gpt2, or set config.is_decoder: true."
-            )
+    def for_route(self, route: str) -> Task | None:
+        return Completion(self.tokenizer, Completion.Options()).for_route(route)
 
     def document(self, pieces: np.ndarray) -> np.ndarray:
         ids = self.tokenizer.frame(pieces)["input_ids"]

@@ -9,7 +9,7 @@ import bisect
 import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import regex
@@ -45,10 +45,10 @@ class EntityParameters(Section):
 class EntityRecognition(Task):
     """A record's `answer` is its entities as character spans; `extra` is its words' spans, if it came in words."""
 
-    Options = EntityOptions
+    Options: ClassVar[type[Section]] = EntityOptions
     Parameters = EntityParameters
     head = "AutoModelForTokenClassification"
-    metrics = ("f1", "precision", "recall", "macro_f1", "loss")
+    metrics: ClassVar[tuple[str, ...]] = ("f1", "precision", "recall", "macro_f1", "loss")
     scoring = "whole entities, exact span and type; tags read as conlleval and seqeval's default mode read them"
 
     def default_format(self, suffix: str) -> str | None:
@@ -113,6 +113,11 @@ class EntityRecognition(Task):
         index = {tag: number for number, tag in enumerate(self.tags)}
         tags = tags_of(_in_positions(record.answer or [], units), len(units))
         gold = np.array([index.get(tag, IGNORE) for tag in tags], dtype=np.int32)
+        specials = self.tokenizer.max_length - self.tokenizer.room()
+        return Encoded(record, self.in_windows(ids, firsts, gold), len(ids) + specials)
+
+    def in_windows(self, ids: np.ndarray, firsts: np.ndarray, gold: np.ndarray) -> list[Example]:
+        """`firsts` has the first piece of each unit, and `gold` its tag."""
         room, examples = self.tokenizer.room(), []
         for window in windows(len(ids), room, int(room * self.options.overlap)):
             owned = (firsts >= window.owns_from) & (firsts < window.owns_to)
@@ -120,7 +125,7 @@ class EntityRecognition(Task):
             examples.append(
                 self.tokenizer.frame(ids[window.start : window.end]) | {"at": positions, "tags": gold[owned]}
             )
-        return Encoded(record, examples, len(ids) + self.tokenizer.max_length - room)
+        return examples
 
     def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
         rows = [np.full(len(example["input_ids"]), IGNORE) for example in examples]
@@ -156,17 +161,20 @@ class EntityRecognition(Task):
         logits = self.rows_of(item, outputs)
         return np.asarray(log_softmax(logits, axis=1)) if len(logits) else logits
 
+    def best_tags(self, item: Encoded, outputs: Sequence[np.ndarray]) -> np.ndarray:
+        return np.asarray(self.rows_of(item, outputs).argmax(axis=1))
+
     def decode(self, item: Encoded, outputs: Sequence[np.ndarray]) -> dict[str, Any]:
         record, units = item.record, _units(item.record)
         words = units if record.extra is None else record.extra
         first_units = [bisect.bisect_left(units, (start,)) for start, _ in words]
-        chances = np.exp(self._log_chances(item, outputs)[first_units])
-        names = self.tags
-        spans = spans_of([names[best] for best in chances.argmax(axis=1)])
+        names, best = self.tags, self.best_tags(item, outputs)[first_units]
+        chances = np.exp(self._log_chances(item, outputs)[first_units, best])
+        spans = spans_of([names[tag] for tag in best])
         entities = []
         for first, after, kind in spans:
             start, end = words[first][0], words[after - 1][1]
-            score = float(chances[first:after].max(axis=1).mean())
+            score = float(chances[first:after].mean())
             entities.append({"label": kind, "start": start, "end": end, "text": record.text[start:end], "score": score})
         return {"entities": entities} | ({} if record.extra is None else {"tags": tags_of(spans, len(words))})
 

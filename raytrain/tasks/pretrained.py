@@ -123,6 +123,20 @@ def has_decoder(config: Any) -> bool:
     return bool(getattr(config, "is_encoder_decoder", False))
 
 
+def is_encoder(config: Any) -> bool:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+    return config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
+
+
+def refuse_an_encoder(config: Any) -> None:
+    if is_encoder(config):
+        raise InputError(
+            f"A {config.model_type} model sees the tokens that it would have to predict. "
+            "Use task: mlm, choose a decoder such as gpt2, or set config.is_decoder: true."
+        )
+
+
 def skeleton(head: str, config: Any) -> Any:
     """The model with no memory behind its tensors."""
     auto = getattr(transformers, head)

@@ -58,7 +58,7 @@ class SequenceTask(Task):
         for record, first in zip(records, firsts, strict=True):
             texts = [first] if record.pair is None else [first, next(seconds)]
             room = self.tokenizer.room(pair=len(texts) == 2)
-            example = self.tokenizer.frame(*_truncate(texts, room))
+            example = self.tokenizer.frame(*truncate(texts, room))
             if record.answer is not None:
                 example["labels"] = self.encode_answer(record.answer)
             pieces = sum(map(len, texts))
@@ -85,7 +85,7 @@ def flag_truncation(item: Encoded) -> dict[str, Any]:
     return {"truncated": True} if item.truncated else {}
 
 
-def _truncate(texts: list[np.ndarray], room: int) -> list[np.ndarray]:
+def truncate(texts: list[np.ndarray], room: int) -> list[np.ndarray]:
     """Cut from the end; in a pair, from the longer text first."""
     if len(texts) == 1:
         return [texts[0][:room]]

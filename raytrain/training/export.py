@@ -4,13 +4,14 @@ import hashlib
 import json
 import uuid
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
 
+from raytrain.data.records import Record
 from raytrain.errors import StorageError
 from raytrain.inference.card import model_card
 from raytrain.inference.folder import Description
@@ -41,17 +42,22 @@ def export(
             raise StorageError(f"Cannot write {folder}: {error}") from error
         task.save(folder, model.config)
         Description.of(workload.job).write(folder)
-        Path(folder, "README.md").write_text(model_card(workload.job, task.labels if task.outputs else (), steps, scores), encoding="utf-8")
+        Path(folder, "README.md").write_text(model_card(workload.job, task, steps, scores), encoding="utf-8")
     return name
 
 
-def leave_outcomes(workload: Workload, draft: str, task: Task, outcomes: Mapping[str, list[Any]]) -> None:
-    """Beside the draft of the model. They let `compare` score any resample of the records with no model."""
-    data, job = workload.data.open(), workload.job
+def leave_outcomes(
+    workload: Workload, draft: str, task: Task, outcomes: Mapping[str, list[Any]], judged: Iterable[Record] = ()
+) -> None:
+    """Beside the draft of the model. They let `compare` score any resample of the records with no model.
+
+    Those are `judged`, if they are not the workload's own.
+    """
+    job = workload.job
     for split, found in outcomes.items():
         records = hashlib.sha256()
-        for chunk in range(data[split].chunks):
-            records.update("".join(item.record.to_json() for item in data[split].chunk(chunk)).encode())
+        for record in judged or workload.data.open()[split].records():
+            records.update(record.to_json().encode())
         stored = {"format_version": RESULT_FORMAT, "task": job.task, "options": job.options, "outputs": task.outputs}
         stored |= {"records": records.hexdigest(), "outcomes": without_nan(found)}
         (workload.run / f"{draft}-{OUTCOMES}" / f"{split}.json").write(json.dumps(stored).encode())

@@ -17,7 +17,7 @@ class Status:
     name: str
     total_steps: int
     state: str = "starting"
-    """`pending`, `starting`, `labelling`, `training`, `exporting`, `waiting` or `stopping`; then `finished`,
+    """`pending`, `starting`, `labelling`, `training`, `exporting`, `merging`, `waiting` or `stopping`; then `finished`,
     `stopped`, `failed` or `interrupted`."""
     message: str = ""
     step: int = 0

@@ -84,7 +84,8 @@ class _Labeller:
         self._teacher = Trained.open(teacher.model.fetch(), job.distill.teacher)
         self._module = self._teacher.torch_module(device)
         speed_up_on_cpu(self._module)
-        self._student = open_task(job, workload.model.fetch()).distillation(job.distill).learning_from(teacher.columns)
+        student = open_task(job, workload.model.fetch()).with_labels(workload.data.summary.label_counts)
+        self._student = student.distillation(job.distill).learning_from(teacher.columns)
         self._train, self._target = workload.data.open()["train"], teacher.labelled
 
     def __call__(self, block: int) -> int:

@@ -1,0 +1,1 @@
+"""One model out of several that were fine-tuned from one base."""

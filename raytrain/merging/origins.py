@@ -1,0 +1,63 @@
+"""A trained model's own data: found again through its provenance, or in a file that the user names."""
+
+import json
+import random
+from collections.abc import Iterator
+
+from raytrain.config.job import Data
+from raytrain.config.loading import Overrides
+from raytrain.config.validation import validate
+from raytrain.data.prepare import EVALUATION_CHUNK, Prepared, prepare
+from raytrain.data.reading import Leftovers, in_chunks
+from raytrain.data.records import Example, Record
+from raytrain.errors import InputError
+from raytrain.inference.files import labelled_records
+from raytrain.inference.trained import Trained
+from raytrain.storage import Location
+from raytrain.training.journal import PROVENANCE
+
+
+def dev_records(model: Trained, file: str | None, storage: Location) -> list[Record]:
+    if file:
+        return list(labelled_records(model, file, (), Leftovers()))
+    if not (dev := _prepared(model, storage).open().get("dev")):
+        raise InputError("It was trained with no dev data.")
+    return list(dev.records())
+
+
+def training_sample(model: Trained, count: int, storage: Location) -> list[Example]:
+    examples = _prepared(model, storage).open()["train"]
+    return [examples[n] for n in random.Random(0).sample(range(len(examples)), min(count, len(examples)))]
+
+
+def file_sample(model: Trained, count: int, file: str, overrides: Overrides) -> list[Example]:
+    """Drawn evenly, in one pass."""
+    sample: list[Example] = []
+    draws = random.Random(0)
+    for seen, example in enumerate(_examples(model, file, overrides)):
+        if seen < count:
+            sample.append(example)
+        elif (place := draws.randrange(seen + 1)) < count:
+            sample[place] = example
+    if not sample:
+        raise InputError(f"{file} has no records.")
+    return sample
+
+
+def _examples(model: Trained, file: str, overrides: Overrides) -> Iterator[Example]:
+    task = model.task
+    for chunk in in_chunks(labelled_records(model, file, overrides, Leftovers()), *EVALUATION_CHUNK):
+        if task.labels and any({*task.labels_in(record)} - {*task.labels} for record in chunk):
+            raise InputError(f"{file} has labels that {model.name} does not know.")
+        yield from task.pack([example for item in task.encode(chunk) for example in item.examples])
+
+
+def _prepared(model: Trained, storage: Location) -> Prepared:
+    provenance = json.loads(file.read_bytes()) if (file := model.folder / PROVENANCE).is_file() else {}
+    if not (data := provenance.get("job", {}).get("data", {})).get("train"):
+        raise InputError("It has no record of the data that it was trained on.")
+    as_in_training = type(model.task)(model.task.tokenizer, model.task.options)
+    prepared = prepare(validate(Data, data, str(file)), as_in_training, storage)
+    if not {*prepared.files.values()} <= {*provenance["files"].values()}:
+        raise InputError("Its data has changed since it was trained.")
+    return prepared

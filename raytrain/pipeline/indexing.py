@@ -1,0 +1,94 @@
+"""`raytrain index`: papers, a retriever and a reader, made into one model folder that answers questions."""
+
+import hashlib
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from raytrain.config.job import Reading
+from raytrain.config.loading import Overrides
+from raytrain.data.collection import MAX_PASSAGES
+from raytrain.data.formats import read_rows
+from raytrain.data.reading import Leftovers
+from raytrain.data.records import BadRow, Column, Row, as_text
+from raytrain.data.sources import find_sources
+from raytrain.errors import InputError
+from raytrain.inference.files import reading_from
+from raytrain.inference.folder import Description
+from raytrain.inference.library import FOLDER, Passage, embed, write_passages
+from raytrain.inference.trained import Trained
+from raytrain.storage import locate
+from raytrain.tasks.question_answering import QuestionAnswering
+from raytrain.tasks.retrieval import Retrieval
+from raytrain.tasks.windows import windows
+
+PASSAGE_WORDS, SHARED_WORDS = 100, 25
+_AT_A_TIME = 512
+_TITLE = Column("data.text", ("title", "document_id", "id"), required=False)
+
+
+@dataclass(frozen=True)
+class Index:
+    folder: str
+    documents: int
+    passages: int
+    warnings: list[str]
+
+
+def make_index(
+    papers: str, retriever: str, reader: str, output: str, overrides: Overrides, note: Callable[[str], object] = str
+) -> Index:
+    if (target := locate(output)).files() or target.is_file():
+        raise InputError(f"{target} is already there. Name a new folder.")
+    finder, answerer = Trained.find(retriever), Trained.find(reader)
+    for role, model, kind in (("retriever", finder, Retrieval), ("reader", answerer, QuestionAnswering)):
+        if not isinstance(model.task, kind):
+            raise InputError(f"The {role} {model.name} is a model for {model.description.task}.")
+    passages: list[Passage] = []
+    documents, leftovers = 0, Leftovers()
+    for source, text in _documents(papers, reading_from({}, overrides), finder, leftovers):
+        documents += 1
+        words = [match.span() for match in re.finditer(r"\S{1,40}", text)]
+        spans = [(words[w.start][0], words[w.end - 1][1]) for w in windows(len(words), PASSAGE_WORDS, SHARED_WORDS)]
+        passages += [Passage(source, start, text[start:end]) for start, end in spans]
+        if len(passages) > MAX_PASSAGES:
+            raise InputError(f"{papers} makes over {MAX_PASSAGES:,} passages, which is the limit.")
+    if not passages:
+        raise InputError(f"{papers} has no text.")
+    module, vectors = finder.module(), []
+    for start in range(0, len(passages), _AT_A_TIME):
+        note(f"Embedding passages: {start:,} of {len(passages):,}")
+        vectors.append(embed(finder, module, (each.text for each in passages[start : start + _AT_A_TIME])))
+    with target.writing() as folder:
+        finder.copy_to(folder / FOLDER)
+        write_passages(folder, passages, np.concatenate(vectors))
+        answerer.copy_to(folder)
+        kept = answerer.description.model_dump(include={"options", "max_length", "onnx"})
+        Description(task="search", **kept).write(folder)  # last, since it is what makes the folder a search
+    warnings = [f"Bad rows left out: {leftovers.bad_count:,}{leftovers.listing()}"] * bool(leftovers.bad_count)
+    return Index(str(target), documents, len(passages), warnings)
+
+
+def _documents(papers: str, reading: Reading, finder: Trained, leftovers: Leftovers) -> Iterator[tuple[str, str]]:
+    """Each distinct text, with what to cite it as: its file, and the title or id of a record."""
+    column, seen = Column.named("data.text", reading.text, "text", "context", "abstract", "contents"), set()
+    root = f"{locate(papers)}/" if "://" not in papers or papers.startswith("s3://") else ""
+    for source in find_sources([papers]):
+        name = source.name.removeprefix(root) if source.name.startswith(root) and root else source.place["file"]
+        whole = reading.model_copy(update={"unit": reading.unit or "file"})
+        for row in read_rows(source, finder.task.default_format(source.suffix), whole, [column, _TITLE]):
+            try:
+                if row.problem or (row.cells and column.find(row.cells) is None):
+                    raise BadRow(row.problem or column.absent_from(row.cells))
+                text = as_text(column.find(row.cells), required=False)
+                title = as_text(_TITLE.find(row.cells), "title", required=False)
+            except BadRow as reason:
+                leftovers.add(Row(row.where, problem=str(reason)))
+                continue
+            if text.strip() and (key := hashlib.sha256(text.encode()).digest()) not in seen:
+                seen.add(key)
+                place = row.where.removeprefix(source.name) if "file" not in row.cells or reading.unit else ""
+                yield f"{name}: {title}" if title else name + place, text
+    leftovers.refuse_bad_rows(reading)

@@ -1,0 +1,133 @@
+"""Named entities in several domains or languages, with one encoder.
+
+A domain's head is its own run of rows in the one output layer, with its own O and its own types. So the model is an
+ordinary token classifier, whose outputs are called `law/O`, `law/B-court` and so on.
+"""
+
+import dataclasses
+import functools
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Self
+
+import numpy as np
+import torch
+
+from raytrain.config.job import Reading
+from raytrain.data.records import BadRow, Column, Encoded, Example, Record, as_text
+from raytrain.errors import InputError
+from raytrain.tasks.base import NEVER, Batch, Scores
+from raytrain.tasks.counting import Counts
+from raytrain.tasks.ner import EntityOptions, EntityRecognition
+
+
+class DomainOptions(EntityOptions):
+    heads: Literal["domain", "pooled"] = "domain"
+    """A head for each domain, or one for all."""
+
+
+class DomainEntityRecognition(EntityRecognition):
+    """A record's `pair` is its domain."""
+
+    Options = DomainOptions
+    metrics = ("mean_f1", *EntityRecognition.metrics)
+
+    def columns(self, reading: Reading, labelled: bool) -> dict[str, Column]:
+        names, needed = ("domain", "language", "folder"), labelled or not self._pooled
+        domain = Column.named("data.domain", reading.domain, *names, required=needed)
+        return super().columns(reading, labelled) | {"domain": domain}
+
+    def parse(self, cells: Mapping[str, Any], labelled: bool) -> Record:
+        domain = as_text(cells.get("domain"), "domain", required=labelled or not self._pooled)
+        domain = domain.strip().casefold().replace("/", "-")
+        if self.output_names and not self._pooled and domain not in self._heads:
+            raise BadRow(f"the domain is none of this model's: {', '.join(self._heads)}")
+        return dataclasses.replace(super().parse(cells, labelled), pair=domain)
+
+    def sample(self, reading: Reading) -> Record:
+        return Record("a b", next(iter(self._heads), ""))
+
+    def labels_in(self, record: Record) -> list[str]:
+        return [kind if self._pooled else f"{record.pair}/{kind}" for kind in super().labels_in(record)]
+
+    @property
+    def tags(self) -> list[str]:
+        if self._pooled:
+            return super().tags
+        return [f"{domain}/{tag}" for domain, (head, _) in self._heads.items() for tag in head.tags]
+
+    def with_outputs(self, names: Sequence[str]) -> Self:
+        if self._pooled:
+            return super().with_outputs(names)
+        parts = [name.partition("/") for name in names]
+        kinds = {f"{domain}/{tag[2:]}": 0 for domain, _, tag in parts if tag.startswith("B-")}
+        if not kinds:
+            raise InputError("This model has one head for all domains. Add options.heads=pooled.")
+        return dataclasses.replace(self, label_counts=kinds, output_names=list(names))
+
+    def encode(self, records: Sequence[Record]) -> list[Encoded]:
+        encoded: dict[int, Encoded] = {}
+        for domain in {record.pair for record in records}:
+            numbers = [number for number, record in enumerate(records) if record.pair == domain]
+            head, own = self._head_of(domain)
+            for number, item in zip(numbers, head.encode([records[n] for n in numbers]), strict=True):
+                examples = [each | {"head": np.array([own.start, own.stop], dtype=np.int32)} for each in item.examples]
+                encoded[number] = dataclasses.replace(item, examples=examples)
+        return [encoded[number] for number in range(len(records))]
+
+    def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
+        batch = super().collate([each | {"tags": each["tags"] + each["head"][0]} for each in examples], rng)
+        heads = np.repeat([each["head"] for each in examples], [len(each["at"]) for each in examples], axis=0)
+        return dataclasses.replace(batch, answers=batch.answers | {"heads": torch.from_numpy(heads)})
+
+    def logits(self, model: Any, batch: Batch) -> torch.Tensor:
+        logits, heads = super().logits(model, batch), batch.answers["heads"]
+        outputs = torch.arange(logits.shape[1], device=logits.device)
+        return logits.masked_fill((outputs < heads[:, :1]) | (outputs >= heads[:, 1:]), NEVER)
+
+    def rows_of(self, item: Encoded, outputs: Sequence[np.ndarray]) -> np.ndarray:
+        logits, own = super().rows_of(item, outputs), self._head_of(item.record.pair)[1]
+        rows = np.full_like(logits, NEVER)
+        rows[:, own] = logits[:, own]
+        return rows
+
+    def decode(self, item: Encoded, outputs: Sequence[np.ndarray]) -> dict[str, Any]:
+        head, own = self._head_of(item.record.pair)
+        return head.decode(item, [output[:, own] for output in outputs])
+
+    def judge(self, item: Encoded, outputs: Sequence[np.ndarray]) -> Any:
+        head, own = self._head_of(item.record.pair)
+        return [*head.judge(item, [output[:, own] for output in outputs]), item.record.pair]
+
+    def score(self, outcomes: Sequence[Any]) -> Scores:
+        """Each domain has an F1 of its own, and weighs the same in `mean_f1`."""
+        counts = {domain: Counts() for domain in sorted({outcome[-1] for outcome in outcomes})}
+        for outcome in outcomes:
+            counts[outcome[-1]].add(*outcome[:3])
+        own = {f"{domain}_f1": found.micro()["f1"] for domain, found in counts.items()}
+        per_label = {f"{name}/{kind}": row for name, each in counts.items() for kind, row in each.per_label().items()}
+        plain = self._plain().score(outcomes).metrics
+        return Scores({"mean_f1": statistics.fmean(own.values())} | plain | own, per_label)
+
+    @property
+    def _pooled(self) -> bool:
+        return bool(self.options.heads == "pooled")
+
+    def _plain(self, kinds: Sequence[str] = (), outputs: Sequence[str] = ()) -> EntityRecognition:
+        return EntityRecognition(self.tokenizer, self.options, dict.fromkeys(kinds, 0), list(outputs))
+
+    @functools.cached_property
+    def _heads(self) -> dict[str, tuple[EntityRecognition, slice]]:
+        """For each domain, a plain task for its own types, and the outputs that are its own."""
+        if self._pooled:
+            return {"": (self._plain(self.labels, self.output_names), slice(0, len(self.tags)))}
+        parts, heads, start = [label.partition("/") for label in self.labels], {}, 0
+        for domain in dict.fromkeys(domain for domain, _, _ in parts):
+            head = self._plain([kind for other, _, kind in parts if other == domain])
+            heads[domain] = head, slice(start, start := start + len(head.tags))
+        return heads
+
+    def _head_of(self, domain: str | None) -> tuple[EntityRecognition, slice]:
+        if (name := "" if self._pooled else str(domain)) not in self._heads:
+            raise InputError("One domain has no entities at all. Does data.domain name the right column?")
+        return self._heads[name]

@@ -1,0 +1,187 @@
+"""A summary made of a document's own sentences, after BERTSUM (Liu, 2019).
+
+Each sentence has a first token of its own, from which a head tells whether it belongs. A document that is longer than
+the model reads is taken in runs of whole sentences, where BERTSUM would cut it.
+"""
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from pydantic import PositiveInt
+from scipy.special import expit
+from torch import nn
+from torch.nn.functional import binary_cross_entropy_with_logits
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+
+from raytrain.config.job import Reading, Section
+from raytrain.data.records import Column, Encoded, Example, Record, as_text
+from raytrain.data.sentences import sentence_spans
+from raytrain.errors import InputError
+from raytrain.tasks import overlap, pretrained
+from raytrain.tasks.base import Batch, Scores, Task, pad
+from raytrain.tasks.generation import references_in
+
+
+class ExtractOptions(Section):
+    head: Literal["linear", "transformer", "lstm"] = "linear"
+    sentences: PositiveInt = 3
+    block_trigrams: bool = True
+    """Whether to pass over a sentence that shares three words in a row with one already taken."""
+
+
+class SentenceHead(nn.Module):
+    def __init__(self, kind: str, width: int, heads: int) -> None:
+        super().__init__()
+        depth = 2 * (kind == "transformer")
+        self.layers = nn.ModuleList(
+            nn.TransformerEncoderLayer(width, heads, 4 * width, activation="gelu", batch_first=True)
+            for _ in range(depth)
+        )
+        self.lstm = nn.LSTM(width, width // 2, batch_first=True, bidirectional=True) if kind == "lstm" else None
+        self.output = nn.Linear(width, 1)
+
+    def forward(self, states: torch.Tensor, present: torch.Tensor) -> torch.Tensor:
+        """A logit for each sentence that is present."""
+        if self.layers:
+            places, width = torch.arange(states.shape[1], device=states.device), states.shape[2]
+            angles = places[:, None] / 10_000 ** (torch.arange(0, width, 2, device=states.device) / width)
+            states = states + torch.cat([angles.sin(), angles.cos()], dim=1).to(states.dtype)
+        for layer in self.layers:
+            states = layer(states, src_key_padding_mask=~present)
+        if self.lstm:
+            packed = pack_padded_sequence(states, present.sum(dim=1).cpu(), batch_first=True, enforce_sorted=False)
+            states = pad_packed_sequence(self.lstm(packed)[0], batch_first=True)[0]
+        logits: torch.Tensor = self.output(states[present])[:, 0].float()
+        return logits
+
+
+class ExtractiveSummarization(Task):
+    """A record's `extra` is its sentences' spans, and its `answer` the reference summaries."""
+
+    Options = ExtractOptions
+    lone_reply_in_list = True
+    head = "AutoModel"
+    uses_pooler = False
+    metrics = (*overlap.ROUGE, "loss")
+    scoring = overlap.ROUGE_SCORING
+
+    def columns(self, reading: Reading, labelled: bool) -> dict[str, Column]:
+        columns = {"text": Column.named("data.text", reading.text, "text", "source", "document", "article")}
+        if labelled:
+            columns["answer"] = Column.named("data.target", reading.target or reading.label, "target", "summary")
+        return columns
+
+    def parse(self, cells: Mapping[str, Any], labelled: bool) -> Record:
+        text, given = as_text(cells["text"], required=labelled), cells["text"]
+        spans = sentence_spans(text)
+        if isinstance(given, list):
+            ends = itertools.accumulate(len(each) + 1 for each in given)
+            spans = [(end - len(each) - 1, end - 1) for each, end in zip(given, ends, strict=True) if each.strip()]
+        answer = references_in(cells["answer"]) if labelled else None
+        return Record(text, answer=answer, extra=[list(span) for span in spans] or [[0, 0]])
+
+    def sample(self, reading: Reading) -> Record:
+        return self.parse({"text": "a b"}, labelled=False)
+
+    def check(self, config: Any) -> None:
+        if not pretrained.is_encoder(config) or pretrained.has_decoder(config):
+            raise InputError(f"Extractive summarization needs an encoder such as BERT, not {config.model_type}.")
+
+    def own_head(self, config: Any) -> nn.Module:
+        return SentenceHead(self.options.head, config.hidden_size, config.num_attention_heads)
+
+    def encode(self, records: Sequence[Record]) -> list[Encoded]:
+        return [self._encode(record) for record in records]
+
+    def _encode(self, record: Record) -> Encoded:
+        sentences, room = _sentences(record), self.tokenizer.room()
+        pieces = self.tokenizer.ids(sentences)
+        framed = [self.tokenizer.frame(ids[:room])["input_ids"] for ids in pieces]
+        best = oracle(sentences, record.answer, self.options.sentences) if record.answer else []
+        runs: list[list[int]] = [[]]
+        for number in range(len(framed)):
+            if sum(len(framed[n]) for n in [*runs[-1], number]) > self.tokenizer.max_length:
+                runs.append([])
+            runs[-1].append(number)
+        examples = []
+        for run in runs:
+            lengths = np.int32([len(framed[n]) for n in run])
+            example = {"input_ids": np.concatenate([framed[n] for n in run]), "at": lengths.cumsum() - lengths}
+            if self.tokenizer.has_segments:
+                example["token_type_ids"] = np.repeat(np.arange(len(run)) % 2, lengths).astype(np.int8)
+            examples.append(example | {"labels": np.isin(run, best).astype(np.float32)})
+        return Encoded(record, examples, sum(map(len, framed)), any(len(ids) > room for ids in pieces))
+
+    def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
+        labels = torch.from_numpy(np.concatenate([example["labels"] for example in examples]))
+        answers = {"labels": labels, "at": pad([example["at"] for example in examples], -1)}
+        return Batch(self.inputs(examples), answers, len(labels))
+
+    def _logits(self, model: Any, batch: Batch) -> torch.Tensor:
+        states, at = model(**batch.inputs).last_hidden_state, batch.answers["at"]
+        logits: torch.Tensor = model.own_head(states.take_along_dim(at.clamp(min=0)[:, :, None], dim=1), at >= 0)
+        return logits
+
+    def loss(self, model: Any, batch: Batch) -> torch.Tensor:
+        return binary_cross_entropy_with_logits(self._logits(model, batch), batch.answers["labels"], reduction="sum")
+
+    def infer(self, model: Any, examples: Sequence[Example]) -> list[np.ndarray]:
+        logits = self._logits(model, self.collate(examples, np.random.default_rng(0)).to(model.device)).cpu()
+        return [part.numpy() for part in logits.split([len(example["at"]) for example in examples])]
+
+    def decode(self, item: Encoded, outputs: Sequence[np.ndarray]) -> dict[str, Any]:
+        logits, sentences = np.concatenate(outputs), _sentences(item.record)
+        taken: list[int] = []
+        seen: set[tuple[str, ...]] = set()
+        for number in np.argsort(-logits, kind="stable").tolist():
+            trigrams = _grams(sentences[number], 3).keys()
+            if len(taken) < self.options.sentences and (seen.isdisjoint(trigrams) or not self.options.block_trigrams):
+                taken, seen = sorted([*taken, number]), seen | trigrams
+        summary = "\n".join(sentences[number] for number in taken)
+        return {"output": summary, "sentences": taken, "scores": expit(logits[taken]).tolist()}
+
+    def reply(self, item: Encoded, outputs: Sequence[np.ndarray], parameters: Any) -> Any:
+        return {"summary_text": self.decode(item, outputs)["output"]}
+
+    def judge(self, item: Encoded, outputs: Sequence[np.ndarray]) -> Any:
+        logits, labels = np.concatenate(outputs), np.concatenate([example["labels"] for example in item.examples])
+        loss = float((np.logaddexp(0, logits) - labels * logits).sum())
+        return [overlap.rouge(self.decode(item, outputs)["output"], item.record.answer), loss, len(labels)]
+
+    def score(self, outcomes: Sequence[Any]) -> Scores:
+        rouges, losses, counts = zip(*outcomes, strict=True)
+        return Scores(overlap.mean_rouge(rouges) | {"loss": sum(losses) / sum(counts)})
+
+
+def oracle(sentences: Sequence[str], references: Sequence[str], most: int) -> list[int]:
+    """Sentences are added, each time the best, while ROUGE-1 plus ROUGE-2 with the closest reference rises."""
+    own, wanted = ([[_grams(text, n) for n in (1, 2)] for text in texts] for texts in (sentences, references))
+
+    def worth(chosen: list[int]) -> float:
+        given = [sum((own[number][n] for number in chosen), Counter()) for n in range(2)]
+        return max(
+            sum(2 * (a & b).total() / max(a.total() + b.total(), 1) for a, b in zip(given, gold, strict=True))
+            for gold in wanted
+        )
+
+    chosen: list[int] = []
+    for _ in range(min(most, len(sentences))):
+        best = max((n for n in range(len(sentences)) if n not in chosen), key=lambda n: worth([*chosen, n]))
+        if worth([*chosen, best]) <= worth(chosen):
+            break
+        chosen.append(best)
+    return chosen
+
+
+def _grams(text: str, length: int) -> Counter[tuple[str, ...]]:
+    words = re.findall(r"\w+", text.lower())
+    return Counter(zip(*(words[start:] for start in range(length)), strict=False))
+
+
+def _sentences(record: Record) -> list[str]:
+    return [record.text[start:end].strip() for start, end in record.extra]

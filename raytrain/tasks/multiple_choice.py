@@ -1,0 +1,114 @@
+"""Which of several choices goes with a text. The model reads each choice as a pair with the text."""
+
+import statistics
+import string
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from scipy.special import log_softmax
+from torch.nn.functional import cross_entropy
+from torch.nn.utils.rnn import pad_sequence
+
+from raytrain.config.job import Reading, Section
+from raytrain.data.records import BadRow, Column, Encoded, Example, Record, as_text
+from raytrain.tasks.base import NEVER, Batch, Scores, Task, bundle
+from raytrain.tasks.sequence import flag_truncation, truncate
+
+MAX_CHOICES = 26
+
+
+class ChoiceOptions(Section):
+    count_from: Literal[0, 1] = 0
+    """The number of the first choice."""
+
+
+class MultipleChoice(Task):
+    """A record's `extra` is its choices, and its `answer` the right one's position."""
+
+    Options = ChoiceOptions
+    head = "AutoModelForMultipleChoice"
+    metrics = ("accuracy", "loss")
+
+    def columns(self, reading: Reading, labelled: bool) -> dict[str, Column]:
+        columns = {"text": Column.named("data.text", reading.text, "text", "question", "prompt")}
+        if reading.text_pair:
+            columns["pair"] = Column.named("data.text_pair", reading.text_pair)
+        if len(reading.choices) > 1:
+            columns |= {f"choice {name}": Column("data.choices", (name,)) for name in reading.choices}
+        else:
+            columns["choices"] = Column("data.choices", reading.choices or ("choices", "options", "endings"))
+        if labelled:
+            columns["answer"] = Column.named("data.label", reading.label, "label", "answer", "answerKey")
+        return columns
+
+    def parse(self, cells: Mapping[str, Any], labelled: bool) -> Record:
+        listed = cells.get("choices", [cell for role, cell in cells.items() if role.startswith("choice ")])
+        if isinstance(listed, dict):
+            listed = listed.get("text", list(listed.values()))
+        if not isinstance(listed, list):
+            raise BadRow("the choices are not a list; name a column for each in data.choices")
+        choices = [as_text(choice, "choice", required=False).strip() for choice in listed]
+        while choices and not choices[-1]:  # a table has as many columns as its longest question needs
+            choices.pop()
+        if not 2 <= len(choices) <= MAX_CHOICES:
+            raise BadRow(f"there must be from 2 to {MAX_CHOICES} choices")
+        pair = as_text(cells["pair"], "second text", required=False) if "pair" in cells else None
+        answer = self._position(as_text(cells["answer"], "label").strip(), choices) if labelled else None
+        return Record(as_text(cells["text"], required=labelled), pair, answer, choices)
+
+    def _position(self, label: str, choices: list[str]) -> int:
+        numbers = [str(number + self.options.count_from) for number in range(len(choices))]
+        for names in (numbers, string.ascii_lowercase[: len(choices)], [choice.casefold() for choice in choices]):
+            if label.casefold() in list(names):
+                return names.index(label.casefold())
+        raise BadRow(
+            f"the label is no choice's letter or text, nor a number from {numbers[0]} to {numbers[-1]}; "
+            "see options.count_from"
+        )
+
+    def sample(self, reading: Reading) -> Record:
+        return Record("a b", extra=["c", "d"])
+
+    def encode(self, records: Sequence[Record]) -> list[Encoded]:
+        texts = self.tokenizer.ids([" ".join(filter(None, (record.text, record.pair))) for record in records])
+        every = iter(self.tokenizer.ids([choice for record in records for choice in record.extra]))
+        room, encoded = self.tokenizer.room(pair=True), []
+        for record, text in zip(records, texts, strict=True):
+            choices = [next(every) for _ in record.extra]
+            # What leads up to a choice is at the text's end, so that is what a cut leaves.
+            pairs = [truncate([text[::-1], choice], room) for choice in choices]
+            example = bundle([self.tokenizer.frame(first[::-1], second) for first, second in pairs])
+            if record.answer is not None:
+                example["labels"] = np.array([record.answer], dtype=np.int32)
+            pieces = len(text) + max(map(len, choices))
+            encoded.append(Encoded(record, [example], pieces + self.tokenizer.max_length - room, pieces > room))
+        return encoded
+
+    def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
+        labels = torch.tensor([int(example["labels"][0]) for example in examples])
+        counts = torch.tensor([len(example["lengths"]) for example in examples])
+        return Batch(self.inputs(examples), {"labels": labels, "counts": counts}, len(examples))
+
+    def forward(self, model: Any, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        """Each choice goes in as a question of its own, so that questions may have different numbers of them."""
+        return super().forward(model, {name: values[:, None] for name, values in inputs.items()})
+
+    def loss(self, model: Any, batch: Batch) -> torch.Tensor:
+        rows = self.forward(model, batch.inputs)[:, 0].float().split(batch.answers["counts"].tolist())
+        logits = pad_sequence(list(rows), batch_first=True, padding_value=NEVER)
+        return cross_entropy(logits, batch.answers["labels"], reduction="sum")
+
+    def decode(self, item: Encoded, outputs: Sequence[np.ndarray]) -> dict[str, Any]:
+        scores = np.exp(log_softmax(outputs[0][:, 0]))
+        best = int(scores.argmax())
+        found = {"label": best + self.options.count_from, "choice": item.record.extra[best], "scores": scores.tolist()}
+        return found | flag_truncation(item)
+
+    def judge(self, item: Encoded, outputs: Sequence[np.ndarray]) -> Any:
+        logs = log_softmax(outputs[0][:, 0])
+        return [int(logs.argmax() == item.record.answer), -float(logs[item.record.answer])]
+
+    def score(self, outcomes: Sequence[Any]) -> Scores:
+        return Scores(dict(zip(self.metrics, map(statistics.fmean, zip(*outcomes, strict=True)), strict=True)))

@@ -1,0 +1,127 @@
+"""Classification by a causal language model: the label whose words are likeliest after a prompt.
+
+It needs no training, and may be shown answered examples. Trained, it learns through the same likelihoods.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+import numpy as np
+import torch
+from pydantic import BeforeValidator
+
+from raytrain.config.job import Reading
+from raytrain.data.records import Column, Encoded, Example, Record
+from raytrain.errors import InputError
+from raytrain.tasks import pretrained
+from raytrain.tasks.base import Batch, logits_at, pad
+from raytrain.tasks.classification import Classification, ClassificationOptions
+from raytrain.tasks.completion import spaced
+from raytrain.tasks.templates import Part, Template, filled, fitted, refuse_a_stray_pair
+
+
+def _own_words(value: Any) -> Any:
+    return {label: label for label in value} if isinstance(value, list | tuple) else value
+
+
+class PromptOptions(ClassificationOptions):
+    template: Template = "{text}\nAnswer:"
+    labels: Annotated[dict[str, str], BeforeValidator(_own_words)] = {}
+    """The words for each label, if not the label itself. A model that was not trained here needs them all."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Prompted(Classification):
+    Options = PromptOptions
+    head = "AutoModelForCausalLM"
+    scoring = "the label whose words have the highest summed log-likelihood"
+
+    shots: Sequence[Record] = ()
+
+    def settled_options(self) -> dict[str, Any]:
+        return {"labels": self._words}
+
+    def columns(self, reading: Reading, labelled: bool) -> dict[str, Column]:
+        refuse_a_stray_pair(self.options.template, reading.text_pair)
+        if "{text_pair}" in self.options.template and not reading.text_pair:
+            reading = reading.model_copy(update={"text_pair": "text_pair"})
+        return super().columns(reading, labelled)
+
+    def with_labels(self, counts: Mapping[str, int]) -> Self:
+        return super().with_labels(dict.fromkeys(self.options.labels, 0) | dict(counts))
+
+    def in_folder(self, folder: Path, config: Any) -> Self:
+        if len(self.options.labels) < 2:
+            raise InputError("Name the labels that the model chooses from, such as options.labels=[yes,no].")
+        task = self.with_outputs(self.with_labels({}).labels)
+        task.check(config)
+        return task
+
+    def with_shots(self, records: Sequence[Record]) -> Self:
+        return dataclasses.replace(self, shots=records)
+
+    def check(self, config: Any) -> None:
+        pretrained.refuse_an_encoder(config)
+        super().check(config)
+
+    def head_config(self) -> dict[str, Any]:
+        return {}
+
+    @property
+    def outputs(self) -> list[str]:
+        return list(self.labels)
+
+    def encode(self, records: Sequence[Record]) -> list[Encoded]:
+        template, shown = self.options.template, list[Part]()
+        for shot in self.shots:
+            answer = spaced(template, self._words.get(shot.answer, shot.answer))
+            shown += [*filled(template, shot), (f"{answer}\n\n", False)]
+        room = self.tokenizer.room() - max(map(len, self._pieces)) + 1
+        prompts, encoded = fitted(self.tokenizer, [shown + filled(template, each) for each in records], room), []
+        for record, (ids, length) in zip(records, prompts, strict=True):
+            labels = {} if record.answer is None else {"labels": self.encode_answer(record.answer)}
+            encoded.append(Encoded(record, [self.tokenizer.frame(ids) | labels], length, length > len(ids)))
+        return encoded
+
+    def inputs(self, examples: Sequence[Example]) -> dict[str, torch.Tensor]:
+        """A row for each way that a label begins. Labels of one token all share one."""
+        rows = [np.array([*each["input_ids"], *start]) for each in examples for start in self._starts]
+        return super().inputs([{"input_ids": row} for row in rows])
+
+    def forward(self, model: Any, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        mask, starts = inputs["attention_mask"], self._starts
+        tokens = pad([np.array(pieces) for pieces in self._pieces], -1).to(mask.device)
+        own_rows = torch.tensor([starts.index(pieces[:-1]) for pieces in self._pieces], device=mask.device)
+        rows = torch.arange(0, len(mask), len(starts), device=mask.device)[:, None] + own_rows
+        # A label's last token is predicted at its row's last position, and the others just before.
+        back = (tokens >= 0).sum(dim=1, keepdim=True) - torch.arange(tokens.shape[1], device=mask.device)
+        places = (rows * mask.shape[1] + mask.sum(dim=1)[rows])[:, :, None] - back.clamp(min=1)
+        positions, which = places.unique(return_inverse=True)
+        logs = logits_at(model, inputs, positions).log_softmax(dim=1)
+        return (logs[which, tokens.clamp(min=0)] * (tokens >= 0)).sum(dim=2)
+
+    def logits(self, model: Any, batch: Batch) -> torch.Tensor:
+        return self.forward(model, batch.inputs)
+
+    @property
+    def exportable(self) -> bool:
+        return False
+
+    @functools.cached_property
+    def _words(self) -> dict[str, str]:
+        return {label: self.options.labels.get(label, label) for label in self.labels}
+
+    @functools.cached_property
+    def _pieces(self) -> list[tuple[int, ...]]:
+        texts = [spaced(self.options.template, words) for words in self._words.values()]
+        pieces = [tuple(ids.tolist()) for ids in self.tokenizer.ids(texts)]
+        if len(set(pieces)) < len(pieces) or not all(pieces):
+            raise InputError("options.labels: each label needs words of its own.")
+        return pieces or [(self.tokenizer.end_id,)]
+
+    @functools.cached_property
+    def _starts(self) -> list[tuple[int, ...]]:
+        return list(dict.fromkeys(pieces[:-1] for pieces in self._pieces))

@@ -1,0 +1,282 @@
+"""Extractive question answering: the span of a context that answers a question, or none.
+
+A long context is read in overlapping windows, each behind the question. A window that lacks the whole answer points at
+its first token.
+"""
+
+import itertools
+import re
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from pydantic import Field, NonNegativeInt, PositiveInt
+from scipy.special import log_softmax
+from torch.nn.functional import cross_entropy
+
+from raytrain.config.job import Distill, Reading, Section
+from raytrain.data.batches import derive_seed
+from raytrain.data.records import BadRow, Column, Encoded, Example, Record, as_text
+from raytrain.tasks.base import NEVER, Batch, Scores, Task, pad
+from raytrain.tasks.distillation import Distillation
+from raytrain.tasks.overlap import answer_match
+from raytrain.tasks.sequence import flag_truncation
+from raytrain.tasks.windows import windows
+
+_QUESTION_TOKENS = 64
+_NO_ANSWER = {"texts": [], "span": None}
+
+
+class AnswerOptions(Section):
+    overlap: float = Field(default=0.33, ge=0, le=0.75)
+    max_answer_length: PositiveInt = 30
+    """In tokens."""
+    unanswerable: bool | None = None
+    """Whether the answer may be none. By default, if it is for some question in train."""
+    null_margin: float = 0
+    """By how much the logits for no answer must lead."""
+    empty_windows: NonNegativeInt | None = None
+    """How many of a question's windows that lack its answer to train on. By default all."""
+
+
+class AnswerParameters(Section):
+    top_k: int = Field(default=1, ge=1, le=100)
+    max_answer_len: int | None = Field(default=None, ge=1, le=512)
+    handle_impossible_answer: bool | None = None
+
+
+class Span(NamedTuple):
+    logit: float
+    chance: float
+    window: int
+    start: int
+    end: int
+
+
+class QuestionAnswering(Task):
+    """A record's `pair` is its context. Its `answer` has the right `texts`, and the first one's `span` in characters.
+
+    A window has the position of its `context` and, in `spans`, the characters at which each token starts and ends.
+    """
+
+    Options = AnswerOptions
+    Parameters = AnswerParameters
+    head = "AutoModelForQuestionAnswering"
+    metrics: ClassVar[tuple[str, ...]] = ("f1", "exact_match", "loss")
+    scoring = "SQuAD's exact match and F1, from 0 to 1, against the closest of the right answers"
+
+    def settled_options(self) -> dict[str, Any]:
+        return (
+            {"unanswerable": bool(self.label_counts.get("unanswerable"))} if self.options.unanswerable is None else {}
+        )
+
+    def default_format(self, suffix: str) -> str | None:
+        return "squad" if suffix == ".json" else super().default_format(suffix)
+
+    def columns(self, reading: Reading, labelled: bool) -> dict[str, Column]:
+        columns = {
+            "question": Column.named("data.text", reading.text, "question", "text"),
+            "context": Column.named("data.text_pair", reading.text_pair, "context", "passage"),
+        }
+        if labelled:
+            columns["answer"] = Column.named("data.label", reading.label, "answers", "answer")
+            columns["start"] = Column("data.label", ("answer_start",), required=False)
+        return columns
+
+    def parse(self, cells: Mapping[str, Any], labelled: bool) -> Record:
+        question = as_text(cells["question"], "question", required=labelled).strip()
+        context = as_text(cells["context"], "context", required=labelled)
+        if not labelled or not (answers := answers_in(cells["answer"], cells["start"])):
+            return Record(question, context, _NO_ANSWER if labelled else None)
+        text, given = answers[0]
+        places = [match.start() for match in re.finditer(f"(?={re.escape(text)})", context)]
+        if not places:
+            raise BadRow("the answer is not in the context")
+        start = min(places, key=lambda place: abs(place - (given or 0)))
+        answer = {"texts": [text for text, _ in answers], "span": [start, start + len(text)]}
+        fault = "the answer was not at its answer_start, so its nearest occurrence is used"
+        return Record(question, context, answer, mended=None if given in (None, start) else fault)
+
+    def sample(self, reading: Reading) -> Record:
+        return Record("a b", "c d")
+
+    def labels_in(self, record: Record) -> list[str]:
+        return ["answerable" if record.answer["texts"] else "unanswerable"]
+
+    def encode(self, records: Sequence[Record]) -> list[Encoded]:
+        contexts = list({record.pair or "": None for record in records})
+        pieces = dict(zip(contexts, self.tokenizer.ids_and_spans(contexts), strict=True))
+        room, encoded = self.tokenizer.room(pair=True), []
+        for record, whole in zip(records, self.tokenizer.ids([record.text for record in records]), strict=True):
+            question, (ids, spans) = whole[: min(_QUESTION_TOKENS, room // 2)], pieces[record.pair or ""]
+            left, examples = room - len(question), []
+            for number, (start, end, _, _) in enumerate(windows(len(ids), left, int(left * self.options.overlap))):
+                example = self.tokenizer.frame(question, ids[start:end])
+                at = len(example["input_ids"]) - self.tokenizer.suffix_length - (end - start)
+                example |= {"context": np.int32([at, number]), "spans": spans[start:end].flatten()}
+                if record.answer is not None:
+                    first, last = _tokens_of(record.answer["span"], spans)
+                    inside = start <= first <= last < end
+                    example["labels"] = np.int32([first + at - start, last + at - start] if inside else [0, 0])
+                examples.append(example)
+            tokens = len(whole) + len(ids) + self.tokenizer.max_length - room
+            encoded.append(Encoded(record, examples, tokens, len(question) < len(whole)))
+        return encoded
+
+    def pack(self, examples: list[Example]) -> list[Example]:
+        """In a long paper nearly every window is empty. Which of them stay follows from the question alone."""
+        if (most := self.options.empty_windows) is None:
+            return examples
+        kept = []
+        starts = [number for number, example in enumerate(examples) if example["context"][1] == 0]
+        for start, end in itertools.pairwise([*starts, len(examples)]):
+            full = [each for each in examples[start:end] if each["labels"].any()]
+            empty = [each for each in examples[start:end] if not each["labels"].any()]
+            order = np.random.default_rng(derive_seed(int(examples[start]["input_ids"].sum()))).permutation(len(empty))
+            kept += full + [empty[number] for number in order[: max(most, not full)]]
+        return kept
+
+    def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
+        answers = {
+            "labels": torch.from_numpy(np.concatenate([example["labels"] for example in examples])).long(),
+            "allowed": pad([np.isin(np.arange(len(each["input_ids"])), _allowed(each)) for each in examples], 0).bool(),
+        }
+        return Batch(self.inputs(examples), answers, 2 * len(examples))
+
+    def forward(self, model: Any, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        found = model(**inputs)
+        return torch.stack([found.start_logits, found.end_logits], dim=2)
+
+    def logits(self, model: Any, batch: Batch) -> torch.Tensor:
+        """Two rows for a window: its starts and its ends."""
+        logits = self.forward(model, batch.inputs).float().mT
+        return logits.masked_fill(~batch.answers["allowed"][:, None], NEVER).flatten(0, 1)
+
+    def row_losses(self, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
+        return cross_entropy(logits, batch.answers["labels"], reduction="none")
+
+    def loss(self, model: Any, batch: Batch) -> torch.Tensor:
+        return self.row_losses(self.logits(model, batch), batch).sum()
+
+    def distillation(self, settings: Distill) -> Distillation:
+        return _SpanDistillation(self, settings)
+
+    @property
+    def blank_answer(self) -> Any:
+        return _NO_ANSWER
+
+    def rows_in(self, example: Example) -> int:
+        return 2
+
+    def ranked(self, item: Encoded, outputs: Sequence[np.ndarray], parameters: AnswerParameters) -> list[Span]:
+        """The best spans of each window, by the sum of their two logits. No answer is the span from 0 to 0."""
+        longest, found, nulls = parameters.max_answer_len or self.options.max_answer_length, [], []
+        for window, (example, output) in enumerate(zip(item.examples, outputs, strict=True)):
+            logits, spans = output[_allowed(example)], example["spans"].reshape(-1, 2).tolist()
+            logs = log_softmax(logits, axis=0)
+            nulls.append(Span(float(logits[0].sum()) - self.options.null_margin, float(np.exp(logs[0].sum())), 0, 0, 0))
+            firsts, lasts = np.nonzero(np.triu(np.tri(len(spans), k=longest - 1)))
+            sums = logits[1 + firsts, 0] + logits[1 + lasts, 1]
+            for best in np.argsort(-sums, kind="stable")[: parameters.top_k]:
+                first, last = firsts[best], lasts[best]
+                chance = float(np.exp(logs[1 + first, 0] + logs[1 + last, 1]))
+                found.append(Span(float(sums[best]), chance, window, spans[first][0], spans[last][1]))
+        may_decline = parameters.handle_impossible_answer
+        if not found or (self.options.unanswerable if may_decline is None else may_decline):
+            found.append(min(nulls))
+        return sorted(found, key=lambda span: -span.logit)
+
+    def worded(self, item: Encoded, span: Span) -> dict[str, Any]:
+        return answer_at(item.record.pair or "", span)
+
+    def decode(self, item: Encoded, outputs: Sequence[np.ndarray]) -> dict[str, Any]:
+        return self.worded(item, self.ranked(item, outputs, AnswerParameters())[0]) | flag_truncation(item)
+
+    def reply(self, item: Encoded, outputs: Sequence[np.ndarray], parameters: Any) -> Any:
+        distinct: dict[Any, dict[str, Any]] = {}
+        for answer in (self.worded(item, span) for span in self.ranked(item, outputs, parameters)):
+            distinct.setdefault((answer.get("source"), answer["start"], answer["end"]), answer)
+        best = list(distinct.values())[: parameters.top_k]
+        return best if parameters.top_k > 1 else best[0]
+
+    def judge(self, item: Encoded, outputs: Sequence[np.ndarray]) -> Any:
+        losses = []
+        for example, output in zip(item.examples, outputs, strict=True):
+            allowed = _allowed(example)
+            losses += (-log_softmax(output[allowed], axis=0)[allowed.searchsorted(example["labels"]), [0, 1]]).tolist()
+        right = item.record.answer["texts"]
+        return [*answer_match(self.decode(item, outputs)["answer"], right), bool(right), sum(losses), len(losses)]
+
+    def score(self, outcomes: Sequence[Any]) -> Scores:
+        exact, f1, answerable, losses, rows = zip(*outcomes, strict=True)
+        metrics = {"f1": statistics.fmean(f1), "exact_match": statistics.fmean(exact), "loss": sum(losses) / sum(rows)}
+        if len(set(answerable)) == 2:
+            metrics["answerable_f1"] = statistics.fmean(f1, answerable)
+            metrics["unanswerable_f1"] = statistics.fmean(f1, [not each for each in answerable])
+        return Scores(metrics)
+
+
+class _SpanDistillation(Distillation):
+    """Teacher and student cut the context in their own ways, and meet at its characters.
+
+    The chance that the teacher gives to what lies outside a student's window is that window's chance of no answer.
+    """
+
+    losses = ("cross_entropy",)
+
+    def lessons(self, item: Encoded, teacher: Task, question: Encoded, outputs: Sequence[Any]) -> list[np.ndarray]:
+        spans = np.concatenate([each["spans"] for each in question.examples]).reshape(-1, 2)
+        pairs = zip(question.examples, outputs, strict=True)
+        chances = np.concatenate([np.exp(log_softmax(output[_allowed(each)], axis=0))[1:] for each, output in pairs])
+        _, tokens, repeats = np.unique(spans, axis=0, return_inverse=True, return_counts=True)
+        chances /= repeats[tokens.flatten(), None]
+        lessons = []
+        for example in item.examples:
+            own, lesson = example["spans"].reshape(-1, 2), np.zeros((2, len(example["input_ids"])), dtype=np.float32)
+            for side, characters in enumerate((spans[:, 0], spans[:, 1] - 1) if len(own) else ()):
+                inside = (own[0, 0] <= characters) & (characters < own[-1, 1])
+                places = example["context"][0] + own[:, 1].searchsorted(characters[inside], side="right")
+                np.add.at(lesson[side], places, chances[inside, side])
+            lesson[:, 0] = np.maximum(1 - lesson.sum(axis=1), 1e-8)
+            with np.errstate(divide="ignore"):
+                lessons.append(np.maximum(np.log(lesson), NEVER).flatten())
+        return lessons
+
+    def soft(self, examples: Sequence[Example]) -> np.ndarray:
+        soft = np.full((len(examples), 2, max(len(each["input_ids"]) for each in examples)), NEVER, dtype=np.float32)
+        for rows, example in zip(soft, examples, strict=True):
+            rows[:, : len(example["input_ids"])] = example["soft"].reshape(2, -1)
+        return soft
+
+
+def answers_in(cell: Any, start: Any = None) -> list[tuple[str, int | None]]:
+    """Texts and where they start: from SQuAD's list of objects, the hub's object of lists, or plain text."""
+    if isinstance(cell, dict) and isinstance(cell.get("text"), list):
+        pairs = list(itertools.zip_longest(cell["text"], cell.get("answer_start") or []))
+    else:
+        listed = cell if isinstance(cell, list) else [cell]
+        pairs = [(a.get("text"), a.get("answer_start")) if isinstance(a, dict) else (a, start) for a in listed]
+    answers = []
+    for value, given in pairs:
+        if (text := as_text(value, "answer", required=False)).strip():
+            place = re.fullmatch(r"\s*(\d+)(\.0*)?\s*", str(given))
+            answers.append((text.strip(), int(place[1]) + len(text) - len(text.lstrip()) if place else None))
+    return answers
+
+
+def answer_at(context: str, span: Span) -> dict[str, Any]:
+    text = context[span.start : span.end].lstrip()  # some tokenizers count the space before a word
+    return {"answer": text, "score": span.chance, "start": span.end - len(text), "end": span.end}
+
+
+def _tokens_of(span: list[int] | None, spans: np.ndarray) -> tuple[int, int]:
+    if span is None:
+        return -1, -1
+    return int(spans[:, 1].searchsorted(span[0], side="right")), int(spans[:, 0].searchsorted(span[1])) - 1
+
+
+def _allowed(example: Example) -> np.ndarray:
+    """The position that stands for no answer, and then the context's."""
+    return np.append(0, example["context"][0] + np.arange(len(example["spans"]) // 2))

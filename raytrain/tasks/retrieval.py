@@ -1,0 +1,249 @@
+"""Sentence embeddings, for finding the passages that answer a query.
+
+In training, a query must pick its passage out of all the passages of the step, whichever worker has them. In scoring,
+out of all those of its split, or of the whole collection.
+"""
+
+import base64
+import hashlib
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from pydantic import PositiveFloat
+from torch.nn.functional import cross_entropy, normalize
+
+from raytrain.config.job import Distill, Reading, Section
+from raytrain.data.collection import PASSAGE
+from raytrain.data.records import BadRow, Column, Encoded, Example, Record, as_text
+from raytrain.errors import InputError
+from raytrain.tasks import pretrained, sentence_transformers
+from raytrain.tasks.base import IGNORE, NEVER, Batch, Scores, Task, bundle, pad, unbundle
+from raytrain.tasks.coupled import Coupled
+from raytrain.tasks.distillation import Distillation
+from raytrain.tasks.sequence import flag_truncation
+
+MAX_NEGATIVES = 8
+_RECALL_AT = (1, 10, 100)
+
+
+class RetrievalOptions(Section):
+    pooling: Literal["mean", "cls"] = "mean"
+    temperature: PositiveFloat = 0.05
+    """Cosines are divided by it in the loss."""
+
+
+class Retrieval(Coupled, Task):
+    """A record's `answer` lists passages, each with its gain. That of a hard negative is 0.
+
+    An example bundles the query with one of its relevant passages and with its hard negatives. A text is known by its
+    hash, its *key*, so that a passage that is relevant to a query never serves as that query's negative.
+    """
+
+    Options = RetrievalOptions
+    head = "AutoModel"
+    uses_pooler = False
+    metrics = ("ndcg_10", "mrr", *(f"recall_{depth}" for depth in _RECALL_AT))
+    scoring = "by cosine, among the passages of the split or of its collection; nDCG with linear gains, as trec_eval"
+
+    @classmethod
+    def implied_options(cls, folder: Path) -> dict[str, Any]:
+        return {"pooling": sentence_transformers.pooling_of(folder)} if sentence_transformers.is_one(folder) else {}
+
+    def default_format(self, suffix: str) -> str | None:
+        return "squad" if suffix == ".json" else super().default_format(suffix)
+
+    def columns(self, reading: Reading, labelled: bool) -> dict[str, Column]:
+        columns = {"text": Column.named("data.text", reading.text, "query", "question", "anchor", "text")}
+        if labelled:
+            chosen = reading.text_pair or reading.target or reading.label
+            columns["right"] = Column.named("data.text_pair", chosen, "positive", "pos", "passage", "context")
+            columns["wrong"] = Column("data.text_pair", ("negative", "negatives", "neg"), required=False)
+        return columns
+
+    def parse(self, cells: Mapping[str, Any], labelled: bool) -> Record:
+        text = as_text(cells["text"], "query", required=labelled)
+        if not labelled:
+            return Record(text)
+        if not (right := _passages(cells["right"])):
+            raise BadRow("the passage is empty")
+        wrong = [passage for passage in _passages(cells["wrong"]) if passage not in right][:MAX_NEGATIVES]
+        return Record(text, answer=[*map(list, right.items()), *([passage, 0] for passage in wrong)])
+
+    def sample(self, reading: Reading) -> Record:
+        return Record("a b")
+
+    def check(self, config: Any) -> None:
+        if pretrained.has_decoder(config):
+            raise InputError(f"Retrieval needs a model with one stack of layers, and {config.model_type} has two.")
+
+    def save(self, folder: Path, config: Any) -> None:
+        super().save(folder, config)
+        sentence_transformers.write(folder, self.options.pooling, config.hidden_size, self.tokenizer.max_length)
+
+    def encode(self, records: Sequence[Record]) -> list[Encoded]:
+        texts = list({text: None for each in records for text in (each.text, *(text for text, _ in each.answer or ()))})
+        pieces, room, encoded = dict(zip(texts, self.tokenizer.ids(texts), strict=True)), self.tokenizer.room(), []
+        for record in records:
+            right = [text for text, gain in record.answer or () if gain]
+            wrong = [text for text, gain in record.answer or () if not gain]
+            examples = [
+                bundle([self.tokenizer.frame(pieces[text][:room]) for text in group])
+                | {"keys": np.int64([*map(_key, group)]), "relevant": np.int64([*map(_key, right)])}
+                for group in [[record.text, text, *wrong] for text in right] or [[record.text]]
+            ]
+            longest = max(len(pieces[text]) for text in (record.text, *right, *wrong))
+            encoded.append(Encoded(record, examples, longest + self.tokenizer.max_length - room, longest > room))
+        return encoded
+
+    def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
+        """Queries are short and passages long, so each kind is padded by itself. The queries' vectors come first."""
+        parts = [unbundle(example) for example in examples]
+        passages, counts = [each for own in parts for each in own[1:]], np.array([len(own) - 1 for own in parts])
+        answers = {
+            "keys": torch.from_numpy(_queries_first([example["keys"] for example in examples])),
+            "wanted": torch.from_numpy(np.where(counts, counts.cumsum() - counts, IGNORE)),
+            "relevant": pad([np.append(example["relevant"], -1) for example in examples], -1),
+        }
+        answers |= {f"passage_{name}": values for name, values in self.inputs(passages).items()} if passages else {}
+        return Batch(self.inputs([own[0] for own in parts]), answers, len(examples))
+
+    def forward(self, model: Any, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        states, mask = model(**inputs).last_hidden_state.float(), inputs["attention_mask"][:, :, None].float()
+        return normalize(states[:, 0] if self.options.pooling == "cls" else (states * mask).sum(dim=1), dim=1)
+
+    def vectors(self, model: Any, batch: Batch) -> torch.Tensor:
+        passages = {k.removeprefix("passage_"): v for k, v in batch.answers.items() if k.startswith("passage_")}
+        return torch.cat([self.forward(model, inputs) for inputs in (batch.inputs, passages) if inputs])
+
+    def query_losses(self, vectors: Sequence[torch.Tensor], batches: Sequence[Batch]) -> list[torch.Tensor]:
+        """For each micro-batch, the loss of each query. It is 0 for a text that has no passage."""
+        counts = [len(batch.answers["wanted"]) for batch in batches]
+        passages = torch.cat([own[count:] for own, count in zip(vectors, counts, strict=True)])
+        keys = torch.cat([batch.answers["keys"][count:] for batch, count in zip(batches, counts, strict=True)])
+        losses, before = [], 0
+        for own, batch, count in zip(vectors, batches, counts, strict=True):
+            wanted = torch.where(batch.answers["wanted"] == IGNORE, IGNORE, batch.answers["wanted"] + before)
+            others = torch.arange(len(keys), device=keys.device) != wanted[:, None]
+            also_right = (batch.answers["relevant"][:, :, None] == keys).any(dim=1) & others
+            logits = (own[:count] @ passages.T / self.options.temperature).masked_fill(also_right, NEVER)
+            losses.append(cross_entropy(logits, wanted, reduction="none"))
+            before += len(own) - count
+        return losses
+
+    def joint_losses(self, vectors: Sequence[torch.Tensor], batches: Sequence[Batch]) -> torch.Tensor:
+        return torch.stack([losses.sum() for losses in self.query_losses(vectors, batches)])
+
+    def distillation(self, settings: Distill) -> Distillation:
+        return _SimilarityDistillation(self, settings)
+
+    @property
+    def blank_answer(self) -> list[Any]:
+        return []
+
+    def for_route(self, route: str) -> Task | None:
+        return self if route == "embeddings" else None
+
+    def decode(self, item: Encoded, outputs: Sequence[np.ndarray]) -> dict[str, Any]:
+        return {"embedding": outputs[0][0].tolist()} | flag_truncation(item)
+
+    def reply(self, item: Encoded, outputs: Sequence[np.ndarray], parameters: Any) -> Any:
+        return outputs[0][0].tolist()
+
+    def judge(self, item: Encoded, outputs: Sequence[np.ndarray]) -> Any:
+        """The query's vector, its passages' gains, and their vectors by key. A passage of a collection has no query."""
+        keys = np.concatenate([example["keys"] for example in item.examples]).tolist()
+        vectors = [base64.b64encode(vector.tobytes()).decode() for vector in np.concatenate(outputs)]
+        if item.record.extra == PASSAGE:
+            return [None, [], [[keys[0], vectors[0]]]]
+        gains = [[_key(text), gain] for text, gain in item.record.answer if gain]
+        asking = len(item.examples[0]["keys"])
+        return [vectors[0], gains, [[key, vectors[n]] for n, key in enumerate(keys) if n % asking]]
+
+    def settle(self, outcomes: list[Any]) -> list[Any]:
+        """Each query's scores, in the order of `metrics`."""
+
+        def vector(text: str) -> np.ndarray:
+            return np.frombuffer(base64.b64decode(text), dtype=np.float32)
+
+        known = dict(sorted({key: text for _, _, passages in outcomes for key, text in passages}.items()))
+        rows, passages = {key: row for row, key in enumerate(known)}, np.stack([*map(vector, known.values())])
+        settled = []
+        for query, gains, _ in (outcome for outcome in outcomes if outcome[0]):
+            cosines = passages @ vector(query)
+            ranks = np.empty(len(cosines), dtype=int)
+            ranks[np.argsort(-cosines, kind="stable")] = np.arange(1, len(cosines) + 1)
+            scores = rank_scores(ranks[[rows[key] for key, _ in gains]], np.array([gain for _, gain in gains]))
+            settled.append(scores if np.isfinite(cosines).all() else [math.nan] * len(scores))
+        return settled
+
+    def score(self, outcomes: Sequence[Any]) -> Scores:
+        return Scores(dict(zip(self.metrics, np.array(outcomes, dtype=float).mean(axis=0).tolist(), strict=True)))
+
+
+class _SimilarityDistillation(Coupled, Distillation):
+    """The student learns how near the teacher puts each query to every other text of the step. Widths may differ."""
+
+    _task: Retrieval
+
+    def question(self, record: Record) -> Record:
+        return record
+
+    def lessons(self, item: Encoded, teacher: Task, question: Encoded, outputs: Sequence[Any]) -> list[np.ndarray]:
+        return [vectors.flatten() for vectors in outputs]
+
+    def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
+        batch = self._task.collate(examples, rng)
+        soft = _queries_first([example["soft"].reshape(len(example["keys"]), -1) for example in examples])
+        return Batch(batch.inputs, batch.answers | {"soft": torch.from_numpy(soft)}, batch.targets)
+
+    def vectors(self, model: Any, batch: Batch) -> torch.Tensor:
+        return self._task.vectors(model, batch)
+
+    def joint_losses(self, vectors: Sequence[torch.Tensor], batches: Sequence[Batch]) -> torch.Tensor:
+        ours, theirs = torch.cat(list(vectors)), torch.cat([batch.answers["soft"] for batch in batches])
+        keys, sums = torch.cat([batch.answers["keys"] for batch in batches]), []
+        for own, batch, gold in zip(vectors, batches, self._task.query_losses(vectors, batches), strict=True):
+            itself = batch.answers["keys"][: len(gold), None] == keys
+            given, wanted = (
+                (queries[: len(gold)] @ others.T / self._task.options.temperature).masked_fill(itself, NEVER)
+                for queries, others in ((own, ours), (batch.answers["soft"], theirs))
+            )
+            if self._settings.loss == "mse":
+                soft = (given - wanted).square().mean(dim=1)
+            else:
+                soft = self._task.soft_losses(given, wanted, self._settings.temperature)
+            share = self._settings.gold * (batch.answers["wanted"] != IGNORE)
+            sums.append(((1 - share) * soft + share * gold).sum())
+        return torch.stack(sums)
+
+
+def rank_scores(ranks: np.ndarray, gains: np.ndarray) -> list[float]:
+    """From the rank, counted from 1, and the gain of each relevant passage."""
+    best = np.sort(gains)[::-1][:10]
+    ndcg = (gains / np.log2(ranks + 1))[ranks <= 10].sum() / (best / np.log2(np.arange(len(best)) + 2)).sum()
+    return [float(ndcg), float(1 / ranks.min()), *(float((ranks <= depth).mean()) for depth in _RECALL_AT)]
+
+
+def _passages(cell: Any) -> dict[str, float]:
+    """Texts, or objects with a `text` and maybe a `gain`."""
+    found = {}
+    for each in cell if isinstance(cell, list) else [cell]:
+        value, gain = (each.get("text"), each.get("gain", 1)) if isinstance(each, dict) else (each, 1)
+        try:
+            if (text := as_text(value, "passage", required=False)).strip() and 0 < float(gain) < math.inf:
+                found[text] = float(gain)
+        except (TypeError, ValueError):
+            raise BadRow("a passage's gain is not a number") from None
+    return found
+
+
+def _queries_first(groups: Sequence[np.ndarray]) -> np.ndarray:
+    return np.concatenate([*(group[:1] for group in groups), *(group[1:] for group in groups)])
+
+
+def _key(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=7).digest())

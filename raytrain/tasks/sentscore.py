@@ -1,0 +1,141 @@
+"""A T5 tagger, after SenTScore (Farina et al., 2023).
+
+It reads `<0> word <1> word` and writes `<0> tag <1> tag`. Nothing is generated freely: a beam search chooses among the
+tags that may follow, so its output is always valid, and each tag of each word has a score for a student to learn. Here
+a tag is one token, and the loss is over the tags rather than the vocabulary.
+"""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from pydantic import Field
+
+from raytrain.config.job import Distill, Section
+from raytrain.data.records import Encoded, Example
+from raytrain.errors import InputError
+from raytrain.tasks.base import IGNORE, Batch, logits_at, pad
+from raytrain.tasks.distillation import Distillation
+from raytrain.tasks.ner import EntityRecognition
+from raytrain.tasks.seq2seq import with_decoder_start
+
+
+class SentScoreOptions(Section):
+    num_beams: int = Field(default=1, ge=1, le=16)
+
+
+class SentScore(EntityRecognition):
+    """An output has a row for each unit: the logit of each tag, given the best tags before it, and then the best."""
+
+    Options = SentScoreOptions
+    head = "AutoModelForSeq2SeqLM"
+
+    @classmethod
+    def architecture(cls, config: Any, options: Any, tokenizer: Any) -> Any:
+        return with_decoder_start(config, tokenizer.pad_token_id)
+
+    def distillation(self, settings: Distill) -> Distillation:
+        raise InputError("A sentscore model can teach, but not be taught. Give the student task: ner.")
+
+    def in_windows(self, ids: np.ndarray, firsts: np.ndarray, gold: np.ndarray) -> list[Example]:
+        """They do not overlap, and have no more units than there are sentinels."""
+        room, used = self.tokenizer.room(), 0
+        runs: list[list[np.ndarray]] = [[]]
+        for pieces in np.split(ids, firsts)[1:]:
+            if runs[-1] and (len(runs[-1]) == len(self._sentinels) or used + 1 + len(pieces) > room):
+                runs, used = [*runs, []], 0
+            runs[-1].append(np.concatenate([self._sentinels[len(runs[-1]), None], pieces[: room - 1]]))
+            used += len(runs[-1][-1])
+        return [
+            self.tokenizer.frame(np.concatenate([ids[:0], *run])) | {"tags": tags, "opens": np.int8([number == 0])}
+            for number, (run, tags) in enumerate(zip(runs, np.split(gold, np.cumsum([*map(len, runs)])), strict=False))
+        ]
+
+    def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
+        return self._batch(examples, [example["tags"] for example in examples])
+
+    def logits(self, model: Any, batch: Batch) -> torch.Tensor:
+        return logits_at(model, batch.inputs, batch.answers["positions"])[:, self._tokens]
+
+    def infer(self, model: Any, examples: Sequence[Example]) -> list[np.ndarray]:
+        counts = [len(example["tags"]) for example in examples]
+        paths = [path[:count] for path, count in zip(self._search(model, examples), counts, strict=True)]
+        logits = self.logits(model, self._batch(examples, paths).to(model.device)).cpu().split(counts)
+        return [
+            np.column_stack([rows.numpy(), path]).astype(np.float32) for rows, path in zip(logits, paths, strict=True)
+        ]
+
+    def rows_of(self, item: Encoded, outputs: Sequence[np.ndarray]) -> np.ndarray:
+        return np.concatenate(outputs)[:, :-1]
+
+    def best_tags(self, item: Encoded, outputs: Sequence[np.ndarray]) -> np.ndarray:
+        return np.concatenate(outputs)[:, -1].astype(int)
+
+    def _batch(self, examples: Sequence[Example], tags: Sequence[np.ndarray]) -> Batch:
+        """The decoder reads its start, and then sentinels and tags in turn. Each sentinel's label is the tag after it."""
+        read, labels = [], []
+        for own in tags:
+            pairs = np.column_stack([self._sentinels[: len(own)], self._tokens[own]])
+            read.append(np.append(self.tokenizer.pad_id, pairs))
+            labels.append(np.append(IGNORE, np.column_stack([own, np.full(len(own), IGNORE)])))
+        padded = pad(labels, IGNORE)
+        answers = {"labels": padded, "positions": (padded != IGNORE).flatten().nonzero()[:, 0]}
+        inputs = self.inputs(examples) | {"decoder_input_ids": pad(read, self.tokenizer.pad_id)}
+        return Batch(inputs, answers, len(answers["positions"]))
+
+    def _search(self, model: Any, examples: Sequence[Example]) -> np.ndarray:
+        """The best tags for each example. Past its last unit they are O, which costs nothing."""
+        device, beams = model.device, self.options.num_beams
+        counts = torch.tensor([len(each["tags"]) for each in examples], device=device).repeat_interleave(beams)
+        opens = torch.tensor([bool(each["opens"][0]) for each in examples], device=device).repeat_interleave(beams)
+        tokens, legal = torch.from_numpy(self._tokens).to(device), self._legal.to(device)
+
+        def constrained(written: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            unit, is_tag = divmod(written.shape[1] - 1, 2)
+            allowed = torch.full_like(scores, -torch.inf)
+            if not is_tag:
+                allowed[:, self._sentinels[unit]] = 0
+                return allowed
+            # A window that does not open its text may start inside an entity.
+            follows = legal[(written[:, -2, None] == tokens).int().argmax(dim=1)] | (~opens[:, None] & (unit == 0))
+            chances = scores[:, tokens].log_softmax(dim=1).masked_fill(~follows, -torch.inf)
+            allowed[:, tokens] = chances.masked_fill((counts <= unit)[:, None], -torch.inf)
+            allowed[counts <= unit, tokens[0]] = 0
+            return allowed
+
+        written = model.generate(
+            **Batch(self.inputs(examples)).to(device).inputs,
+            logits_processor=[constrained],
+            max_new_tokens=2 * max(int(counts.max()), 1),
+            num_beams=beams,
+            do_sample=False,
+            decoder_start_token_id=self.tokenizer.pad_id,
+        )
+        return np.asarray((written[:, 2::2, None] == tokens).int().argmax(dim=2).cpu().numpy())
+
+    @functools.cached_property
+    def _legal(self) -> torch.Tensor:
+        """Whether a column's tag may follow a row's."""
+        return torch.tensor([[b[0] != "I" or a[2:] == b[2:] for b in self.tags] for a in self.tags])
+
+    @functools.cached_property
+    def _sentinels(self) -> np.ndarray:
+        known = self.tokenizer.pretrained.get_vocab()
+        names = itertools.takewhile(known.__contains__, (f"<extra_id_{number}>" for number in itertools.count()))
+        if not (found := [known[name] for name in names]):
+            raise InputError("The sentscore task needs a T5 model: this tokenizer has no <extra_id_0>.")
+        return np.array(found, dtype=np.int32)
+
+    @functools.cached_property
+    def _tokens(self) -> np.ndarray:
+        """For each tag, a token that the model may already tie to its type (`Person`, `person`), or else a rare one."""
+        words = [tag[2:].lower() if tag[0] == "I" else tag[2:].title() or tag for tag in self.tags]
+        taken, tokens = {*self.tokenizer.special_ids.tolist(), *self._sentinels.tolist()}, []
+        for pieces in self.tokenizer.ids(words):
+            offered = itertools.chain(pieces.tolist(), reversed(range(self.tokenizer.size)))
+            tokens.append(next(token for token in offered if token not in taken))
+            taken.add(tokens[-1])
+        return np.array(tokens)

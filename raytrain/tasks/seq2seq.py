@@ -1,0 +1,108 @@
+"""Summarization and translation, with an encoder-decoder such as T5 or BART, or an encoder and a fresh decoder."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+import transformers
+from pydantic import Field, PositiveInt
+
+from raytrain.data.records import Example
+from raytrain.errors import InputError
+from raytrain.tasks import overlap, pretrained
+from raytrain.tasks.base import IGNORE, Batch, pad
+from raytrain.tasks.generation import MAX_NEW_TOKENS, Generation, GenerationOptions, Written, up_to_the_end
+
+_BLEU_SCORING = "corpus BLEU by sacreBLEU, with case, against all references"
+
+
+class Seq2SeqOptions(GenerationOptions):
+    num_beams: int = Field(default=4, ge=1, le=16)
+    decoder_layers: PositiveInt | None = None
+    """Of a fresh decoder. By default as many as the encoder has."""
+
+
+class SequenceToSequence(Generation):
+    Options = Seq2SeqOptions
+    head = "AutoModelForSeq2SeqLM"
+    metrics: ClassVar[tuple[str, ...]] = (*overlap.ROUGE, "bleu", "exact_match", "loss")
+    scoring = f"{overlap.ROUGE_SCORING}; {_BLEU_SCORING}"
+    text_names = ("text", "source", "document", "article", "input")
+    answer_names = ("target", "summary", "references", "output", "label")
+
+    @classmethod
+    def architecture(cls, config: Any, options: Any, tokenizer: Any) -> Any:
+        if pretrained.has_decoder(config):
+            if options.decoder_layers:
+                raise InputError("options.decoder_layers is for a model that has no decoder, and this one has.")
+            return with_decoder_start(config, tokenizer.pad_token_id)
+        if not pretrained.is_encoder(config):
+            raise InputError(f"A {config.model_type} model has no encoder. Use task: completion, or one such as T5.")
+        decoder = transformers.BertConfig(
+            vocab_size=config.vocab_size,
+            hidden_size=config.hidden_size,
+            intermediate_size=4 * config.hidden_size,
+            num_attention_heads=config.num_attention_heads,
+            num_hidden_layers=options.decoder_layers or config.num_hidden_layers,
+            max_position_embeddings=MAX_NEW_TOKENS + 1,
+            pad_token_id=tokenizer.pad_token_id,
+        )
+        whole = transformers.EncoderDecoderConfig.from_encoder_decoder_configs(config, decoder)
+        whole.update({"vocab_size": config.vocab_size, "pad_token_id": tokenizer.pad_token_id})
+        whole.update({"eos_token_id": tokenizer.sep_token_id, "decoder_start_token_id": tokenizer.cls_token_id})
+        return whole
+
+    def check(self, config: Any) -> None:
+        if self.options.max_new_tokens >= (limit := _decoder_limit(config)):
+            raise InputError(f"options.max_new_tokens must be under {limit}, which is what this decoder reads.")
+
+    @property
+    def prompt_room(self) -> int:
+        return self.tokenizer.room()
+
+    def target(self, prompt: str, text: str) -> np.ndarray:
+        (ids,) = self.tokenizer.ids([text])
+        return self.tokenizer.frame(ids)["input_ids"][: self.options.max_new_tokens]
+
+    def batch(self, examples: Sequence[Example], targets: Sequence[np.ndarray]) -> Batch:
+        labels = pad(targets, IGNORE)
+        positions = (labels != IGNORE).flatten().nonzero()[:, 0]
+        inputs = self.inputs(examples) | {"decoder_input_ids": pad(targets, self.tokenizer.pad_id).roll(1, dims=1)}
+        return Batch(inputs, {"labels": labels.flatten()[positions], "positions": positions}, len(positions))
+
+    def target_losses(self, model: Any, batch: Batch) -> torch.Tensor:
+        read = batch.inputs["decoder_input_ids"].clone()
+        read[:, 0] = model.config.decoder_start_token_id
+        return super().target_losses(model, Batch(batch.inputs | {"decoder_input_ids": read}, batch.answers))
+
+    def write(self, model: Any, examples: Sequence[Example]) -> list[Written]:
+        search, tokenizer = self.search(), self.tokenizer
+        search["max_new_tokens"] = min(search["max_new_tokens"], _decoder_limit(model.config) - 1)
+        inputs = Batch(self.inputs(examples)).to(model.device).inputs
+        rows = model.generate(**inputs, **search, eos_token_id=tokenizer.end_id, pad_token_id=tokenizer.pad_id)
+        found = [up_to_the_end(row[1:], tokenizer.end_id) for row in rows.tolist()]
+        return [Written(tokenizer.text(ids).strip(), len(ids) + ended, ended) for ids, ended in found]
+
+
+class Summarization(SequenceToSequence):
+    metrics = (*overlap.ROUGE, "loss")
+    scoring = overlap.ROUGE_SCORING
+    reply_key = "summary_text"
+
+
+class Translation(SequenceToSequence):
+    metrics = ("bleu", "loss")
+    scoring = _BLEU_SCORING
+    reply_key = "translation_text"
+
+
+def with_decoder_start(config: Any, token: int) -> Any:
+    """A config that was made from a model type alone has none."""
+    if getattr(config, "decoder_start_token_id", None) is None:
+        config.decoder_start_token_id = token
+    return config
+
+
+def _decoder_limit(config: Any) -> int:
+    return int(getattr(getattr(config, "decoder", config), "max_position_embeddings", MAX_NEW_TOKENS + 1))
