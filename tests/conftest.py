@@ -43,13 +43,13 @@ def models(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def trained(tmp_path_factory, models):
-    """`trained("ner")` is the folder of a model that has learnt that task."""
+    """`trained("ner")` is the folder of a model that has learnt that task. Its dev data is `corpora`'s for seed 1."""
 
     @functools.cache
     def folder_for(task, model=None):
         project = Project(tmp_path_factory.mktemp(task), models)
-        train = {"steps": 150, "batch_size": 32, "micro_batch": 32, "lr": 5e-3, "eval_every": 150}
-        return run(project.job(task, (320, 18), model, train=train)).model
+        train = {"steps": 100, "batch_size": 24, "micro_batch": 24, "lr": 1e-2, "eval_every": 100}
+        return run(project.job(task, (480, 24), model, train=train)).model
 
     return folder_for
 

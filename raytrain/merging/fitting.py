@@ -21,7 +21,7 @@ def refuse_misfits(models: Sequence[Trained]) -> None:
 
 def refuse_strangers(names: tuple[str, str], first: torch.Tensor, other: torch.Tensor) -> None:
     """Given their word embeddings, which fine-tuning barely turns and another start makes unrelated."""
-    likeness = torch.cosine_similarity(*((each - each.mean(dim=0)).flatten() for each in (first, other)), dim=0)
+    likeness = torch.cosine_similarity((first - first.mean(dim=0)).flatten(), (other - other.mean(dim=0)).flatten(), 0)
     if not likeness >= _LEAST_LIKENESS:
         raise InputError(
             f"{' and '.join(names)} cannot be merged: they were not fine-tuned from one base "

@@ -27,6 +27,7 @@ from raytrain.storage import Location, locate
 from raytrain.storage.location import file_digest
 from raytrain.tasks.base import Task
 from raytrain.tasks.blueprint import Blueprint
+from raytrain.tasks.pretrained import save_model
 from raytrain.training.export import leave_outcomes, reported
 from raytrain.training.journal import DRAFTS, Journal
 from raytrain.training.workload import Workload
@@ -79,7 +80,7 @@ def merge_here(workload: Workload, journal: Journal, stopping: Callable[[], bool
     outcomes = {"dev": pooled} if pooled else {}
     scores, draft = {split: task.score(found) for split, found in outcomes.items()}, f"{DRAFTS}/{uuid.uuid4().hex[:8]}"
     with (workload.run / draft).writing() as folder:
-        merged.save_pretrained(folder)
+        save_model(merged, folder)
         task.save(folder, merged.config)
         first.description.model_copy(update={"onnx": None}).write(folder)
         (folder / "README.md").write_text(model_card(job, task, 0, scores), encoding="utf-8")

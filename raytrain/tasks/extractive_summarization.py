@@ -110,7 +110,7 @@ class ExtractiveSummarization(Task):
             runs[-1].append(number)
         examples = []
         for run in runs:
-            lengths = np.int32([len(framed[n]) for n in run])
+            lengths = np.array([len(framed[n]) for n in run], dtype=np.int32)
             example = {"input_ids": np.concatenate([framed[n] for n in run]), "at": lengths.cumsum() - lengths}
             if self.tokenizer.has_segments:
                 example["token_type_ids"] = np.repeat(np.arange(len(run)) % 2, lengths).astype(np.int8)

@@ -39,6 +39,7 @@ class Decoding(Section):
 class GenerationOptions(Decoding):
     template: Template = "{text}"
     bleu_tokenizer: Literal["13a", "intl", "zh", "char"] = "13a"
+    bleu_lowercase: bool = False
 
 
 class GenerationParameters(Decoding):
@@ -187,7 +188,7 @@ class Generation(Task):
         if "rouge_1" in self.metrics:
             outcome["rouge"] = overlap.rouge(given, references)
         if "bleu" in self.metrics:
-            outcome["bleu"] = overlap.bleu_counts(given, references, self.options.bleu_tokenizer)
+            outcome["bleu"] = overlap.bleu_counts(given, references, self.options.bleu_tokenizer, self.options.bleu_lowercase)
         return outcome
 
     def score(self, outcomes: Sequence[Any]) -> Scores:

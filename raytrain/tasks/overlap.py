@@ -43,9 +43,9 @@ def mean_rouge(rows: Sequence[list[float]]) -> dict[str, float]:
     return dict(zip(ROUGE, np.mean(rows, axis=0).tolist(), strict=True))
 
 
-def bleu_counts(given: str, references: Sequence[str], tokenizer: str) -> list[int]:
+def bleu_counts(given: str, references: Sequence[str], tokenizer: str, lowercase: bool) -> list[int]:
     """What one sentence adds to a corpus's BLEU."""
-    found = _bleu_scorer(tokenizer).sentence_score(given, list(references))
+    found = _bleu_scorer(tokenizer, lowercase).sentence_score(given, list(references))
     return [*found.counts, *found.totals, found.sys_len, found.ref_len]
 
 
@@ -65,7 +65,7 @@ def _rouge_scorer() -> Any:
 
 
 @functools.cache
-def _bleu_scorer(tokenizer: str) -> Any:
+def _bleu_scorer(tokenizer: str, lowercase: bool) -> Any:
     from sacrebleu import BLEU
 
-    return BLEU(tokenize=tokenizer, effective_order=True)
+    return BLEU(tokenize=tokenizer, lowercase=lowercase, effective_order=True)

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import huggingface_hub
 import torch
@@ -9,7 +10,7 @@ import transformers
 from huggingface_hub.errors import HFValidationError
 from safetensors import SafetensorError, safe_open
 
-from raytrain.errors import InputError
+from raytrain.errors import InputError, StorageError
 from raytrain.storage import Location, locate
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
@@ -109,9 +110,18 @@ def load_weights(head: str, folder: Path, config: Any, **settings: Any) -> tuple
     return model, sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])])
 
 
+def save_model(model: Any, folder: Path) -> None:
+    """Ours are never wrapped. To find that out, accelerate would import DeepSpeed, which takes seconds and prints."""
+    with mock.patch("transformers.modeling_utils.unwrap_model", lambda model, **_: model):
+        try:
+            model.save_pretrained(folder)
+        except SafetensorError as error:
+            raise StorageError(f"Cannot write {folder}: {error}") from error
+
+
 def tensors_under(folder: Path, prefix: str) -> dict[str, torch.Tensor]:
     """By the rest of their names."""
-    found = {}
+    found: dict[str, torch.Tensor] = {}
     for file in folder.glob("model*.safetensors"):
         with safe_open(file, "pt") as stored:
             names = [name for name in stored.keys() if name.startswith(prefix)]  # noqa: SIM118 - it is no mapping

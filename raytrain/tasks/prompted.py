@@ -11,7 +11,7 @@ from typing import Annotated, Any, Self
 
 import numpy as np
 import torch
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field
 
 from raytrain.config.job import Reading
 from raytrain.data.records import Column, Encoded, Example, Record
@@ -29,7 +29,7 @@ def _own_words(value: Any) -> Any:
 
 class PromptOptions(ClassificationOptions):
     template: Template = "{text}\nAnswer:"
-    labels: Annotated[dict[str, str], BeforeValidator(_own_words)] = {}
+    labels: Annotated[dict[str, str], BeforeValidator(_own_words)] = Field(default_factory=dict)
     """The words for each label, if not the label itself. A model that was not trained here needs them all."""
 
 

@@ -26,7 +26,7 @@ from raytrain.tasks.sequence import flag_truncation
 from raytrain.tasks.windows import windows
 
 _QUESTION_TOKENS = 64
-_NO_ANSWER = {"texts": [], "span": None}
+_NO_ANSWER: dict[str, Any] = {"texts": [], "span": None}
 
 
 class AnswerOptions(Section):
@@ -115,11 +115,13 @@ class QuestionAnswering(Task):
             for number, (start, end, _, _) in enumerate(windows(len(ids), left, int(left * self.options.overlap))):
                 example = self.tokenizer.frame(question, ids[start:end])
                 at = len(example["input_ids"]) - self.tokenizer.suffix_length - (end - start)
-                example |= {"context": np.int32([at, number]), "spans": spans[start:end].flatten()}
+                example |= {"context": np.array([at, number], dtype=np.int32), "spans": spans[start:end].flatten()}
                 if record.answer is not None:
                     first, last = _tokens_of(record.answer["span"], spans)
                     inside = start <= first <= last < end
-                    example["labels"] = np.int32([first + at - start, last + at - start] if inside else [0, 0])
+                    example["labels"] = np.array(
+                        [first + at - start, last + at - start] if inside else [0, 0], dtype=np.int32
+                    )
                 examples.append(example)
             tokens = len(whole) + len(ids) + self.tokenizer.max_length - room
             encoded.append(Encoded(record, examples, tokens, len(question) < len(whole)))

@@ -92,7 +92,10 @@ class Retrieval(Coupled, Task):
             wrong = [text for text, gain in record.answer or () if not gain]
             examples = [
                 bundle([self.tokenizer.frame(pieces[text][:room]) for text in group])
-                | {"keys": np.int64([*map(_key, group)]), "relevant": np.int64([*map(_key, right)])}
+                | {
+                    "keys": np.array([*map(_key, group)], dtype=np.int64),
+                    "relevant": np.array([*map(_key, right)], dtype=np.int64),
+                }
                 for group in [[record.text, text, *wrong] for text in right] or [[record.text]]
             ]
             longest = max(len(pieces[text]) for text in (record.text, *right, *wrong))

@@ -50,7 +50,8 @@ class SentScore(EntityRecognition):
             runs[-1].append(np.concatenate([self._sentinels[len(runs[-1]), None], pieces[: room - 1]]))
             used += len(runs[-1][-1])
         return [
-            self.tokenizer.frame(np.concatenate([ids[:0], *run])) | {"tags": tags, "opens": np.int8([number == 0])}
+            self.tokenizer.frame(np.concatenate([ids[:0], *run]))
+            | {"tags": tags, "opens": np.array([number == 0], dtype=np.int8)}
             for number, (run, tags) in enumerate(zip(runs, np.split(gold, np.cumsum([*map(len, runs)])), strict=False))
         ]
 
@@ -75,7 +76,7 @@ class SentScore(EntityRecognition):
         return np.concatenate(outputs)[:, -1].astype(int)
 
     def _batch(self, examples: Sequence[Example], tags: Sequence[np.ndarray]) -> Batch:
-        """The decoder reads its start, and then sentinels and tags in turn. Each sentinel's label is the tag after it."""
+        """The decoder reads its start, then sentinels and tags in turn. A sentinel's label is the tag after it."""
         read, labels = [], []
         for own in tags:
             pairs = np.column_stack([self._sentinels[: len(own)], self._tokens[own]])

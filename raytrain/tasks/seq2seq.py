@@ -14,7 +14,7 @@ from raytrain.tasks import overlap, pretrained
 from raytrain.tasks.base import IGNORE, Batch, pad
 from raytrain.tasks.generation import MAX_NEW_TOKENS, Generation, GenerationOptions, Written, up_to_the_end
 
-_BLEU_SCORING = "corpus BLEU by sacreBLEU, with case, against all references"
+_BLEU_SCORING = "corpus BLEU by sacreBLEU, against all references"
 
 
 class Seq2SeqOptions(GenerationOptions):

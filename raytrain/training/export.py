@@ -9,16 +9,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 
 from raytrain.data.records import Record
-from raytrain.errors import StorageError
 from raytrain.inference.card import model_card
 from raytrain.inference.folder import Description
 from raytrain.storage.location import without_nan
 from raytrain.tasks.adapters import fold_adapters
 from raytrain.tasks.base import Scores, Task
 from raytrain.tasks.blueprint import build_model
+from raytrain.tasks.pretrained import save_model
 from raytrain.training.journal import DRAFTS, OUTCOMES, RESULT_FORMAT
 from raytrain.training.workload import Workload
 
@@ -36,10 +35,7 @@ def export(
         fold_adapters(model)
     name = f"{DRAFTS}/{uuid.uuid4().hex[:8]}"
     with (workload.run / name).writing() as folder:
-        try:
-            model.save_pretrained(folder)
-        except SafetensorError as error:
-            raise StorageError(f"Cannot write {folder}: {error}") from error
+        save_model(model, folder)
         task.save(folder, model.config)
         Description.of(workload.job).write(folder)
         Path(folder, "README.md").write_text(model_card(workload.job, task, steps, scores), encoding="utf-8")

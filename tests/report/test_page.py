@@ -34,7 +34,8 @@ def drawn(project, folder):
     shown = subprocess.run(
         [BROWSER, *flags, "--dump-dom", f"file://{page}"], capture_output=True, text=True, timeout=120
     )
-    assert ":CONSOLE" not in shown.stderr, "a script failed, or something was fetched"
+    messages = [line for line in shown.stderr.splitlines() if ":CONSOLE" in line and "source: chrome://" not in line]
+    assert not messages, "a script failed, or something was fetched"
     elements = re.sub(r"<script.*?</script>", "", shown.stdout, flags=re.DOTALL)
     assert elements.count('class="chart') == elements.count('class="chart js-plotly-plot') > 0
     return elements, {html.unescape(text) for text in re.findall(r">([^<>]+)</text>", elements)}

@@ -53,11 +53,73 @@ def language(count, seed=0):
     return [{"text": " ".join((WORDS * 2)[start : start + rng.randint(4, 24)])} for start in starts]
 
 
+def domain_ner(count, seed=0):
+    """In travel, people are no entities and places go by another name."""
+    rows = [row | {"domain": ("news", "travel")[n % 2]} for n, row in enumerate(ner(count, seed))]
+    for row in rows[1::2]:
+        row["tags"] = ["B-CITY" if tag == "B-LOC" else "O" for tag in row["tags"]]
+    return rows
+
+
+def question_answering(count, seed=0):
+    """The answer is the one name, if there is one. Some contexts need two windows."""
+    rng, rows = random.Random(seed), []
+    for number in range(count):
+        before, after = (" ".join(rng.choices(FILLERS, k=rng.randint(1, 18))) for _ in range(2))
+        name = rng.choice(NAMES["PER"]) if number % 4 else "case"
+        answers = [{"text": name, "answer_start": len(before) + 1}] * bool(number % 4)
+        rows.append({"question": "the first", "context": f"{before} {name} {after}", "answers": answers})
+    return rows
+
+
+def multiple_choice(count, seed=0):
+    rng, rows = random.Random(seed), []
+    for _ in range(count):
+        choices = [sentence(rng, []) for _ in range(rng.randint(1, 3))]
+        choices.insert(label := rng.randint(0, len(choices)), sentence(rng, ["law"]))
+        rows.append({"text": sentence(rng, []), "choices": choices, "label": label})
+    return rows
+
+
+def retrieval(count, seed=0):
+    """A query and its passage say the same in words that have nothing in common."""
+    rng = random.Random(seed)
+    picks = [sorted(rng.sample(range(15), rng.randint(1, 3))) for _ in range(count)]
+    return [
+        {"query": " ".join(WORDS[n] for n in pick), "positive": " ".join(WORDS[len(FILLERS) + n] for n in pick)}
+        for pick in picks
+    ]
+
+
+def rewriting(count, seed=0):
+    def target(topic):
+        return " ".join(TOPICS[topic][: 4 + (topic == "law")])
+
+    return [{"text": row["text"], "target": target(row["label"])} for row in classification(count, seed)]
+
+
+def extraction(count, seed=0):
+    rng, rows = random.Random(seed), []
+    for _ in range(count):
+        sentences = [sentence(rng, []) for _ in range(rng.randint(1, 4))]
+        sentences.insert(rng.randint(0, len(sentences)), wanted := sentence(rng, ["health"]))
+        rows.append({"text": sentences, "target": wanted})
+    return rows
+
+
 BY_TASK = {
     "classification": classification,
     "multi_label": multi_label,
     "regression": regression,
     "ner": ner,
+    "domain_ner": domain_ner,
+    "sentscore": ner,
+    "multiple_choice": multiple_choice,
+    "question_answering": question_answering,
+    "retrieval": retrieval,
+    "extractive_summarization": extraction,
+    **dict.fromkeys(("summarization", "translation", "seq2seq", "completion"), rewriting),
+    "prompted": classification,
     "mlm": language,
     "clm": language,
 }

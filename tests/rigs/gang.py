@@ -44,7 +44,8 @@ class Gang(LocalCrew):
 
     def launch(self):
         forks, self._meeting = multiprocessing.get_context("forkserver"), MeetingPoint("127.0.0.1")
-        forks.set_forkserver_preload([__name__, "raytrain.training.zero", "transformers.models.bert.modeling_bert"])
+        models = [f"transformers.models.{kind}.modeling_{kind}" for kind in ("bert", "gpt2")]
+        forks.set_forkserver_preload([__name__, "raytrain.training.zero", "deepspeed", *models])
         for rank in range(self._size):
             ours, theirs = forks.Pipe()
             work = functools.partial(_work, self.workload, theirs, self._meeting.address, rank, self._size)

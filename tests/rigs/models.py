@@ -7,6 +7,7 @@ import tokenizers
 import torch
 import transformers
 
+from raytrain.tasks.pretrained import save_model
 from tests.rigs.corpora import WORDS
 
 SIZE = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 130}
@@ -28,19 +29,30 @@ def byte_pairs(cls, specials):
 
 def unigram():
     specials = [(token, 0.0) for token in ("<pad>", "<unk>", "[CLS]", "[SEP]", "[MASK]")]
-    pieces = [(f"▁{word}", -2.0) for word in WORDS] + [(sign, -5.0) for sign in f"▁{SIGNS}{string.ascii_uppercase}"]
-    return transformers.AlbertTokenizer(vocab=specials + pieces, do_lower_case=False)
+    return transformers.AlbertTokenizer(vocab=specials + _unigram_pieces(), do_lower_case=False)
 
 
+def with_sentinels():
+    pieces = [(token, 0.0) for token in ("<pad>", "</s>", "<unk>")] + _unigram_pieces()
+    return transformers.T5Tokenizer(vocab=pieces + [(f"<extra_id_{n}>", 0.0) for n in range(12)], extra_ids=12)
+
+
+def _unigram_pieces():
+    return [(f"▁{word}", -2.0) for word in WORDS] + [(sign, -5.0) for sign in f"▁{SIGNS}{string.ascii_uppercase}"]
+
+
+def _roberta():
+    return byte_pairs(transformers.RobertaTokenizer, ["<s>", "<pad>", "</s>", "<unk>", "<mask>"])
+
+
+_BART = {"decoder_layers": 1, "decoder_attention_heads": 2, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64}
 KINDS = {
+    "t5": (with_sentinels, "AutoModelForSeq2SeqLM", {"d_kv": 16, "d_ff": 64, "num_decoder_layers": 1}),
+    "bart": (_roberta, "AutoModelForSeq2SeqLM", _BART | {"init_std": 0.1}),
     "bert": (wordpiece, "AutoModelForMaskedLM", {"intermediate_size": 64}),
     "distilbert": (wordpiece, "AutoModelForMaskedLM", {"hidden_dim": 64}),
     "albert": (unigram, "AutoModelForMaskedLM", {"intermediate_size": 64, "embedding_size": 16}),
-    "roberta": (
-        lambda: byte_pairs(transformers.RobertaTokenizer, ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]),
-        "AutoModelForMaskedLM",
-        {"intermediate_size": 64},
-    ),
+    "roberta": (_roberta, "AutoModelForMaskedLM", {"intermediate_size": 64}),
     "gpt2": (lambda: byte_pairs(transformers.GPT2Tokenizer, ["<|endoftext|>"]), "AutoModelForCausalLM", {}),
 }
 
@@ -58,6 +70,6 @@ class Models:
             ids = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("pad", "bos", "eos")}
             config = transformers.AutoConfig.for_model(kind, vocab_size=len(tokenizer), **SIZE, **settings, **ids)
             torch.manual_seed(0)
-            getattr(transformers, head).from_config(config).save_pretrained(folder)
+            save_model(getattr(transformers, head).from_config(config), folder)
             tokenizer.save_pretrained(folder)
         return folder

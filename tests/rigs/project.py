@@ -11,6 +11,11 @@ from raytrain.storage import locate
 from raytrain.training.journal import Watcher
 from tests.rigs import corpora
 
+_MODELS = dict.fromkeys(("clm", "completion", "prompted"), "gpt2") | {"sentscore": "t5", "translation": "t5"}
+_MODELS["summarization"] = "bart"
+_OPTIONS = {task: {"max_new_tokens": 8} for task in ("summarization", "translation", "seq2seq", "completion")}
+_OPTIONS |= {"extractive_summarization": {"sentences": 1}, "prompted": {"template": "{text}:"}}
+
 
 class Project:
     def __init__(self, folder, models):
@@ -36,7 +41,8 @@ class Project:
             "name": "run",
             "storage": str(self.folder / "runs"),
             "task": task,
-            "model": str(self.models[model or ("gpt2" if task == "clm" else "bert")]),
+            "model": str(self.models[model or _MODELS.get(task, "bert")]),
+            "options": _OPTIONS.get(task, {}),
             "data": data,
             "train": {"steps": 12, "batch_size": 8, "micro_batch": 2, "lr": 3e-3},
         }

@@ -116,10 +116,16 @@ class Worker(Member):
 class ThreadCluster(LocalCrew):
     """A venue for `run_job`."""
 
-    def __init__(self, workers, script=lambda worker, point: None, pace=0.0):
+    def __init__(self, workers, script=lambda worker, point: None, pace=0.0, stop_at=None):
         """`pace` is added to each step, so that a run lasts long enough for workers to come and go."""
         super().__init__()
         self.script, self.pace, self._first, self.workers = script, pace, workers, []
+        if stop_at is not None:
+            self.script = together(script, once("work", self._stop, step=stop_at))
+
+    def _stop(self, worker):
+        self.stopping = True
+        worker.heartbeat.wait_until(lambda seat: seat.directive.end, 30)
 
     @contextmanager
     def __call__(self, job, show_worker_output):

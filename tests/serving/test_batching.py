@@ -2,6 +2,7 @@ import asyncio
 
 from raytrain.data.records import Record
 from raytrain.serving.batching import Batcher, like_lengths
+from raytrain.serving.requests import Question
 from raytrain.serving.versions import Version
 
 
@@ -11,18 +12,21 @@ def test_a_long_text_is_not_batched_with_short_ones():
 
 def test_a_short_text_overtakes_a_document_and_a_cancelled_one_stops(trained, tmp_path):
     version, sizes = Version.load(tmp_path / trained("ner"), "ner", "cpu", 1), []
-    batcher, parameters = Batcher(sizes.append), version.trained.task.Parameters()
+    batcher, task = Batcher(sizes.append), version.trained.task
     document = [Record("the case of alice " * 30_000)]
 
+    def answer(records):
+        return batcher.answer(version, Question(task, records, task.Parameters(), lone=False))
+
     async def scenario():
-        long = asyncio.create_task(batcher.answer(version, document, parameters))
+        long = asyncio.create_task(answer(document))
         while not sizes:
             await asyncio.sleep(0.001)
-        short = await batcher.answer(version, [Record("in oslo")], parameters)
+        short = await answer([Record("in oslo")])
         assert short.replies[0][0]["word"] == "oslo" and not long.done()
         long.cancel()
         for _ in range(2):
-            await batcher.answer(version, [Record("a")], parameters)
+            await answer([Record("a")])
         assert sizes[-1] == 1
 
     asyncio.run(scenario())

@@ -4,47 +4,30 @@ import hashlib
 import json
 import shutil
 import socket
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 
 import huggingface_hub
 import pytest
 import requests
 import transformers
-import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 import raytrain
-from raytrain.config.service import service_from
-from raytrain.serving.endpoint import Endpoint
 from raytrain.storage import locate
 from tests.rigs import corpora, scripted
+from tests.rigs.endpoints import ask, running
 from tests.rigs.project import run
 from tests.rigs.servers import wait_for
 
+TASKS = ("classification", "multi_label", "regression", "ner", "mlm", "clm")
 TEXTS = [row["text"] for row in corpora.classification(24, seed=9)]
-
-
-@contextmanager
-def running(shelf, models, token=None, **settings):
-    endpoint = Endpoint(service_from({"models": {k: str(v) for k, v in models.items()}} | settings), shelf, token)
-    server = uvicorn.Server(uvicorn.Config(endpoint.app(), log_level="warning", timeout_graceful_shutdown=1))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        thread = threading.Thread(target=server.run, args=[[listener]])
-        thread.start()
-        try:
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
-        finally:
-            endpoint.close()
-            server.should_exit = True
-            thread.join()
 
 
 @pytest.fixture(scope="module")
 def url(tmp_path_factory, trained):
-    models = {task: trained(task) for task in corpora.BY_TASK}
+    models = {task: trained(task) for task in TASKS}
     with running(tmp_path_factory.mktemp("shelf"), models, max_body=200_000, max_inputs=30) as url:
         yield url
 
@@ -59,10 +42,6 @@ def serve(project):
 def client(url, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)  # it blocks loopback too
     return lambda name: huggingface_hub.InferenceClient(f"{url}/models/{name}", token="unused")
-
-
-def ask(url, name, inputs, **more):
-    return requests.post(f"{url}/models/{name}", json={"inputs": inputs} | more, timeout=60)
 
 
 def test_the_hugging_face_client_gets_what_a_pipeline_gives(client, trained):
@@ -138,7 +117,7 @@ def test_a_bad_request_is_refused_without_being_quoted(url, body, status):
 def test_the_other_routes(url):
     assert ask(url, "nothing", "a").status_code == 404 and ask(url, "ner", ["a", "b"]).json() == [[], []]
     listed = {model["name"]: model for model in requests.get(f"{url}/models").json()["models"]}
-    assert list(listed) == list(corpora.BY_TASK) and listed["ner"]["labels"] == ["LOC", "PER"]
+    assert list(listed) == list(TASKS) and listed["ner"]["labels"] == ["LOC", "PER"]
     assert all(requests.get(f"{url}/{route}").ok for route in ("health", "ready", "docs"))
     assert "429" in requests.get(f"{url}/openapi.json").json()["paths"]["/models/{name}"]["post"]["responses"]
     families = {each.name: each.samples for each in text_string_to_metric_families(requests.get(f"{url}/metrics").text)}

@@ -39,7 +39,7 @@ def read_conll(source: Source, reading: Reading, wanted: Sequence[Column]) -> It
             started = True
             if not sentence:
                 continue
-            cells: dict[str, object] = {"document": f"{source.name}#{document}"} | source.place
+            cells: dict[str, object] = {"document": f"{source.name}#{document}", **source.place}
             if labelled:
                 if problem := _untagged(source, sentence, max(token_at, tag_at, 1) + 1, tag_at):
                     yield problem

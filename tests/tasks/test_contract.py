@@ -1,0 +1,111 @@
+"""What every task owes: it learns, no cluster or stop changes its model, and it serves what it evaluated."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import raytrain
+from raytrain import Stopped
+from raytrain.data.reading import Leftovers
+from raytrain.inference.files import labelled_records
+from raytrain.inference.trained import Trained
+from raytrain.tasks import BUILT_IN, LOWER_IS_BETTER
+from raytrain.tasks.coupled import Coupled
+from tests.rigs import corpora
+from tests.rigs.endpoints import ask, running
+from tests.rigs.project import assert_undisturbed, run, sizes
+from tests.rigs.threads import ThreadCluster
+
+# A score on dev that chance is far from. Guessing evenly among the tokens has a loss over 5.
+GOALS = {
+    "classification": 0.9,
+    "multi_label": 0.85,
+    "regression": 0.9,
+    "ner": 0.9,
+    "domain_ner": 0.9,
+    "sentscore": 0.6,
+    "multiple_choice": 0.9,
+    "question_answering": 0.9,
+    "retrieval": 0.9,
+    "extractive_summarization": 90,
+    "summarization": 85,
+    "translation": 85,
+    "seq2seq": 85,
+    "completion": 0.5,
+    "prompted": 0.9,
+    "mlm": 3.8,
+    "clm": 1.5,
+}
+ANSWERS = {"label", "labels", "target", "tags", "answers", "positive"}
+
+
+def test_no_task_is_left_out():
+    assert set(GOALS) == set(BUILT_IN) - {"search"}, "which is made of two trained models"
+
+
+@pytest.mark.parametrize("task", GOALS)
+def test_the_contract(project, trained, task):
+    folder, rows = trained(task), corpora.BY_TASK[task](24, 1)
+    reported = json.loads(Path(folder, "../result.json").read_text())["metrics"]["dev"]
+    metric, score = next(iter(reported.items()))
+    assert score < GOALS[task] if metric in LOWER_IS_BETTER else score > GOALS[task]
+    model = raytrain.load(folder)
+    assert model.evaluate(project.write("dev.jsonl", rows)).metrics == pytest.approx(reported, abs=1e-4)
+
+    inputs = [{key: value for key, value in row.items() if key not in ANSWERS} for row in rows[:6]]
+    with running(project.folder / "shelf", {"it": folder}) as url:
+        replies = ask(url, "it", inputs).json()
+    for reply, prediction in zip(replies, model.predict(inputs), strict=True):
+        assert_the_same_answer(reply, prediction)
+
+    if task != "mlm":  # whose masks are drawn for each micro-batch
+        assert_no_trace_of_padding(Trained.find(folder), project.folder / "dev.jsonl")
+
+    job = project.job(task, (25, 3, 3), train__steps=6, train__exact=True, cluster__workers=[1, 3])
+    with pytest.raises(Stopped):
+        run(job, venue=ThreadCluster(3, stop_at=2))
+    result = run(job)
+    assert sizes(job) == [3, 1]
+    assert_undisturbed(job, result)
+
+
+def assert_the_same_answer(reply, prediction):
+    """A reply has the words of the Hugging Face format."""
+    if "entities" in prediction:
+        expected = [(each["label"], each["start"], each["end"]) for each in prediction["entities"]]
+        assert [(each["entity_group"], each["start"], each["end"]) for each in reply] == expected
+    elif "output" in prediction:
+        assert [text.strip() for text in reply.values()] == [prediction["output"]]
+    elif "embedding" in prediction:
+        assert reply == pytest.approx(prediction["embedding"], abs=1e-5)
+    elif "labels" in prediction:
+        assert {each["label"] for each in reply if each["score"] >= 0.5} == set(prediction["labels"])
+    elif isinstance(reply, list):
+        expected = (
+            prediction.get("label", "value"),
+            pytest.approx(prediction.get("score", prediction.get("value")), 1e-4),
+        )
+        assert (reply[0]["label"], reply[0]["score"]) == expected
+    else:
+        assert reply == {key: pytest.approx(value, abs=1e-4) for key, value in prediction.items()}
+
+
+def assert_no_trace_of_padding(trained, file):
+    """The gradient of a batch is that of its examples, each in a micro-batch of its own."""
+    task, model = trained.task, trained.torch_module("cpu")
+    with torch.no_grad():  # away from the minimum, where any gradient is near 0
+        for parameter in model.parameters():
+            parameter.add_(torch.randn(parameter.shape, generator=torch.Generator().manual_seed(0)), alpha=0.1)
+    records = list(labelled_records(trained, file, (), Leftovers()))[:6]
+    examples, gradients = [each for item in task.encode(records) for each in item.examples], []
+    for groups in ([examples], [[each] for each in examples]):
+        batches = [task.collate(group, np.random.default_rng(0)) for group in groups]
+        if isinstance(task, Coupled):
+            batches = task.with_pulls(torch.cat([task.vectors(model, each).detach() for each in batches]), batches)
+        model.zero_grad()
+        (sum(task.loss(model, each) for each in batches) / sum(each.targets for each in batches)).backward()
+        gradients.append(torch.cat([each.grad.flatten() for each in model.parameters() if each.grad is not None]))
+    assert (gradients[0] - gradients[1]).norm() < 1e-3 * gradients[0].norm()
