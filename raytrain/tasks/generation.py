@@ -188,7 +188,9 @@ class Generation(Task):
         if "rouge_1" in self.metrics:
             outcome["rouge"] = overlap.rouge(given, references)
         if "bleu" in self.metrics:
-            outcome["bleu"] = overlap.bleu_counts(given, references, self.options.bleu_tokenizer, self.options.bleu_lowercase)
+            outcome["bleu"] = overlap.bleu_counts(
+                given, references, self.options.bleu_tokenizer, self.options.bleu_lowercase
+            )
         return outcome
 
     def score(self, outcomes: Sequence[Any]) -> Scores:

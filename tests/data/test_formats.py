@@ -183,3 +183,59 @@ def test_several_labels_in_a_cell(read, cell):
 def test_a_target_is_never_guessed(read, cell):
     with pytest.raises(InputError, match=r"a\.jsonl:1: the target"):
         read("a.jsonl", [{"text": "t", "target": cell}], "regression")
+
+
+QUESTIONS = [
+    {"id": "q1", "question": "Who?", "answers": [{"text": "Ann", "answer_start": 0}, {"text": "Ann Lee"}]},
+    {"id": "q2", "question": "Why?", "answers": [], "is_impossible": True, "plausible_answers": [{"text": "left"}]},
+]
+
+
+def squad(questions):
+    paragraphs = [{"context": "Ann Lee left.", "qas": questions}]
+    return json.dumps({"version": "v2.0", "data": [{"title": "Ann", "paragraphs": paragraphs}]})
+
+
+def test_squad_nested_or_flat(read):
+    expected = [("Who?", {"texts": ["Ann", "Ann Lee"], "span": [0, 3]}), ("Why?", {"texts": [], "span": None})]
+    flat = [question | {"context": "Ann Lee left."} for question in QUESTIONS]
+    for name, content in {"a.json": squad(QUESTIONS), "b.json": json.dumps(flat), "c.jsonl": flat}.items():
+        assert read(name, content, "question_answering") == expected
+    with pytest.raises(InputError, match=r"record 1\.1\.1 \(id q1\): the answer is not in the context"):
+        read("d.json", squad([QUESTIONS[0] | {"answers": [{"text": "Bob"}]}]), "question_answering")
+
+
+def test_aligned_files_and_folders(project, read):
+    for name, text in {"a.de": "eins\r\n\r\nzwei\u2028x\r\n\r\n", "a.en": "one\n\ntwo", "a.gb": "a\n\n\n"}.items():
+        project.write(name, text)
+    assert read("a.{de,en,gb}", None, "translation") == [("eins", ["one", "a"]), ("zwei\u2028x", ["two"])]
+    project.write("a.short", "one\n")
+    with pytest.raises(InputError, match=r"a\.short ends after 2 lines, and .*a\.de goes on"):
+        read("a.{de,short}", None, "translation")
+
+    for name in ("calls/1.txt", "calls/10.txt", "notes/1.txt", "notes/10.txt"):
+        project.write(name, f"From\n{name}")
+    expected = [(f"From\ncalls/{n}.txt", [f"From\nnotes/{n}.txt"]) for n in (1, 10)]
+    assert read("{calls,notes}", None, "summarization") == expected
+    project.write("calls/2.txt", "alone")
+    with pytest.raises(InputError, match=r"calls/2\.txt has no partner"):
+        read("{calls,notes}", None, "summarization")
+
+
+@pytest.mark.parametrize(
+    "judged", ["1 7 2\n1 8 0\n", "1 0 7 2\r\n", "query-id\tcorpus-id\tscore\n1\t007\t2\n", "Q;D;G\n\n1;7;2.0\n"]
+)
+def test_a_collection(project, read, judged):
+    corpus = project.write("all", ".I 7\n.T\nWings\n.A\nLee\n.W\nThey  lift\nloads.\n.I 8\n.W\nOther.\n")
+    collection = {"corpus": str(corpus), "queries": str(project.write("qry", ".I 005\n.W\nWhy?")), "format": "smart"}
+    found = read("rel", judged, "retrieval", collection=collection | {"by_position": True, "gains": {2: 3}})
+    assert found == [("Why?", [["Wings They lift loads.", 3]])]
+    with pytest.raises(InputError, match="no query has this id; if judgements count"):
+        read("rel", judged, "retrieval", collection=collection)
+
+
+def test_the_right_choice_by_number_letter_or_text(read):
+    table = "question,a,b,c,answer\nq,yes,no,,1\nq,yes,no,maybe,C\nq,yes,no,,Yes\n"
+    assert [answer for _, answer in read("a.csv", table, "multiple_choice", choices=["a", "b", "c"])] == [1, 2, 0]
+    with pytest.raises(InputError, match=r"options\.count_from"):
+        read("b.jsonl", [{"text": "q", "choices": ["yes", "no"], "label": 2}], "multiple_choice")

@@ -44,6 +44,19 @@ def test_an_answer_does_not_depend_on_its_batch(project, trained, task):
     assert result.comparison["export"]["megabytes"] < result.comparison["original"]["megabytes"]
 
 
+@pytest.mark.parametrize("task", ["question_answering", "multiple_choice", "retrieval", "domain_ner"])
+def test_an_export_answers_as_its_model_does(project, trained, task):
+    exact, small = (
+        run(project.job(task, name=str(int8), export={"model": trained(task), "int8": int8, "max_drop": 0.1}))
+        for int8 in (False, True)
+    )
+    expected = raytrain.load(trained(task)).evaluate(project.folder / "test.jsonl").metrics
+    assert exact.metrics["test"] == pytest.approx(expected, abs=1e-4)
+    assert raytrain.load(small.model).evaluate(project.folder / "test.jsonl").metrics == pytest.approx(
+        expected, abs=0.1
+    )
+
+
 def _rounded(value):
     """The last float32 product may round differently in a batch. One flipped int8 value would show far above this."""
     if isinstance(value, dict | list):

@@ -34,8 +34,10 @@ def cluster():
 def test_a_job_parses_and_names_a_public_source(file):
     jobs = jobs_from(file)
     for job in jobs if isinstance(jobs, list) else [jobs]:
-        task_class(job.task).Options.model_validate(job.options)
-        assert file.stem.startswith("demo") or job.data.root.startswith("https://")
+        if not job.merge:
+            task_class(job.task).Options.model_validate(job.options)
+            cloned = f"git clone https://github.com/\\w+/{(job.data.root or '').partition('/')[0]}\n"
+            assert file.stem.startswith("demo") or "https://" in job.data.root or re.search(cloned, file.read_text())
 
 
 @pytest.mark.parametrize("file", sorted((ROOT / "serve").glob("*.yaml")), ids=lambda file: file.stem)

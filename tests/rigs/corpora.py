@@ -9,6 +9,7 @@ TOPICS = {
 }
 FILLERS = "the a of and in was with for on by this that new old report case year city first last".split()  # noqa: SIM905
 NAMES = {"PER": ["alice", "bruno", "chen"], "LOC": ["oslo", "lima", "cairo"]}
+ANSWERS = {"label", "labels", "target", "tags", "answers", "positive"}
 WORDS = [*FILLERS, *(word for words in (*TOPICS.values(), *NAMES.values()) for word in words)]
 
 

@@ -39,7 +39,6 @@ GOALS = {
     "mlm": 3.8,
     "clm": 1.5,
 }
-ANSWERS = {"label", "labels", "target", "tags", "answers", "positive"}
 
 
 def test_no_task_is_left_out():
@@ -55,7 +54,7 @@ def test_the_contract(project, trained, task):
     model = raytrain.load(folder)
     assert model.evaluate(project.write("dev.jsonl", rows)).metrics == pytest.approx(reported, abs=1e-4)
 
-    inputs = [{key: value for key, value in row.items() if key not in ANSWERS} for row in rows[:6]]
+    inputs = [{key: value for key, value in row.items() if key not in corpora.ANSWERS} for row in rows[:6]]
     with running(project.folder / "shelf", {"it": folder}) as url:
         replies = ask(url, "it", inputs).json()
     for reply, prediction in zip(replies, model.predict(inputs), strict=True):

@@ -19,18 +19,27 @@ LONGER = {"train": {"steps": 120, "batch_size": 32, "micro_batch": 32, "lr": 5e-
 def pool_of(project, task, count=200):
     return project.write(
         "pool.jsonl",
-        [{k: v for k, v in row.items() if k in ("text", "tokens")} for row in corpora.BY_TASK[task](count, 5)],
+        [{k: v for k, v in row.items() if k not in corpora.ANSWERS} for row in corpora.BY_TASK[task](count, 5)],
     )
 
 
-@pytest.mark.parametrize("task", ["classification", "multi_label", "regression", "ner"])
+@pytest.mark.parametrize(
+    "task", ["classification", "multi_label", "regression", "ner", "question_answering", "retrieval", "summarization"]
+)
 def test_a_student_with_another_tokenizer_learns_from_the_pool(project, trained, task):
     effort = 4 if task == "multi_label" else 1  # two heads are slow to learn three topics at once
     distill = {"teacher": trained(task), "unlabeled": str(pool_of(project, task, 200 * effort)), "gold": 0}
-    job = project.job(task, (6, 40), "roberta", distill=distill, data__max_length=16 if task == "ner" else 32, **LONGER)
+    student = "t5" if task == "summarization" else "roberta"
+    job = project.job(task, (6, 40), student, distill=distill, data__max_length=16 if task == "ner" else 32, **LONGER)
     scores = run(changed(job, train__steps=120 * effort)).metrics["dev"]
     metric, teachers = next(iter(raytrain.load(trained(task)).evaluate(project.folder / "dev.jsonl").metrics.items()))
     assert scores[metric] > 0.9 * teachers > 0.6
+
+
+def test_a_t5_tagger_teaches_a_small_one(project, trained):
+    distill = {"teacher": trained("sentscore"), "unlabeled": str(pool_of(project, "ner")), "gold": 0}
+    scores = run(project.job("ner", (6, 40), distill=distill, **LONGER)).metrics["dev"]
+    assert scores["f1"] > 0.9 * raytrain.load(trained("sentscore")).evaluate(project.folder / "dev.jsonl").metrics["f1"]
 
 
 def test_labels_are_aligned_by_name(project, trained):

@@ -1,0 +1,80 @@
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from transformers.data.metrics import squad_metrics
+
+from raytrain.data.records import BadRow, Record
+from raytrain.tasks.overlap import answer_match
+from tests.rigs.corpora import FILLERS
+
+PHRASES = st.lists(st.sampled_from(["The", "a", "an", "cat", "cat's", "Cat", "-", "1,000", "é", "", "\t"]), max_size=5)
+
+
+def asked(task, context, answer, start=None):
+    cells = {"question": "the first", "context": context, "answer": answer, "start": start}
+    return task.encode([task.parse(cells, labelled=True)])[0]
+
+
+def pointing_at_the_labels(item):
+    outputs = [np.zeros((len(example["input_ids"]), 2), dtype=np.float32) for example in item.examples]
+    for output, example in zip(outputs, item.examples, strict=True):
+        output[example["labels"], [0, 1]] = 9
+    return outputs
+
+
+@given(PHRASES.map(" ".join), st.lists(PHRASES.map(" ".join), max_size=3))
+def test_exact_match_and_f1_are_squads(answer, right):
+    golds = [text for text in right if squad_metrics.normalize_answer(text)] or [""]
+    expected = [max(f(gold, answer) for gold in golds) for f in (squad_metrics.compute_exact, squad_metrics.compute_f1)]
+    assert list(answer_match(answer, right)) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("model", ["bert", "roberta", "albert"])
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=15)
+@given(*[st.lists(st.sampled_from([*FILLERS, "naïve,", "\n"]), max_size=60).map(" ".join)] * 2)
+def test_an_answer_anywhere_in_a_long_context_comes_back(make_task, model, before, after):
+    task = make_task("question_answering", model, unanswerable=True)
+    item = asked(task, f"{before} alice in oslo {after}", "alice in oslo")
+    found = task.decode(item, pointing_at_the_labels(item))
+    assert (found["answer"], found["start"]) == ("alice in oslo", len(before) + 1)
+    assert all(len(example["input_ids"]) <= 32 for example in item.examples)
+
+
+def test_no_answer_is_given_only_where_it_may_be(make_task):
+    item = asked(make_task("question_answering"), "the old case " * 20, [])
+    outputs = pointing_at_the_labels(item)
+    for options, declines in [
+        ({}, False),
+        ({"unanswerable": True}, True),
+        ({"unanswerable": True, "null_margin": 19}, False),
+    ]:
+        assert (make_task("question_answering", **options).decode(item, outputs)["answer"] == "") == declines
+
+
+def test_the_best_span_is_that_of_a_search_through_all(make_task):
+    task, words = make_task("question_answering", max_answer_length=3), FILLERS[:12]
+    (item,) = task.encode([Record("the first", " ".join(words))])
+    for seed in range(20):
+        logits = np.random.default_rng(seed).normal(size=(17, 2))
+        spans = [(a, b) for a in range(12) for b in range(a, min(a + 3, 12))]
+        first, last = max(spans, key=lambda span: logits[4 + span[0], 0] + logits[4 + span[1], 1])
+        assert task.decode(item, [logits])["answer"] == " ".join(words[first : last + 1])
+
+
+def test_the_usual_shapes_of_an_answer(make_task):
+    task, context = make_task("question_answering"), "alice and alice"
+    shapes = [[{"text": "alice", "answer_start": "10"}], {"text": ["alice"], "answer_start": ["10"]}]
+    records = [asked(task, context, shape).record for shape in shapes] + [asked(task, context, " alice", "9").record]
+    assert [(record.answer["span"], record.mended) for record in records] == [([10, 15], None)] * 3
+    astray = asked(task, context, "alice", "8").record
+    assert astray.answer["span"] == [10, 15] and "nearest" in astray.mended
+    with pytest.raises(BadRow, match="not in the context"):
+        asked(task, context, "bruno")
+
+
+def test_empty_windows_are_thinned_and_answers_never(make_task):
+    task = make_task("question_answering", empty_windows=1)
+    items = [asked(task, "the case " * 90 + name, answer) for name, answer in (("alice", "alice"), ("", []))]
+    kept = task.pack([example for item in items for example in item.examples])
+    assert len(items[0].examples) > 8 and [bool(example["labels"].any()) for example in kept] == [True, False, False]
