@@ -49,7 +49,8 @@ def trained(tmp_path_factory, models):
     def folder_for(task, model=None):
         project = Project(tmp_path_factory.mktemp(task), models)
         train = {"steps": 100, "batch_size": 24, "micro_batch": 24, "lr": 1e-2, "eval_every": 100}
-        return run(project.job(task, (480, 24), model, train=train)).model
+        config = {"dropout_rate": 0.0} if task == "sentscore" else {}
+        return run(project.job(task, (480, 24), model, train=train, config=config)).model
 
     return folder_for
 

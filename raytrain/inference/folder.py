@@ -64,7 +64,7 @@ def describe(folder: Path, config: Any, use: Mapping[str, Any]) -> Description:
     found = _stored(folder)
     task = str(use.get("task") or (found.task if found else _implied_task(folder, config)))
     if found is None or task.lower() != found.task.lower():
-        length = found.max_length if found else sentence_transformers.max_length_of(folder)
+        length = found.max_length if found else sentence_transformers.max_length_of(folder, config)
         found = Description(task=task, options=task_class(task).implied_options(folder), max_length=length)
     tree = found.model_dump(mode="json")
     change(tree, {key.removeprefix("data."): value for key, value in use.items()})

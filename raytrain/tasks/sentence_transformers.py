@@ -14,9 +14,11 @@ def is_one(folder: Path) -> bool:
     return (folder / "modules.json").is_file()
 
 
-def max_length_of(folder: Path) -> int | None:
-    length: int | None = _read(folder / "sentence_bert_config.json").get("max_seq_length")
-    return length
+def max_length_of(folder: Path, config: Any) -> int | None:
+    """If it is under the model's own. Newer versions keep it with the tokenizer."""
+    length = _read(folder / "sentence_bert_config.json").get("max_seq_length")
+    length = length or _read(folder / "tokenizer_config.json").get("model_max_length")
+    return length if is_one(folder) and length and length < getattr(config, "max_position_embeddings", 0) else None
 
 
 def pooling_of(folder: Path) -> str:

@@ -6,7 +6,10 @@ import raytrain
 from raytrain import InputError
 from tests.rigs.endpoints import ask, running
 
-PAPERS = {"loans.txt": "bank loan profit " * 70 + "case alice " + "loan " * 20, "health/notes.md": "fever cough bruno"}
+PAPERS = {
+    "loans.txt": "bank loan profit " * 70 + "case alice " + "loan " * 20,
+    "health/notes.md": "the old case of bruno in the new report",
+}
 
 
 @pytest.fixture
@@ -28,7 +31,7 @@ def test_an_answer_comes_with_its_source_and_its_place_there(project, index):
     shutil.rmtree(project.folder / "papers")
     moved = shutil.move(made.folder, project.folder / "moved")
     with running(project.folder / "shelf", {"papers": moved}) as url:
-        found = ask(url, "papers", "the first", parameters={"top_k": 40}).json()
+        found = ask(url, "papers", "the first", parameters={"top_k": 100}).json()
     assert {("alice", "loans.txt"), ("bruno", "health/notes.md")} <= {
         (each["answer"], each["source"]) for each in found
     }

@@ -58,7 +58,8 @@ def test_the_demo_needs_no_dataset_download(project):
 def test_the_reference_has_every_key_and_no_other():
     options = {key for name in BUILT_IN for key in keys(task_class(name).Options, "options.")}
     sections = {key.rpartition(".")[0] for key in keys(Job)}
-    listed = set(re.findall(r"^\| `([\w.]+)` \|", (ROOT / "docs" / "job-file.md").read_text(), re.MULTILINE))
+    pages = "".join((ROOT / "docs" / name).read_text() for name in ("job-file.md", "tasks.md"))
+    listed = set(re.findall(r"^\| `([\w.]+)` \|", pages, re.MULTILINE))
     assert listed == (set(keys(Job)) - sections) | options | set(BUILT_IN) | {"stages"}
 
 

@@ -62,6 +62,12 @@ def domain_ner(count, seed=0):
     return rows
 
 
+def short_ner(count, seed=0):
+    """A tiny T5 is slow to learn to keep its place in a longer text."""
+    parts = [slice(2), slice(-3, None)]
+    return [{key: cell[parts[n % 2]] for key, cell in row.items()} for n, row in enumerate(ner(count, seed))]
+
+
 def question_answering(count, seed=0):
     """The answer is the one name, if there is one. Some contexts need two windows."""
     rng, rows = random.Random(seed), []
@@ -114,7 +120,7 @@ BY_TASK = {
     "regression": regression,
     "ner": ner,
     "domain_ner": domain_ner,
-    "sentscore": ner,
+    "sentscore": short_ner,
     "multiple_choice": multiple_choice,
     "question_answering": question_answering,
     "retrieval": retrieval,

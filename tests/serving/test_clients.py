@@ -76,6 +76,7 @@ def test_openais_client_gets_its_own_errors(client):
         ({"n": 2}, openai.BadRequestError, "n: "),
         ({"logprobs": 1}, openai.BadRequestError, "takes only"),
         ({"temperature": 9}, openai.BadRequestError, "temperature"),
+        ({"prompt": ""}, openai.BadRequestError, "prompt"),
         ({"prompt": [[1, 2]]}, openai.BadRequestError, "prompt"),
     ]:
         with pytest.raises(error, match=said) as refusal:
@@ -83,7 +84,6 @@ def test_openais_client_gets_its_own_errors(client):
         assert "PRIVATE" not in str(refusal.value)
     with pytest.raises(openai.AuthenticationError):
         client.with_options(api_key="wrong").embeddings.create(model="retrieval", input="a")
-    assert client.completions.create(model="completion", prompt="").choices[0].index == 0
 
 
 def test_hugging_faces_client(hub, predicted):

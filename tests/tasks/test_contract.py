@@ -26,7 +26,7 @@ GOALS = {
     "regression": 0.9,
     "ner": 0.9,
     "domain_ner": 0.9,
-    "sentscore": 0.6,
+    "sentscore": 0.75,
     "multiple_choice": 0.9,
     "question_answering": 0.9,
     "retrieval": 0.9,

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from transformers.data.metrics import squad_metrics
+from torchmetrics.functional.text import squad
 
 from raytrain.data.records import BadRow, Record
 from raytrain.tasks.overlap import answer_match
@@ -23,11 +23,11 @@ def pointing_at_the_labels(item):
     return outputs
 
 
-@given(PHRASES.map(" ".join), st.lists(PHRASES.map(" ".join), max_size=3))
+@given(PHRASES.map(" ".join), st.lists(PHRASES.map(lambda words: " ".join([*words, "cat"])), max_size=3))
 def test_exact_match_and_f1_are_squads(answer, right):
-    golds = [text for text in right if squad_metrics.normalize_answer(text)] or [""]
-    expected = [max(f(gold, answer) for gold in golds) for f in (squad_metrics.compute_exact, squad_metrics.compute_f1)]
-    assert list(answer_match(answer, right)) == pytest.approx(expected)
+    gold = {"id": "0", "answers": {"text": right or [""], "answer_start": []}}
+    expected = squad({"id": "0", "prediction_text": answer}, gold)
+    assert answer_match(answer, right) == pytest.approx([float(expected[key]) / 100 for key in ("exact_match", "f1")])
 
 
 @pytest.mark.parametrize("model", ["bert", "roberta", "albert"])

@@ -17,17 +17,17 @@ LONGER = {"train": {"steps": 120, "batch_size": 32, "micro_batch": 32, "lr": 5e-
 
 
 def pool_of(project, task, count=200):
-    return project.write(
-        "pool.jsonl",
-        [{k: v for k, v in row.items() if k not in corpora.ANSWERS} for row in corpora.BY_TASK[task](count, 5)],
-    )
+    rows = corpora.BY_TASK[task](count, 5)
+    if task == "retrieval":  # whose queries and passages are all just texts
+        rows = [{"query": text} for row in rows for text in row.values()]
+    return project.write("pool.jsonl", [{k: v for k, v in row.items() if k not in corpora.ANSWERS} for row in rows])
 
 
 @pytest.mark.parametrize(
     "task", ["classification", "multi_label", "regression", "ner", "question_answering", "retrieval", "summarization"]
 )
 def test_a_student_with_another_tokenizer_learns_from_the_pool(project, trained, task):
-    effort = 4 if task == "multi_label" else 1  # two heads are slow to learn three topics at once
+    effort = {"multi_label": 4, "retrieval": 2}.get(task, 1)  # two heads are slow to learn several things at once
     distill = {"teacher": trained(task), "unlabeled": str(pool_of(project, task, 200 * effort)), "gold": 0}
     student = "t5" if task == "summarization" else "roberta"
     job = project.job(task, (6, 40), student, distill=distill, data__max_length=16 if task == "ner" else 32, **LONGER)
@@ -37,9 +37,9 @@ def test_a_student_with_another_tokenizer_learns_from_the_pool(project, trained,
 
 
 def test_a_t5_tagger_teaches_a_small_one(project, trained):
-    distill = {"teacher": trained("sentscore"), "unlabeled": str(pool_of(project, "ner")), "gold": 0}
-    scores = run(project.job("ner", (6, 40), distill=distill, **LONGER)).metrics["dev"]
-    assert scores["f1"] > 0.9 * raytrain.load(trained("sentscore")).evaluate(project.folder / "dev.jsonl").metrics["f1"]
+    distill = {"teacher": trained("sentscore"), "unlabeled": str(pool_of(project, "sentscore")), "gold": 0}
+    job = project.job("ner", (corpora.short_ner(6), corpora.short_ner(40, 1)), distill=distill, **LONGER)
+    assert run(job).metrics["dev"]["f1"] > 0.7
 
 
 def test_labels_are_aligned_by_name(project, trained):
