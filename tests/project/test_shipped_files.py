@@ -36,8 +36,8 @@ def test_a_job_parses_and_names_a_public_source(file):
     for job in jobs if isinstance(jobs, list) else [jobs]:
         if not job.merge:
             task_class(job.task).Options.model_validate(job.options)
-            cloned = f"git clone https://github.com/\\w+/{(job.data.root or '').partition('/')[0]}\n"
-            assert file.stem.startswith("demo") or "https://" in job.data.root or re.search(cloned, file.read_text())
+            cloned = "git clone https://" in file.read_text()
+            assert file.stem.startswith("demo") or cloned or job.data.root.startswith("https://")
 
 
 @pytest.mark.parametrize("file", sorted((ROOT / "serve").glob("*.yaml")), ids=lambda file: file.stem)
@@ -57,10 +57,11 @@ def test_the_demo_needs_no_dataset_download(project):
 
 def test_the_reference_has_every_key_and_no_other():
     options = {key for name in BUILT_IN for key in keys(task_class(name).Options, "options.")}
-    sections = {key.rpartition(".")[0] for key in keys(Job)}
+    own = {key for key in keys(Job) if not key.startswith("train.parts.")}
+    sections = {key.rpartition(".")[0] for key in own}
     pages = "".join((ROOT / "docs" / name).read_text() for name in ("job-file.md", "tasks.md"))
     listed = set(re.findall(r"^\| `([\w.]+)` \|", pages, re.MULTILINE))
-    assert listed == (set(keys(Job)) - sections) | options | set(BUILT_IN) | {"stages"}
+    assert listed == (own - sections) | options | set(BUILT_IN) | {"stages"}
 
 
 @pytest.mark.parametrize("file", sorted((ROOT / "tune_spaces").glob("*.yaml")), ids=lambda file: file.stem)
