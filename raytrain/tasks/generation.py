@@ -185,7 +185,7 @@ class Generation(Task):
     def judge(self, item: Encoded, outputs: Sequence[Written]) -> Any:
         given, references = outputs[0].text.strip(), item.record.answer
         outcome: dict[str, Any] = {"loss": list(outputs[0].loss), "exact": int(given in map(str.strip, references))}
-        if "rouge_1" in self.metrics:
+        if "rouge1" in self.metrics:
             outcome["rouge"] = overlap.rouge(given, references)
         if "bleu" in self.metrics:
             outcome["bleu"] = overlap.bleu_counts(

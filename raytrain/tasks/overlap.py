@@ -11,8 +11,8 @@ import numpy as np
 
 from raytrain.data.sentences import sentence_spans
 
-ROUGE = {"rouge_1": "rouge1", "rouge_2": "rouge2", "rouge_l": "rougeLsum"}
-ROUGE_SCORING = "ROUGE F1 by rouge-score, stemmed, against the closest reference; rouge_l is its rougeLsum"
+ROUGE = ("rouge1", "rouge2", "rougeL", "rougeLsum")
+ROUGE_SCORING = "ROUGE F1 by rouge-score, stemmed, against the closest reference"
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
@@ -30,13 +30,13 @@ def answer_match(given: str, right: Sequence[str]) -> tuple[int, float]:
 
 
 def rouge(given: str, references: Sequence[str]) -> list[float]:
-    """From 0 to 100, in the order of `ROUGE`."""
+    """In the order of `ROUGE`."""
 
     def by_line(text: str) -> str:
         return "\n".join(text[start:end] for start, end in sentence_spans(text))
 
     found = _rouge_scorer().score_multi([by_line(text) for text in references], by_line(given))
-    return [100 * float(found[name].fmeasure) for name in ROUGE.values()]
+    return [float(found[name].fmeasure) for name in ROUGE]
 
 
 def mean_rouge(rows: Sequence[list[float]]) -> dict[str, float]:
@@ -61,7 +61,7 @@ def _rouge_scorer() -> Any:
     from rouge_score.rouge_scorer import RougeScorer
     from rouge_score.tokenizers import DefaultTokenizer
 
-    return RougeScorer(list(ROUGE.values()), tokenizer=DefaultTokenizer(use_stemmer=True))
+    return RougeScorer(list(ROUGE), tokenizer=DefaultTokenizer(use_stemmer=True))
 
 
 @functools.cache

@@ -133,17 +133,6 @@ def test_zero_restarts_from_its_checkpoint_on_the_nodes_that_are_left(project, c
     assert losses(job) == pytest.approx(losses(plain), abs=1e-3)
 
 
-def test_a_run_that_has_too_few_slots_gives_them_to_another(project, cluster, monkeypatch):
-    monkeypatch.setattr("raytrain.cluster.driver._STARVED_SECONDS", (1, 3))
-    with RayRun(project.job(name="greedy", cluster__workers=3)) as greedy:
-        greedy.until(lambda status: status.message == "need 3, have 2")
-        with RayRun(project.job(name="modest")) as modest:
-            assert modest.future.result(timeout=300).steps == 12
-        greedy.stopping = True
-        with pytest.raises(Stopped):
-            greedy.future.result()
-
-
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 def test_storage_that_is_local_to_each_node_is_refused(project, cluster, monkeypatch):
     monkeypatch.chdir(project.folder)
@@ -171,7 +160,8 @@ def test_labelling_outlives_a_worker_and_predicting_spreads(project, cluster, tr
     assert spread == list(raytrain.load(result.model).stream(pool, keep=["text"]))
 
 
-def test_ray_job_submit(project, cluster):
+def test_a_submitted_job_gets_the_slots_of_a_run_that_has_too_few(project, cluster, monkeypatch):
+    monkeypatch.setattr("raytrain.cluster.driver._STARVED_SECONDS", (1, 3))
     job = project.job()
     for split in ("train", "dev", "test"):
         project.write(f"upload/data/{split}.jsonl", (project.folder / f"{split}.jsonl").read_text())
@@ -179,8 +169,13 @@ def test_ray_job_submit(project, cluster):
     project.write("upload/jobs/run.yaml", text + "data: {root: ../data, train: train.jsonl, test: test.jsonl}\n")
     submit = [RAY, "job", "submit", f"--address={cluster.dashboard}", "--working-dir", "."]
     command = [sys.executable, "-m", "raytrain", "run", "jobs/run.yaml"]
-    with Command(*submit, "--", *command, folder=project.folder / "upload", **LOOPBACK) as submitted:
-        assert "run finished: 5 steps" in submitted.ends_with(0)
+    with RayRun(changed(job, name="greedy", cluster__workers=3)) as greedy:
+        greedy.until(lambda status: status.message == "need 3, have 2")
+        with Command(*submit, "--", *command, folder=project.folder / "upload", **LOOPBACK) as submitted:
+            assert "run finished: 5 steps" in submitted.ends_with(0)
+        greedy.stopping = True
+        with pytest.raises(Stopped):
+            greedy.future.result()
     assert raytrain.load(folder_of(job)).labels == ("finance", "health", "law")
 
 

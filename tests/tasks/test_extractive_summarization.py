@@ -39,7 +39,7 @@ def test_the_other_heads_learn_are_saved_and_see_no_padding(project, head):
     result = run(project.job("extractive_summarization", (480, 12), options__head=head, train=train))
     model, rows = raytrain.load(result.model), corpora.extraction(12, 1)
     assert model.evaluate(project.folder / "dev.jsonl").metrics == pytest.approx(result.metrics["dev"], 1e-4)
-    assert result.metrics["dev"]["rouge_2"] > 85
+    assert result.metrics["dev"]["rouge2"] > 0.85
     alone = [model.predict([row])[0]["scores"][0] for row in rows]
     assert [each["scores"][0] for each in model.predict(rows)] == pytest.approx(alone, 1e-4)
 

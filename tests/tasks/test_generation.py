@@ -30,10 +30,10 @@ def test_scores_with_several_references(make_task):
     outcomes = [task.judge(item, [Written(own, 1, True, (1.0, 1))]) for item, own in zip(items, given, strict=True)]
     found, streams = task.score(outcomes).metrics, [[[*own, None, None][n] for own in references] for n in range(3)]
     assert found["bleu"] == pytest.approx(sacrebleu.corpus_bleu(given, streams).score) and found["bleu"] > 1
-    for ours, theirs in {"rouge_1": "rouge1", "rouge_2": "rouge2", "rouge_l": "rougeL"}.items():
-        scorer = RougeScorer([theirs], use_stemmer=True)
-        each = [scorer.score_multi(*pair)[theirs].fmeasure for pair in zip(references, given, strict=True)]
-        assert found[ours] == pytest.approx(100 * np.mean(each))
+    for name in ("rouge1", "rouge2", "rougeL", "rougeLsum"):
+        scorer = RougeScorer([name], use_stemmer=True)
+        each = [scorer.score_multi(*pair)[name].fmeasure for pair in zip(references, given, strict=True)]
+        assert found[name] == pytest.approx(np.mean(each))
 
 
 @pytest.mark.parametrize("task", ["translation", "summarization", "seq2seq"], ids=["t5", "bart", "fresh decoder"])
