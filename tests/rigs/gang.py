@@ -45,7 +45,8 @@ class Gang(LocalCrew):
     def launch(self):
         forks, self._meeting = multiprocessing.get_context("forkserver"), MeetingPoint("127.0.0.1")
         models = [f"transformers.models.{kind}.modeling_{kind}" for kind in ("bert", "gpt2")]
-        forks.set_forkserver_preload([__name__, "raytrain.training.zero", "deepspeed", *models])
+        late = "deepspeed.runtime.zero.muon.muon_optimizer"  # `initialize` imports it, and with it torch's compiler
+        forks.set_forkserver_preload([__name__, "raytrain.training.zero", "deepspeed", late, *models])
         for rank in range(self._size):
             ours, theirs = forks.Pipe()
             work = functools.partial(_work, self.workload, theirs, self._meeting.address, rank, self._size)
