@@ -183,7 +183,7 @@ def index(
     retriever: Annotated[str, typer.Option(help="A model for retrieval.", show_default=False)],
     reader: Annotated[str, typer.Option(help="A model for question answering.", show_default=False)],
     output: Annotated[str, typer.Option("--output", "-o", help="A new folder.", show_default=False)],
-    overrides: ReadingKeys = None,
+    overrides: UseKeys = None,
 ) -> None:
     """Make a model that answers questions from papers, with the span and its source."""
     from raytrain.cli import tables

@@ -26,7 +26,7 @@ from raytrain.storage import Location
 from raytrain.storage.cache import cached
 from raytrain.storage.location import digest, file_digest
 
-SHARD_FORMAT = 2
+SHARD_FORMAT = 3
 MAX_LABELS = 50_000
 
 # Records and characters in a chunk. A chunk of dev or test is also the unit of work that workers share out.
@@ -53,6 +53,7 @@ class SplitSummary:
     """Tokens in a record: `median`, `p95`, `longest` and `total`."""
     truncated: int
     windowed: int
+    cautions: dict[str, int]
     also_in_train: int
     content: str
     """A hash of the examples themselves."""
@@ -201,6 +202,7 @@ def _tokenize(
     encode = functools.partial(_encode_with_gold, task) if taught else task.encode
     labels: Counter[str] = Counter()
     lengths: Counter[int] = Counter()
+    cautions: Counter[str] = Counter()
     truncated = windowed = 0
     with closing(ShardWriter(folder, name)) as writer:
         for encoded in _encode_ahead(encode, in_chunks(records, *(EVALUATION_CHUNK if with_records else TRAIN_CHUNK))):
@@ -209,16 +211,16 @@ def _tokenize(
             lengths.update(item.tokens for item in encoded)
             truncated += sum(item.truncated for item in encoded)
             windowed += sum(len(item.examples) > 1 for item in encoded)
+            cautions.update(item.caution for item in encoded if item.caution)
             if with_records:
                 writer.add_with_records(encoded)
             else:
                 writer.add(task.pack([example for item in encoded for example in item.examples]))
         for encoded in _encode_ahead(encode, in_chunks(passages, *EVALUATION_CHUNK)):
             writer.add_with_records(encoded)
+    counts = truncated, windowed, dict(cautions), also_in_train
     content = writer.content.hexdigest()[:24]
-    return SplitSummary(
-        lengths.total(), writer.shards, dict(labels), _describe(lengths), truncated, windowed, also_in_train, content
-    )
+    return SplitSummary(lengths.total(), writer.shards, dict(labels), _describe(lengths), *counts, content)
 
 
 def _encode_with_gold(task: Encoder, records: Sequence[Record]) -> list[Encoded]:

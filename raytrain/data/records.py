@@ -88,6 +88,8 @@ class Encoded:
     tokens: int = 0
     """Its length before any cut."""
     truncated: bool = False
+    caution: str | None = None
+    """What keeps the model from learning this record as it is, worded to follow "12 records"."""
 
 
 class Encoder(Protocol):

@@ -17,6 +17,7 @@ from raytrain.errors import InputError
 from raytrain.inference.trained import Trained
 from raytrain.tasks.adapters import linear_layers
 from raytrain.tasks.base import Batch, Task
+from raytrain.tasks.coupled import Coupled
 
 FORMAT_VERSION = 1
 Tensors = dict[str, torch.Tensor]
@@ -61,12 +62,15 @@ def fisher(task: Task, model: Any, batches: Iterable[Batch]) -> Tensors:
             for total, gradient in zip(sums.values(), gradients, strict=True):
                 if gradient is not None:
                     total.add_((gradient.coalesce() if gradient.is_sparse else gradient).square(), alpha=chance)
-    if not any(total.any() for total in sums.values()):
-        raise InputError("One example alone gives this task no gradient, which Fisher's method needs. Use regmean.")
     return {name: total / count for name, total in sums.items()}
 
 
 METHODS: dict[str, Callable[[Task, Any, Iterable[Batch]], Tensors]] = {"regmean": grams, "fisher": fisher}
+
+
+def refuse_unsuitable(method: str, task: Task) -> None:
+    if method == "fisher" and isinstance(task, Coupled):
+        raise InputError("Fisher's method needs a loss for each example, and this task's spans a batch. Use regmean.")
 
 
 def measure(

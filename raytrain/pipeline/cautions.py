@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from raytrain.config.job import Job
 from raytrain.data.prepare import Summary
 
-_TRUNCATION_WORTH_NOTING = 0.01
+_SHARE_WORTH_NOTING = 0.01
 
 
 def about_data(job: Job, summary: Summary) -> list[str]:
@@ -21,11 +21,14 @@ def about_data(job: Job, summary: Summary) -> list[str]:
                 f"{split.also_in_train:,} of the {split.records:,} {name} texts are also in train, "
                 f"which may flatter the {name} scores."
             )
-    if train.truncated > _TRUNCATION_WORTH_NOTING * train.records:
+    if train.truncated > _SHARE_WORTH_NOTING * train.records:
         warnings.append(
             f"{train.truncated:,} of the {train.records:,} training texts are cut to {job.data.max_length} tokens "
             f"(data.max_length); the longest has {train.lengths['longest']:,}."
         )
+    for caution, count in train.cautions.items():
+        if count > _SHARE_WORTH_NOTING * train.records:
+            warnings.append(f"{count:,} of the {train.records:,} training records {caution}.")
     if unseen := [label for label, count in summary.label_counts.items() if not count]:
         warnings.append(f"Labels that are in dev or test but not in train, and cannot be learnt: {some(unseen)}.")
     spellings = defaultdict(list)

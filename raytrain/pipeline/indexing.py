@@ -8,20 +8,22 @@ from dataclasses import dataclass
 import numpy as np
 
 from raytrain.config.job import Reading
-from raytrain.config.loading import Overrides
+from raytrain.config.loading import Overrides, change
+from raytrain.config.validation import validate
 from raytrain.data.collection import MAX_PASSAGES
 from raytrain.data.formats import read_rows
 from raytrain.data.reading import Leftovers
 from raytrain.data.records import BadRow, Column, Row, as_text
 from raytrain.data.sources import find_sources
 from raytrain.errors import InputError
-from raytrain.inference.files import reading_from
+from raytrain.inference.files import reading_from, use_and_reading
 from raytrain.inference.folder import Description
 from raytrain.inference.library import FOLDER, Passage, embed, write_passages
 from raytrain.inference.trained import Trained
 from raytrain.storage import locate
 from raytrain.tasks.question_answering import QuestionAnswering
 from raytrain.tasks.retrieval import Retrieval
+from raytrain.tasks.search import SearchOptions
 from raytrain.tasks.windows import windows
 
 PASSAGE_WORDS, SHARED_WORDS = 100, 25
@@ -46,9 +48,14 @@ def make_index(
     for role, model, kind in (("retriever", finder, Retrieval), ("reader", answerer, QuestionAnswering)):
         if not isinstance(model.task, kind):
             raise InputError(f"The {role} {model.name} is a model for {model.description.task}.")
+    use, reading = use_and_reading(overrides)
+    kept = answerer.description.model_dump(include={"options", "max_length", "onnx"})
+    change(kept, {key.removeprefix("data."): value for key, value in use.items()})
+    description = validate(Description, kept | {"task": "search"}, "Override")
+    validate(SearchOptions, description.options, "Override", prefix="options.")
     passages: list[Passage] = []
     documents, leftovers = 0, Leftovers()
-    for source, text in _documents(papers, reading_from({}, overrides), finder, leftovers):
+    for source, text in _documents(papers, reading_from({}, reading), finder, leftovers):
         documents += 1
         words = [match.span() for match in re.finditer(r"\S{1,40}", text)]
         spans = [(words[w.start][0], words[w.end - 1][1]) for w in windows(len(words), PASSAGE_WORDS, SHARED_WORDS)]
@@ -65,8 +72,7 @@ def make_index(
         finder.copy_to(folder / FOLDER)
         write_passages(folder, passages, np.concatenate(vectors))
         answerer.copy_to(folder)
-        kept = answerer.description.model_dump(include={"options", "max_length", "onnx"})
-        Description(task="search", **kept).write(folder)  # last, since it is what makes the folder a search
+        description.write(folder)  # last, since it is what makes the folder a search
     warnings = [f"Bad rows left out: {leftovers.bad_count:,}{leftovers.listing()}"] * bool(leftovers.bad_count)
     return Index(str(target), documents, len(passages), warnings)
 

@@ -40,6 +40,7 @@ def fitted_to_its_models(job: Job) -> tuple[Job, Blueprint]:
     refuse_misfits(models)
     find_sources([file for file in (*job.merge.statistics, *job.merge.dev) if file])
     first = models[0]
+    statistics.refuse_unsuitable(job.merge.method, first.task)
     job = job.model_copy(update={"task": first.description.task, "options": first.description.options})
     return job, Blueprint(first.config, first.task, first.skeleton().num_parameters(), [])
 
@@ -93,9 +94,10 @@ def write_statistics(name: str, file: str | None, overrides: Overrides, method: 
     """From `file` or, with none, from what the model was trained on. Returns how many examples went in."""
     if method not in statistics.METHODS:
         raise InputError(f"--method is {' or '.join(statistics.METHODS)}. An average needs no statistics.")
-    if locate(output).is_file() and not output.endswith(".safetensors"):
-        raise InputError(f"{output} is already there. Name a new file, or one that ends in .safetensors.")
+    if locate(output).is_file():
+        raise InputError(f"{output} is already there. Name a new file.")
     model = Trained.find(name)
+    statistics.refuse_unsuitable(method, model.task)
     module = model.torch_module("cuda" if torch.cuda.is_available() else "cpu")
     with tempfile.TemporaryDirectory(prefix="raytrain-") as scratch:
         if file:

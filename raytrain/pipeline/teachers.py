@@ -25,6 +25,8 @@ def find_suitable(job: Job, task: Task) -> Trained | None:
     if job.distill is None:
         return None
     teacher = Trained.find(job.distill.teacher)
+    if not teacher.task.is_kin_to(type(task)) and isinstance(teacher.task.for_route("completions"), type(task)):
+        teacher = Trained.find(job.distill.teacher, {"task": job.task, "options": job.options})
     _refuse_unsuitable(job, task, teacher.task, teacher.description.task)
     return teacher
 

@@ -75,6 +75,8 @@ class Completions(Call):
     seed: int | None = None
     stop: str | list[str] | None = None
     stream: bool = False
+    stream_options: dict[str, bool] | None = None
+    logit_bias: dict[str, float] | None = Field(default=None, max_length=0)
     n: Literal[1] = 1
     best_of: Literal[1] = 1
     echo: Literal[False] = False
@@ -86,6 +88,8 @@ class Completions(Call):
         return self.prompt, given | {"details": True} | ({"max_new_tokens": self.max_tokens} if self.max_tokens else {})
 
     def reply(self, answered: Answered) -> dict[str, Any]:
+        if answered.truncated:
+            raise Refusal(422, f"Prompt {answered.truncated[0]} and max_tokens are more than this model reads.")
         choices = [
             {"index": number, "text": each["generated_text"], "logprobs": None}
             | {"finish_reason": "length" if each["details"]["finish_reason"] == "length" else "stop"}

@@ -53,7 +53,8 @@ def fold_adapters(model: Any) -> None:
 
 def refuse_unknown_parts(model: Any, job: Job) -> None:
     """Before any worker starts. `model` may have no weights."""
-    parts = [name for name, module in model.named_modules() if name and list(module.parameters())]
+    paths = [name.split(".") for name, _ in model.named_parameters()]  # a tied weight has only its first name
+    parts = list({".".join(path[:depth]): None for path in paths for depth in range(1, len(path))})
     for name in job.train.parts:
         if name not in parts:
             tops = ", ".join(part for part in parts if "." not in part)

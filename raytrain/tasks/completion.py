@@ -19,6 +19,7 @@ class Completion(Generation):
     scoring = overlap.ROUGE_SCORING
     text_names = ("prompt", "text", "instruction", "input")
     answer_names = ("completion", "target", "response", "output", "label")
+    continues = True
 
     def check(self, config: Any) -> None:
         pretrained.refuse_an_encoder(config)
@@ -47,6 +48,8 @@ class Completion(Generation):
 
     def write(self, model: Any, examples: Sequence[Example]) -> list[Written]:
         tokenizer, search = self.tokenizer, self.search() | {"max_new_tokens": self._answer_room}
+        if len(examples) > 1 and (self.asked.no_repeat_ngram_size or self.asked.repetition_penalty != 1):
+            return [self.write(model, [each])[0] for each in examples]  # these would count the padding as written
         backwards = self.inputs([{"input_ids": example["input_ids"][::-1]} for example in examples])
         inputs = {name: values.flip(1).to(model.device) for name, values in backwards.items()}  # padded on the left
         rows = model.generate(**inputs, **search, eos_token_id=tokenizer.end_id, pad_token_id=tokenizer.pad_id)

@@ -22,6 +22,10 @@ from raytrain.tasks.templates import Template, filled, fitted, refuse_a_stray_pa
 
 MAX_NEW_TOKENS = 1024
 
+_CUT_TARGET = "have a target that is cut at options.max_new_tokens, so the model does not learn where it ends"
+_ONLY_FOR_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p")
+_ONLY_FOR_BEAMS = ("early_stopping", "length_penalty")
+
 
 class Decoding(Section):
     """Under the names that transformers gives them."""
@@ -70,6 +74,8 @@ class Generation(Task):
     text_names: ClassVar[tuple[str, ...]]
     answer_names: ClassVar[tuple[str, ...]]
     reply_key: ClassVar[str] = "generated_text"
+    continues: ClassVar[bool] = False
+    """Whether what it writes follows on from the prompt's last word."""
 
     @property
     @abstractmethod
@@ -102,14 +108,15 @@ class Generation(Task):
 
     def encode(self, records: Sequence[Record]) -> list[Encoded]:
         prompts, encoded = [filled(self.options.template, record) for record in records], []
-        pieces = fitted(self.tokenizer, prompts, self.prompt_room)
+        pieces = fitted(self.tokenizer, prompts, self.prompt_room, self.continues)
         for record, parts, (ids, length) in zip(records, prompts, pieces, strict=True):
-            example = self.tokenizer.frame(ids)
+            example, targets = self.tokenizer.frame(ids), []
             if record.answer is not None:
                 targets = [self.target("".join(text for text, _ in parts), text) for text in record.answer]
                 example |= {"labels": np.concatenate(targets), "ends": np.cumsum([*map(len, targets)], dtype=np.int32)}
             specials = self.tokenizer.max_length - self.tokenizer.room()
-            encoded.append(Encoded(record, [example], length + specials, length > len(ids)))
+            caution = _CUT_TARGET if any(target[-1] != self.tokenizer.end_id for target in targets) else None
+            encoded.append(Encoded(record, [example], length + specials, length > len(ids), caution))
         return encoded
 
     def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
@@ -134,7 +141,8 @@ class Generation(Task):
         super().save(folder, config)
         if (folder / "generation_config.json").is_file():
             stored = transformers.GenerationConfig.from_pretrained(folder)
-            stored.update(**self.search())
+            unused = _ONLY_FOR_SAMPLING + _ONLY_FOR_BEAMS * (self.asked.num_beams == 1)
+            stored.update(**dict.fromkeys(unused) | self.search())
             stored.save_pretrained(folder)
 
     def with_parameters(self, parameters: Any) -> Self:
@@ -170,7 +178,10 @@ class Generation(Task):
 
     def _stopped(self, written: Written) -> Written:
         places = [written.text.index(stop) for stop in self.asked.stop if stop and stop in written.text]
-        return written._replace(text=written.text[: min(places)], ended=True) if places else written
+        if not places:
+            return written
+        text = written.text[: min(places)]
+        return Written(text, len(self.tokenizer.ids([text])[0]), ended=True)
 
     def decode(self, item: Encoded, outputs: Sequence[Written]) -> dict[str, Any]:
         return {"output": outputs[0].text.strip()} | flag_truncation(item)

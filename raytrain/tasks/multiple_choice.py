@@ -22,6 +22,8 @@ MAX_CHOICES = 26
 class ChoiceOptions(Section):
     count_from: Literal[0, 1] = 0
     """The number of the first choice."""
+    label_is: Literal["place", "text"] | None = None
+    """Needed only where a label could be either, as among choices that are numbers."""
 
 
 class MultipleChoice(Task):
@@ -45,28 +47,31 @@ class MultipleChoice(Task):
 
     def parse(self, cells: Mapping[str, Any], labelled: bool) -> Record:
         listed = cells.get("choices", [cell for role, cell in cells.items() if role.startswith("choice ")])
-        if isinstance(listed, dict):
-            listed = listed.get("text", list(listed.values()))
-        if not isinstance(listed, list):
-            raise BadRow("the choices are not a list; name a column for each in data.choices")
+        listed, names = _texts_and_names(listed)
         choices = [as_text(choice, "choice", required=False).strip() for choice in listed]
         while choices and not choices[-1]:  # a table has as many columns as its longest question needs
             choices.pop()
         if not 2 <= len(choices) <= MAX_CHOICES:
             raise BadRow(f"there must be from 2 to {MAX_CHOICES} choices")
         pair = as_text(cells["pair"], "second text", required=False) if "pair" in cells else None
-        answer = self._position(as_text(cells["answer"], "label").strip(), choices) if labelled else None
+        label = as_text(cells["answer"], "label").strip().casefold() if labelled else None
+        answer = None if label is None else self._position(label, choices, names)
         return Record(as_text(cells["text"], required=labelled), pair, answer, choices)
 
-    def _position(self, label: str, choices: list[str]) -> int:
+    def _position(self, label: str, choices: list[str], names: list[str]) -> int:
         numbers = [str(number + self.options.count_from) for number in range(len(choices))]
-        for names in (numbers, string.ascii_lowercase[: len(choices)], [choice.casefold() for choice in choices]):
-            if label.casefold() in list(names):
-                return names.index(label.casefold())
-        raise BadRow(
-            f"the label is no choice's letter or text, nor a number from {numbers[0]} to {numbers[-1]}; "
-            "see options.count_from"
-        )
+        places = [names] if label in names else [numbers, list(string.ascii_lowercase)]
+        texts = [[choice.casefold() for choice in choices]]
+        ways = {"place": places, "text": texts, None: places + texts}[self.options.label_is]
+        found = [way.index(label) for way in ways if label in way[: len(choices)]]
+        if len({choices[position] for position in found}) > 1:
+            raise BadRow("the label is one choice's place and another's text; set options.label_is to place or text")
+        if not found:
+            raise BadRow(
+                f"the label is no choice's letter or text, nor a number from {numbers[0]} to {numbers[-1]}; "
+                "see options.count_from"
+            )
+        return found[0]
 
     def sample(self, reading: Reading) -> Record:
         return Record("a b", extra=["c", "d"])
@@ -112,3 +117,16 @@ class MultipleChoice(Task):
 
     def score(self, outcomes: Sequence[Any]) -> Scores:
         return Scores(dict(zip(self.metrics, map(statistics.fmean, zip(*outcomes, strict=True)), strict=True)))
+
+
+def _texts_and_names(cell: Any) -> tuple[list[Any], list[str]]:
+    """From a list of texts, a list of objects, an object of lists, or an object with a key for each choice."""
+    if isinstance(cell, dict):
+        texts, names = (cell["text"], cell.get("label")) if "text" in cell else (list(cell.values()), list(cell))
+    elif isinstance(cell, list) and all(isinstance(each, dict) for each in cell):
+        texts, names = ([each.get(key) for each in cell] for key in ("text", "label"))
+    else:
+        texts, names = cell, None
+    if not isinstance(texts, list):
+        raise BadRow("the choices are not a list; name a column for each in data.choices")
+    return texts, [str(name).strip().casefold() for name in names or ()]

@@ -24,7 +24,11 @@ from raytrain.tasks.templates import Part, Template, filled, fitted, refuse_a_st
 
 
 def _own_words(value: Any) -> Any:
-    return {label: label for label in value} if isinstance(value, list | tuple) else value
+    """YAML has read true and false as booleans, which in data are text."""
+    if not isinstance(value, list | tuple | dict):
+        return value
+    pairs = value.items() if isinstance(value, dict) else zip(value, value, strict=True)
+    return dict([str(each).lower() if isinstance(each, bool) else str(each) for each in pair] for pair in pairs)
 
 
 class PromptOptions(ClassificationOptions):

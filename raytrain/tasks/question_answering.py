@@ -19,6 +19,7 @@ from torch.nn.functional import cross_entropy
 from raytrain.config.job import Distill, Reading, Section
 from raytrain.data.batches import derive_seed
 from raytrain.data.records import BadRow, Column, Encoded, Example, Record, as_text
+from raytrain.errors import InputError
 from raytrain.tasks.base import NEVER, Batch, Scores, Task, pad
 from raytrain.tasks.distillation import Distillation
 from raytrain.tasks.overlap import answer_match
@@ -94,6 +95,9 @@ class QuestionAnswering(Task):
         places = [match.start() for match in re.finditer(f"(?={re.escape(text)})", context)]
         if not places:
             raise BadRow("the answer is not in the context")
+        if given is None:
+            whole = [match.start() for match in re.finditer(rf"(?<!\w){re.escape(text)}(?!\w)", context)]
+            places = whole or places
         start = min(places, key=lambda place: abs(place - (given or 0)))
         answer = {"texts": [text for text, _ in answers], "span": [start, start + len(text)]}
         fault = "the answer was not at its answer_start, so its nearest occurrence is used"
@@ -112,20 +116,28 @@ class QuestionAnswering(Task):
         for record, whole in zip(records, self.tokenizer.ids([record.text for record in records]), strict=True):
             question, (ids, spans) = whole[: min(_QUESTION_TOKENS, room // 2)], pieces[record.pair or ""]
             left, examples = room - len(question), []
+            first, last = _tokens_of(record.answer and record.answer["span"], spans)
             for number, (start, end, _, _) in enumerate(windows(len(ids), left, int(left * self.options.overlap))):
                 example = self.tokenizer.frame(question, ids[start:end])
                 at = len(example["input_ids"]) - self.tokenizer.suffix_length - (end - start)
                 example |= {"context": np.array([at, number], dtype=np.int32), "spans": spans[start:end].flatten()}
                 if record.answer is not None:
-                    first, last = _tokens_of(record.answer["span"], spans)
                     inside = start <= first <= last < end
                     example["labels"] = np.array(
                         [first + at - start, last + at - start] if inside else [0, 0], dtype=np.int32
                     )
                 examples.append(example)
             tokens = len(whole) + len(ids) + self.tokenizer.max_length - room
-            encoded.append(Encoded(record, examples, tokens, len(question) < len(whole)))
+            caution = self._caution(last + 1 - first, examples) if first >= 0 else None
+            encoded.append(Encoded(record, examples, tokens, len(question) < len(whole), caution))
         return encoded
+
+    def _caution(self, answer_tokens: int, examples: list[Example]) -> str | None:
+        if not any(example["labels"].any() for example in examples):
+            return "have an answer that no window holds whole; raise data.max_length or options.overlap"
+        if answer_tokens > self.options.max_answer_length:
+            return "have an answer that is longer than options.max_answer_length lets the model give"
+        return None
 
     def pack(self, examples: list[Example]) -> list[Example]:
         """In a long paper nearly every window is empty. Which of them stay follows from the question alone."""
@@ -163,6 +175,8 @@ class QuestionAnswering(Task):
         return self.row_losses(self.logits(model, batch), batch).sum()
 
     def distillation(self, settings: Distill) -> Distillation:
+        if self.options.empty_windows is not None:
+            raise InputError("A student learns from every window. Set options.empty_windows: null where you distill.")
         return _SpanDistillation(self, settings)
 
     @property

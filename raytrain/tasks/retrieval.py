@@ -127,12 +127,15 @@ class Retrieval(Coupled, Task):
         counts = [len(batch.answers["wanted"]) for batch in batches]
         passages = torch.cat([own[count:] for own, count in zip(vectors, counts, strict=True)])
         keys = torch.cat([batch.answers["keys"][count:] for batch, count in zip(batches, counts, strict=True)])
+        # A query may come in several rows, each with some of its passages.
+        queries = torch.cat([batch.answers["keys"][:count] for batch, count in zip(batches, counts, strict=True)])
+        right = torch.cat([(batch.answers["relevant"][:, :, None] == keys).any(dim=1) for batch in batches])
+        right = (queries[:, None] == queries).float() @ right.float() > 0
         losses, before = [], 0
-        for own, batch, count in zip(vectors, batches, counts, strict=True):
+        for own, batch, count, own_right in zip(vectors, batches, counts, right.split(counts), strict=True):
             wanted = torch.where(batch.answers["wanted"] == IGNORE, IGNORE, batch.answers["wanted"] + before)
             others = torch.arange(len(keys), device=keys.device) != wanted[:, None]
-            also_right = (batch.answers["relevant"][:, :, None] == keys).any(dim=1) & others
-            logits = (own[:count] @ passages.T / self.options.temperature).masked_fill(also_right, NEVER)
+            logits = (own[:count] @ passages.T / self.options.temperature).masked_fill(own_right & others, NEVER)
             losses.append(cross_entropy(logits, wanted, reduction="none"))
             before += len(own) - count
         return losses
@@ -157,29 +160,32 @@ class Retrieval(Coupled, Task):
         return outputs[0][0].tolist()
 
     def judge(self, item: Encoded, outputs: Sequence[np.ndarray]) -> Any:
-        """The query's vector, its passages' gains, and their vectors by key. A passage of a collection has no query."""
+        """The query, its passages' gains, and the passages, each with its key. One of a collection has no query."""
         keys = np.concatenate([example["keys"] for example in item.examples]).tolist()
         vectors = [base64.b64encode(vector.tobytes()).decode() for vector in np.concatenate(outputs)]
         if item.record.extra == PASSAGE:
             return [None, [], [[keys[0], vectors[0]]]]
         gains = [[_key(text), gain] for text, gain in item.record.answer if gain]
         asking = len(item.examples[0]["keys"])
-        return [vectors[0], gains, [[key, vectors[n]] for n, key in enumerate(keys) if n % asking]]
+        return [[keys[0], vectors[0]], gains, [[key, vectors[n]] for n, key in enumerate(keys) if n % asking]]
 
     def settle(self, outcomes: list[Any]) -> list[Any]:
-        """Each query's scores, in the order of `metrics`."""
+        """Each query's scores, in the order of `metrics`. Records that have the same query count as one."""
 
         def vector(text: str) -> np.ndarray:
             return np.frombuffer(base64.b64decode(text), dtype=np.float32)
 
         known = dict(sorted({key: text for _, _, passages in outcomes for key, text in passages}.items()))
         rows, passages = {key: row for row, key in enumerate(known)}, np.stack([*map(vector, known.values())])
+        queries: dict[int, tuple[str, dict[int, float]]] = {}
+        for (key, query), found, _ in (outcome for outcome in outcomes if outcome[0]):
+            queries.setdefault(key, (query, {}))[1].update(found)
         settled = []
-        for query, gains, _ in (outcome for outcome in outcomes if outcome[0]):
+        for query, gains in queries.values():
             cosines = passages @ vector(query)
             ranks = np.empty(len(cosines), dtype=int)
             ranks[np.argsort(-cosines, kind="stable")] = np.arange(1, len(cosines) + 1)
-            scores = rank_scores(ranks[[rows[key] for key, _ in gains]], np.array([gain for _, gain in gains]))
+            scores = rank_scores(ranks[[rows[key] for key in gains]], np.array([*gains.values()]))
             settled.append(scores if np.isfinite(cosines).all() else [math.nan] * len(scores))
         return settled
 

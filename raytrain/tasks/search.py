@@ -1,6 +1,7 @@
 """Literature search: a retriever finds passages in a library, and a reader finds the answer in them."""
 
 import dataclasses
+import itertools
 import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -67,9 +68,11 @@ class Search(QuestionAnswering):
         return encoded
 
     def ranked(self, item: Encoded, outputs: Sequence[np.ndarray], parameters: AnswerParameters) -> list[Span]:
-        """The retriever's logit is added to the reader's two."""
-        weighed = [output + each["logit"][0] / 2 for each, output in zip(item.examples, outputs, strict=True)]
-        return super().ranked(item, weighed, parameters)
+        """The reader alone decides which spans beat no answer. Among those, the retriever's logit counts too."""
+        spans = super().ranked(item, outputs, parameters)
+        answers = list(itertools.takewhile(lambda span: span.end, spans))
+        answers.sort(key=lambda span: -span.logit - item.examples[span.window]["logit"][0])
+        return answers + spans[len(answers) :]
 
     def worded(self, item: Encoded, span: Span) -> dict[str, Any]:
         passage = self._passage(item, span.window)

@@ -33,6 +33,8 @@ class SequenceToSequence(Generation):
 
     @classmethod
     def architecture(cls, config: Any, options: Any, tokenizer: Any) -> Any:
+        if hasattr(tokenizer, "src_lang"):
+            raise InputError(f"A {config.model_type} model needs language codes, which raytrain does not give it.")
         if pretrained.has_decoder(config):
             if options.decoder_layers:
                 raise InputError("options.decoder_layers is for a model that has no decoder, and this one has.")
@@ -82,7 +84,9 @@ class SequenceToSequence(Generation):
         inputs = Batch(self.inputs(examples)).to(model.device).inputs
         rows = model.generate(**inputs, **search, eos_token_id=tokenizer.end_id, pad_token_id=tokenizer.pad_id)
         found = [up_to_the_end(row[1:], tokenizer.end_id) for row in rows.tolist()]
-        return [Written(tokenizer.text(ids).strip(), len(ids) + ended, ended) for ids, ended in found]
+        # BART is made to write an end where the room runs out.
+        room = search["max_new_tokens"] - (model.generation_config.forced_eos_token_id is not None)
+        return [Written(tokenizer.text(ids).strip(), len(ids) + ended, len(ids) < room) for ids, ended in found]
 
 
 class Summarization(SequenceToSequence):

@@ -30,8 +30,13 @@ def filled(template: str, record: Record) -> list[Part]:
     return [(fields.get(piece, piece), piece in fields) for piece in _FIELD.split(template)]
 
 
-def fitted(tokenizer: Tokenizer, prompts: Sequence[list[Part]], room: int) -> list[tuple[np.ndarray, int]]:
-    """Each prompt's pieces, and how many it had. The longest texts lose their ends."""
+def fitted(
+    tokenizer: Tokenizer, prompts: Sequence[list[Part]], room: int, continued: bool = False
+) -> list[tuple[np.ndarray, int]]:
+    """Each prompt's pieces, and how many it had.
+
+    The longest texts lose their ends. If a prompt is to be `continued`, the text that ends it loses its start instead.
+    """
     found = []
     texts = ["".join(text for text, _ in parts) for parts in prompts]
     for parts, (ids, spans) in zip(prompts, tokenizer.ids_and_spans(texts), strict=True):
@@ -40,6 +45,8 @@ def fitted(tokenizer: Tokenizer, prompts: Sequence[list[Part]], room: int) -> li
         if len(ids) - len(loose) >= room:
             raise InputError("The template leaves no room for a text. Shorten it, or raise data.max_length.")
         depths = loose - owners.searchsorted(owners[loose])
+        if continued:
+            depths = np.where(owners[loose] == owners[-1:], len(ids) - 1 - loose, depths)
         found.append((np.delete(ids, loose[np.argsort(-depths, kind="stable")[: max(len(ids) - room, 0)]]), len(ids)))
     return found
 

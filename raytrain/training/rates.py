@@ -39,7 +39,7 @@ def depths_of(model: Any) -> dict[str, int]:
         inside = next((number for number, block in enumerate(blocks, 1) if name.startswith(block)), None)
         height = inside or height + (height == len(blocks))
         if parameter.requires_grad:
-            heights[name] = height
+            heights[name] = 0 if "embed" in name and not inside else height
     ranked = sorted(set(heights.values()), reverse=True)
     return {name: ranked.index(height) for name, height in heights.items()}
 

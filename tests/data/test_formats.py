@@ -36,10 +36,12 @@ CSV = delimited([("text", "label"), *ROWS])
 
 @pytest.fixture
 def read(project):
-    def read(name, content, task="classification", **keys):
+    def read(name, content, task="classification", options=None, **keys):
         cls, reading, read.leftovers = task_class(task), Reading(**keys), Leftovers()
         path = project.write(name, content) if content is not None else project.folder / name
-        found = list(read_records(find_sources([str(path)]), cls(None, cls.Options()), reading, read.leftovers))
+        found = list(
+            read_records(find_sources([str(path)]), cls(None, cls.Options(**options or {})), reading, read.leftovers)
+        )
         read.leftovers.refuse_bad_rows(reading)
         return [(record.text, record.answer) for record, _ in found]
 
@@ -239,3 +241,21 @@ def test_the_right_choice_by_number_letter_or_text(read):
     assert [answer for _, answer in read("a.csv", table, "multiple_choice", choices=["a", "b", "c"])] == [1, 2, 0]
     with pytest.raises(InputError, match=r"options\.count_from"):
         read("b.jsonl", [{"text": "q", "choices": ["yes", "no"], "label": 2}], "multiple_choice")
+
+
+def test_choices_that_have_names_of_their_own(read):
+    shapes = [
+        {"text": ["2", "x"], "label": [2, 1]},
+        [{"text": "2", "label": 2}, {"text": "x", "label": 1}],
+        {2: "2", 1: "x"},
+    ]
+    rows = [{"question": "q", "choices": shape, "answerKey": label} for shape in shapes for label in (1, 2)]
+    assert [answer for _, answer in read("a.jsonl", rows, "multiple_choice")] == [1, 0] * 3
+
+
+def test_a_label_that_is_one_choices_place_and_anothers_text(read):
+    rows = [{"text": "q", "choices": [2, 3, 4], "label": 2}, {"text": "q", "choices": ["the", "a"], "label": "a"}]
+    with pytest.raises(InputError, match=r"(?s)2 bad rows.*options\.label_is"):
+        read("a.jsonl", rows, "multiple_choice")
+    for meant, answers in {"place": [2, 0], "text": [0, 1]}.items():
+        assert [answer for _, answer in read("a.jsonl", rows, "multiple_choice", {"label_is": meant})] == answers

@@ -118,6 +118,8 @@ def test_statistics_travel_and_the_data_stays(project, sites, method):
         named = ["--data", str(project.write("own.jsonl", ROWS[number]))] * number
         with pytest.raises(SystemExit, match="0"):
             main(["statistics", site, "-o", files[number], "--method", method, *named])
+        with pytest.raises(SystemExit, match="2"):
+            main(["statistics", site, "-o", f"{site}/model.safetensors"])
         copies.append(Path(shutil.copytree(site, project.folder / f"copy-{number}")))
         provenance = json.loads((copies[-1] / "provenance.json").read_text())
         provenance["job"]["data"]["root"] = str(project.folder / "elsewhere")
@@ -173,4 +175,4 @@ def test_a_model_merged_with_its_copy_is_itself(project, trained, task):
     assert [row["after"] for row in result.sources] == pytest.approx([row["before"] for row in result.sources])
     if task == "retrieval":
         with pytest.raises(InputError, match="Use regmean"):
-            run(changed(job, name="fisher", merge__method="fisher"))
+            raytrain.check(changed(job, name="fisher", merge__method="fisher"))

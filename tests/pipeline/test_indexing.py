@@ -1,9 +1,12 @@
 import shutil
 
+import numpy as np
 import pytest
 
 import raytrain
 from raytrain import InputError
+from raytrain.data.records import Record
+from raytrain.inference.trained import Trained
 from tests.rigs.endpoints import ask, running
 
 PAPERS = {
@@ -49,16 +52,25 @@ def test_the_reader_reads_the_passages_that_the_retriever_puts_first(project, in
     texts = ["loan bank alice", "fever dose alice", "court judge alice"]
     project.write("table.csv", "Title;Body\n" + "".join(f"paper {n};{text}\n" for n, text in enumerate(texts)))
     use = {"options.passages": 1, "options.unanswerable": False}
-    search, retriever = (
-        raytrain.load(index("table.csv", overrides=["data.text=body"]).folder, overrides=use),
-        raytrain.load(trained("retrieval")),
-    )
+    search = raytrain.load(index("table.csv", overrides=use | {"data.text": "body"}).folder)
+    retriever = raytrain.load(trained("retrieval"))
     questions, nearest = ["the a", "was by", "this new"], []
     passages = [each["embedding"] for each in retriever.predict(texts)]
     for question in retriever.predict(questions):
         cosines = [sum(map(float.__mul__, question["embedding"], passage)) for passage in passages]
         nearest.append(f"table.csv: paper {cosines.index(max(cosines))}")
     assert [each["source"] for each in search.predict(questions)] == nearest and len(set(nearest)) > 1
+
+
+def test_the_reader_alone_decides_that_there_is_no_answer(index):
+    task = Trained.find(index(overrides={"options.unanswerable": True}).folder).task
+    (item,) = task.encode([Record("the first")])
+    outputs = [np.zeros((len(example["input_ids"]), 2)) for example in item.examples]
+    for number, (example, output) in enumerate(zip(item.examples, outputs, strict=True)):
+        example["logit"][0], output[0] = 20 - 5 * number, 1
+    assert task.decode(item, outputs)["answer"] == ""
+    outputs[1][8], outputs[2][8] = 2, 3
+    assert task.ranked(item, outputs, task.Parameters())[0].window == 1
 
 
 def test_what_cannot_be_indexed_leaves_nothing(project, index):

@@ -62,7 +62,8 @@ def test_completions(client, predicted):
         "length",
         2,
     )
-    assert complete(stop=[f" {third}", "never"]).choices[0].text == cut.choices[0].text
+    stopped = complete(stop=[f" {third}", "never"], logit_bias={})
+    assert (stopped.choices[0].text, stopped.usage.completion_tokens) == (cut.choices[0].text, 2)
     assert "".join(event.choices[0].text for event in complete(stream=True)) == expected[0]
     drawn = [complete(temperature=2, seed=seed).choices[0].text for seed in (1, 1, 2, 3, 4)]
     assert drawn[0] == drawn[1] and len(set(drawn)) > 1
@@ -76,6 +77,7 @@ def test_openais_client_gets_its_own_errors(client):
         ({"n": 2}, openai.BadRequestError, "n: "),
         ({"logprobs": 1}, openai.BadRequestError, "takes only"),
         ({"temperature": 9}, openai.BadRequestError, "temperature"),
+        ({"prompt": "PRIVATE " * 40}, openai.BadRequestError, "more than this model reads"),
         ({"prompt": ""}, openai.BadRequestError, "prompt"),
         ({"prompt": [[1, 2]]}, openai.BadRequestError, "prompt"),
     ]:

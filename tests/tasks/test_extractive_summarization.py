@@ -54,3 +54,8 @@ def test_where_sentences_end():
     ]
     text = "{} {}\n{}\n\n{}{} ".format(*sentences)
     assert [text[start:end] for start, end in sentence_spans(text)] == sentences
+
+
+def test_the_lstm_in_mixed_precision(project):
+    job = project.job("extractive_summarization", [8], options__head="lstm", train={"steps": 2, "precision": "bf16"})
+    assert run(job).steps_skipped == 0

@@ -11,6 +11,7 @@ from safetensors.torch import load
 import raytrain
 from raytrain import InputError
 from raytrain.data.records import Record
+from raytrain.inference.trained import Trained
 from raytrain.tasks.generation import Written
 from tests.rigs import corpora
 from tests.rigs.project import run, weights
@@ -90,6 +91,38 @@ def test_a_cut_spares_the_template_and_the_shorter_text(make_task):
     assert item.truncated and prompt == f" case loan{' bank' * 18} for fever cough judge"
 
 
+def test_a_prompt_that_is_to_be_continued_keeps_its_end(make_task):
+    task = make_task("completion", "gpt2", template=" case{text}", max_new_tokens=8)
+    (item,) = task.encode([Record(" loan" + " bank" * 99 + " fever")])
+    assert task.tokenizer.text(item.examples[0]["input_ids"].tolist()) == f" case{' bank' * 22} fever"
+
+
+def test_padding_does_not_count_as_written(trained):
+    model = raytrain.load(trained("completion"), overrides={"options.no_repeat_ngram_size": 1})
+    texts = [row["text"] for row in ROWS]
+    assert model.predict(texts) == [model.predict([text])[0] for text in texts]
+
+
+@pytest.mark.parametrize("task", ["summarization", "completion"])
+def test_targets_that_are_cut_are_counted(project, task):
+    rows = [{"text": "loan", "target": "bank " * words} for words in (2, 20)]
+    assert (
+        "1 of the 2 training records have a target that is cut" in raytrain.check(project.job(task, [rows])).warnings[0]
+    )
+
+
+def test_an_end_that_bart_was_forced_to_write_is_not_its_choice(trained):
+    model = Trained.find(trained("summarization"))
+    module, (item,) = model.module("cpu"), model.task.encode([Record(ROWS[0]["text"])])
+    tasks = [model.task.with_parameters(model.task.Parameters(max_new_tokens=most)) for most in (3, 30)]
+    assert [task.infer(module, item.examples)[0].ended for task in tasks] == [False, True]
+
+
+def test_labels_that_yaml_reads_as_booleans(make_task):
+    options = make_task("prompted", "gpt2").Options(labels=[True, False]).labels
+    assert options == {"true": "true", "false": "false"}
+
+
 @pytest.mark.parametrize("shots", [0, 2])
 def test_a_label_is_chosen_by_its_likelihood(project, shots):
     folder, rows = project.models["gpt2"], corpora.classification(6)
@@ -119,6 +152,7 @@ def test_a_label_is_chosen_by_its_likelihood(project, shots):
         ("completion", "gpt2", {"options": {"max_new_tokens": 30}}, "at most half"),
         ("translation", "t5", {"options": {"template": "the " * 40 + "{text}"}}, "leaves no room"),
         ("translation", "t5", {"data__text_pair": "target"}, "no {text_pair}"),
+        ("translation", "t5", {"train__parts": {"lm_head": {"lr": 1}}}, "has no lm_head"),
         ("retrieval", "t5", {}, "t5"),
         ("extractive_summarization", "gpt2", {}, "needs an encoder"),
         ("sentscore", "bart", {}, "needs a T5"),
@@ -127,3 +161,11 @@ def test_a_label_is_chosen_by_its_likelihood(project, shots):
 def test_a_model_or_an_option_that_does_not_suit_the_task(project, task, model, keys, said):
     with pytest.raises(InputError, match=said):
         raytrain.check(project.job(task, [8], model, **keys))
+
+
+def test_a_model_that_needs_language_codes_is_refused(project):
+    transformers.MBartTokenizer(
+        vocab=[(piece, 0.0) for piece in ("<s>", "<pad>", "</s>", "<unk>", "a", "b", "c")]
+    ).save_pretrained(project.folder / "mbart")
+    with pytest.raises(InputError, match="needs language codes"):
+        raytrain.check(project.job("translation", [8], "bart", tokenizer=str(project.folder / "mbart")))

@@ -4,6 +4,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torchmetrics.functional.text import squad
 
+import raytrain
 from raytrain.data.records import BadRow, Record
 from raytrain.tasks.overlap import answer_match
 from tests.rigs.corpora import FILLERS
@@ -78,3 +79,19 @@ def test_empty_windows_are_thinned_and_answers_never(make_task):
     items = [asked(task, "the case " * 90 + name, answer) for name, answer in (("alice", "alice"), ("", []))]
     kept = task.pack([example for item in items for example in item.examples])
     assert len(items[0].examples) > 8 and [bool(example["labels"].any()) for example in kept] == [True, False, False]
+
+
+def test_an_answer_with_no_start_is_taken_as_a_word_where_it_is_one(make_task):
+    task = make_task("question_answering")
+    assert asked(task, "In 2015 they had 15 staff", "15").record.answer["span"] == [17, 19]
+    assert asked(task, "In 2015", "15").record.answer["span"] == [5, 7]
+
+
+@pytest.mark.parametrize(("words", "said"), [(3, None), (6, "options.max_answer_length"), (40, "options.overlap")])
+def test_answers_that_cannot_be_learnt_are_counted(project, words, said):
+    rows = [
+        {"question": "the first", "context": "case " * n + "loan " * words, "answer": "loan " * words} for n in (1, 2)
+    ]
+    job = project.job("question_answering", [rows], options__max_answer_length=5)
+    warned = [each for each in raytrain.check(job).warnings if each.startswith("2 of the 2 training records")]
+    assert [said in each for each in warned] == [True] * bool(said)

@@ -39,6 +39,13 @@ def test_a_passage_that_is_right_for_a_query_is_never_its_negative(project):
     assert first_step(project, rows)[1]["loss"] == 0
 
 
+def test_a_query_may_have_a_row_for_each_of_its_passages(project):
+    rows = [{"query": "loan", "positive": row["positive"]} for row in PAIRS[:3]]
+    folder, step = first_step(project, rows)
+    found = raytrain.load(folder).evaluate(project.folder / "train.jsonl").metrics
+    assert (step["loss"], found["mrr"], found["ndcg_10"]) == (0, 1, 1)
+
+
 @pytest.mark.parametrize("pooling", ["mean", "cls"])
 def test_sentence_transformers_and_raytrain_open_each_others_models(project, pooling):
     ours = run(project.job("retrieval", options={"pooling": pooling}, train__steps=2)).model

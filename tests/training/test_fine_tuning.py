@@ -11,7 +11,7 @@ import raytrain
 from raytrain import InputError, Stopped
 from raytrain.config.job import Train
 from raytrain.data.batches import Order
-from raytrain.training.rates import learning_rate
+from raytrain.training.rates import depths_of, learning_rate
 from tests.rigs import corpora
 from tests.rigs.project import assert_undisturbed, changed, folder_of, losses, run, sizes, weights
 from tests.rigs.threads import ThreadCluster, Worker, once
@@ -29,6 +29,12 @@ def test_the_slanted_triangle_is_the_papers():
 
     found = [learning_rate(Train(lr=1, schedule="slanted_triangular", warmup=0.1), t, 100) for t in range(1, 101)]
     assert found == pytest.approx([published(t - (t > 10)) for t in range(1, 101)])
+
+
+def test_an_encoder_decoder_thaws_from_the_decoders_last_layer(models):
+    depths = depths_of(transformers.AutoModelForSeq2SeqLM.from_pretrained(models["bart"]))
+    parts = ("decoder.layers.0.fc1", "encoder.layers.0.fc1", "decoder.layernorm_embedding", "shared")
+    assert [depths[f"model.{part}.weight"] for part in parts] == [0, 1, 2, 2]
 
 
 def test_layer_rates_and_unfreezing_are_those_of_a_plain_loop(project):

@@ -109,6 +109,16 @@ def test_vocabularies_of_one_size_are_not_taken_for_the_same(project, trained):
         raytrain.check(changed(project.job("mlm", distill={"teacher": trained("mlm")}), model=str(student)))
     with pytest.raises(InputError, match="a model for mlm, not for classification"):
         raytrain.check(project.job(distill={"teacher": trained("mlm")}))
+    reader = {"teacher": trained("question_answering")}
+    with pytest.raises(InputError, match="empty_windows: null"):
+        raytrain.check(project.job("question_answering", distill=reader, options__empty_windows=1))
+
+
+def test_a_causal_model_that_samples_by_default_teaches_completion(project):
+    teacher = Path(shutil.copytree(project.models["gpt2"], project.folder / "teacher"))
+    (teacher / "generation_config.json").write_text(json.dumps({"do_sample": True, "temperature": 0.7, "top_p": 0.9}))
+    job = project.job("completion", [8], distill={"teacher": str(teacher)}, train__steps=2)
+    assert run(job).steps == 2 and events(job, "labelled")
 
 
 @pytest.mark.parametrize(("task", "stack"), [("classification", "bert.encoder.layer"), ("clm", "transformer.h")])
