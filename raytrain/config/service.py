@@ -7,7 +7,8 @@ from typing import Any
 
 from pydantic import Field, PositiveInt, field_validator
 
-from raytrain.config.job import Section, as_bounds
+from raytrain.config.job import as_bounds
+from raytrain.config.section import Section
 from raytrain.config.validation import validate
 
 TOKEN = "RAYTRAIN_SERVE_TOKEN"

@@ -9,8 +9,9 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt, field_validator, model_validator
 
-from raytrain.config.job import Interval, Job, Section
+from raytrain.config.job import Interval, Job
 from raytrain.config.loading import Overrides, Starts, copy_of, parse_overrides, read_yaml, set_key
+from raytrain.config.section import Section
 from raytrain.config.stages import dotted
 from raytrain.config.validation import suggest, validate
 from raytrain.errors import InputError

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from raytrain.config.job import Data, Reading
+from raytrain.config.data import Data, Reading
 from raytrain.data.formats import FORMAT_OF_SUFFIX, naming_faults, read_rows
 from raytrain.data.records import BadRow, Column, Record, Row, as_text
 from raytrain.data.sources import Source, find_sources

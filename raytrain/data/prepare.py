@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 from pydantic import TypeAdapter
 
-from raytrain.config.job import Data, Reading
+from raytrain.config.data import Data, Reading
 from raytrain.data.collection import passages_of, tables_of
 from raytrain.data.reading import Leftovers, in_chunks, read_records
 from raytrain.data.records import Column, Encoded, Encoder, Record

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from raytrain.config.job import Reading
+from raytrain.config.data import Reading
 from raytrain.data.collection import read_judgements
 from raytrain.data.formats import read_rows
 from raytrain.data.records import BadRow, Column, Encoder, Record, Row

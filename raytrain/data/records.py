@@ -8,7 +8,7 @@ from typing import Any, Protocol, Self
 
 import numpy as np
 
-from raytrain.config.job import Reading
+from raytrain.config.data import Reading
 
 Example = dict[str, np.ndarray]
 """One row of model input: one-dimensional arrays, `input_ids` among them."""

@@ -5,7 +5,7 @@ import sqlite3
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from raytrain.config.job import Split
+from raytrain.config.data import Split
 from raytrain.data.records import Record
 
 SPLITS = ("train", "dev", "test")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from raytrain.config.job import Reading
+from raytrain.config.data import Reading
 from raytrain.config.loading import Overrides, change, parse_overrides
 from raytrain.config.validation import validate
 from raytrain.data.collection import passages_of

@@ -7,8 +7,10 @@ from typing import Any, Literal
 
 from pydantic import Field, JsonValue
 
-from raytrain.config.job import Job, Reading, Section
+from raytrain.config.data import Reading
+from raytrain.config.job import Job
 from raytrain.config.loading import change
+from raytrain.config.section import Section
 from raytrain.config.validation import validate
 from raytrain.data.sources import suffix_of
 from raytrain.errors import InputError

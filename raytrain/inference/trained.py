@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from raytrain.config.job import Reading
+from raytrain.config.data import Reading
 from raytrain.config.validation import validate
 from raytrain.data.records import BadRow, Record
 from raytrain.data.tokenizer import Tokenizer

@@ -4,7 +4,7 @@ import json
 import random
 from collections.abc import Iterator
 
-from raytrain.config.job import Data
+from raytrain.config.data import Data
 from raytrain.config.loading import Overrides
 from raytrain.config.validation import validate
 from raytrain.data.prepare import EVALUATION_CHUNK, Prepared, prepare

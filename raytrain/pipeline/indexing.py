@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from raytrain.config.job import Reading
+from raytrain.config.data import Reading
 from raytrain.config.loading import Overrides, change
 from raytrain.config.validation import validate
 from raytrain.data.collection import MAX_PASSAGES

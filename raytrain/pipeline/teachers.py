@@ -2,7 +2,8 @@
 
 import dataclasses
 
-from raytrain.config.job import Distill, Job, Reading
+from raytrain.config.data import Reading
+from raytrain.config.job import Distill, Job
 from raytrain.config.validation import suggest, validate
 from raytrain.data.prepare import Lessons, Prepared
 from raytrain.data.sources import suffix_of

@@ -14,7 +14,9 @@ import numpy as np
 import torch
 from torch.nn.functional import kl_div
 
-from raytrain.config.job import Distill, Reading, Section
+from raytrain.config.data import Reading
+from raytrain.config.job import Distill
+from raytrain.config.section import Section
 from raytrain.data.formats import FORMAT_OF_SUFFIX
 from raytrain.data.records import Column, Encoded, Example, Record, as_text
 from raytrain.data.tokenizer import Tokenizer

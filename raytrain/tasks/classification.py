@@ -10,7 +10,7 @@ from pydantic import PositiveFloat
 from scipy.special import log_softmax
 from torch.nn.functional import cross_entropy
 
-from raytrain.config.job import Section
+from raytrain.config.section import Section
 from raytrain.config.validation import suggest
 from raytrain.data.records import BadRow, Encoded, Example, Record, as_text
 from raytrain.errors import InputError

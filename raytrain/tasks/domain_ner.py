@@ -13,7 +13,7 @@ from typing import Any, Literal, Self
 import numpy as np
 import torch
 
-from raytrain.config.job import Reading
+from raytrain.config.data import Reading
 from raytrain.data.records import BadRow, Column, Encoded, Example, Record, as_text
 from raytrain.errors import InputError
 from raytrain.tasks.base import NEVER, Batch, Scores

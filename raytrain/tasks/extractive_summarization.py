@@ -18,7 +18,8 @@ from torch import nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from raytrain.config.job import Reading, Section
+from raytrain.config.data import Reading
+from raytrain.config.section import Section
 from raytrain.data.records import Column, Encoded, Example, Record, as_text
 from raytrain.data.sentences import sentence_spans
 from raytrain.errors import InputError

@@ -12,7 +12,9 @@ import transformers
 from pydantic import Field
 from torch.nn.functional import cross_entropy
 
-from raytrain.config.job import Distill, Paths, Reading, Section
+from raytrain.config.data import Reading
+from raytrain.config.job import Distill
+from raytrain.config.section import Paths, Section
 from raytrain.data.records import BadRow, Column, Encoded, Example, Record, as_text
 from raytrain.tasks import overlap
 from raytrain.tasks.base import Batch, Scores, Task, logits_at

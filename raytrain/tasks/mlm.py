@@ -10,7 +10,7 @@ import torch
 from pydantic import Field
 from torch.nn.functional import cross_entropy
 
-from raytrain.config.job import Section
+from raytrain.config.section import Section
 from raytrain.data.records import Example
 from raytrain.errors import InputError
 from raytrain.tasks.base import Batch

@@ -11,7 +11,7 @@ from pydantic import Field
 from scipy.special import expit
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from raytrain.config.job import Section
+from raytrain.config.section import Section
 from raytrain.data.records import BadRow, Encoded, Example, Record, as_text
 from raytrain.errors import InputError
 from raytrain.tasks.base import Batch, Scores, label_config

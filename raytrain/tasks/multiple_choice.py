@@ -11,7 +11,8 @@ from scipy.special import log_softmax
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
-from raytrain.config.job import Reading, Section
+from raytrain.config.data import Reading
+from raytrain.config.section import Section
 from raytrain.data.records import BadRow, Column, Encoded, Example, Record, as_text
 from raytrain.tasks.base import NEVER, Batch, Scores, Task, bundle
 from raytrain.tasks.sequence import flag_truncation, truncate

@@ -18,7 +18,8 @@ from pydantic import Field
 from scipy.special import log_softmax
 from torch.nn.functional import cross_entropy
 
-from raytrain.config.job import Reading, Section
+from raytrain.config.data import Reading
+from raytrain.config.section import Section
 from raytrain.data.records import BadRow, Column, Encoded, Example, Record, as_text
 from raytrain.data.tags import TAG_FORMS, Span, is_tag, spans_of, tags_of
 from raytrain.errors import InputError

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from pydantic import BeforeValidator, Field
 
-from raytrain.config.job import Reading
+from raytrain.config.data import Reading
 from raytrain.data.records import Column, Encoded, Example, Record
 from raytrain.errors import InputError
 from raytrain.tasks import pretrained

@@ -16,7 +16,9 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from scipy.special import log_softmax
 from torch.nn.functional import cross_entropy
 
-from raytrain.config.job import Distill, Reading, Section
+from raytrain.config.data import Reading
+from raytrain.config.job import Distill
+from raytrain.config.section import Section
 from raytrain.data.batches import derive_seed
 from raytrain.data.records import BadRow, Column, Encoded, Example, Record, as_text
 from raytrain.errors import InputError

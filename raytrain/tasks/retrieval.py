@@ -16,7 +16,9 @@ import torch
 from pydantic import PositiveFloat
 from torch.nn.functional import cross_entropy, normalize
 
-from raytrain.config.job import Distill, Reading, Section
+from raytrain.config.data import Reading
+from raytrain.config.job import Distill
+from raytrain.config.section import Section
 from raytrain.data.collection import PASSAGE
 from raytrain.data.records import BadRow, Column, Encoded, Example, Record, as_text
 from raytrain.errors import InputError

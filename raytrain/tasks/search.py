@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 from pydantic import Field
 
-from raytrain.config.job import Reading
+from raytrain.config.data import Reading
 from raytrain.data.records import Column, Encoded, Record, as_text
 from raytrain.errors import InputError
 from raytrain.inference.library import Library, Passage

@@ -14,7 +14,8 @@ import numpy as np
 import torch
 from pydantic import Field
 
-from raytrain.config.job import Distill, Section
+from raytrain.config.job import Distill
+from raytrain.config.section import Section
 from raytrain.data.records import Encoded, Example
 from raytrain.errors import InputError
 from raytrain.tasks.base import IGNORE, Batch, logits_at, pad

@@ -9,7 +9,8 @@ import torch
 from pydantic import PositiveInt
 from scipy.special import expit, log_softmax
 
-from raytrain.config.job import Reading, Section
+from raytrain.config.data import Reading
+from raytrain.config.section import Section
 from raytrain.data.records import Column, Encoded, Record, as_text
 from raytrain.tasks.base import Batch, Task
 

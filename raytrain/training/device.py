@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from raytrain.config.job import Job, Train
+from raytrain.config.job import Job
+from raytrain.config.train import Train
 from raytrain.errors import InputError
 from raytrain.training import onednn
 

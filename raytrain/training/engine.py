@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import torch
 
-from raytrain.config.job import Train
+from raytrain.config.train import Train
 from raytrain.data.batches import share_out
 from raytrain.tasks.base import Batch, Objective
 from raytrain.training.device import compute_dtype, speed_up_on_cpu, tune_model

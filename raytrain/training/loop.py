@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from raytrain.config.job import Train
+from raytrain.config.train import Train
 from raytrain.data.batches import derive_seed
 from raytrain.errors import TrainingError
 from raytrain.tasks import LOWER_IS_BETTER

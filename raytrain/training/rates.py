@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from raytrain.config.job import Train
+from raytrain.config.train import Train
 
 _SLANT = 32
 """ULMFiT's ratio of the highest rate to the lowest."""

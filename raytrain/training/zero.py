@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from raytrain.config.job import Train
+from raytrain.config.train import Train
 from raytrain.data.batches import share_out
 from raytrain.tasks.base import Batch, Objective
 from raytrain.training.device import compute_dtype, tune_model

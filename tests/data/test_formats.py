@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from raytrain import InputError
-from raytrain.config.job import Reading
+from raytrain.config.data import Reading
 from raytrain.data.reading import Leftovers, read_records
 from raytrain.data.sources import find_sources
 from raytrain.tasks import task_class

@@ -9,7 +9,7 @@ from safetensors.torch import load, load_file
 
 import raytrain
 from raytrain import InputError, Stopped
-from raytrain.config.job import Train
+from raytrain.config.train import Train
 from raytrain.data.batches import Order
 from raytrain.training.rates import depths_of, learning_rate
 from tests.rigs import corpora

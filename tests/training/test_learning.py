@@ -9,7 +9,7 @@ from safetensors.torch import load
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import raytrain
-from raytrain.config.job import Train
+from raytrain.config.train import Train
 from raytrain.data.batches import Order
 from raytrain.training.rates import learning_rate
 from tests.rigs import corpora

@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from raytrain.config.job import Reading
+from raytrain.config.data import Reading
 from raytrain.data.formats.aligned import read_aligned
 from raytrain.data.formats.conll import read_conll
 from raytrain.data.formats.delimited import read_csv, read_tsv

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 
-from raytrain.config.job import Reading
+from raytrain.config.data import Reading
 from raytrain.data.formats.text import MAX_DOCUMENT_CHARACTERS, read_text
 from raytrain.data.records import Column, Row
 from raytrain.data.sources import Source

@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 
-from raytrain.config.job import Reading
+from raytrain.config.data import Reading
 from raytrain.data.formats.text import read_text
 from raytrain.data.records import Column, Row, fold
 from raytrain.data.sources import Source

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from raytrain.config.job import Reading
+from raytrain.config.data import Reading
 from raytrain.data.records import Column, Row, fold
 from raytrain.data.sources import Source
 from raytrain.errors import InputError

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from raytrain.config.job import Reading
+from raytrain.config.data import Reading
 from raytrain.data.records import Column, Row
 from raytrain.data.sources import Source
 

@@ -1,0 +1,80 @@
+"""The `train` section of a job file."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    model_validator,
+)
+
+from raytrain.config.section import Fraction, Section
+
+
+class Part(Section):
+    lr: float | None = Field(default=None, gt=0)
+    warmup: float | None = Field(default=None, ge=0)
+
+
+class Train(Section):
+    epochs: float | None = Field(default=None, gt=0)
+    """Passes over the data; 3 unless `steps` is set."""
+    steps: PositiveInt | None = None
+    """Optimizer steps, in place of `epochs`."""
+    batch_size: PositiveInt = 32
+    """Examples in a step, over all workers."""
+    micro_batch: PositiveInt | None = None
+    """Examples in one forward pass. By default a quarter of the batch, or fewer for a large model."""
+    lr: float = Field(default=5e-5, gt=0)
+    """Peak learning rate of AdamW."""
+    schedule: Literal["linear", "cosine", "constant", "inverse_sqrt", "slanted_triangular"] = "linear"
+    """What the rate does after the warm-up."""
+    warmup: Annotated[float, Field(ge=0)] = 0.06
+    """A number of steps or, below 1, a share of all steps."""
+    parts: dict[str, Part] = {}
+    """A rate and a warm-up of their own for the weights whose names start with a key, such as `decoder`."""
+    layer_decay: float = Field(default=1, ge=1)
+    """Each layer's rate is that of the layer above, divided by this."""
+    unfreeze: Literal["epoch"] | PositiveInt | None = None
+    """Only the head learns at first, and one more layer from the top after each epoch, or this many steps."""
+    weight_decay: float = Field(default=0.01, ge=0)
+    """Not applied to biases and norms."""
+    betas: tuple[Fraction, Fraction] = (0.9, 0.999)
+    eps: float = Field(default=1e-8, gt=0)
+    clip: float = Field(default=1.0, ge=0)
+    """Largest gradient norm; 0 turns clipping off."""
+    seed: NonNegativeInt = 0
+    """Decides new weights, the order of examples, dropout and masks."""
+    exact: bool = False
+    """The same bits at any worker count."""
+    eval_every: PositiveInt | None = None
+    """Steps between evaluations on dev. By default one epoch."""
+    metric: str | None = None
+    """The dev metric that picks the best model. By default the task's own."""
+    patience: PositiveInt | None = None
+    """Stop after this many evaluations in a row with no gain."""
+    keep_best: bool = True
+    """Export the weights that scored best on dev, rather than the last."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """`auto` is fp32 on a CPU, bf16 on a GPU that has it, and otherwise fp16 with loss scaling."""
+    compile: bool = False
+    """Run the transformer's blocks through `torch.compile`."""
+    activation_checkpointing: bool = False
+    """Recompute activations in the backward pass to save memory."""
+    zero: Literal[0, 1, 2, 3] = 0
+    """DeepSpeed ZeRO stage; 0 keeps a whole copy of the state on each worker."""
+    offload: Literal["none", "optimizer", "all"] = "none"
+    """What ZeRO keeps in CPU memory. `all` adds the parameters and needs stage 3."""
+
+    @model_validator(mode="after")
+    def _keys_agree(self) -> Self:
+        if self.epochs and self.steps:
+            raise ValueError("train.epochs and train.steps are both set; keep one")
+        if self.zero and self.exact:
+            raise ValueError("train.exact cannot hold under train.zero, which sums gradients in an order of its own")
+        if self.zero and self.unfreeze:
+            raise ValueError("train.unfreeze cannot be used with train.zero, which expects a gradient for each weight")
+        if self.offload != "none" and self.zero < (least := 3 if self.offload == "all" else 1):
+            raise ValueError(f"train.offload: {self.offload} needs train.zero of at least {least}")
+        return self
