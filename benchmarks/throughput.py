@@ -28,12 +28,15 @@ def ours(job: raytrain.Job) -> float:
 
 def trainers(job: raytrain.Job) -> float:
     plan, folder = make_plan(job), find_folder(job.model, weights=True)
-    examples, order = plan.data.open()["train"], order_of(job, plan.data)
-    rows = [examples[index] for step in range(1, plan.steps + 1) for index in order.indices(step)]
+    examples, order = plan.data.training_examples(plan.blueprint.task), order_of(job, plan.data)
+    rows = examples.take([index for step in range(1, plan.steps + 1) for index in order.indices(step)])
     dataset = [{"input_ids": row["input_ids"].tolist()} for row in rows]
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     if job.task == "mlm":
         model = transformers.AutoModelForMaskedLM.from_pretrained(folder)
+        dataset = [
+            {"input_ids": plan.blueprint.task.tokenizer.frame(row["input_ids"])["input_ids"].tolist()} for row in rows
+        ]
         collator = transformers.DataCollatorForLanguageModeling(tokenizer)
     else:
         labels = len(plan.data.summary.label_counts)

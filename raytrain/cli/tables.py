@@ -31,10 +31,34 @@ def show_result(result: "Result") -> None:
         if stage.sources:
             rows = ([row["model"], number(row["before"]), number(row["after"])] for row in stage.sources)
             _table([f"{stage.name}: {stage.sources[0]['metric']} on the dev data of", "before", "after"], rows)
-    print_line(f"Model: {result.model}")
+        if stage.vocabulary:
+            _show_vocabulary(stage)
+        if stage.corpus:
+            _show_corpus(stage)
+    print_line(f"{'Corpus' if result.corpus else 'Model'}: {result.output}")
     curves = result.folder.rpartition("/")[0] if result.stages else f"{result.folder}/tensorboard"
     if any(stage.steps for stage in stages):
         print_line(f"Curves: tensorboard --logdir {curves}")
+
+
+def _show_vocabulary(result: "Result") -> None:
+    found = result.vocabulary
+    rows = (
+        [name, f"{each['tokens']:,}", f"{each['pieces_per_word']:.3f}", f"{each['unknown']:.3%}"]
+        for name, each in found.items()
+        if name in ("general", "new")
+    )
+    text = "held-out" if found["held_out"] else "training"
+    _table([f"{result.name}, on {text} text", "tokens", "pieces per word", "unknown"], rows)
+    print_line(f"{found['overlap']:.1%} of the new vocabulary is also in the general one.")
+
+
+def _show_corpus(result: "Result") -> None:
+    counts = result.corpus["documents"].items()
+    _table([result.name, "documents"], ([name.replace("_", " "), f"{count:,}"] for name, count in counts))
+    if topics := result.corpus["topics"]:
+        rows = ([" ".join(each["words"]), f"{each['share']:.0%}", "kept" * each["kept"]] for each in topics)
+        _table(["Topic", "share", ""], rows)
 
 
 def _show_comparison(result: "Result") -> None:
@@ -55,7 +79,13 @@ def _show_comparison(result: "Result") -> None:
 
 def _show_stage(result: "Result") -> None:
     trained = counted(result.steps, "step") + " (stopped early)" * result.stopped_early
-    facts = [trained if result.steps else "merged" if result.sources else "exported"]
+    chores = {
+        "merged": result.sources,
+        "exported": result.comparison,
+        "learnt": result.vocabulary,
+        "cleaned": result.corpus,
+    }
+    facts = [trained] if result.steps else [name for name, found in chores.items() if found]
     facts += [f"the best model is from step {result.best_step:,}"] * (result.best_step != result.steps)
     facts += [f"{result.steps_skipped:,} skipped as not finite"] * bool(result.steps_skipped)
     if result.preemptions or result.steps_redone:
@@ -116,18 +146,22 @@ def _show_data(check: "Check") -> None:
 
 def _show_readiness(check: "Check") -> None:
     if not check.steps:
-        kind = "an export" if check.lengths else "a merge"
-        return print_line(f"{check.name} is ready: {kind} of {check.parameters / 1e6:,.1f}M parameters.", "bold")
+        size = f" of {check.parameters / 1e6:,.1f}M parameters" * bool(check.parameters)
+        return print_line(f"{check.name} is ready: the {check.kind}{size}.", "bold")
     if pool := check.pool:
         print_line(
             f"The pool adds {counted(pool['kept'], 'text')}. Left out: {pool['held_out']:,} that are in dev or test, "
             f"and {counted(pool['repeated'], 'repeat')}."
         )
     least, most = check.workers
+    steps = ", then ".join(
+        f"{counted(each['steps'], 'step')} of {each['batch_size']:,} in micro-batches of {each['micro_batch']}"
+        + (f" at length {each['max_length']}" if check.phases else "")
+        for each in check.phases or [vars(check)]
+    )
     print_line(
         f"{check.name} is ready: {check.task}, {check.parameters / 1e6:,.1f}M parameters, "
-        f"{counted(check.steps, 'step')} of {check.batch_size} in micro-batches of {check.micro_batch}, "
-        f"on {f'{least} to ' * (least < most)}{counted(most, 'worker')}.",
+        f"{steps}, on {f'{least} to ' * (least < most)}{counted(most, 'worker')}.",
         "bold",
     )
 

@@ -1,11 +1,13 @@
 """The `data` section of a job file."""
 
 import codecs
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, Self
 
 from pydantic import (
     Field,
     NonNegativeInt,
+    PositiveFloat,
     field_validator,
     model_validator,
 )
@@ -13,6 +15,8 @@ from pydantic import (
 from raytrain.config.section import Fraction, Paths, Section
 
 Format = Literal["csv", "tsv", "jsonl", "json", "parquet", "text", "conll", "squad", "smart"]
+
+_PATH_KEYS = ("train", "dev", "test", "terms")
 
 
 class Split(Section):
@@ -101,22 +105,74 @@ class Reading(Section):
         return self.model_dump(include={"text", "text_pair", "label", "target", "choices", "domain"} | layout)
 
 
+class Ingredient(Reading):
+    """One corpus of a mixture. It takes what it does not set from `data`."""
+
+    weight: PositiveFloat
+    """Its share of each batch, relative to the others' weights."""
+    root: str | None = None
+    train: Paths = Field(min_length=1)
+
+
 class Data(Reading):
     root: str | None = None
     """Prefix of the paths below: a folder, s3://, https:// or hf://."""
     train: Paths = ()
     """A file, a glob, a folder, or a list of them."""
+    mix: dict[str, Ingredient] = {}
+    """Corpora by name, in place of `train`."""
     dev: Paths = ()
     """Scored during training, to choose the best model."""
     test: Paths = ()
     """Scored once, with the best model."""
+    terms: Paths = ()
+    """Phrases for masked LM to hide whole, one on each line."""
     split: Split = Split()
     max_length: int | None = Field(default=None, ge=8)
     """Tokens in one example. By default 512, or the model's limit if that is lower."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _ingredients_inherit(cls, value: Any) -> Any:
+        if not (isinstance(value, dict) and isinstance(value.get("mix"), dict)):
+            return value
+        shared = {key: each for key, each in value.items() if key in Reading.model_fields}
+        mix = {name: shared | own if isinstance(own, dict) else own for name, own in value["mix"].items()}
+        return value | {"mix": mix}
 
     @model_validator(mode="after")
     def _each_split_has_one_source(self) -> Self:
         for name in ("dev", "test"):
             if getattr(self, name) and getattr(self.split, name):
                 raise ValueError(f"data.{name} and data.split.{name} are both set; keep one")
+        if self.train and self.mix:
+            raise ValueError("data.train and data.mix are both set; keep one")
         return self
+
+    @property
+    def corpora(self) -> dict[str, Ingredient]:
+        """The mixture, or `train` as a mixture of one."""
+        if self.mix:
+            return {name: each.model_copy(update={"root": each.root or self.root}) for name, each in self.mix.items()}
+        reading = self.model_dump(include=set(Reading.model_fields))
+        return {"train": Ingredient(weight=1, root=self.root, train=self.train, **reading)}
+
+    def paths(self) -> Iterator[tuple[str, str]]:
+        """Each path to a split, with its key."""
+        for name in _PATH_KEYS:
+            yield from ((f"data.{name}", path) for path in getattr(self, name))
+        for name, each in self.mix.items():
+            yield from ((f"data.mix.{name}.train", path) for path in each.train)
+
+    def with_paths(self, change: Callable[[str, str, str | None], str]) -> Self:
+        """`change` is given the key, the path and the root that it lies under."""
+
+        def changed(key: str, paths: Paths, root: str | None) -> Paths:
+            return tuple(change(f"data.{key}", path, root or self.root) for path in paths)
+
+        own = {name: changed(name, getattr(self, name), None) for name in _PATH_KEYS if getattr(self, name)}
+        mix = {
+            name: each.model_copy(update={"train": changed(f"mix.{name}.train", each.train, each.root)})
+            for name, each in self.mix.items()
+        }
+        return self.model_copy(update=own | ({"mix": mix} if mix else {}))

@@ -16,9 +16,12 @@ from pydantic import (
 
 from raytrain.config.data import Data
 from raytrain.config.section import Fraction, Paths, Section
+from raytrain.config.texts import Corpus, Vocabulary
 from raytrain.config.train import Train
 
 MAX_WORKERS = 1024
+CHORES = ("export", "merge", "vocabulary", "corpus")
+"""The sections that make a job something other than training."""
 
 
 def as_bounds(value: Any) -> tuple[int, ...]:
@@ -158,7 +161,7 @@ class Merge(Section):
 
 
 class Job(Section):
-    """One run: training, an export or a merge."""
+    """One run: training, or one of the `CHORES`."""
 
     name: str = "job"
     """The run folder's name. By default the job file's."""
@@ -174,6 +177,8 @@ class Job(Section):
     """A hub name, a folder or an s3:// path. With random weights, also a model type such as `bert`."""
     weights: Literal["pretrained", "random"] = "pretrained"
     """Whether to start from the model's weights or only from its architecture."""
+    init: Literal["default", "t-fixup"] = "default"
+    """How random weights are drawn. T-Fixup also takes the LayerNorms out."""
     config: dict[str, JsonValue] = {}
     """Changes to the model's Hugging Face config, such as its size or dropout."""
     tokenizer: str | None = None
@@ -187,6 +192,8 @@ class Job(Section):
     distill: Distill | None = None
     export: Export | None = None
     merge: Merge | None = None
+    vocabulary: Vocabulary | None = None
+    corpus: Corpus | None = None
     train: Train = Train()
     cluster: Cluster = Cluster()
     checkpoint: Checkpoint = Checkpoint()
@@ -200,11 +207,11 @@ class Job(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _an_export_or_a_merge_names_the_model(cls, value: Any) -> Any:
-        """A merge also takes its task and its data from its models."""
+    def _a_chore_needs_fewer_keys(cls, value: Any) -> Any:
+        """An export or a merge names the model, and a merge takes its task and its data from it."""
         if not isinstance(value, dict):
             return value
-        if len(kinds := [kind for kind in ("distill", "export", "merge") if value.get(kind)]) > 1:
+        if len(kinds := [kind for kind in ("distill", *CHORES) if value.get(kind) is not None]) > 1:
             raise ValueError(f"{' and '.join(kinds)} are both set; make each a stage of its own")
         if isinstance(value.get("export"), dict):
             model = value["export"].get("model") or value.get("model")
@@ -213,20 +220,33 @@ class Job(Section):
             models = value["merge"].get("models")
             first = models[0] if isinstance(models, list | tuple) and models else ""
             return {"task": ""} | value | {"model": first, "data": {}}
-        return value
+        if kinds == ["corpus"]:
+            return value | {"task": "", "model": "", "tokenizer": None, "options": {}}
+        return value | {"task": "", "options": {}} if kinds == ["vocabulary"] else value
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
-        if not (self.data.train or self.merge):
+        if not (self.data.train or self.data.mix or self.merge):
             raise ValueError("data.train is required")
         if self.lora and self.weights == "random":
             raise ValueError("lora adapts pretrained weights, and weights is random")
+        if self.init != "default" and self.weights != "random":
+            raise ValueError(f"init: {self.init} draws new weights, so set weights: random")
         return self
 
     @property
+    def chore(self) -> str | None:
+        return next((kind for kind in CHORES if getattr(self, kind)), None)
+
+    @property
     def trains(self) -> bool:
-        """If not, it needs no workers."""
-        return not (self.export or self.merge)
+        """If not, the driver does it."""
+        return self.chore is None
+
+    @property
+    def output(self) -> str:
+        """What it leaves in its run folder for later stages."""
+        return "corpus" if self.corpus else "model"
 
     @property
     def path(self) -> str:

@@ -147,12 +147,17 @@ def anchor_paths(job: Job, folder: Path, typed: Starts) -> Job:
         is_path = name and (name.startswith((".", "~")) or Path(absolute(key, name)).is_dir())
         return absolute(key, name) if name and is_path else name
 
+    def anchored(key: str, path: str, root: str | None) -> str:
+        return path if root is not None or path.startswith("@") else absolute(key, path)
+
+    job = job.model_copy(update={"data": job.data.with_paths(anchored)})
+    for name, each in job.data.mix.items():
+        if each.root is not None:
+            rooted = each.model_copy(update={"root": absolute(f"data.mix.{name}.root", each.root)})
+            job = job.with_values("data", mix=job.data.mix | {name: rooted})
     if job.data.root is not None:
         job = job.with_values("data", root=absolute("data.root", job.data.root))
     else:
-        splits = {name: getattr(job.data, name) for name in ("train", "dev", "test")}
-        paths = {name: tuple(absolute(f"data.{name}", path) for path in split) for name, split in splits.items()}
-        job = job.with_values("data", **paths)
         if found := job.data.collection:
             tables = {
                 name: tuple(absolute(f"data.collection.{name}", path) for path in getattr(found, name))

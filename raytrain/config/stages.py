@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from raytrain.config.job import Job
+from raytrain.config.job import CHORES, Job
 from raytrain.config.loading import JobSource, Overrides, Starts, finish_job, read_tree, set_key
 from raytrain.config.validation import suggest
 from raytrain.errors import InputError
@@ -16,15 +16,20 @@ REFERRING_KEYS = ("model", "tokenizer", "distill.teacher", "export.model", "merg
 _NAME = re.compile(r"[A-Za-z0-9][\w-]{0,63}")
 _SECTION = re.compile(r"(stages\.[^.]+\.)?([^.]+|data\.split|data\.collection|distill\.reading)|stages\.[^.]+")
 _RUN_FILES = {"model", "checkpoints", "lease", "tensorboard"}
+_OF_THE_MODEL = ("weights", "init", "config", "tokenizer", "lowercase", "layers")
 # A stage that sets the first of a pair does not inherit the others, which belong to another model, task or source.
 _REPLACES = {
-    "model": ("weights", "config", "tokenizer", "lowercase", "layers"),
+    "model": _OF_THE_MODEL,
+    "data.train": ("data.mix",),
+    "data.mix": ("data.train",),
     "data.dev": ("data.split.dev",),
     "data.test": ("data.split.test",),
     "data.split.dev": ("data.dev",),
     "data.split.test": ("data.test",),
-    "export": ("weights", "config", "tokenizer", "lowercase", "layers", "lora", "distill", "export", "merge"),
-    "merge": ("weights", "config", "tokenizer", "lowercase", "layers", "lora", "distill", "export"),
+    "export": (*_OF_THE_MODEL, "lora", "distill", *CHORES),
+    "merge": (*_OF_THE_MODEL, "lora", "distill", "export"),
+    "vocabulary": ("lora", "distill"),
+    "corpus": (*_OF_THE_MODEL, "lora", "distill"),
 }
 
 
@@ -46,6 +51,8 @@ def jobs_in(tree: dict[str, Any], origin: str, folder: Path, typed: Starts) -> J
         _refuse_bad_stage(str(name), own, where, trees)
         if "export" in own:
             own = own | {"export": {"model": f"@{list(trees)[-1]}" if trees else None} | _keys(own["export"], where)}
+        if "corpus" in own:
+            own = own | {"corpus": _keys(own["corpus"], where)}
         leaves = dict(dotted(own))
         # An export is judged on the data of the stage that it exports.
         inherited, inherited_typed = trees.get(stage_named(leaves.get("export.model")) or "", (tree, typed))
@@ -57,7 +64,9 @@ def jobs_in(tree: dict[str, Any], origin: str, folder: Path, typed: Starts) -> J
             {key: start for key, start in inherited_typed.items() if key not in leaves} | own_typed,
         )
         jobs.append(finish_job(copy.deepcopy(merged), where, folder, trees[str(name)][1]))
-        _refuse_bad_references(jobs[-1], where, list(trees)[:-1], [str(other) for other in stages])
+        _refuse_bad_references(
+            jobs[-1], where, {str(job.stage): job for job in jobs[:-1]}, [str(other) for other in stages]
+        )
     return jobs
 
 
@@ -67,18 +76,24 @@ def stage_named(value: object) -> str | None:
 
 def references(job: Job) -> dict[str, str]:
     """Each stage that the job names, with a key that names it."""
-    named = ((stage_named(each), key) for key, value in _referring(job) for each in _listed(value))
-    return {stage: key for stage, key in named if stage is not None}
+    return dict(_named(job))
 
 
 def with_models(job: Job, models: Mapping[str, str]) -> Job:
-    """The job with each "@stage" replaced by where that stage's model is."""
+    """The job with each "@stage" replaced by where that stage's model or corpus is."""
+    data = job.data.with_paths(lambda _key, path, _root: models[stage] if (stage := stage_named(path)) else path)
+    job = job.model_copy(update={"data": data})
     for key, value in _referring(job):
         found = tuple(models[stage] if (stage := stage_named(each)) else each for each in _listed(value))
         section, _, name = key.rpartition(".")
         change = {name: found if isinstance(value, tuple) else found[0]}
         job = job.with_values(section, **change) if section else job.model_copy(update=change)
     return job
+
+
+def _named(job: Job) -> list[tuple[str, str]]:
+    values = [*((key, each) for key, value in _referring(job) for each in _listed(value)), *job.data.paths()]
+    return [(stage, key) for key, value in values if (stage := stage_named(value)) is not None]
 
 
 def _referring(job: Job) -> list[tuple[str, Any]]:
@@ -100,11 +115,13 @@ def _refuse_bad_stage(name: str, own: Any, where: str, earlier: Mapping[str, Any
         raise InputError(f"{where}: {key} belongs at the top of the file.")
 
 
-def _refuse_bad_references(job: Job, where: str, earlier: list[str], every: list[str]) -> None:
-    for stage, key in references(job).items():
+def _refuse_bad_references(job: Job, where: str, earlier: Mapping[str, Job], every: list[str]) -> None:
+    for stage, key in _named(job):
         if stage not in earlier:
             reason = "does not come before this one." if stage in every else f"does not exist.{suggest(stage, earlier)}"
             raise InputError(f"{where}: {key} names the stage {stage}, which {reason}")
+        if key.startswith("data.") != (earlier[stage].output == "corpus"):
+            raise InputError(f"{where}: {key} names the stage {stage}, which makes a {earlier[stage].output}.")
 
 
 def _merge(inherited: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:

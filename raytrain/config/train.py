@@ -1,5 +1,7 @@
 """The `train` section of a job file."""
 
+import itertools
+import math
 from typing import Annotated, Literal, Self
 
 from pydantic import (
@@ -17,6 +19,16 @@ class Part(Section):
     warmup: float | None = Field(default=None, ge=0)
 
 
+class Phase(Part):
+    """What it does not set is as in the rest of the run."""
+
+    share: float = Field(gt=0, le=1)
+    """Of the run's steps."""
+    max_length: int | None = Field(default=None, ge=8)
+    batch_size: PositiveInt | None = None
+    micro_batch: PositiveInt | None = None
+
+
 class Train(Section):
     epochs: float | None = Field(default=None, gt=0)
     """Passes over the data; 3 unless `steps` is set."""
@@ -26,8 +38,11 @@ class Train(Section):
     """Examples in a step, over all workers."""
     micro_batch: PositiveInt | None = None
     """Examples in one forward pass. By default a quarter of the batch, or fewer for a large model."""
+    phases: tuple[Phase, ...] = ()
+    """Stretches of a language model's run. If one has a rate or a warm-up, each has a schedule of its own."""
+    optimizer: Literal["adamw", "lamb"] = "adamw"
     lr: float = Field(default=5e-5, gt=0)
-    """Peak learning rate of AdamW."""
+    """The peak learning rate."""
     schedule: Literal["linear", "cosine", "constant", "inverse_sqrt", "slanted_triangular"] = "linear"
     """What the rate does after the warm-up."""
     warmup: Annotated[float, Field(ge=0)] = 0.06
@@ -75,6 +90,18 @@ class Train(Section):
             raise ValueError("train.exact cannot hold under train.zero, which sums gradients in an order of its own")
         if self.zero and self.unfreeze:
             raise ValueError("train.unfreeze cannot be used with train.zero, which expects a gradient for each weight")
+        if self.zero and self.optimizer == "lamb":
+            raise ValueError("train.optimizer: lamb needs the norm of each whole tensor, and train.zero cuts them up")
+        if self.parts and any(phase.lr or phase.warmup is not None for phase in self.phases):
+            raise ValueError("train.parts and train.phases both set rates; keep one")
+        if self.phases and not math.isclose(sum(phase.share for phase in self.phases), 1):
+            raise ValueError("the shares of train.phases must add up to 1")
+        if self.phases and not (self.steps and all(self.phase_steps())):
+            raise ValueError("train.phases needs train.steps, and enough of them for each phase to have one")
         if self.offload != "none" and self.zero < (least := 3 if self.offload == "all" else 1):
             raise ValueError(f"train.offload: {self.offload} needs train.zero of at least {least}")
         return self
+
+    def phase_steps(self) -> list[range]:
+        shares = itertools.accumulate((phase.share for phase in self.phases), initial=0.0)
+        return [range(a + 1, b + 1) for a, b in itertools.pairwise(round(each * (self.steps or 0)) for each in shares)]

@@ -80,8 +80,8 @@ def _explain(problem: Mapping[str, Any], model: type[BaseModel], prefix: str) ->
 
 def _suggest_key(key: str, known: list[str]) -> str:
     section, _, word = key.rpartition(".")
-    # A key of the same section wins over one of the same name elsewhere.
-    ordered = sorted(known, key=lambda other: other.rpartition(".")[0] == section)
+    # A key of the same section wins over one of the same name elsewhere, and otherwise the shallowest.
+    ordered = sorted(known, key=lambda other: (other.rpartition(".")[0] == section, -other.count(".")))
     by_word = _KNOWN_AS | {other.rpartition(".")[2]: other for other in ordered}
     nearest = difflib.get_close_matches(word.lower(), by_word, n=1)
     return f" Did you mean {by_word[nearest[0]]}?" if nearest else ""

@@ -3,12 +3,11 @@
 import hashlib
 import heapq
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 
 import numpy as np
-
-from raytrain.data.records import Example
 
 _ROUNDS = 8
 
@@ -59,9 +58,40 @@ class Order:
         return list(permute(positions, self.size, derive_seed(self.seed, "order", epoch)).tolist())
 
 
-def by_length(examples: Sequence[Example], size: int) -> list[list[int]]:
-    """Positions in `examples`, longest first, in groups of `size`, so that little of a group is padding."""
-    order = sorted(range(len(examples)), key=lambda position: -len(examples[position]["input_ids"]))
+@dataclass(frozen=True)
+class Mixture:
+    """Corpora whose examples are numbered one after another. Each fills its share, and repeats at its own pace."""
+
+    sizes: Sequence[int]
+    weights: Sequence[float]
+    batch_size: int
+    seed: int
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(sum(self.sizes) / self.batch_size)
+
+    def indices(self, step: int) -> list[int]:
+        found: list[int] = []
+        spans = zip(self._taken(step - 1), self._taken(step), self.sizes, strict=True)
+        for corpus, (start, end, size) in enumerate(spans):
+            for epoch in range(start // size, -(-end // size)):
+                positions = np.arange(max(start - epoch * size, 0), min(end - epoch * size, size))
+                shuffled = permute(positions, size, derive_seed(self.seed, "order", corpus, epoch))
+                found += (shuffled + sum(self.sizes[:corpus])).tolist()
+        return found
+
+    def _taken(self, steps: int) -> Iterator[int]:
+        """From each corpus. Each takes its share of what those before it left, so that no count ever falls."""
+        left, weights = steps * self.batch_size, [Fraction(str(weight)) for weight in self.weights]
+        for number, weight in enumerate(weights):
+            yield (count := round(left * weight / sum(weights[number:])))
+            left -= count
+
+
+def by_length(lengths: Sequence[int], size: int) -> list[list[int]]:
+    """Positions in `lengths`, longest first, in groups of `size`, so that little of a group is padding."""
+    order = sorted(range(len(lengths)), key=lambda position: -lengths[position])
     return [order[start : start + size] for start in range(0, len(order), size)]
 
 

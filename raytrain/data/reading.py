@@ -1,17 +1,21 @@
 """From files to a task's records, accounting for every row that is not one."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 from raytrain.config.data import Reading
 from raytrain.data.collection import read_judgements
-from raytrain.data.formats import read_rows
-from raytrain.data.records import BadRow, Column, Encoder, Record, Row
+from raytrain.data.formats import FORMAT_OF_SUFFIX, read_rows
+from raytrain.data.records import BadRow, Column, Parser, Record, Row, as_text
 from raytrain.data.sources import Source
 from raytrain.errors import InputError
 
 ROWS_LISTED = 20
 _GIVE_UP_AFTER = 1000
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -34,6 +38,10 @@ class Leftovers:
         if len(listing) < ROWS_LISTED:
             listing.append(f"{row.where}: {row.problem or row.note}")
 
+    def take_in(self, other: "Leftovers") -> None:
+        self.bad_count += other.bad_count
+        self.bad, self.notes = (self.bad + other.bad)[:ROWS_LISTED], (self.notes + other.notes)[:ROWS_LISTED]
+
     def refuse_bad_rows(self, reading: Reading, can_skip: bool = True) -> None:
         if self.bad_count and reading.bad_rows == "error":
             count = f"{'At least ' * (self.bad_count >= _GIVE_UP_AFTER)}{self.bad_count:,}"
@@ -48,22 +56,38 @@ class Leftovers:
         return "".join(f"\n  {line}" for line in shown + rest)
 
 
+class PlainText:
+    """A `Parser` of documents."""
+
+    def default_format(self, suffix: str) -> str | None:
+        return FORMAT_OF_SUFFIX.get(suffix)
+
+    def columns(self, reading: Reading, labelled: bool) -> dict[str, Column]:
+        """The columns to read, by the names that `parse` will find them under. The text comes first."""
+        return {"text": Column.named("data.text", reading.text, "text")}
+
+    def parse(self, cells: Mapping[str, Any], labelled: bool) -> Record:
+        """Raise `BadRow` to reject a row."""
+        return Record(as_text(cells["text"], required=labelled))
+
+
 def read_records(
     sources: Sequence[Source],
-    task: Encoder,
+    task: Parser,
     reading: Reading,
     leftovers: Leftovers,
     labelled: bool = True,
     also: Sequence[Column] = (),
 ) -> Iterator[tuple[Record, list[object]]]:
     """Each good row as a record, with the cells of the columns in `also`."""
-    columns = task.columns(reading, labelled)
-    wanted = [*columns.values(), *also]
     for source in sources:
-        if reading.collection:
-            rows = read_judgements(source, reading, wanted)
+        own = Reading() if source.is_ours else reading
+        columns = task.columns(own, labelled)
+        wanted = [*columns.values(), *also]
+        if own.collection:
+            rows = read_judgements(source, own, wanted)
         else:
-            rows = read_rows(source, task.default_format(source.suffix), reading, wanted)
+            rows = read_rows(source, task.default_format(source.suffix), own, wanted)
         for row in rows:
             if row.problem or row.note:
                 leftovers.add(row)
@@ -92,6 +116,18 @@ def in_chunks(records: Iterable[Record], most_records: int, most_characters: int
             chunk, characters = [], 0
     if chunk:
         yield chunk
+
+
+def ahead(encode: Callable[[Sequence[Record]], T], chunks: Iterable[list[Record]]) -> Iterator[T]:
+    """The tokenizer spreads a chunk over all cores; meanwhile this thread reads the next and writes the last."""
+    with ThreadPoolExecutor(1) as pool:
+        running = None
+        for chunk in chunks:
+            running, finished = pool.submit(encode, chunk), running
+            if finished:
+                yield finished.result()
+        if running:
+            yield running.result()
 
 
 def _cell(row: Row, column: Column) -> object:

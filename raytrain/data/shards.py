@@ -94,6 +94,9 @@ class Shards:
         shard = bisect.bisect_right(self._first_example, index) - 1
         return _example(self._table(shard), index - self._first_example[shard])
 
+    def take(self, indices: Sequence[int]) -> list[Example]:
+        return [self[index] for index in indices]
+
     def chunk(self, index: int) -> list[Encoded]:
         shard = bisect.bisect_right(self._first_chunk, index) - 1
         chunk = self._table(shard).to_batches()[index - self._first_chunk[shard]]

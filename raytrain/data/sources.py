@@ -2,6 +2,7 @@
 
 import dataclasses
 import fnmatch
+import functools
 import gzip
 import re
 from collections import Counter
@@ -12,7 +13,11 @@ from typing import TextIO
 
 from raytrain.data.downloads import download, hub_dataset
 from raytrain.errors import InputError
-from raytrain.storage import locate
+from raytrain.storage import Location, locate
+from raytrain.storage.location import Version
+
+OWN_ENDING = ".raytrain.jsonl"
+"""Of the files that a corpus stage writes."""
 
 _GLOB = re.compile(r"[*?\[]")
 _ALIGNED = re.compile(r"\{([^{}]*,[^{}]*)\}")
@@ -23,15 +28,26 @@ _NOT_DATA = re.compile(r"(^|/)(\.|__MACOSX/|~\$|_SUCCESS$|(readme|licen[cs]e)(\.
 class Source:
     name: str
     """As the user knows it."""
-    path: Path
+    location: Location
     listed: bool = False
     """Found in a folder or by a glob, rather than named."""
     partners: "tuple[Source, ...]" = ()
     """Files that hold the targets for its texts, in the same order."""
+    version: Version | None = None
+    """If the listing told it."""
+
+    @functools.cached_property
+    def path(self) -> Path:
+        return self.location.fetch()
 
     @property
     def suffix(self) -> str:
-        return suffix_of(self.path.name)
+        return suffix_of(self.location.name)
+
+    @property
+    def is_ours(self) -> bool:
+        """If so, it is read by default settings, whatever the job says of its other files."""
+        return self.location.name.endswith(OWN_ENDING)
 
     @property
     def place(self) -> dict[str, str]:
@@ -65,7 +81,7 @@ def _find_aligned(address: str) -> list[Source]:
     sides = [_find(address.replace(match[0], name)) for name in names]
     in_file_name = "/" not in address[match.end() :] and bool(_GLOB.search(address))
     keys = [
-        ["".join(each.path.name.rsplit(name, 1)) if in_file_name else each.path.name for each in side]
+        ["".join(each.location.name.rsplit(name, 1)) if in_file_name else each.location.name for each in side]
         for name, side in zip(names, sides, strict=True)
     ]
     counts = [Counter(own) for own in keys]
@@ -81,21 +97,22 @@ def _find_aligned(address: str) -> list[Source]:
 
 def _find(address: str) -> list[Source]:
     if address.startswith(("https://", "http://")):
-        return [Source(address.partition("?")[0], download(address))]  # a query may hold a signature
+        return [Source(address.partition("?")[0], locate(download(address)))]  # a query may hold a signature
     if address.startswith("hf://"):
-        return [Source(address, hub_dataset(address))]
+        return [Source(address, locate(hub_dataset(address)))]
     location = locate(address)
     if location.is_file():
-        return [Source(address, location.fetch())]
-    names = location.files()
+        return [Source(address, location)]
+    names = list(found := location.versions())
     if not names and (wildcard := _GLOB.search(address)):
         folder = address[: wildcard.start()].rpartition("/")[0]
         location, pattern = locate(folder or "."), address[len(folder) :].lstrip("/")
-        names = [name for name in location.files() if _matches(name.split("/"), pattern.split("/"))]
-    names = [name for name in names if not _NOT_DATA.search(name)]
+        found = location.versions()
+        names = [name for name in found if _matches(name.split("/"), pattern.split("/"))]
+    names = sorted(name for name in names if not _NOT_DATA.search(name))
     if not names:
         raise InputError(f"No data at {address}: no such file, and no file in such a folder.")
-    return [Source(str(location / name), (location / name).fetch(), listed=True) for name in names]
+    return [Source(str(location / name), location / name, listed=True, version=found[name]) for name in names]
 
 
 def _matches(parts: list[str], pattern: list[str]) -> bool:

@@ -1,5 +1,6 @@
 """Which records are held out, and which texts appear on two sides. Kept on disk, so memory stays flat."""
 
+import functools
 import hashlib
 import sqlite3
 from collections.abc import Iterable, Iterator
@@ -10,6 +11,16 @@ from raytrain.data.records import Record
 
 SPLITS = ("train", "dev", "test")
 POOL = "pool"
+
+
+def text_hash(seed: int, text: str) -> int:
+    """The same for texts that differ only in letter case and spacing."""
+    return _hash(seed, " ".join(text.casefold().split()))
+
+
+def _hash(seed: int, text: str) -> int:
+    content = f"{seed}\0{text}".encode(errors="surrogatepass")
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), signed=True)
 
 
 def deal(groups: Iterable[tuple[int, int]], shares: dict[str, float]) -> Iterator[str]:
@@ -34,7 +45,7 @@ class SplitIndex:
     """One row for each record, in reading order."""
 
     def __init__(self, folder: Path, split: Split) -> None:
-        self._split = split
+        self._split, self._hash = split, functools.partial(_hash, split.seed)
         self._db = sqlite3.connect(folder / "index.sqlite")
         self._db.executescript(
             """PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;
@@ -88,7 +99,3 @@ class SplitIndex:
 
     def close(self) -> None:
         self._db.close()
-
-    def _hash(self, text: str) -> int:
-        content = f"{self._split.seed}\0{text}".encode(errors="surrogatepass")
-        return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), signed=True)

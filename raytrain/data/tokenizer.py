@@ -1,6 +1,7 @@
 """A Hugging Face tokenizer, as tasks use it: plain pieces first, special tokens added by position."""
 
 import functools
+import itertools
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +11,7 @@ import numpy as np
 import regex
 import tokenizers
 
-from raytrain.data.records import Example
+from raytrain.data.records import Example, Spelling
 from raytrain.errors import InputError
 from raytrain.storage.location import digest
 
@@ -63,6 +64,41 @@ class Tokenizer:
         """Special tokens after the second text of a pair."""
         return next(index for index, (part, _) in enumerate(reversed(self._templates[True])) if isinstance(part, int))
 
+    @property
+    def ends_with_its_summary(self) -> bool:
+        """XLNet puts its [CLS] last, and classifies by a row's last position."""
+        last = self._templates[False][-1][0]
+        return isinstance(last, np.ndarray) and last[0] == self.pretrained.cls_token_id
+
+    def spelling(self, framed: bool) -> Spelling:
+        """Each document is followed by the end token and, if `framed`, has its other special tokens too."""
+        marked = self.frame(np.array([-1]))["input_ids"].tolist() if framed else [-1]
+        before, after = marked[: marked.index(-1)], marked[marked.index(-1) + 1 :]
+        return Spelling(self._backend.to_str(), tuple(before), (*after, *[self.end_id] * (after[-1:] != [self.end_id])))
+
+    @functools.cached_property
+    def is_ordinary(self) -> np.ndarray:
+        """By id."""
+        return ~np.isin(np.arange(self.size), self.special_ids)
+
+    @functools.cached_property
+    def continues_a_word(self) -> np.ndarray:
+        """By id. As in BERT, a sign of punctuation is a word."""
+        if isinstance(model := self._backend.model, tokenizers.models.WordPiece):
+            return self._tokens_like(rf"{regex.escape(model.continuing_subword_prefix)}.+")
+        return ~self._tokens_like(r"[▁ĠĊĉ].*|[!-/:-@\[-`{-~]+") & self.is_ordinary
+
+    @functools.cached_property
+    def ends_a_sentence(self) -> np.ndarray:
+        """By id."""
+        return self._tokens_like(r"[▁Ġ]?[.!?\u3002]+[\"')]*")
+
+    @functools.cached_property
+    def sentinels(self) -> np.ndarray:
+        """T5's `<extra_id_0>` and those after it."""
+        ids = (self._backend.token_to_id(f"<extra_id_{number}>") for number in itertools.count())
+        return np.fromiter(itertools.takewhile(lambda found: found is not None, ids), dtype=np.int32)
+
     def text(self, ids: Sequence[int]) -> str:
         return str(self._backend.decode(list(ids), skip_special_tokens=True))
 
@@ -81,6 +117,11 @@ class Tokenizer:
 
     def save(self, folder: Path) -> None:
         self.pretrained.save_pretrained(folder)
+
+    def _tokens_like(self, pattern: str) -> np.ndarray:
+        found, matches = np.zeros(self.size, dtype=bool), regex.compile(pattern).fullmatch
+        found[[number for token, number in self._backend.get_vocab().items() if matches(token)]] = True
+        return found
 
     def _template(self, *probe: str) -> list[tuple[int | np.ndarray, int]]:
         """Each part of an example with its segment: a special token, or the number of the text that goes there."""

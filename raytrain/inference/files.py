@@ -11,7 +11,7 @@ from raytrain.config.data import Reading
 from raytrain.config.loading import Overrides, change, parse_overrides
 from raytrain.config.validation import validate
 from raytrain.data.collection import passages_of
-from raytrain.data.prepare import EVALUATION_CHUNK
+from raytrain.data.encoding import EVALUATION_CHUNK
 from raytrain.data.reading import Leftovers, in_chunks, read_records
 from raytrain.data.records import Column, Record
 from raytrain.data.sources import find_sources, suffix_of

@@ -49,7 +49,7 @@ class Description(Section):
     @classmethod
     def of(cls, job: Job) -> "Description":
         reading = Reading(**job.data.model_dump(include=set(Reading.model_fields) - {"collection"}))
-        suffix = suffix_of(job.data.train[0])
+        suffix = suffix_of(next(iter(job.data.corpora.values())).train[0])
         return cls(task=job.task, options=job.options, max_length=job.data.max_length, reading=reading, suffix=suffix)
 
     def write(self, folder: Path) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from raytrain.config.loading import Overrides
-from raytrain.data.prepare import EVALUATION_CHUNK
+from raytrain.data.encoding import EVALUATION_CHUNK
 from raytrain.data.reading import Leftovers, in_chunks
 from raytrain.data.records import Record
 from raytrain.errors import InputError

@@ -19,7 +19,7 @@ def outputs_for(
     examples = [example for item in items for example in item.examples]
     outputs: dict[int, Any] = {}
     with torch.no_grad():
-        for positions in by_length(examples, batch_size):
+        for positions in by_length([len(each["input_ids"]) for each in examples], batch_size):
             between()
             outputs.update(zip(positions, task.infer(model, [examples[n] for n in positions]), strict=True))
     ordered = (outputs[position] for position in range(len(examples)))

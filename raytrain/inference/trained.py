@@ -104,9 +104,11 @@ class Trained:
     def record(self, number: int, item: Input) -> Record:
         """Named cells may go by the columns that the model was trained on, or by the task's usual ones."""
         own = self.description.reading
+        named = [
+            self.task.columns(each, labelled=False) for each in (own, Reading(text_pair=own.text_pair and "text_pair"))
+        ]
         try:
-            for reading in (own, Reading(text_pair=own.text_pair and "text_pair")):
-                columns = self.task.columns(reading, labelled=False)
+            for columns in named:
                 needed = [role for role, column in columns.items() if column.required]
                 if isinstance(item, Mapping):
                     cells = {role: column.or_named(role).find(item) for role, column in columns.items()}
@@ -115,6 +117,7 @@ class Trained:
                     cells = dict(zip(columns, parts, strict=False)) if len(parts) <= len(columns) else {}
                 if all(cells.get(role) is not None for role in needed):
                     return self.task.parse(cells, labelled=False)
-            raise BadRow(f"this model takes {' and '.join(columns[role].names[0] for role in needed)}")
+            takes = " and ".join(column.names[0] for column in named[0].values() if column.required)
+            raise BadRow(f"this model takes {takes}")
         except BadRow as reason:
             raise InputError(f"Input {number}: {reason}.") from None

@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from raytrain.config.data import Data
 from raytrain.config.loading import Overrides
 from raytrain.config.validation import validate
-from raytrain.data.prepare import EVALUATION_CHUNK, Prepared, prepare
+from raytrain.data.encoding import EVALUATION_CHUNK
+from raytrain.data.prepare import prepare
+from raytrain.data.prepared import Prepared
 from raytrain.data.reading import Leftovers, in_chunks
 from raytrain.data.records import Example, Record
 from raytrain.errors import InputError
@@ -26,8 +28,8 @@ def dev_records(model: Trained, file: str | None, storage: Location) -> list[Rec
 
 
 def training_sample(model: Trained, count: int, storage: Location) -> list[Example]:
-    examples = _prepared(model, storage).open()["train"]
-    return [examples[n] for n in random.Random(0).sample(range(len(examples)), min(count, len(examples)))]
+    examples = _prepared(model, storage).training_examples(model.task)
+    return examples.take(random.Random(0).sample(range(len(examples)), min(count, len(examples))))
 
 
 def file_sample(model: Trained, count: int, file: str, overrides: Overrides) -> list[Example]:
@@ -54,7 +56,8 @@ def _examples(model: Trained, file: str, overrides: Overrides) -> Iterator[Examp
 
 def _prepared(model: Trained, storage: Location) -> Prepared:
     provenance = json.loads(file.read_bytes()) if (file := model.folder / PROVENANCE).is_file() else {}
-    if not (data := provenance.get("job", {}).get("data", {})).get("train"):
+    data = provenance.get("job", {}).get("data", {})
+    if not (data.get("train") or data.get("mix")):
         raise InputError("It has no record of the data that it was trained on.")
     as_in_training = type(model.task)(model.task.tokenizer, model.task.options)
     prepared = prepare(validate(Data, data, str(file)), as_in_training, storage)

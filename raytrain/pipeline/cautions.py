@@ -4,17 +4,19 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from raytrain.config.job import Job
-from raytrain.data.prepare import Summary
+from raytrain.data.prepared import Summary
+from raytrain.data.reading import Leftovers
 
 _SHARE_WORTH_NOTING = 0.01
 
 
+def about_leftovers(leftovers: Leftovers) -> list[str]:
+    bad = [f"Bad rows left out: {leftovers.bad_count:,}{leftovers.listing()}"] * bool(leftovers.bad_count)
+    return bad + leftovers.notes + leftovers.repairs
+
+
 def about_data(job: Job, summary: Summary) -> list[str]:
-    warnings = []
-    leftovers, train = summary.leftovers, summary.splits["train"]
-    if leftovers.bad_count:
-        warnings.append(f"Bad rows left out: {leftovers.bad_count:,}{leftovers.listing()}")
-    warnings += leftovers.notes + leftovers.repairs
+    warnings, train = about_leftovers(summary.leftovers), summary.splits["train"]
     for name, split in summary.splits.items():
         if split.also_in_train:
             warnings.append(

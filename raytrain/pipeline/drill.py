@@ -70,7 +70,7 @@ class Preempting:
 
 def run_drill(job: Job, watcher: Watcher, nodes: int, kills: int, every: float) -> Drill:
     if not job.trains:
-        raise InputError("An export or a merge has no workers to kill. Drill a job that trains.")
+        raise InputError(f"This job only makes its {job.chore}, and has no workers to kill. Drill one that trains.")
     if job.train.zero:
         raise InputError("A drill needs train.exact, which cannot hold under train.zero. Add train.zero=0.")
     cluster = {"workers": [1, nodes], "gpus": 0, "threads": 1}

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from raytrain.config.job import Job
+from raytrain.config.job import CHORES, Job
 from raytrain.config.loading import dump_job, parse_job
 from raytrain.errors import InputError
 from raytrain.storage import Location
@@ -31,11 +31,17 @@ def inputs_of(plan: "Plan", weights: str | None, teacher: str | None) -> dict[st
         "data": {name: split.content for name, split in splits.items()},
         "records": {name: split.records for name, split in splits.items()},
         "labels": sorted(plan.data.summary.label_counts),
+        "terms": plan.data.summary.terms,
         "weights": weights,
         "teacher": teacher,
         "architecture": plan.blueprint.config.model_type,
         "parameters": plan.blueprint.parameters,
     }
+
+
+def inputs_of_text(texts: str, weights: str | None) -> dict[str, Any]:
+    """Of a vocabulary stage or a corpus stage."""
+    return {"format_version": FORMAT_VERSION, "texts": texts, "weights": weights}
 
 
 def refuse_another_job(run: Location, job: Job, inputs: dict[str, Any]) -> None:
@@ -80,10 +86,13 @@ def fingerprint(job: Job, inputs: dict[str, Any]) -> str:
 
 def _deciding_keys(job: Job) -> dict[str, Any]:
     tree = job.model_dump(mode="json")
-    parts = ("options", "config", "train", "lora", "distill") if job.trains else ("options", "export", "merge")
+    parts = ("options", "config", "train", "lora", "distill") if job.trains else ("options", *CHORES)
     flat = {f"{part}.{key}": value for part in parts for key, value in (tree[part] or {}).items()}
     flat = {key: value for key, value in flat.items() if key not in _BY_CONTENT}
-    flat |= {"task": job.task.lower(), "weights": job.weights, "layers": tree["layers"]}
+    flat |= {"task": job.task.lower(), "weights": job.weights, "init": job.init, "layers": tree["layers"]}
+    flat |= {f"data.mix.{name}.weight": each.weight for name, each in job.data.mix.items()}
+    if job.vocabulary or job.corpus:
+        return flat
     return flat | {"data.max_length": job.data.max_length, "train.metric": job.train.metric}
 
 
@@ -100,7 +109,9 @@ def _changed_keys(before: Job, now: Job, free: tuple[str, ...]) -> list[str]:
 
 
 def _changed_inputs(old: dict[str, Any], new: dict[str, Any], before: Job, now: Job) -> list[str]:
-    differences = []
+    if "texts" in old | new:
+        return ["its texts or its model have changed"] * (old != new)
+    differences = ["data.terms has changed"] * (old.get("terms") != new.get("terms"))
     if before.distill and now.distill and old["teacher"] != new["teacher"]:
         differences.append(f"the teacher {now.distill.teacher} is not the model that taught it")
     if old.get("merged") != new.get("merged"):

@@ -20,6 +20,7 @@ from raytrain.inference.files import reading_from, use_and_reading
 from raytrain.inference.folder import Description
 from raytrain.inference.library import FOLDER, Passage, embed, write_passages
 from raytrain.inference.trained import Trained
+from raytrain.pipeline.cautions import about_leftovers
 from raytrain.storage import locate
 from raytrain.tasks.question_answering import QuestionAnswering
 from raytrain.tasks.retrieval import Retrieval
@@ -73,8 +74,7 @@ def make_index(
         write_passages(folder, passages, np.concatenate(vectors))
         answerer.copy_to(folder)
         description.write(folder)  # last, since it is what makes the folder a search
-    warnings = [f"Bad rows left out: {leftovers.bad_count:,}{leftovers.listing()}"] * bool(leftovers.bad_count)
-    return Index(str(target), documents, len(passages), warnings)
+    return Index(str(target), documents, len(passages), about_leftovers(leftovers))
 
 
 def _documents(papers: str, reading: Reading, finder: Trained, leftovers: Leftovers) -> Iterator[tuple[str, str]]:

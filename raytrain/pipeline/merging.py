@@ -11,7 +11,7 @@ import torch
 
 from raytrain.config.job import Job, Merge
 from raytrain.config.loading import Overrides
-from raytrain.data.prepare import EVALUATION_CHUNK
+from raytrain.data.encoding import EVALUATION_CHUNK
 from raytrain.data.reading import in_chunks
 from raytrain.data.records import Record
 from raytrain.data.sources import find_sources

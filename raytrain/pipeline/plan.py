@@ -6,13 +6,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from raytrain.config.job import Job
+from raytrain.config.train import Phase
 from raytrain.config.validation import suggest
-from raytrain.data.prepare import Prepared, Summary, prepare
-from raytrain.data.reading import Leftovers
+from raytrain.data.corpus import Effort
+from raytrain.data.prepare import prepare
+from raytrain.data.prepared import Prepared
 from raytrain.errors import InputError
 from raytrain.inference.trained import Trained
 from raytrain.pipeline import exporting, merging, teachers
 from raytrain.pipeline.cautions import about_data
+from raytrain.pipeline.texts import TextPlan, plan_text
 from raytrain.pipeline.uploads import refuse_temporary_storage
 from raytrain.storage import locate
 from raytrain.tasks.blueprint import Blueprint, draw_up
@@ -39,8 +42,13 @@ class Plan:
         return total_steps(self.job, self.data) if self.job.trains else 0
 
 
-def make_plan(job: Job) -> Plan:
+def plan_for(job: Job, effort: Effort = Effort()) -> Plan | TextPlan:
     refuse_temporary_storage(job)
+    return plan_text(job) if job.vocabulary or job.corpus else make_plan(job, effort)
+
+
+def make_plan(job: Job, effort: Effort = Effort()) -> Plan:
+    """Of a job that has a task."""
     if job.export:
         job = exporting.fitted_to_its_model(job)
     job, blueprint = merging.fitted_to_its_models(job) if job.merge else (job, draw_up(job))
@@ -52,14 +60,21 @@ def make_plan(job: Job) -> Plan:
             f"Choose from {', '.join(task.metrics)}."
         )
     if job.merge:
-        no_data = Prepared(locate(job.storage), Summary({}, {}, Leftovers(), {}), {})
+        no_data = Prepared.empty(locate(job.storage), {})
         return Plan(job.with_values("train", metric=metric), blueprint, no_data, [], None)
     if train.patience and not (job.data.dev or job.data.split.dev):
         raise InputError("train.patience needs dev data to watch. Set data.dev or data.split.dev.")
 
+    if train.zero == 3 and task.generates_to_learn:
+        raise InputError(
+            f"The {job.task} task writes text at each step, which train.zero: 3 cannot keep in step. Use 2."
+        )
+    if job.data.terms:
+        task.with_terms(())
     job = job.with_values("data", max_length=task.tokenizer.max_length)
+    job = job.with_values("train", phases=_settled_phases(job, blueprint))
     teacher = teachers.find_suitable(job, task)
-    data = prepare(job.data, task, locate(job.storage), teachers.lessons_of(job, task))
+    data = prepare(job.data, task, locate(job.storage), teachers.lessons_of(job, task), effort)
     task = task.with_labels(data.summary.label_counts)
     task.check(blueprint.config)
     options = task.options.model_dump(mode="json", exclude_unset=True) | task.settled_options()
@@ -87,10 +102,24 @@ def default_micro_batch(batch_size: int, max_length: int, config: Any) -> int:
     return min(math.ceil(batch_size / DEFAULT_MICRO_BATCHES), fits)
 
 
+def _settled_phases(job: Job, blueprint: Blueprint) -> tuple[Phase, ...]:
+    if job.train.phases and not blueprint.task.spelling:
+        raise InputError("train.phases is for pretraining on a corpus. Use `stages` for this task.")
+    settled, longest = [], blueprint.task.tokenizer.max_length
+    for phase in job.train.phases:
+        length, batch = phase.max_length or longest, phase.batch_size or job.train.batch_size
+        if length > longest:
+            raise InputError(f"A phase has a max_length of {length}, and data.max_length is only {longest}.")
+        micro_batch = phase.micro_batch or job.train.micro_batch or default_micro_batch(batch, length, blueprint.config)
+        settled.append(phase.model_copy(update={"max_length": length, "batch_size": batch, "micro_batch": micro_batch}))
+    return tuple(settled)
+
+
 def _cap_workers(job: Job, examples: int) -> tuple[Job, list[str]]:
     """Under ZeRO a worker with no micro-batch still holds its share of the state, so there is no cap."""
     (least, most), replica = job.cluster.workers, job.cluster.replica
-    micro_batches = math.ceil(min(job.train.batch_size, examples) / (job.train.micro_batch or 1))
+    sizes = [(each.batch_size or 1, each.micro_batch or 1) for each in job.train.phases or [job.train]]
+    micro_batches = max(math.ceil(min(batch, examples) / micro_batch) for batch, micro_batch in sizes)
     cap = math.ceil(micro_batches / replica) * replica
     if job.train.zero or most <= cap:
         return job, []

@@ -45,6 +45,10 @@ class Result:
     `per_second` of each."""
     sources: list[dict[str, Any]] = field(default_factory=list)
     """Of a merge: each `model`, with the `metric` on its dev data `before` and `after`. None if that was not there."""
+    vocabulary: dict[str, Any] = field(default_factory=dict)
+    """The new one's `overlap` with the `general`, and the `tokens`, `pieces_per_word` and share `unknown` of both."""
+    corpus: dict[str, Any] = field(default_factory=dict)
+    """`documents` by what became of them, and `topics` with their `words`, `share` and `kept`."""
     stages: dict[str, "Result"] = field(default_factory=dict)
     """Each stage's result, if the job has stages. The other fields are then the last stage's."""
 
@@ -52,6 +56,11 @@ class Result:
     def model(self) -> str:
         """The Hugging Face folder, which `raytrain.load` takes."""
         return f"{self.folder}/model"
+
+    @property
+    def output(self) -> str:
+        """The model or, of a corpus stage, the folder of its documents."""
+        return f"{self.folder}/corpus" if self.corpus else self.model
 
 
 def read_result(run: Location) -> Result | None:

@@ -6,8 +6,10 @@ from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from typing import Any
 
 from raytrain.config.job import Job
+from raytrain.data.corpus import Effort
 from raytrain.errors import RaytrainError, Stopped, StorageError
 from raytrain.pipeline import identity
+from raytrain.pipeline.hands import spread_for
 from raytrain.pipeline.results import Result, provenance_of, read_result
 from raytrain.pipeline.stopping import StopSignal
 from raytrain.storage.lease import Lease
@@ -39,18 +41,20 @@ def in_this_process(job: Job, show_worker_output: bool) -> Iterator[tuple[Job, T
 def _with_no_workers(job: Job, show_worker_output: bool) -> Iterator[tuple[Job, Train]]:
     from raytrain.pipeline.exporting import export_here
     from raytrain.pipeline.merging import merge_here
+    from raytrain.pipeline.texts import corpus_here, vocabulary_here
 
-    yield job, merge_here if job.merge else export_here
+    chores = {"export": export_here, "merge": merge_here, "vocabulary": vocabulary_here, "corpus": corpus_here}
+    yield job, chores[str(job.chore)]
 
 
 def run_job(job: Job, watcher: Watcher, venue: Venue = on_ray) -> Result:
     stop = StopSignal()
     with stop.handled(at_once=True):
         watcher.note(f"{job.path}: reading the model and the data")
-        from raytrain.pipeline.plan import make_plan  # these bring torch in, which takes seconds
+        from raytrain.pipeline.plan import plan_for  # these bring torch in, which takes seconds
         from raytrain.pipeline.supplies import lay_in
 
-        plan = make_plan(job)
+        plan = plan_for(job, Effort(spread_for(job), watcher.note))
         workload, inputs = lay_in(plan)
         identity.refuse_another_job(workload.run, workload.job, inputs)
         if result := read_result(workload.run):

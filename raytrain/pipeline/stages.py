@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING
 
 from raytrain.config.job import Job
 from raytrain.config.stages import references, with_models
+from raytrain.data.corpus import Effort
 from raytrain.errors import InputError
 from raytrain.pipeline import identity
+from raytrain.pipeline.hands import spread_for
 from raytrain.pipeline.results import Result, read_result
 from raytrain.pipeline.running import Venue, on_ray, run_job
 from raytrain.pipeline.stopping import StopSignal
@@ -20,6 +22,7 @@ from raytrain.training.status import FORMAT_VERSION, STAGES
 
 if TYPE_CHECKING:
     from raytrain.pipeline.plan import Plan
+    from raytrain.pipeline.texts import TextPlan
 
 
 def run_jobs(jobs: Job | list[Job], watcher: Watcher, venue: Venue = on_ray) -> Result:
@@ -31,12 +34,12 @@ def run_jobs(jobs: Job | list[Job], watcher: Watcher, venue: Venue = on_ray) -> 
         raise InputError(f"{run} holds a job with no stages. Give this one another name (name=...).")
     with StopSignal().handled(at_once=True):
         watcher.note("Checking every stage")
-        _refuse_changed_stages(jobs)
+        _refuse_changed_stages(jobs, Effort(spread_for(jobs[0]), watcher.note))
     (run / "result.json").delete()
     (run / STAGES).write_json({"format_version": FORMAT_VERSION, "stages": [job.stage for job in jobs]})
     results: dict[str, Result] = {}
     for job in jobs:
-        models = {stage: result.model for stage, result in results.items()}
+        models = {stage: result.output for stage, result in results.items()}
         results[str(job.stage)] = last = run_job(with_models(job, models), watcher, venue)
     totals = {key: sum(getattr(each, key) for each in results.values()) for key in ("steps", "steps_redone")}
     stages = {stage: {"steps": each.steps, "metrics": each.metrics} for stage, each in results.items()}
@@ -45,40 +48,45 @@ def run_jobs(jobs: Job | list[Job], watcher: Watcher, venue: Venue = on_ray) -> 
     return dataclasses.replace(last, stages=results)
 
 
-def plans_of(jobs: list[Job]) -> Iterator[tuple["Plan", bool]]:
+def plans_of(jobs: list[Job], effort: Effort = Effort()) -> Iterator[tuple["Plan | TextPlan", bool]]:
     """Each stage's plan, and whether the stages that it names have finished.
 
-    One that has not is stood in for by its config and tokenizer, which is all that a plan reads.
+    One that has not is stood in for by its config and tokenizer, which is all that a plan reads, or by a few
+    documents. Only a sample of a corpus is then read, since its tokens would not be the ones to train on.
     """
-    from raytrain.pipeline.plan import make_plan
+    from raytrain.pipeline.plan import plan_for
 
     models: dict[str, str] = {}
     finished: set[str] = set()
     with tempfile.TemporaryDirectory(prefix="raytrain-") as scratch:
         for job in jobs:
-            stage = str(job.stage)
+            stage, ready = str(job.stage), finished.issuperset(references(job))
             with _naming_stages(job.stage, scratch):
-                plan = make_plan(with_models(job, models))
-            yield plan, finished.issuperset(references(job))
+                plan = plan_for(with_models(job, models), dataclasses.replace(effort, sample=not ready))
+            yield plan, ready
             if result := read_result(locate(job.storage) / job.path):
                 finished.add(stage)
-            models[stage] = result.model if result else _stand_in(plan, Path(scratch, stage))
+            models[stage] = result.output if result else _stand_in(plan, Path(scratch, stage))
 
 
-def _refuse_changed_stages(jobs: list[Job]) -> None:
+def _refuse_changed_stages(jobs: list[Job], effort: Effort) -> None:
     from raytrain.pipeline.supplies import lay_in
 
-    for plan, has_its_models in plans_of(jobs):
+    for plan, has_its_models in plans_of(jobs, effort):
         if has_its_models and (locate(plan.job.storage) / plan.job.path / identity.JOB).is_file():
             workload, inputs = lay_in(plan)
             identity.refuse_another_job(workload.run, plan.job, inputs)
 
 
-def _stand_in(plan: "Plan", folder: Path) -> str:
+def _stand_in(plan: "Plan | TextPlan", folder: Path) -> str:
     from raytrain.inference.folder import Description
     from raytrain.inference.trained import Trained
+    from raytrain.pipeline.texts import TextPlan
     from raytrain.tasks.pretrained import make_config
 
+    if isinstance(plan, TextPlan):
+        plan.stand_in(folder)
+        return str(folder)
     task = plan.blueprint.task
     make_config(**(plan.blueprint.config.to_dict() | task.head_config())).save_pretrained(folder)
     task.tokenizer.save(folder)

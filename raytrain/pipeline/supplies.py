@@ -6,13 +6,16 @@ from raytrain.inference.trained import Trained
 from raytrain.pipeline import identity, merging
 from raytrain.pipeline.plan import Plan
 from raytrain.pipeline.teachers import stage_teacher
+from raytrain.pipeline.texts import TextPlan
 from raytrain.storage import locate
 from raytrain.tasks.blueprint import stage
 from raytrain.training.workload import Workload
 
 
-def lay_in(plan: Plan) -> tuple[Workload, dict[str, Any]]:
+def lay_in(plan: Plan | TextPlan) -> tuple[Workload, dict[str, Any]]:
     """Also returns the hashes by which the run is known."""
+    if isinstance(plan, TextPlan):
+        return plan.lay_in()
     job, storage = plan.job, locate(plan.job.storage)
     if not job.trains:  # the driver does it alone
         source = Trained.find(job.model)

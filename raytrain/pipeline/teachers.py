@@ -1,11 +1,10 @@
 """Whether a teacher suits its student, and putting it where every node can read it."""
 
-import dataclasses
-
 from raytrain.config.data import Reading
 from raytrain.config.job import Distill, Job
 from raytrain.config.validation import suggest, validate
-from raytrain.data.prepare import Lessons, Prepared
+from raytrain.data.encoding import Lessons
+from raytrain.data.prepared import Prepared
 from raytrain.data.sources import suffix_of
 from raytrain.errors import InputError
 from raytrain.inference.trained import Trained
@@ -36,7 +35,7 @@ def lessons_of(job: Job, task: Task) -> Lessons | None:
     if job.distill is None:
         return None
     pool = job.distill.unlabeled
-    same_kind = bool(pool) and suffix_of(pool[0]) == suffix_of(job.data.train[0])
+    same_kind = bool(pool and job.data.train) and suffix_of(pool[0]) == suffix_of(job.data.train[0])
     inherited = job.data.carried_over(same_kind) | {"bad_rows": job.data.bad_rows}
     inherited |= {"encoding": job.data.encoding} if same_kind else {}
     reading = validate(Reading, inherited | job.distill.reading, "The job", prefix="distill.reading.")
@@ -51,9 +50,8 @@ def _refuse_unsuitable(job: Job, task: Task, teacher: Task, teacher_kind: str) -
     if not is_asked_at_each_step(job.distill, task):
         return
     needs = "distill.hidden needs" if job.distill.hidden else "Distilling a language model needs"
-    probe = [dataclasses.replace(task.sample(job.data), text="The É.")]
-    inputs = [each.inputs(each.encode(probe)[0].examples) for each in (task, teacher)]
-    ours, theirs = ({name: values.tolist() for name, values in each.items()} for each in inputs)
+    probes = (each.tokenizer.frame(*each.tokenizer.ids(["The É.", "a"])) for each in (task, teacher))
+    ours, theirs = (probe["input_ids"].tolist() for probe in probes)
     if task.tokenizer.pretrained.get_vocab() != teacher.tokenizer.pretrained.get_vocab() or ours != theirs:
         raise InputError(
             f"{needs} a student with the teacher's tokenizer, and {job.model} has another. "

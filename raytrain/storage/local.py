@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from raytrain.errors import StorageError
-from raytrain.storage.location import Location
+from raytrain.storage.location import Location, Version
 
 
 @contextmanager
@@ -57,6 +57,10 @@ class LocalLocation(Location):
             except (FileNotFoundError, NotADirectoryError):
                 return None
 
+    def read_part(self, start: int, end: int) -> bytes:
+        with naming_failures("read", self._path), self._path.open("rb", buffering=0) as stream:
+            return os.pread(stream.fileno(), end - start, start)
+
     def write(self, content: bytes) -> None:
         with naming_failures("write", self._path), replacing(self._path) as draft:
             draft.write_bytes(content)
@@ -79,10 +83,13 @@ class LocalLocation(Location):
         walk = os.walk(self._path, followlinks=True)
         return sorted(str(Path(parent, name).relative_to(self._path)) for parent, _, names in walk for name in names)
 
-    def versions(self) -> dict[str, str | None]:
+    def version(self) -> Version | None:
         with naming_failures("read", self._path):
-            found = {name: (self._path / name).stat() for name in self.files()}
-        return {name: f"{each.st_ino}-{each.st_size}-{each.st_ctime_ns}" for name, each in found.items()}
+            found = self._path.stat() if self.is_file() else None
+        return found and Version(found.st_size, f"{found.st_ino}-{found.st_size}-{found.st_ctime_ns}")
+
+    def versions(self) -> dict[str, Version]:
+        return {name: version for name in self.files() if (version := (self / name).version())}
 
     def delete(self) -> None:
         with naming_failures("delete", self._path):

@@ -8,7 +8,13 @@ import shutil
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
+
+
+class Version(NamedTuple):
+    size: int
+    tag: str
+    """Changes when the file does."""
 
 
 class Location(ABC):
@@ -31,6 +37,10 @@ class Location(ABC):
         """The file's content, or None if there is no such file."""
 
     @abstractmethod
+    def read_part(self, start: int, end: int) -> bytes:
+        """Of a file that must exist."""
+
+    @abstractmethod
     def write(self, content: bytes) -> None: ...
 
     @abstractmethod
@@ -45,8 +55,12 @@ class Location(ABC):
         """The sorted relative paths of all files under this folder."""
 
     @abstractmethod
-    def versions(self) -> dict[str, str | None]:
-        """For each of `files`, a text that changes when the file does."""
+    def version(self) -> Version | None:
+        """None if there is no such file."""
+
+    @abstractmethod
+    def versions(self) -> dict[str, Version]:
+        """Of each of `files`."""
 
     @abstractmethod
     def delete(self) -> None:

@@ -17,7 +17,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 
 from raytrain.errors import StorageError
 from raytrain.storage.local import LocalLocation, naming_failures, replacing
-from raytrain.storage.location import Location, digest, node_cache
+from raytrain.storage.location import Location, Version, digest, node_cache
 
 DEFAULT_ATTEMPTS = 8  # with boto3's backoff, about half a minute
 
@@ -64,6 +64,12 @@ class S3Location(Location):
             except s3.exceptions.NoSuchKey:
                 return None
 
+    def read_part(self, start: int, end: int) -> bytes:
+        with self._request("read") as s3:
+            return bytes(
+                s3.get_object(Bucket=self.bucket, Key=self.key, Range=f"bytes={start}-{end - 1}")["Body"].read()
+            )
+
     def write(self, content: bytes) -> None:
         with self._request("write") as s3:
             s3.put_object(Bucket=self.bucket, Key=self.key, Body=content)
@@ -79,18 +85,31 @@ class S3Location(Location):
             return True
 
     def is_file(self) -> bool:
-        return self._version() is not None
+        return self.version() is not None
 
     def files(self) -> list[str]:
+        return sorted(self.versions())
+
+    def version(self) -> Version | None:
+        if not self.key:
+            return None
+        with self._request("read") as s3:
+            try:
+                head = s3.head_object(Bucket=self.bucket, Key=self.key)
+            except ClientError as error:
+                if _status(error) != 404:
+                    raise
+                return None
+            return Version(head["ContentLength"], head["ETag"])
+
+    def versions(self) -> dict[str, Version]:
         prefix = f"{self.key}/" if self.key else ""
         with self._request("list") as s3:
             pages = s3.get_paginator("list_objects_v2").paginate(Bucket=self.bucket, Prefix=prefix)
-            names = [item["Key"].removeprefix(prefix) for page in pages for item in page.get("Contents", ())]
+            items = {item["Key"].removeprefix(prefix): item for page in pages for item in page.get("Contents", ())}
         # Keys are any text, and are about to become local paths.
-        return sorted(name for name in names if not {"", ".."} & set(name.split("/")))
-
-    def versions(self) -> dict[str, str | None]:
-        return {name: (self / name)._version() for name in self.files()}
+        safe = (name for name in items if not {"", ".."} & set(name.split("/")))
+        return {name: Version(items[name]["Size"], items[name]["ETag"]) for name in safe}
 
     def delete(self) -> None:
         with self._request("delete") as s3:
@@ -109,7 +128,7 @@ class S3Location(Location):
             s3.upload_file(str(file), self.bucket, self.key)
 
     def fetch(self) -> Path:
-        if version := self._version():
+        if version := self.version():
             return self._download(node_cache() / "s3" / digest([str(self), version]) / self.name)
         # A folder's copy is named by its files' versions, so a changed folder is never taken for the old one.
         return self._download_all(node_cache() / "s3" / digest([str(self), self.versions()]))
@@ -127,18 +146,6 @@ class S3Location(Location):
                 yield folder
             with ThreadPoolExecutor(4) as pool:
                 list(pool.map(lambda name: (self / name).upload(folder / name), LocalLocation(folder).files()))
-
-    def _version(self) -> str | None:
-        if not self.key:
-            return None
-        with self._request("read") as s3:
-            try:
-                head = s3.head_object(Bucket=self.bucket, Key=self.key)
-            except ClientError as error:
-                if _status(error) != 404:
-                    raise
-                return None
-            return str(head["ETag"])
 
     def _download(self, file: Path) -> Path:
         if not file.exists():

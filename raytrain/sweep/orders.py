@@ -9,9 +9,10 @@ from raytrain.config.job import Job
 from raytrain.config.stages import with_models
 from raytrain.errors import InputError
 from raytrain.pipeline import identity
-from raytrain.pipeline.plan import Plan, make_plan
+from raytrain.pipeline.plan import Plan, make_plan, plan_for
 from raytrain.pipeline.stages import plans_of
 from raytrain.pipeline.supplies import lay_in
+from raytrain.pipeline.texts import TextPlan
 from raytrain.storage import Location
 from raytrain.sweep.racing import rung_steps
 from raytrain.sweep.recipes import Recipes
@@ -89,7 +90,7 @@ class Orders:
             order = self._shared(with_models(job, models))
             if not (order.workload.run / "result.json").is_file():
                 return order
-            models[str(job.stage)] = str(order.workload.run / "model")
+            models[str(job.stage)] = str(order.workload.run / job.output)
         plan, scheduler = make_plan(with_models(last, models)), self._recipes.sweep.scheduler
         self._admit(setting.variant, [plan])
         if scheduler and not last.train.eval_every:
@@ -101,7 +102,7 @@ class Orders:
 
     def _shared(self, job: Job) -> Order:
         if (key := job.model_dump_json()) not in self._stages:
-            workload, inputs = lay_in(make_plan(job))
+            workload, inputs = lay_in(plan_for(job))
             name = f"shared-{job.stage}-{identity.fingerprint(workload.job, inputs)[:10]}"
             self._stages[key] = self._order(name, workload, inputs)
         return self._stages[key]
@@ -110,8 +111,10 @@ class Orders:
         job, folder = workload.job.model_copy(update={"name": name, "stage": None}), self._recipes.folder
         return Order(dataclasses.replace(workload, job=job, run=folder / TRIALS / name), inputs, folder / HALTS / name)
 
-    def _admit(self, variant: str, plans: list[Plan]) -> None:
+    def _admit(self, variant: str, plans: list[Plan | TextPlan]) -> None:
         plan, where = plans[-1], f"Variant {variant}: " * bool(variant)
+        if isinstance(plan, TextPlan):
+            raise InputError(f"{where}A {plan.job.chore} has no score. Set `stage` to one that trains.")
         metric = str(plan.job.train.metric)
         if "dev" not in plan.data.summary.splits and not plan.job.merge:
             raise InputError(f"{where}A sweep chooses on dev data, never on test. Set data.dev or data.split.dev.")

@@ -28,8 +28,16 @@ BUILT_IN = {
     "prompted": "raytrain.tasks.prompted:Prompted",
     "mlm": "raytrain.tasks.mlm:MaskedLanguageModel",
     "clm": "raytrain.tasks.clm:CausalLanguageModel",
+    "mlm_nsp": "raytrain.tasks.sentence_pairs:NextSentence",
+    "mlm_sop": "raytrain.tasks.sentence_pairs:SentenceOrder",
+    "electra": "raytrain.tasks.electra:Electra",
+    "permutation": "raytrain.tasks.permutation:PermutationLanguageModel",
+    "span_corruption": "raytrain.tasks.denoising:SpanCorruption",
+    "infilling": "raytrain.tasks.denoising:Infilling",
+    "mass": "raytrain.tasks.mass:Mass",
+    "back_translation": "raytrain.tasks.back_translation:BackTranslation",
 }
-LOWER_IS_BETTER = frozenset({"loss", "perplexity", "mse", "mae"})
+LOWER_IS_BETTER = frozenset({"loss", "generator_loss", "perplexity", "mse", "mae"})
 
 
 def task_class(name: str) -> "type[Task]":

@@ -17,8 +17,8 @@ from torch.nn.functional import kl_div
 from raytrain.config.data import Reading
 from raytrain.config.job import Distill
 from raytrain.config.section import Section
-from raytrain.data.formats import FORMAT_OF_SUFFIX
-from raytrain.data.records import Column, Encoded, Example, Record, as_text
+from raytrain.data.reading import PlainText
+from raytrain.data.records import Encoded, Example, Record, Spelling
 from raytrain.data.tokenizer import Tokenizer
 from raytrain.errors import InputError
 from raytrain.storage.location import file_digest
@@ -69,7 +69,7 @@ class Objective(Protocol):
 
 
 @dataclass(frozen=True)
-class Task(ABC):
+class Task(PlainText, ABC):
     """Records in, examples, a summed loss, predictions and scores out.
 
     Nothing here may depend on which worker runs it or on how many there are. Randomness comes from the generator that
@@ -88,6 +88,10 @@ class Task(ABC):
     """What `score` reports. The first picks the best model by default."""
     uses_pooler: ClassVar[bool] = True
     """Whether the loss reaches the pooler that BERT and its kin carry."""
+    has_one_answer: ClassVar[bool] = False
+    """Whether the head sums a whole row up at one position."""
+    generates_to_learn: ClassVar[bool] = False
+    """Whether `loss` makes a number of forward passes that depends on the batch, which ZeRO 3 cannot follow."""
     scoring: ClassVar[str | None] = None
     """How the metrics are defined, where more than one definition is in use."""
 
@@ -115,18 +119,7 @@ class Task(ABC):
             isinstance(self, cls) for cls in other.__mro__ if issubclass(cls, Task) and not inspect.isabstract(cls)
         )
 
-    # Files to records
-
-    def default_format(self, suffix: str) -> str | None:
-        return FORMAT_OF_SUFFIX.get(suffix)
-
-    def columns(self, reading: Reading, labelled: bool) -> dict[str, Column]:
-        """The columns to read, by the names that `parse` will find them under. The text comes first."""
-        return {"text": Column.named("data.text", reading.text, "text")}
-
-    def parse(self, cells: Mapping[str, Any], labelled: bool) -> Record:
-        """Raise `BadRow` to reject a row."""
-        return Record(as_text(cells["text"], required=labelled))
+    # Files to records, with `default_format`, `columns` and `parse`
 
     def sample(self, reading: Reading) -> Record:
         """Any unlabelled record, to try a model on."""
@@ -151,7 +144,7 @@ class Task(ABC):
         """This task for a trained model whose config gives its outputs these names."""
         return dataclasses.replace(self, label_counts=dict.fromkeys(names, 0), output_names=list(names))
 
-    def check(self, config: Any) -> None:  # noqa: B027
+    def check(self, config: Any) -> None:
         """Raise `InputError` if the labels, the options or the model's config do not suit the task."""
 
     # Records to examples
@@ -163,6 +156,18 @@ class Task(ABC):
     def pack(self, examples: list[Example]) -> list[Example]:
         """Regroup a run of training examples, for tasks that fill each row."""
         return examples
+
+    @property
+    def spelling(self) -> Spelling | None:
+        """Set if the task trains on blocks of a corpus's tokens, rather than on the examples of records."""
+        return None
+
+    def window(self, max_length: int | None = None) -> tuple[int, int]:
+        """The tokens in such a block, and from the start of one to that of the next."""
+        raise NotImplementedError
+
+    def with_terms(self, terms: Sequence[str]) -> Self:
+        raise InputError("data.terms is for masked LM and its kin.")
 
     def signature(self) -> Any:
         """Everything that decides the examples. Cached shards are reused only while it stays the same."""
@@ -308,20 +313,25 @@ class Task(ABC):
         return None
 
     def inputs(self, examples: Sequence[Example]) -> dict[str, torch.Tensor]:
-        """Model inputs, padded on the right. A bundle gives several rows."""
+        """Model inputs, padded on the right unless the head reads the last position. A bundle gives several rows."""
         if "lengths" in examples[0]:
             examples = [part for example in examples for part in unbundle(example)]
-        inputs = {"input_ids": pad([example["input_ids"] for example in examples], self.tokenizer.pad_id)}
-        inputs["attention_mask"] = pad([np.ones(len(example["input_ids"]), dtype=np.int8) for example in examples], 0)
+        left, rows = (
+            self.has_one_answer and self.tokenizer.ends_with_its_summary,
+            [each["input_ids"] for each in examples],
+        )
+        inputs = {"input_ids": pad(rows, self.tokenizer.pad_id, left)}
+        inputs["attention_mask"] = pad([np.ones(len(row), dtype=np.int8) for row in rows], 0, left)
         if "token_type_ids" in examples[0]:
-            inputs["token_type_ids"] = pad([example["token_type_ids"] for example in examples], 0)
+            inputs["token_type_ids"] = pad([example["token_type_ids"] for example in examples], 0, left)
         return inputs
 
 
-def pad(rows: Sequence[np.ndarray], value: int) -> torch.Tensor:
+def pad(rows: Sequence[np.ndarray], value: int, left: bool = False) -> torch.Tensor:
     padded = np.full((len(rows), max(map(len, rows))), value, dtype=np.int64)
     for index, row in enumerate(rows):
-        padded[index, : len(row)] = row
+        start = (padded.shape[1] - len(row)) * left
+        padded[index, start : start + len(row)] = row
     return torch.from_numpy(padded)
 
 

@@ -18,7 +18,7 @@ from raytrain.errors import InputError
 from raytrain.storage import Location
 from raytrain.storage.cache import cached
 from raytrain.storage.location import digest, file_digest
-from raytrain.tasks import layers, pretrained, task_class
+from raytrain.tasks import layers, pretrained, t_fixup, task_class
 from raytrain.tasks.adapters import add_adapters, refuse_unknown_parts
 from raytrain.tasks.base import Task
 
@@ -47,7 +47,7 @@ def draw_up(job: Job) -> Blueprint:
     by_type = job.weights == "random" and job.model in transformers.CONFIG_MAPPING
     if by_type and not job.tokenizer:
         raise InputError(f"model: {job.model} is only an architecture. Name a model or folder in `tokenizer` too.")
-    tokenizer, warnings = _tokenizer(job)
+    tokenizer, warnings = tokenizer_of(job)
     folder = None if by_type else pretrained.find_folder(job.model, weights=False)
     options = cls.Options.model_validate((cls.implied_options(folder) if folder else {}) | job.options)
 
@@ -76,6 +76,8 @@ def draw_up(job: Job) -> Blueprint:
         stack = layers.find_stack(skeleton(whole), job.layers)
         changes |= layers.config_changes(whole, job.layers)
     config = configured(**(fitted | changes))
+    if job.init == "t-fixup":
+        config = t_fixup.without_norms(config)
     if len(tokenizer) > config.vocab_size:
         raise InputError(f"The tokenizer has {len(tokenizer):,} tokens but the model has only {config.vocab_size:,}.")
     model = skeleton(config)
@@ -128,6 +130,8 @@ def build_model(job: Job, task: Task, folder: Path) -> Any:
     torch.manual_seed(derive_seed(job.train.seed, "weights"))
     if job.weights == "random":
         model, fresh = getattr(transformers, task.head).from_config(config, dtype=torch.float32), list[str]()
+        if job.init == "t-fixup":
+            t_fixup.initialise(model.encoder if pretrained.has_decoder(config) else model.base_model)
         _add_own_head(task, model)
     else:
         model, fresh = load_model(task, folder, config)
@@ -164,7 +168,7 @@ def _add_own_head(task: Task, model: Any) -> torch.nn.Module | None:
     return head
 
 
-def _tokenizer(job: Job) -> tuple[Any, list[str]]:
+def tokenizer_of(job: Job) -> tuple[Any, list[str]]:
     name = job.tokenizer or job.model
     changes = {} if job.lowercase is None else {"do_lower_case": job.lowercase}
     tokenizer = pretrained.load_tokenizer(pretrained.find_folder(name, weights=False), name, **changes)

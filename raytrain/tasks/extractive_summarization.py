@@ -57,7 +57,7 @@ class SentenceHead(nn.Module):
         if self.lstm:
             packed = pack_padded_sequence(states, present.sum(dim=1).cpu(), batch_first=True, enforce_sorted=False)
             with torch.autocast(states.device.type, enabled=False):  # not every CPU has an LSTM in 16 bits
-                packed = self.lstm(packed.to(self.lstm.weight_ih_l0.dtype))[0]
+                packed = self.lstm(packed.to(self.output.weight.dtype))[0]
             states = pad_packed_sequence(packed, batch_first=True)[0]
         logits: torch.Tensor = self.output(states[present])[:, 0].float()
         return logits

@@ -1,72 +1,66 @@
 """Masked language modelling, with fresh masks each time a block is seen."""
 
+import dataclasses
 import functools
-import zlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from pydantic import Field
-from torch.nn.functional import cross_entropy
 
 from raytrain.config.section import Section
 from raytrain.data.records import Example
-from raytrain.errors import InputError
+from raytrain.tasks import pretrained
 from raytrain.tasks.base import Batch
-from raytrain.tasks.language import LanguageModel
+from raytrain.tasks.language import LanguageModel, Rngs, answers_for
+from raytrain.tasks.masking import Masker, Unit
 
 
 class MaskingOptions(Section):
     mask_rate: float = Field(default=0.15, gt=0, lt=1)
-    """The share of tokens to predict. Of those, 80% become the mask, 10% a random token and 10% stay."""
+    """The share of tokens to predict."""
+    masking: Unit = "token"
+    term_share: float = Field(default=0.5, ge=0, le=1)
+    """The share of those that goes first to `data.terms`."""
 
 
+@dataclasses.dataclass(frozen=True)
 class MaskedLanguageModel(LanguageModel):
+    """It is scored on single tokens however it was trained, so that ways of masking can be compared."""
+
     Options = MaskingOptions
     head = "AutoModelForMaskedLM"
 
+    terms: Sequence[str] = ()
+
     def check(self, config: Any) -> None:
-        if self.tokenizer.mask_id is None:
-            raise InputError("Masked LM needs a tokenizer with a mask token, and this one has none.")
+        pretrained.require_a_mask(self.tokenizer)
 
-    def blocks(self, pieces: np.ndarray) -> list[Example]:
-        room = self.tokenizer.room()
-        return [self.tokenizer.frame(pieces[start : start + room]) for start in range(0, max(len(pieces), 1), room)]
-
-    def join(self, examples: list[Example]) -> np.ndarray:
-        before = self.tokenizer.prefix_length
-        after = self.tokenizer.max_length - self.tokenizer.room() - before
-        separator = np.array([self.tokenizer.end_id], dtype=np.int32)
-        parts: list[np.ndarray] = []
-        for example in examples:
-            ids = example["input_ids"]
-            parts += [separator] * bool(parts and example["opens"][0]) + [ids[before : len(ids) - after]]
-        return np.concatenate(parts)
+    def with_terms(self, terms: Sequence[str]) -> Self:
+        return dataclasses.replace(self, terms=terms)
 
     def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
-        return self._masked(examples, [rng] * len(examples))
+        return self.masked(self.framed(examples), [rng] * len(examples), self.masker)
 
-    def evaluation_batch(self, examples: Sequence[Example]) -> Batch:
-        """A block's masks follow from its content, so every evaluation of it is the same test."""
-        seeds = [zlib.crc32(example["input_ids"].tobytes()) for example in examples]
-        return self._masked(examples, [np.random.default_rng(seed) for seed in seeds])
+    def batch(self, examples: Sequence[Example], rngs: Rngs) -> Batch:
+        return self.masked(self.framed(examples), rngs, self._plain_masker)
 
-    def corrupt(self, ids: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """The model's input, and the positions to predict."""
-        candidates = np.flatnonzero(self._is_ordinary[ids])
-        count = int(len(candidates) * self.options.mask_rate + rng.random())  # rounds up as often as it should
-        chosen = np.sort(rng.permutation(candidates)[:count])
-        draw = rng.random(len(chosen))
-        others = self._ordinary_ids[rng.integers(len(self._ordinary_ids), size=len(chosen))]
-        corrupted = ids.copy()
-        corrupted[chosen] = np.where(draw < 0.8, self.tokenizer.mask_id or 0, np.where(draw < 0.9, others, ids[chosen]))
-        return corrupted, chosen
+    def framed(self, examples: Sequence[Example]) -> list[Example]:
+        return [self.tokenizer.frame(example["input_ids"]) for example in examples]
 
-    def target_losses(self, model: Any, batch: Batch) -> torch.Tensor:
-        return self.row_losses(self.logits(model, batch), batch)
+    def masked(self, framed: Sequence[Example], rngs: Rngs, masker: Masker) -> Batch:
+        rows = [example["input_ids"] for example in framed]
+        corrupted, chosen = zip(*map(masker.corrupt, rows, rngs), strict=True)
+        inputs = self.inputs([each | {"input_ids": ids} for each, ids in zip(framed, corrupted, strict=True)])
+        answers = answers_for(rows, chosen, max(map(len, rows)))
+        return Batch(inputs, answers, len(answers["labels"]))
 
     def logits(self, model: Any, batch: Batch) -> torch.Tensor:
+        logits: torch.Tensor = self.at_the_masks(model, batch)[0]
+        return logits.flatten(0, 1).float()
+
+    def at_the_masks(self, model: Any, batch: Batch) -> Any:
         # A head works position by position, so it can be handed the chosen ones alone. Projecting the rest onto the
         # vocabulary is most of the work of a small model.
         def keep_chosen(_module: Any, _inputs: Any, output: Any) -> Any:
@@ -74,28 +68,13 @@ class MaskedLanguageModel(LanguageModel):
             return output
 
         with model.base_model.register_forward_hook(keep_chosen):
-            logits: torch.Tensor = model(**batch.inputs).logits
-        return logits.flatten(0, 1).float()
-
-    def row_losses(self, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
-        return cross_entropy(logits, batch.answers["labels"], reduction="none")
-
-    def _masked(self, examples: Sequence[Example], rngs: Sequence[np.random.Generator]) -> Batch:
-        rows = [example["input_ids"] for example in examples]
-        corrupted, chosen = zip(*map(self.corrupt, rows, rngs), strict=True)
-        width = max(map(len, rows))
-        answers = {
-            "positions": np.concatenate([row * width + positions for row, positions in enumerate(chosen)]),
-            "labels": np.concatenate([ids[positions] for ids, positions in zip(rows, chosen, strict=True)]),
-            "counts": np.array([len(positions) for positions in chosen]),
-        }
-        tensors = {name: torch.from_numpy(values).long() for name, values in answers.items()}
-        return Batch(self.inputs([{"input_ids": ids} for ids in corrupted]), tensors, len(answers["labels"]))
+            return model(**batch.inputs)
 
     @functools.cached_property
-    def _is_ordinary(self) -> np.ndarray:
-        return ~np.isin(np.arange(self.tokenizer.size), self.tokenizer.special_ids)
+    def masker(self) -> Masker:
+        options = self.options
+        return Masker(self.tokenizer, options.mask_rate, options.masking, self.terms, options.term_share)
 
     @functools.cached_property
-    def _ordinary_ids(self) -> np.ndarray:
-        return np.flatnonzero(self._is_ordinary)
+    def _plain_masker(self) -> Masker:
+        return Masker(self.tokenizer, self.options.mask_rate)

@@ -32,6 +32,7 @@ class MultipleChoice(Task):
 
     Options = ChoiceOptions
     head = "AutoModelForMultipleChoice"
+    has_one_answer = True
     metrics = ("accuracy", "loss")
 
     def columns(self, reading: Reading, labelled: bool) -> dict[str, Column]:

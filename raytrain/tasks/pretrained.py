@@ -1,5 +1,6 @@
 """Hugging Face folders: finding one, and loading it without running its code or unpickling its files."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -10,6 +11,7 @@ import transformers
 from huggingface_hub.errors import HFValidationError
 from safetensors import SafetensorError, safe_open
 
+from raytrain.data.tokenizer import Tokenizer
 from raytrain.errors import InputError, StorageError
 from raytrain.storage import Location, locate
 
@@ -23,6 +25,7 @@ def quiet() -> None:
     """Loading reports and progress bars would bury raytrain's own output."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    warnings.filterwarnings("ignore", "Initializing zero-element tensors")  # in a MobileBERT with no bottleneck
     huggingface_hub.utils.disable_progress_bars()
 
 
@@ -145,6 +148,11 @@ def refuse_an_encoder(config: Any) -> None:
             f"A {config.model_type} model sees the tokens that it would have to predict. "
             "Use task: mlm, choose a decoder such as gpt2, or set config.is_decoder: true."
         )
+
+
+def require_a_mask(tokenizer: Tokenizer) -> None:
+    if tokenizer.mask_id is None:
+        raise InputError("This task needs a tokenizer with a mask token, and this one has none.")
 
 
 def skeleton(head: str, config: Any) -> Any:

@@ -41,6 +41,7 @@ class PromptOptions(ClassificationOptions):
 class Prompted(Classification):
     Options = PromptOptions
     head = "AutoModelForCausalLM"
+    has_one_answer = False
     scoring = "the label whose words have the highest summed log-likelihood"
 
     shots: Sequence[Record] = ()

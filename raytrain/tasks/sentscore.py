@@ -125,11 +125,9 @@ class SentScore(EntityRecognition):
 
     @functools.cached_property
     def _sentinels(self) -> np.ndarray:
-        known = self.tokenizer.pretrained.get_vocab()
-        names = itertools.takewhile(known.__contains__, (f"<extra_id_{number}>" for number in itertools.count()))
-        if not (found := [known[name] for name in names]):
+        if not len(self.tokenizer.sentinels):
             raise InputError("The sentscore task needs a T5 model: this tokenizer has no <extra_id_0>.")
-        return np.array(found, dtype=np.int32)
+        return self.tokenizer.sentinels
 
     @functools.cached_property
     def _tokens(self) -> np.ndarray:

@@ -8,6 +8,7 @@ import torch
 import transformers
 from pydantic import Field, PositiveInt
 
+from raytrain.config.section import Section
 from raytrain.data.records import Example
 from raytrain.errors import InputError
 from raytrain.tasks import overlap, pretrained
@@ -24,7 +25,7 @@ class Seq2SeqOptions(GenerationOptions):
 
 
 class SequenceToSequence(Generation):
-    Options = Seq2SeqOptions
+    Options: ClassVar[type[Section]] = Seq2SeqOptions
     head = "AutoModelForSeq2SeqLM"
     metrics: ClassVar[tuple[str, ...]] = (*overlap.ROUGE, "bleu", "exact_match", "loss")
     scoring = f"{overlap.ROUGE_SCORING}; {_BLEU_SCORING}"
@@ -33,27 +34,7 @@ class SequenceToSequence(Generation):
 
     @classmethod
     def architecture(cls, config: Any, options: Any, tokenizer: Any) -> Any:
-        if hasattr(tokenizer, "src_lang"):
-            raise InputError(f"A {config.model_type} model needs language codes, which raytrain does not give it.")
-        if pretrained.has_decoder(config):
-            if options.decoder_layers:
-                raise InputError("options.decoder_layers is for a model that has no decoder, and this one has.")
-            return with_decoder_start(config, tokenizer.pad_token_id)
-        if not pretrained.is_encoder(config):
-            raise InputError(f"A {config.model_type} model has no encoder. Use task: completion, or one such as T5.")
-        decoder = transformers.BertConfig(
-            vocab_size=config.vocab_size,
-            hidden_size=config.hidden_size,
-            intermediate_size=4 * config.hidden_size,
-            num_attention_heads=config.num_attention_heads,
-            num_hidden_layers=options.decoder_layers or config.num_hidden_layers,
-            max_position_embeddings=MAX_NEW_TOKENS + 1,
-            pad_token_id=tokenizer.pad_token_id,
-        )
-        whole = transformers.EncoderDecoderConfig.from_encoder_decoder_configs(config, decoder)
-        whole.update({"vocab_size": config.vocab_size, "pad_token_id": tokenizer.pad_token_id})
-        whole.update({"eos_token_id": tokenizer.sep_token_id, "decoder_start_token_id": tokenizer.cls_token_id})
-        return whole
+        return with_a_decoder(config, options.decoder_layers, tokenizer)
 
     def check(self, config: Any) -> None:
         if self.options.max_new_tokens >= (limit := _decoder_limit(config)):
@@ -68,15 +49,10 @@ class SequenceToSequence(Generation):
         return self.tokenizer.frame(ids)["input_ids"][: self.options.max_new_tokens]
 
     def batch(self, examples: Sequence[Example], targets: Sequence[np.ndarray]) -> Batch:
-        labels = pad(targets, IGNORE)
-        positions = (labels != IGNORE).flatten().nonzero()[:, 0]
-        inputs = self.inputs(examples) | {"decoder_input_ids": pad(targets, self.tokenizer.pad_id).roll(1, dims=1)}
-        return Batch(inputs, {"labels": labels.flatten()[positions], "positions": positions}, len(positions))
+        return to_write(self.inputs(examples), targets, self.tokenizer.pad_id)
 
     def target_losses(self, model: Any, batch: Batch) -> torch.Tensor:
-        read = batch.inputs["decoder_input_ids"].clone()
-        read[:, 0] = model.config.decoder_start_token_id
-        return super().target_losses(model, Batch(batch.inputs | {"decoder_input_ids": read}, batch.answers))
+        return super().target_losses(model, started(model, batch))
 
     def write(self, model: Any, examples: Sequence[Example]) -> list[Written]:
         search, tokenizer = self.search(), self.tokenizer
@@ -99,6 +75,45 @@ class Translation(SequenceToSequence):
     metrics = ("bleu", "loss")
     scoring = _BLEU_SCORING
     reply_key = "translation_text"
+
+
+def to_write(inputs: dict[str, torch.Tensor], targets: Sequence[np.ndarray], pad_id: int) -> Batch:
+    """The decoder reads each target one token late. Its first token is for `started` to fill in."""
+    labels = pad(targets, IGNORE)
+    known = labels != IGNORE
+    answers = {"labels": labels[known], "positions": known.flatten().nonzero()[:, 0], "counts": known.sum(dim=1)}
+    return Batch(inputs | {"decoder_input_ids": pad(targets, pad_id).roll(1, dims=1)}, answers, int(known.sum()))
+
+
+def started(model: Any, batch: Batch) -> Batch:
+    read = batch.inputs["decoder_input_ids"].clone()
+    read[:, 0] = model.config.decoder_start_token_id
+    return Batch(batch.inputs | {"decoder_input_ids": read}, batch.answers)
+
+
+def with_a_decoder(config: Any, layers: int | None, tokenizer: Any) -> Any:
+    """An encoder gets a fresh one."""
+    if hasattr(tokenizer, "src_lang"):
+        raise InputError(f"A {config.model_type} model needs language codes, which raytrain does not give it.")
+    if pretrained.has_decoder(config):
+        if layers:
+            raise InputError("options.decoder_layers is for a model that has no decoder, and this one has.")
+        return with_decoder_start(config, tokenizer.pad_token_id)
+    if not pretrained.is_encoder(config):
+        raise InputError(f"A {config.model_type} model has no encoder. Use task: completion, or one such as T5.")
+    decoder = transformers.BertConfig(
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        intermediate_size=4 * config.hidden_size,
+        num_attention_heads=config.num_attention_heads,
+        num_hidden_layers=layers or config.num_hidden_layers,
+        max_position_embeddings=MAX_NEW_TOKENS + 1,
+        pad_token_id=tokenizer.pad_token_id,
+    )
+    whole = transformers.EncoderDecoderConfig.from_encoder_decoder_configs(config, decoder)
+    whole.update({"vocab_size": config.vocab_size, "pad_token_id": tokenizer.pad_token_id})
+    whole.update({"eos_token_id": tokenizer.sep_token_id, "decoder_start_token_id": tokenizer.cls_token_id})
+    return whole
 
 
 def with_decoder_start(config: Any, token: int) -> Any:

@@ -25,7 +25,7 @@ class SequenceParameters(Section):
 
 class SequenceTask(Task):
     Parameters = SequenceParameters
-    lone_reply_in_list = True
+    lone_reply_in_list = has_one_answer = True
     function: ClassVar[Function] = "none"
     """What makes scores of the logits."""
     head = "AutoModelForSequenceClassification"

@@ -41,7 +41,7 @@ class Journal:
     ) -> None:
         """`may_write` raises if this driver has lost the run to another."""
         self._run, self._keep, self.watcher, self._may_write = run, job.checkpoint.keep, watcher, may_write
-        self._logs = Logs(run)
+        self._logs, self._output = Logs(run), run / job.output
         self._recent: deque[Line] = deque(maxlen=50)
         self._damaged: set[str] = set()
         self._published: set[str] = set()
@@ -120,8 +120,9 @@ class Journal:
         """Put the model in place, then write `result.json`, which is what makes a run finished."""
         assert self.finished is not None
         self._may_write()
-        (self._run / self.finished["model"]).move_to(self._run / "model")
-        (self._run / "model" / PROVENANCE).write_json({"format_version": RESULT_FORMAT} | provenance)
+        (self._run / self.finished["model"]).move_to(self._output)
+        if self._output.name == "model":
+            (self._output / PROVENANCE).write_json({"format_version": RESULT_FORMAT} | provenance)
         if (outcomes := self._run / f"{self.finished['model']}-{OUTCOMES}").files():
             outcomes.move_to(self._run / OUTCOMES)
         (self._run / DRAFTS).delete()

@@ -23,13 +23,13 @@ from raytrain.training.device import dropout_seeded, set_up_process
 from raytrain.training.engine import Engine, ReplicatedEngine
 from raytrain.training.evaluation import Evaluator
 from raytrain.training.export import export, leave_outcomes, reported
-from raytrain.training.feed import Feed
+from raytrain.training.feed import Feed, stretches_of
 from raytrain.training.group import Group, Regroup
 from raytrain.training.progress import MAX_SKIPPED_IN_A_ROW
 from raytrain.training.rates import learning_rate
 from raytrain.training.state import State
 from raytrain.training.teaching import objective_of, training_examples
-from raytrain.training.workload import Workload, order_of, total_steps
+from raytrain.training.workload import Workload, total_steps
 
 MakeEngine = Callable[[Any, Objective, Train, torch.device], Engine]
 
@@ -40,12 +40,14 @@ class Trainer:
         set_up_process(job, device)
         self._workload, self._train, self._saves = workload, job.train, job.checkpoint.interval
         self._task = open_task(job, folder).with_labels(workload.data.summary.label_counts)
-        self._data, self._order = workload.data.open(), order_of(job, workload.data)
-        self._total = total_steps(job, workload.data)
+        if terms := workload.data.terms():
+            self._task = self._task.with_terms(terms)
+        self._data, self._total = workload.data.open(), total_steps(job, workload.data)
         micro_batch = job.train.micro_batch or job.train.batch_size
         self._objective = objective = objective_of(workload, self._task)
         self._engine = engine(build_model(job, self._task, folder).train(), objective, job.train, device)
-        self._feed = Feed(objective, training_examples(workload, self._data), self._order, micro_batch)
+        stretches = stretches_of(workload, self._task, training_examples(workload, self._data))
+        self._feed = Feed(objective, stretches, job.train.seed)
         self._evaluator = Evaluator(self._task, self._engine, self._data, 2 * micro_batch)
         self._clock = time.monotonic()
         self.state = State(self._engine, workload.run)
@@ -66,15 +68,20 @@ class Trainer:
     def _step(self, group: Group) -> None:
         state, engine, train = self.state, self._engine, self._train
         step = state.progress.step + 1
-        batch = self._feed.get(step)
+        batch = self._feed.get(step, group.rank, group.size)
         engine.rates.set_for(step, self._total, state.progress.updates)
-        share, micro_batches = engine.begin(batch.costs, group, state.progress.loss_scale), batch.micro_batches
+        share, micro_batch = engine.begin(batch.costs, group, state.progress.loss_scale), batch.micro_batch
         if isinstance(self._objective, Coupled):
-            micro_batches = self._coupled(self._objective, micro_batches, share, step, group)
+            every = [*map(micro_batch, range(len(batch.costs)))]
+            micro_batch = self._coupled(self._objective, every, share, step, group).__getitem__
+        if (targets := batch.targets) is None:
+            own = sum(weight * micro_batch(number).targets for number, weight in share)
+            group.sum(total := torch.tensor([round(own)], device=engine.device))
+            targets = int(total)
         for number, weight in share:
             group.check()
             with dropout_seeded(derive_seed(train.seed, "dropout", step, number), engine.device):
-                engine.accumulate(micro_batches[number], weight / (batch.targets or 1))
+                engine.accumulate(micro_batch(number), weight / (targets or 1))
 
         # Two numbers ride on the gradient, so that all workers agree on them without a round trip of their own:
         # whether anyone has heard of a change in the group, and how much time has passed.
@@ -85,7 +92,7 @@ class Trainer:
         state.progress = state.progress.after_step(update.applied, seconds, engine.scales_loss)
 
         line = {"step": step, "loss": update.loss, "time": time.time(), "workers": group.size, "lr": lr}
-        line |= {"grad_norm": update.grad_norm, "epoch": step / self._order.steps_per_epoch}
+        line |= {"grad_norm": update.grad_norm, "epoch": batch.epoch}
         line |= {"examples": batch.examples, "tokens": batch.tokens} | ({} if update.applied else {"skipped": True})
         group.report(line)
         state.saver.raise_if_failed()
@@ -153,5 +160,4 @@ class Trainer:
 
     def warm_up(self) -> None:
         """One forward and backward pass that is thrown away, so that no group waits for this worker's first."""
-        batch = self._feed.get(1).micro_batches[0]
-        self._engine.accumulate(batch, 0.0)
+        self._engine.accumulate(self._feed.make(1).micro_batch(0), 0.0)

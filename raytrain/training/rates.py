@@ -1,5 +1,6 @@
 """The learning rate of each weight at each step, and whether it learns yet. Both follow from the step alone."""
 
+import functools
 import math
 from collections import defaultdict
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 
 from raytrain.config.train import Train
+from raytrain.training.lamb import Lamb
 
 _SLANT = 32
 """ULMFiT's ratio of the highest rate to the lowest."""
@@ -14,6 +16,10 @@ _SLANT = 32
 
 def learning_rate(train: Train, step: int, total: int) -> float:
     """The rate of a step, counting from 1. Neither the first step nor the last has a rate of 0."""
+    if any(phase.lr or phase.warmup is not None for phase in train.phases):
+        phase, steps = next(pair for pair in zip(train.phases, train.phase_steps(), strict=True) if step in pair[1])
+        own = phase.model_dump(include={"lr", "warmup"}, exclude_none=True) | {"phases": ()}
+        return learning_rate(train.model_copy(update=own), step + 1 - steps.start, len(steps))
     warmup = math.ceil(train.warmup * total) if train.warmup < 1 else int(train.warmup)
     floor = (train.schedule == "slanted_triangular") / _SLANT
     if step <= warmup:
@@ -45,7 +51,7 @@ def depths_of(model: Any) -> dict[str, int]:
 
 
 class Rates:
-    """AdamW, with a group for each set of weights that share a rate and a decay."""
+    """The optimizer, with a group for each set of weights that share a rate and a decay."""
 
     def __init__(self, model: Any, train: Train) -> None:
         depths = depths_of(model) if train.layer_decay > 1 or train.unfreeze else {}
@@ -55,7 +61,8 @@ class Rates:
                 part = max((part for part in train.parts if name.startswith(f"{part}.")), key=len, default="")
                 groups[depths.get(name, 0), part, parameter.ndim > 1].append(parameter)
         settings = [{"params": each, "weight_decay": train.weight_decay * key[2]} for key, each in groups.items()]
-        self.optimizer = torch.optim.AdamW(settings, lr=train.lr, betas=train.betas, eps=train.eps, fused=True)
+        kind: Any = Lamb if train.optimizer == "lamb" else functools.partial(torch.optim.AdamW, fused=True)
+        self.optimizer: torch.optim.Optimizer = kind(settings, lr=train.lr, betas=train.betas, eps=train.eps)
         self._train, self._depths = train, [depth for depth, _, _ in groups]
         own = {name: train.model_copy(update=part.model_dump(exclude_none=True)) for name, part in train.parts.items()}
         self._schedules = [own.get(part, train) for _, part, _ in groups]

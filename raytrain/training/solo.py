@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 
+from raytrain.data.pieces import one_by_one
 from raytrain.errors import Stopped
 from raytrain.training.group import Regroup
 from raytrain.training.journal import Journal
 from raytrain.training.loop import Trainer
 from raytrain.training.manifest import Draft
-from raytrain.training.teaching import label_texts, one_by_one
+from raytrain.training.teaching import label_texts
 from raytrain.training.workload import Workload
 
 

@@ -2,14 +2,14 @@
 
 import math
 import tempfile
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
+from raytrain.data.pieces import Spread
 from raytrain.data.records import Encoded, Example
 from raytrain.data.shards import Shard, Shards, ShardWriter
 from raytrain.errors import Stopped, TrainingError
@@ -24,13 +24,6 @@ from raytrain.training.workload import Workload
 _MOST_BLOCKS = 256
 _LEAST_CHUNKS_IN_A_BLOCK = 8
 
-Spread = Callable[[Callable[[], Callable[[int], Any]], Sequence[int]], Generator[Any, None, None]]
-"""Makes workers with the first argument and has them do the items. Yields each result, and None while it waits."""
-
-
-def one_by_one(make: Callable[[], Callable[[int], Any]], items: Sequence[int]) -> Generator[Any, None, None]:
-    yield from map(make(), items)
-
 
 def objective_of(workload: Workload, task: Task) -> Objective:
     teacher, settings = workload.teacher, workload.job.distill
@@ -42,9 +35,10 @@ def objective_of(workload: Workload, task: Task) -> Objective:
     return task.distillation(settings).learning_from(teacher.columns, module)
 
 
-def training_examples(workload: Workload, data: dict[str, Shards]) -> Shards:
+def training_examples(workload: Workload, data: dict[str, Shards]) -> Shards | None:
+    """None for a corpus."""
     if workload.teacher is None or (labelled := workload.teacher.labelled) is None:
-        return data["train"]
+        return data.get("train")
     blocks = range(len(_blocks(data["train"].chunks)))
     shards = [Shard(**(labelled / f"{block}.json").read_json()) for block in blocks]
     return Shards(labelled.fetch(), shards)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from raytrain.config.job import Job
 from raytrain.data.batches import Order
-from raytrain.data.prepare import Prepared
+from raytrain.data.prepared import Prepared
 from raytrain.storage import Location
 
 

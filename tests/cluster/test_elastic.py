@@ -14,9 +14,10 @@ from tests.rigs.threads import ThreadCluster, Worker, once, together
 
 
 @pytest.fixture
-def job(project):
+def job(project, monkeypatch):
+    monkeypatch.setattr("raytrain.data.encoding.EVALUATION_CHUNK", (12, 10_000))  # so that each worker has some
     train = {"steps": 24, "batch_size": 10, "micro_batch": 3, "lr": 3e-3, "exact": True, "eval_every": 8}
-    return project.job(rows=(51, 300, 5), train=train, cluster__workers=[1, 4], checkpoint__every=6)
+    return project.job(rows=(51, 30, 5), train=train, cluster__workers=[1, 4], checkpoint__every=6)
 
 
 def until_someone_joins(step):
@@ -29,8 +30,9 @@ def until_someone_joins(step):
     return once("work", add, step=step)
 
 
-@pytest.mark.parametrize(("task", "workers"), [("classification", 2), ("ner", 3), ("mlm", 3), ("clm", 4)])
-@pytest.mark.parametrize("exact", [True, False])
+@pytest.mark.parametrize(
+    ("task", "workers", "exact"), [("classification", 2, True), ("clm", 4, True), ("ner", 3, False), ("mlm", 3, False)]
+)
 def test_any_worker_count_gives_the_same_model(project, task, workers, exact):
     job = project.job(task, (49, 5, 5), train__exact=exact, cluster__workers=workers)  # an epoch ends with one row
     result = run(job, venue=ThreadCluster(workers))

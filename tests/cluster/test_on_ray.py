@@ -22,6 +22,9 @@ from raytrain.cluster.connection import attached
 from raytrain.cluster.coordinator import NAMESPACE
 from raytrain.cluster.keeper import processes_of
 from raytrain.cluster.local import LOOPBACK, LocalCluster, free_port
+from raytrain.data.corpus import Effort
+from raytrain.pipeline.hands import spread_for
+from raytrain.pipeline.plan import make_plan
 from raytrain.pipeline.predicting import answers_for
 from raytrain.pipeline.running import on_ray
 from raytrain.sweep.recipes import Recipes
@@ -158,6 +161,14 @@ def test_labelling_outlives_a_worker_and_predicting_spreads(project, cluster, tr
     monkeypatch.setenv("RAY_ADDRESS", cluster.address)
     spread = list(answers_for(result.model, str(pool), (), ["text"], workers=None))
     assert spread == list(raytrain.load(result.model).stream(pool, keep=["text"]))
+
+
+def test_the_nodes_tokenize_a_corpus(project, cluster, monkeypatch):
+    monkeypatch.setattr("raytrain.data.pieces.PIECE_BYTES", 2000)
+    job = project.job("mlm", [200], cluster__workers=2)
+    expected = make_plan(changed(job, storage=project.folder / "here")).data.summary
+    monkeypatch.setattr("raytrain.data.pieces.one_by_one", lambda *_: pytest.fail("the driver had to do it"))
+    assert make_plan(job, Effort(spread_for(job))).data.summary == expected and len(expected.corpora[0]) > 5
 
 
 def test_a_submitted_job_gets_the_slots_of_a_run_that_has_too_few(project, cluster, monkeypatch):

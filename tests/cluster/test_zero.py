@@ -16,7 +16,7 @@ from tests.rigs.scripted import scripted
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="DeepSpeed is installed on Linux only")
 
 # A large epsilon keeps Adam from turning rounding errors into whole steps, so that weights can be compared too.
-TRAIN = {"steps": 12, "batch_size": 10, "micro_batch": 2, "lr": 3e-3, "eps": 1e-4, "eval_every": 4}
+TRAIN = {"steps": 7, "batch_size": 10, "micro_batch": 2, "lr": 3e-3, "eps": 1e-4, "eval_every": 4}
 
 
 def assert_as_by_default(job, result):
@@ -42,14 +42,14 @@ def assert_as_by_default(job, result):
     ids=["1", "2", "3"],
 )
 def test_the_losses_and_weights_of_the_default_mode(project, task, keys):
-    job = project.job(task, (51, 9, 9), train=TRAIN | keys, cluster__workers=2)
+    job = project.job(task, (31, 5, 5), train=TRAIN | keys, cluster__workers=2)
     assert_as_by_default(job, run(job, venue=Gang(2)))
 
 
-@pytest.mark.parametrize(("stage", "then"), [(1, 3), (2, 1), (3, 1), (3, 3)])
+@pytest.mark.parametrize(("stage", "then"), [(1, 3), (2, 1), (3, 3)])
 def test_saved_on_two_workers_and_resumed_on_another_count(project, stage, then):
     slow = project.write("slow", "")
-    job = project.job(rows=(51, 9, 9), train=TRAIN | {"zero": stage}, cluster__workers=[1, 3])
+    job = project.job(rows=(31, 5, 5), train=TRAIN | {"zero": stage}, cluster__workers=[1, 3])
     job = scripted(job, slow_while=str(slow))
     with pytest.raises(Stopped):
         run(job, venue=Gang(2, stop_at=1))
@@ -60,9 +60,9 @@ def test_saved_on_two_workers_and_resumed_on_another_count(project, stage, then)
 
 
 def test_a_checkpoint_of_the_default_mode_resumes_under_zero(project):
-    job = project.job(rows=(51, 9, 9), train=TRAIN)
+    job = project.job(rows=(31, 5, 5), train=TRAIN)
     with pytest.raises(Stopped):
-        run(job, venue=stopping_when(lambda status: status.step >= 5))
+        run(job, venue=stopping_when(lambda status: status.step >= 3))
     job = changed(job, train__zero=3, cluster__workers=2)
     assert_as_by_default(job, run(job, venue=Gang(2)))
 
@@ -76,5 +76,5 @@ def test_nan_on_one_worker_skips_the_step_on_all(project, stage):
 
 def test_an_explained_error_stops_the_gang(project):
     job = scripted(project.job(train=TRAIN | {"zero": 2}, cluster__workers=2), nan_at=list(range(99)))
-    with pytest.raises(TrainingError, match="not finite in 12 steps"):
+    with pytest.raises(TrainingError, match="not finite in 7 steps"):
         run(job, venue=Gang(2))

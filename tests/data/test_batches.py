@@ -36,7 +36,7 @@ def test_the_order_is_part_of_the_checkpoint_format():
 
 def test_micro_batches_hold_examples_of_like_length():
     examples = [{"input_ids": np.zeros(length)} for length in (3, 9, 4, 8, 5)]
-    assert by_length(examples, 2) == [[1, 3], [4, 2], [0]]
+    assert by_length([len(each["input_ids"]) for each in examples], 2) == [[1, 3], [4, 2], [0]]
 
 
 @given(st.lists(st.integers(1, 1000), min_size=1, max_size=40), st.integers(1, 12))

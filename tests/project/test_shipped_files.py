@@ -34,10 +34,14 @@ def cluster():
 def test_a_job_parses_and_names_a_public_source(file):
     jobs = jobs_from(file)
     for job in jobs if isinstance(jobs, list) else [jobs]:
-        if not job.merge:
+        if job.task:
             task_class(job.task).Options.model_validate(job.options)
-            cloned = "git clone https://" in file.read_text()
-            assert file.stem.startswith("demo") or cloned or job.data.root.startswith("https://")
+        assert job.merge or file.stem.startswith("demo") or is_public(job, file)
+
+
+def is_public(job, file):
+    cloned = "git clone https://" in file.read_text()
+    return cloned or all(each.root.startswith("https://") for each in job.data.corpora.values())
 
 
 @pytest.mark.parametrize("file", sorted((ROOT / "serve").glob("*.yaml")), ids=lambda file: file.stem)
@@ -57,9 +61,9 @@ def test_the_demo_needs_no_dataset_download(project):
 
 def test_the_reference_has_every_key_and_no_other():
     options = {key for name in BUILT_IN for key in keys(task_class(name).Options, "options.")}
-    own = {key for key in keys(Job) if not key.startswith("train.parts.")}
+    own = {key for key in keys(Job) if not key.startswith(("train.parts.", "train.phases.", "data.mix."))}
     sections = {key.rpartition(".")[0] for key in own}
-    pages = "".join((ROOT / "docs" / name).read_text() for name in ("job-file.md", "tasks.md"))
+    pages = "".join((ROOT / "docs" / name).read_text() for name in ("job-file.md", "tasks.md", "pretraining.md"))
     listed = set(re.findall(r"^\| `([\w.]+)` \|", pages, re.MULTILINE))
     assert listed == (own - sections) | options | set(BUILT_IN) | {"stages"}
 
@@ -67,7 +71,8 @@ def test_the_reference_has_every_key_and_no_other():
 @pytest.mark.parametrize("file", sorted((ROOT / "tune_spaces").glob("*.yaml")), ids=lambda file: file.stem)
 def test_a_study_parses_and_names_public_sources(file):
     recipes = Recipes(file)
-    assert all(job.data.root.startswith("https://") for probe in recipes.probes() for job in recipes.jobs(*probe, 0))
+    jobs = [job for probe in recipes.probes() for job in recipes.jobs(*probe, 0)]
+    assert all(is_public(job, ROOT / "jobs" / f"{job.name}.yaml") for job in jobs)
 
 
 def test_the_page_on_sweeps_has_every_key_and_no_other():

@@ -105,6 +105,12 @@ def rewriting(count, seed=0):
     return [{"text": row["text"], "target": target(row["label"])} for row in classification(count, seed)]
 
 
+def two_languages(count, seed=0):
+    """One row in six has no translation."""
+    rows = [row | {"language": "en"} for row in rewriting(count, seed)]
+    return [{"text": row["target"], "language": "de"} if n % 6 == 5 else row for n, row in enumerate(rows)]
+
+
 def extraction(count, seed=0):
     rng, rows = random.Random(seed), []
     for _ in range(count):
@@ -127,6 +133,7 @@ BY_TASK = {
     "extractive_summarization": extraction,
     **dict.fromkeys(("summarization", "translation", "seq2seq", "completion"), rewriting),
     "prompted": classification,
-    "mlm": language,
-    "clm": language,
+    **dict.fromkeys(("mlm", "clm", "mlm_nsp", "mlm_sop", "electra", "permutation"), language),
+    **dict.fromkeys(("span_corruption", "infilling", "mass"), language),
+    "back_translation": two_languages,
 }

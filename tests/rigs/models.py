@@ -41,6 +41,11 @@ def _unigram_pieces():
     return [(f"▁{word}", -2.0) for word in WORDS] + [(sign, -5.0) for sign in f"▁{SIGNS}{string.ascii_uppercase}"]
 
 
+def _xlnet():
+    specials = [(token, 0.0) for token in ("<unk>", "<s>", "</s>", "<cls>", "<sep>", "<pad>", "<mask>")]
+    return transformers.XLNetTokenizer(vocab=specials + _unigram_pieces())
+
+
 def _roberta():
     return byte_pairs(transformers.RobertaTokenizer, ["<s>", "<pad>", "</s>", "<unk>", "<mask>"])
 
@@ -53,6 +58,8 @@ KINDS = {
     "distilbert": (wordpiece, "AutoModelForMaskedLM", {"hidden_dim": 64}),
     "albert": (unigram, "AutoModelForMaskedLM", {"intermediate_size": 64, "embedding_size": 16}),
     "roberta": (_roberta, "AutoModelForMaskedLM", {"intermediate_size": 64}),
+    "electra": (wordpiece, "AutoModelForPreTraining", {"intermediate_size": 64, "embedding_size": 32}),
+    "xlnet": (_xlnet, "AutoModelForCausalLM", {"d_inner": 64, "d_head": 16}),
     "gpt2": (lambda: byte_pairs(transformers.GPT2Tokenizer, ["<|endoftext|>"]), "AutoModelForCausalLM", {}),
 }
 
@@ -68,7 +75,8 @@ class Models:
             make_tokenizer, head, settings = KINDS[kind]
             tokenizer = make_tokenizer()
             ids = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("pad", "bos", "eos")}
-            config = transformers.AutoConfig.for_model(kind, vocab_size=len(tokenizer), **SIZE, **settings, **ids)
+            size = {key: value for key, value in SIZE.items() if (kind, key) != ("xlnet", "max_position_embeddings")}
+            config = transformers.AutoConfig.for_model(kind, vocab_size=len(tokenizer), **size, **settings, **ids)
             torch.manual_seed(0)
             save_model(getattr(transformers, head).from_config(config), folder)
             tokenizer.save_pretrained(folder)

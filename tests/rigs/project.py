@@ -12,9 +12,11 @@ from raytrain.training.journal import Watcher
 from tests.rigs import corpora
 
 _MODELS = dict.fromkeys(("clm", "completion", "prompted"), "gpt2") | {"sentscore": "t5", "translation": "t5"}
-_MODELS["summarization"] = "bart"
+_MODELS |= dict.fromkeys(("summarization", "infilling", "back_translation"), "bart")
+_MODELS |= {"span_corruption": "t5", "electra": "electra", "permutation": "xlnet", "mlm_sop": "albert"}
 _OPTIONS = {task: {"max_new_tokens": 8} for task in ("summarization", "translation", "seq2seq", "completion")}
 _OPTIONS |= {"extractive_summarization": {"sentences": 1}, "prompted": {"template": "{text}:"}}
+_OPTIONS["back_translation"] = {"max_new_tokens": 8, "num_beams": 1}
 
 
 class Project:

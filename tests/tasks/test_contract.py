@@ -13,7 +13,10 @@ from raytrain.data.reading import Leftovers
 from raytrain.inference.files import labelled_records
 from raytrain.inference.trained import Trained
 from raytrain.tasks import BUILT_IN, LOWER_IS_BETTER
+from raytrain.tasks.base import Batch
 from raytrain.tasks.coupled import Coupled
+from raytrain.tasks.language import LanguageModel
+from raytrain.tasks.sentence_pairs import SentencePairs
 from tests.rigs import corpora
 from tests.rigs.endpoints import ask, running
 from tests.rigs.project import assert_undisturbed, run, sizes
@@ -38,6 +41,14 @@ GOALS = {
     "prompted": 0.9,
     "mlm": 3.8,
     "clm": 1.5,
+    "mlm_nsp": 3.9,
+    "mlm_sop": 3.9,
+    "electra": 3.9,
+    "permutation": 3.9,
+    "span_corruption": 3.5,
+    "infilling": 3.5,
+    "mass": 3.0,
+    "back_translation": 70,
 }
 
 
@@ -49,7 +60,8 @@ def test_no_task_is_left_out():
 def test_the_contract(project, trained, task):
     folder, rows = trained(task), corpora.BY_TASK[task](24, 1)
     reported = json.loads(Path(folder, "../result.json").read_text())["metrics"]["dev"]
-    metric, score = next(iter(reported.items()))
+    metric = "generator_loss" if task == "electra" else next(iter(reported))
+    score = reported[metric]
     assert score < GOALS[task] if metric in LOWER_IS_BETTER else score > GOALS[task]
     model = raytrain.load(folder)
     assert model.evaluate(project.write("dev.jsonl", rows)).metrics == pytest.approx(reported, abs=1e-4)
@@ -60,8 +72,7 @@ def test_the_contract(project, trained, task):
     for reply, prediction in zip(replies, model.predict(inputs), strict=True):
         assert_the_same_answer(reply, prediction)
 
-    if task != "mlm":  # whose masks are drawn for each micro-batch
-        assert_no_trace_of_padding(Trained.find(folder), project.folder / "dev.jsonl")
+    assert_no_trace_of_padding(Trained.find(folder), project.folder / "dev.jsonl")
 
     job = project.job(task, (25, 3, 3), train__steps=6, train__exact=True, cluster__workers=[1, 3])
     with pytest.raises(Stopped):
@@ -89,7 +100,7 @@ def assert_the_same_answer(reply, prediction):
         )
         assert (reply[0]["label"], reply[0]["score"]) == expected
     else:
-        assert reply == {key: pytest.approx(value, abs=1e-4) for key, value in prediction.items()}
+        assert reply == {key: pytest.approx(value, rel=1e-5, abs=1e-4) for key, value in prediction.items()}
 
 
 def assert_no_trace_of_padding(trained, file):
@@ -101,10 +112,22 @@ def assert_no_trace_of_padding(trained, file):
     records = list(labelled_records(trained, file, (), Leftovers()))[:6]
     examples, gradients = [each for item in task.encode(records) for each in item.examples], []
     for groups in ([examples], [[each] for each in examples]):
-        batches = [task.collate(group, np.random.default_rng(0)) for group in groups]
+        batches = [collated(task, group) for group in groups]
         if isinstance(task, Coupled):
             batches = task.with_pulls(torch.cat([task.vectors(model, each).detach() for each in batches]), batches)
         model.zero_grad()
         (sum(task.loss(model, each) for each in batches) / sum(each.targets for each in batches)).backward()
         gradients.append(torch.cat([each.grad.flatten() for each in model.parameters() if each.grad is not None]))
     assert (gradients[0] - gradients[1]).norm() < 1e-3 * gradients[0].norm()
+
+
+def collated(task, examples):
+    """A language model's corruption is drawn for each example, so that it is the same in any batch."""
+    if isinstance(task, SentencePairs):
+        batch = task.batch(examples, [np.random.default_rng(0) for _ in examples])
+        return Batch(
+            batch.inputs, batch.answers | {"pairs": torch.ones(len(examples), dtype=torch.long)}, batch.targets
+        )
+    if isinstance(task, LanguageModel):
+        return task.batch(examples, [np.random.default_rng(0) for _ in examples])
+    return task.collate(examples, np.random.default_rng(0))

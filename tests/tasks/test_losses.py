@@ -64,28 +64,6 @@ def test_causal(make_task, models):
     assert mean_loss(task, model, batch) == pytest.approx(model(**batch.inputs, labels=labels).loss.item(), rel=1e-5)
 
 
-def test_masking_rates(make_task):
-    task, rng = make_task("mlm", max_length=102), np.random.default_rng(0)
-    ids = task.encode([Record("the case " * 50)])[0].examples[0]["input_ids"]
-    draws = [task.corrupt(ids, rng) for _ in range(300)]
-    assert all(np.array_equal(np.delete(masked, at), np.delete(ids, at)) for masked, at in draws)
-    assert all(0 < at.min() and at.max() < 101 for _, at in draws)  # noqa: SIM300
-    now, before = np.concatenate([masked[at] for masked, at in draws]), np.concatenate([ids[at] for _, at in draws])
-    assert len(now) / 30_000 == pytest.approx(0.15, abs=0.005)
-    assert [(now == task.tokenizer.mask_id).mean(), (now == before).mean()] == pytest.approx([0.8, 0.1], abs=0.02)
-
-
-@pytest.mark.parametrize(("name", "kind"), [("mlm", "bert"), ("clm", "gpt2")])
-def test_packing_fills_blocks_and_loses_no_token(make_task, name, kind):
-    task = make_task(name, kind, max_length=16)
-    blocks = task.pack([example for item in task.encode(list(map(Record, TEXTS))) for example in item.examples])
-    assert {len(block["input_ids"]) for block in blocks[:-1]} == {16}
-    end = task.tokenizer.end_id
-    whole = [token for ids in task.tokenizer.ids(TEXTS) for token in (*ids.tolist(), end)]
-    inner = [token for block in blocks for token in block["input_ids"][1 : -1 if name == "mlm" else None].tolist()]
-    assert inner == (whole[:-1] if name == "mlm" else whole[1:])
-
-
 @pytest.mark.parametrize("lengths", [(3, 40), (40, 3), (40, 30), (20, 20)])
 def test_a_pair_is_cut_as_transformers_cuts_it(make_task, lengths):
     task, texts = make_task("regression"), ("the " * lengths[0], "case " * lengths[1])

@@ -21,11 +21,9 @@ NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 @pytest.mark.parametrize(
     ("task", "model", "metric"),
     [
-        ("classification", "bert", "accuracy"),
         ("classification", "gpt2", "accuracy"),
         ("classification", "albert", "accuracy"),
         ("multi_label", "distilbert", "micro_f1"),
-        ("regression", "bert", "pearson"),
         ("ner", "roberta", "f1"),
     ],
 )

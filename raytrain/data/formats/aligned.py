@@ -17,7 +17,7 @@ def read_aligned(source: Source, reading: Reading, wanted: Sequence[Column]) -> 
     name = reading.target or reading.label or "target"
     for number, (text, *targets) in _lines(sides, reading) if unit == "line" else _units(sides, reading, wanted):
         if text.strip() or any(map(str.strip, targets)):
-            yield Row(f"{source.name}:{number}", {wanted[0].names[0]: text, name: targets})
+            yield Row(f"{source.name}:{number}", {wanted[0].names[0]: text, name: targets} | source.place)
 
 
 def _lines(sides: list[Source], reading: Reading) -> Iterator[tuple[int, list[str]]]:

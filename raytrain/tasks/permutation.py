@@ -1,0 +1,59 @@
+"""XLNet's permutation LM (Yang et al., 2019): predict the last tokens of a random order, each from those before it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from pydantic import Field
+
+from raytrain.config.section import Section
+from raytrain.data.records import Example
+from raytrain.errors import InputError
+from raytrain.tasks.base import Batch, pad
+from raytrain.tasks.language import LanguageModel, Rngs, answers_for
+from raytrain.tasks.masking import rounded
+
+
+class PermutationOptions(Section):
+    mask_rate: float = Field(default=1 / 6, gt=0, lt=1)
+
+
+class PermutationLanguageModel(LanguageModel):
+    """There is no memory of earlier blocks."""
+
+    Options = PermutationOptions
+    head = "AutoModelForCausalLM"
+
+    @classmethod
+    def architecture(cls, config: Any, options: Any, tokenizer: Any) -> Any:
+        if config.model_type != "xlnet":
+            raise InputError(f"The permutation task needs an XLNet model, and this is {config.model_type}.")
+        if tokenizer("a").input_ids[-1] != tokenizer.cls_token_id:
+            config.summary_type = "first"  # for a classifier that starts from it
+        return config
+
+    def order(self, ids: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """The positions to predict, in the order in which they come to be seen."""
+        candidates = np.flatnonzero(self.tokenizer.is_ordinary[ids])
+        return rng.permutation(candidates)[: rounded(len(candidates) * self.options.mask_rate, rng)]
+
+    def batch(self, examples: Sequence[Example], rngs: Rngs) -> Batch:
+        framed = [self.tokenizer.frame(example["input_ids"]) for example in examples]
+        rows = [example["input_ids"] for example in framed]
+        orders, inputs = [*map(self.order, rows, rngs)], self.inputs(framed)
+        turns = torch.zeros_like(inputs["input_ids"])
+        for own, order in zip(turns, orders, strict=True):
+            own[order] = torch.arange(len(order)) + 1
+        wanted = pad([np.append(order, -1) for order in orders], -1)
+        answers = answers_for(rows, orders, 0) | {"turns": turns, "wanted": wanted}
+        answers["positions"] = (wanted >= 0).flatten().nonzero()[:, 0]
+        return Batch(inputs, answers, len(answers["labels"]))
+
+    def logits(self, model: Any, batch: Batch) -> torch.Tensor:
+        turns, wanted = batch.answers["turns"], batch.answers["wanted"]
+        unseen = (turns[:, None, :] > 0) & (turns[:, None, :] >= turns[:, :, None])
+        mapping = wanted[:, :, None] == torch.arange(turns.shape[1], device=turns.device)
+        masks = {"perm_mask": unseen.to(model.dtype), "target_mapping": mapping.to(model.dtype)}
+        logits: torch.Tensor = model(**batch.inputs, **masks, use_mems=False).logits
+        return logits.flatten(0, 1)[batch.answers["positions"]].float()
