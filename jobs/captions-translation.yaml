@@ -10,7 +10,7 @@ data:
   test: test_2016_flickr.{de,en}.gz
   max_length: 96
 train:
-  epochs: 2
+  epochs: 1
   batch_size: 64
   lr: 1e-3
   warmup: 0.2

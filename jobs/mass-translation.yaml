@@ -24,7 +24,6 @@ stages:
     task: mass
     options: {languages: [en, de]}
     model: "@words"
-    weights: random
     config: {encoder_layers: 6, decoder_layers: 6}
     data: {dev: [val.en.gz, val.de.gz]}
     train: {steps: 200000}

@@ -18,4 +18,4 @@ stages:
     options: {template: "summarize: {text}", max_new_tokens: 48, num_beams: 2, no_repeat_ngram_size: 3}
     model: google-t5/t5-small
     data: {max_length: 192, dev: null}
-    train: {epochs: 1, batch_size: 8, micro_batch: 4}
+    train: {epochs: 0.5, batch_size: 8, micro_batch: 8}

@@ -13,7 +13,6 @@ stages:
   pretrain:
     task: mlm
     model: "@words"
-    weights: random
     config:
       num_hidden_layers: 8
       hidden_size: 64
