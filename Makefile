@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest
 
-.PHONY: install demo test test-cuda lint
+.PHONY: install demo test test-commands test-cuda lint
 
 install: .venv/installed
 
@@ -17,7 +18,10 @@ demo: install
 	$(BIN)/raytrain serve clauses=~/raytrain-runs/demo-stages --port 0 --ask "Invoices are due within thirty days."
 
 test: install
-	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest --numprocesses 2 --dist loadgroup
+	$(PYTEST) --numprocesses 2 --dist loadgroup -m "not own_cluster"
+
+test-commands: install
+	$(PYTEST) -m own_cluster
 
 test-cuda: install
 	TEST_CARD=0 $(BIN)/pytest tests/cuda

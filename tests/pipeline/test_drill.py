@@ -7,7 +7,7 @@ from tests.rigs.background import Command
 from tests.rigs.scripted import scripted
 
 
-@pytest.mark.xdist_group("ray")
+@pytest.mark.own_cluster
 def test_the_drill_kills_a_node_and_shows_the_same_weights(project):
     slow = project.write("slow", "")
     file = project.job_file(scripted(project.job(train__steps=300), slow_while=str(slow)))

@@ -27,7 +27,7 @@ def submit(project, script, nodes, srun=SRUN):
     return Command("bash", file, folder=project.folder, PATH=path, SLURMD_NODENAME="localhost", **allocation)
 
 
-@pytest.mark.xdist_group("ray")
+@pytest.mark.own_cluster
 def test_a_preempted_allocation_saves_and_requeues(project):
     job = project.job(train__steps=999, cluster__workers=2, cluster__gpus=0)
     job = scripted(job, slow_while=str(project.write("slow", "")))

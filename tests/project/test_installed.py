@@ -15,7 +15,7 @@ from tests.rigs.background import Command
 from tests.rigs.project import assert_undisturbed, changed, events, lines, run
 from tests.rigs.servers import wait_for
 
-pytestmark = pytest.mark.xdist_group("ray")
+pytestmark = pytest.mark.own_cluster
 
 CHECKOUT = Path(__file__).parents[2]
 

@@ -74,7 +74,9 @@ def test_the_answers_of_predict_alone_or_among_others(url, trained, task):
     for replies in (alone, ask(url, task, TEXTS).json()):
         if task not in ("mlm", "clm"):
             replies = [reply[0] if task == "classification" else {"value": reply[0]["score"]} for reply in replies]
-        assert replies == [pytest.approx(answer, rel=1e-5, abs=1e-5) for answer in expected]
+        assert replies == [
+            pytest.approx(answer, **{"rel" if "perplexity" in answer else "abs": 1e-5}) for answer in expected
+        ]
 
 
 def test_a_text_that_is_cut_is_flagged(url, trained):

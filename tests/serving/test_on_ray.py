@@ -22,7 +22,7 @@ from tests.rigs.background import Command
 from tests.rigs.project import run
 from tests.rigs.servers import wait_for
 
-pytestmark = pytest.mark.xdist_group("ray")
+pytestmark = pytest.mark.own_cluster
 
 ROOT = Path(__file__).parents[2]
 HEADERS = {"Authorization": "Bearer s3cret"}

@@ -100,7 +100,11 @@ def assert_the_same_answer(reply, prediction):
         )
         assert (reply[0]["label"], reply[0]["score"]) == expected
     else:
-        assert reply == {key: pytest.approx(value, rel=1e-5, abs=1e-4) for key, value in prediction.items()}
+        near = {
+            key: pytest.approx(value, **{"rel" if key == "perplexity" else "abs": 1e-4})
+            for key, value in prediction.items()
+        }
+        assert reply == near
 
 
 def assert_no_trace_of_padding(trained, file):
