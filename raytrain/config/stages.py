@@ -57,6 +57,11 @@ def jobs_in(tree: dict[str, Any], origin: str, folder: Path, typed: Starts) -> J
         # An export is judged on the data of the stage that it exports.
         inherited, inherited_typed = trees.get(stage_named(leaves.get("export.model")) or "", (tree, typed))
         merged = _merge(inherited, own) | {"stage": str(name)}
+        if "vocabulary" in (source := trees.get(stage_named(own.get("model")) or "", ({}, {}))[0]):
+            # It is the same model with other tokens, and has no weights if that had none.
+            merged = {
+                key: copy.deepcopy(source[key]) for key in ("weights", "init", "config") if key in source
+            } | merged
         prefix = f"stages.{name}."
         own_typed = {key.removeprefix(prefix): start for key, start in typed.items() if key.startswith(prefix)}
         trees[str(name)] = (

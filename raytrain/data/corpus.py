@@ -48,6 +48,9 @@ def prepare_corpus(data: Data, task: Encoder, storage: Location, effort: Effort)
     shelf = shelf_in(storage)
     found = tokenize(list(corpora.values()), data.split, task.spelling, shelf, effort.spread, effort.note)
     runs = [each.run for corpus in found for each in corpus]
+    for reading, corpus in zip(data.corpora.values(), found, strict=True):
+        for each in corpus:
+            each.leftovers.refuse_bad_rows(reading)
 
     def build(folder: Path) -> Summary:
         leftovers = Leftovers()
@@ -74,7 +77,7 @@ def prepare_corpus(data: Data, task: Encoder, storage: Location, effort: Effort)
         return Summary(splits, {}, leftovers, {}, listed, _write_terms(terms, folder) if terms else None)
 
     others = [[piece.key for piece in pieces] for pieces in (*held.values(), terms)]
-    key = [[[each.run.name for each in corpus] for corpus in found], others, task.signature()]
+    key = [[[each.run.name for each in corpus] for corpus in found], others, data.bad_rows, task.signature()]
     files = contents_of([piece for pieces in (*corpora.values(), *held.values(), terms) for piece in pieces])
     return Prepared.once(storage, key, build, files)
 

@@ -25,7 +25,7 @@ PIECE_BYTES = 32 << 20
 _BLOCK_BYTES = 8 << 20
 _GLANCE_BYTES = 1 << 16
 _LONGEST_RECORD_BYTES = 64 << 20
-_WORTH_REMEMBERING_BYTES = 64 << 20
+_WORTH_REMEMBERING_BYTES = 1 << 20
 _LINE_END, _PARAGRAPH_END = re.compile(rb"\n"), re.compile(rb"\n[ \t\r]*\n")
 
 Spread = Callable[[Callable[[], Callable[[Any], Any]], Sequence[Any]], Generator[Any, None, None]]
@@ -58,7 +58,7 @@ class Part:
                 for offset in range(start, end, _BLOCK_BYTES):
                     copy.write(location.read_part(offset, min(offset + _BLOCK_BYTES, end)))
             name = f"{self.source.name} from byte {start}" if start else self.source.name
-            yield dataclasses.replace(self.source, name=name, location=locate(copy.name))
+            yield dataclasses.replace(self.source, name=name, location=locate(copy.name), whole=self.source)
 
     def _next_record(self, offset: int, reading: Reading) -> int:
         if offset in (0, self.size):
@@ -85,19 +85,27 @@ class Piece:
             [PurePosixPath(part.source.name).parts[-2:], part.source.listed, part.content, part.start, part.end]
             for part in self.parts
         ]
-        return digest([named, self.reading.model_dump(mode="json", include=set(Reading.model_fields))])
+        return digest([named, self.reading.model_dump(mode="json", include=set(Reading.model_fields) - {"bad_rows"})])
+
+    @property
+    def size(self) -> int:
+        return sum(part.end - part.start for part in self.parts)
 
     @property
     def is_in_reach(self) -> bool:
         """A node may not see the driver's disk."""
         return all(part.source.location.path is None or part.source.location.is_file() for part in self.parts)
 
-    def documents(self, leftovers: Leftovers, group: str | None = None) -> Iterator[tuple[str, str | None]]:
+    def documents(
+        self, leftovers: Leftovers, group: str | None = None, may_be_empty: bool = False
+    ) -> Iterator[tuple[str, str | None]]:
         """Each text, with its cell in the column `group`."""
         also = [Column("data.split.group", (group,))] if group else []
         for part in self.parts:
             with part.on_disk(self.reading) as source:
-                for record, cells in read_records([source], PlainText(), self.reading, leftovers, also=also):
+                for record, cells in read_records(
+                    [source], PlainText(), self.reading, leftovers, not may_be_empty, also
+                ):
                     yield record.text, str(cells[0]) if cells and cells[0] else None
 
 

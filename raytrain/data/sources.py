@@ -35,6 +35,8 @@ class Source:
     """Files that hold the targets for its texts, in the same order."""
     version: Version | None = None
     """If the listing told it."""
+    whole: "Source | None" = None
+    """The file that this is a copy of a part of."""
 
     @functools.cached_property
     def path(self) -> Path:
@@ -52,6 +54,8 @@ class Source:
     @property
     def place(self) -> dict[str, str]:
         """Cells for the formats that have no columns to say where a text is from."""
+        if self.whole:
+            return self.whole.place
         name = PurePosixPath(self.name if "://" in self.name else self.path.absolute())
         return {"file": name.name, "folder": name.parent.name}
 

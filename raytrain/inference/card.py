@@ -39,6 +39,8 @@ def _origin(job: Job, steps: int) -> str:
         start = f"random weights in the architecture of {start}"
     teacher = f", with {_short(job.distill.teacher)} as its teacher" if job.distill else ""
     teacher += f", through LoRA adapters of rank {job.lora.rank} that are folded in" if job.lora else ""
+    if job.train.phases:
+        return f"Trained with raytrain for {steps:,} steps in {len(job.train.phases)} phases from {start}{teacher}."
     return (
         f"Trained with raytrain for {steps:,} steps from {start}{teacher}. "
         f"Batch size {job.train.batch_size}, peak learning rate {job.train.lr:g}, seed {job.train.seed}."

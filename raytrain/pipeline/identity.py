@@ -101,6 +101,10 @@ def _changed_keys(before: Job, now: Job, free: tuple[str, ...]) -> list[str]:
         flat = _deciding_keys(job)
         if job.train.exact and before.train.exact:
             return flat | {"cluster.threads": job.cluster.threads or 1}
+        if free and job.train.phases:
+            flat["train.phases"] = [
+                phase.model_dump(mode="json", exclude={"micro_batch"}) for phase in job.train.phases
+            ]
         return {key: value for key, value in flat.items() if key not in (*_MEANS, *free)}
 
     old, new = settings(before), settings(now)

@@ -73,6 +73,8 @@ def make_plan(job: Job, effort: Effort = Effort()) -> Plan:
         task.with_terms(())
     job = job.with_values("data", max_length=task.tokenizer.max_length)
     job = job.with_values("train", phases=_settled_phases(job, blueprint))
+    if task.spelling:  # it has no labels to wait for, and a corpus may take hours
+        task.check(blueprint.config)
     teacher = teachers.find_suitable(job, task)
     data = prepare(job.data, task, locate(job.storage), teachers.lessons_of(job, task), effort)
     task = task.with_labels(data.summary.label_counts)
@@ -90,6 +92,8 @@ def make_plan(job: Job, effort: Effort = Effort()) -> Plan:
         unfreeze=order_of(job, data).steps_per_epoch if train.unfreeze == "epoch" else train.unfreeze,
         metric=metric,
     )
+    if min(each.micro_batch or 1 for each in job.train.phases or [job.train]) < task.least_micro_batch:
+        raise InputError(f"The {job.task} task needs a train.micro_batch of at least {task.least_micro_batch}.")
     job, capped = _cap_workers(job, data.summary.splits["train"].examples)
     warnings = [] if job.export else blueprint.warnings + about_data(job, data.summary) + capped
     return Plan(job, dataclasses.replace(blueprint, task=task), data, warnings, teacher)

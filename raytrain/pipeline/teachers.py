@@ -46,6 +46,10 @@ def _refuse_unsuitable(job: Job, task: Task, teacher: Task, teacher_kind: str) -
     assert job.distill
     if not teacher.is_kin_to(type(task)):
         raise InputError(f"The teacher {job.distill.teacher} is a model for {teacher_kind}, not for {job.task}.")
+    if task.spelling and teacher.head != task.head:
+        raise InputError(
+            f"The teacher {job.distill.teacher} has the heads of {teacher_kind}. Add a stage of {job.task}."
+        )
     task.distillation(job.distill).check(job.task)
     if not is_asked_at_each_step(job.distill, task):
         return

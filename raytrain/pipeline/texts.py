@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import transformers
+
 from raytrain.config.job import Job
 from raytrain.data.corpus import pieces_of
 from raytrain.data.pieces import contents_of, dealt
@@ -30,6 +32,7 @@ from raytrain.training.journal import DRAFTS, Journal
 from raytrain.training.workload import Workload
 
 _DOCUMENTS_TRIED = 200
+_PIECES_SAMPLED = 64
 _CHARACTERS_MEASURED = 2_000_000
 _NO_TRAINING = {"steps": 0, "best_step": 0, "stopped_early": False, "steps_skipped": 0}
 _NO_SCORES: dict[str, Any] = {"metrics": {}, "per_label": {}, "scoring": None}
@@ -40,14 +43,14 @@ class TextPlan:
     job: Job
     data: Prepared
     warnings: list[str]
-    tried: list[tuple[str, str | None]]
-    """The first documents, each with its group."""
+    tried: list[str]
+    """The first documents."""
 
     def lay_in(self) -> tuple[Workload, dict[str, Any]]:
         job, storage, weights = self.job, locate(self.job.storage), None
         read: list[Any] = [_reading_of(job)]
         if job.vocabulary:
-            read += [tokenizer_of(job)[0].backend_tokenizer.to_str(), _config(job).to_json_string()]
+            read += [tokenizer_of(job)[0].get_vocab(), _config(job).model_type]
             weights = digest([file_digest(file) for file in _weight_files(job)])
         return Workload(job, storage, self.data, storage / job.path), identity.inputs_of_text(digest(read), weights)
 
@@ -57,21 +60,24 @@ class TextPlan:
             _config(self.job).save_pretrained(folder)
             tokenizer_of(self.job)[0].save_pretrained(folder)
             return
-        rows = (
-            {self.job.data.split.group or "": group, "text": text, "target": text[:80]} for text, group in self.tried
-        )
+        group = self.job.data.split.group or ""
+        rows = ({group: number, "text": text, "target": text[:80]} for number, text in enumerate(self.tried))
         (locate(folder) / f"sample{OWN_ENDING}").write("".join(json.dumps(row) + "\n" for row in rows).encode())
 
 
 def plan_text(job: Job) -> TextPlan:
     corpora, leftovers, tried = pieces_of(job.data), Leftovers(), []
     for name, pieces in corpora.items():
-        documents = (each for piece in pieces for each in piece.documents(leftovers, job.data.split.group))
-        tried += (own := list(itertools.islice(documents, _DOCUMENTS_TRIED)))
+        documents = (
+            text for each in pieces for text, _ in each.documents(leftovers, job.data.split.group, bool(job.corpus))
+        )
+        tried += (own := list(itertools.islice(filter(str.strip, documents), _DOCUMENTS_TRIED)))
         leftovers.refuse_bad_rows(pieces[0].reading)
         if not own:
             raise InputError(f"The corpus {name} has no text.")
-    warnings: list[str] = []
+    warnings = ["The corpus stage pools data.mix. To keep the weights, give each corpus a stage."] * bool(
+        job.corpus and job.data.mix
+    )
     if job.vocabulary:
         pretrained.quiet()
         general, warnings = tokenizer_of(job)
@@ -157,17 +163,19 @@ def corpus_here(workload: Workload, journal: Journal, stopping: Callable[[], boo
 
 
 def _sample(job: Job, characters: float, leftovers: Leftovers) -> Iterator[tuple[str, str]]:
-    """Texts with their splits, from pieces in a shuffled order. Each corpus gives up to its weight's share."""
+    """Texts with their splits. Each corpus gives its weight's share, from the starts of pieces all over it."""
     total = sum(each.weight for each in job.data.corpora.values())
     for each, pieces in zip(job.data.corpora.values(), pieces_of(job.data).values(), strict=True):
+        chosen = sorted(
+            random.Random(0).sample(pieces, min(len(pieces), _PIECES_SAMPLED)), key=lambda piece: piece.size
+        )
         left = characters * each.weight / total
-        shuffled = random.Random(0).sample(pieces, len(pieces))
-        for split, text, _ in (
-            row for piece in shuffled for row in dealt(piece, job.data.split, len(pieces) == 1, leftovers)
-        ):
-            yield split, text
-            if (left := left - len(text)) <= 0:
-                break
+        for number, piece in enumerate(chosen):
+            until = left - left / (len(chosen) - number)  # what a small piece cannot give falls to the larger ones
+            for split, text, _ in dealt(piece, job.data.split, len(pieces) == 1, leftovers):
+                yield split, text
+                if (left := left - len(text)) <= until:
+                    break
         leftovers.refuse_bad_rows(each)
 
 
@@ -177,6 +185,8 @@ def _reading_of(job: Job) -> Any:
 
 
 def _config(job: Job) -> Any:
+    if job.weights == "random" and job.model in transformers.CONFIG_MAPPING:
+        return pretrained.make_config(job.model)
     return pretrained.load_config(pretrained.find_folder(job.model, weights=False), job.model)
 
 

@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from raytrain.config.job import Job
+from raytrain.config.job import CHORES, Job
 from raytrain.config.loading import parse_job, read_yaml
 from raytrain.config.stages import dotted, jobs_from
 from raytrain.errors import InputError
@@ -35,7 +35,7 @@ def find_folder(run: str | os.PathLike[str]) -> Location:
     """From a folder, a job or sweep file, or a name in the default storage."""
     text, location = os.fspath(run), locate(run)
     if text.lower().endswith((".yaml", ".yml")) and location.path and location.is_file():
-        if not {"task", "stages"} & set(read_yaml(location.path, "job")):
+        if not {"task", "stages", *CHORES} & set(read_yaml(location.path, "job")):
             from raytrain.sweep.recipes import Recipes
 
             return Recipes(run).folder

@@ -128,8 +128,8 @@ class Orders:
             raise InputError(f"{where}Trials that are scored by {known.metric} and by {metric} cannot be ranked.")
         if known.scale != goal.scale:
             raise InputError(
-                f"{where}Language-model losses cannot be ranked across tokenizers. "
-                "Make each tokenizer a variant, or score a later stage that fine-tunes the model."
+                f"{where}Language-model losses cannot be ranked across tokenizers or rates of masking. "
+                "Make each a variant, or score a later stage that fine-tunes the model."
             )
         for warning in (text for each in plans for text in each.warnings if text not in self._warned):
             self._warned.add(warning)

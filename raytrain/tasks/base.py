@@ -92,6 +92,9 @@ class Task(PlainText, ABC):
     """Whether the head sums a whole row up at one position."""
     generates_to_learn: ClassVar[bool] = False
     """Whether `loss` makes a number of forward passes that depends on the batch, which ZeRO 3 cannot follow."""
+    has_one_stream: ClassVar[bool] = True
+    """Whether the model has one state for each input token in each layer, which `distill.hidden` needs."""
+    least_micro_batch: ClassVar[int] = 1
     scoring: ClassVar[str | None] = None
     """How the metrics are defined, where more than one definition is in use."""
 

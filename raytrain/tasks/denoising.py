@@ -34,7 +34,7 @@ class InfillingOptions(SpanOptions):
 
 class Denoising(LanguageModel):
     head = "AutoModelForSeq2SeqLM"
-    uses_pooler = False
+    uses_pooler = has_one_stream = False
 
     @abstractmethod
     def corrupt(self, example: Example, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:

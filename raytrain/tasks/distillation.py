@@ -33,7 +33,7 @@ class Distillation:
         has_rows = type(self._task).logits is not Task.logits
         if not has_rows and type(self) is Distillation:
             raise InputError(f"The {name} task cannot be distilled: it does not define `logits`.")
-        if not has_rows and self._settings.hidden:
+        if self._settings.hidden and not (has_rows and self._task.has_one_stream):
             raise InputError(f"distill.hidden cannot be used with the {name} task.")
         if self._settings.loss not in self.losses:
             raise InputError(f"distill.loss: {self._settings.loss} cannot be used with the {name} task.")

@@ -69,7 +69,7 @@ class Written(NamedTuple):
 class Generation(Task):
     """A record's `answer` is its references. An example has them all, and a step trains on one."""
 
-    Options = GenerationOptions
+    Options: ClassVar[type[Section]] = GenerationOptions
     Parameters = GenerationParameters
     lone_reply_in_list = True
     uses_pooler = False

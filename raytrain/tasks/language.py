@@ -102,7 +102,8 @@ class LanguageModel(Task):
     @property
     def scale(self) -> str:
         pieces = self.tokenizer.pretrained.get_vocab()
-        return digest([type(self).__name__, pieces, self.tokenizer.ids(["The É, 12."])[0].tolist()])
+        test = self.options.model_dump(include={"mask_rate", "span_length", "detection_weight"})
+        return digest([type(self).__name__, test, pieces, self.tokenizer.ids(["The É, 12."])[0].tolist()])
 
 
 def answers_for(rows: Sequence[np.ndarray], chosen: Sequence[np.ndarray], width: int) -> dict[str, torch.Tensor]:

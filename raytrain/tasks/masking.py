@@ -11,6 +11,7 @@ from raytrain.data.tokenizer import Tokenizer
 
 Unit = Literal["token", "word", "span"]
 
+_LONGEST_WORD = 8
 _SPAN_ENDS, _LONGEST_SPAN = 0.2, 10
 """SpanBERT's chance that a span ends after each word, and its most words."""
 
@@ -44,6 +45,9 @@ class Masker:
             return chosen, chosen
         after_special = ~np.append(False, ordinary)[:-1]
         words = ordinary & (after_special | ~self.tokenizer.continues_a_word[ids])
+        # Where a script has no spaces, a whole block could be one word.
+        last_start = np.maximum.accumulate(np.where(words, np.arange(len(ids)), 0))
+        words |= ordinary & ((np.arange(len(ids)) - last_start) % _LONGEST_WORD == 0)
         opens = ordinary.copy() if self.unit == "token" else words.copy()
         if self.unit == "span":
             opens[:] = ordinary & after_special

@@ -24,6 +24,7 @@ class PermutationLanguageModel(LanguageModel):
 
     Options = PermutationOptions
     head = "AutoModelForCausalLM"
+    has_one_stream = False
 
     @classmethod
     def architecture(cls, config: Any, options: Any, tokenizer: Any) -> Any:

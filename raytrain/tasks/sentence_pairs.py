@@ -83,12 +83,15 @@ class SentencePairs(MaskedLanguageModel):
         """Never at the end of a document. A block with too few sentences is cut between words, and not trimmed."""
         between = ids == self.tokenizer.end_id
         inside = np.flatnonzero(~between[:-1] & ~between[1:]) + 1
-        ends = np.flatnonzero(self.tokenizer.ends_a_sentence[ids] | between) + 1
+        ends = self._edges(ids)
         first, last = (ends[0], ends[-1]) if len(ends) and len(ids) >= self.room // 2 else (0, len(ids))
         if not len(cuts := np.intersect1d(inside, ends[(first < ends) & (ends < last)])):
             first, last, cuts = 0, len(ids), inside[~self.tokenizer.continues_a_word[ids[inside]]]
         cut = rng.choice(cuts) if len(cuts) else last
         return self._bare(ids[first:cut]), self._bare(ids[cut:last])
+
+    def _edges(self, ids: np.ndarray) -> np.ndarray:
+        return np.flatnonzero(self.tokenizer.ends_a_sentence[ids] | (ids == self.tokenizer.end_id)) + 1
 
     def _bare(self, ids: np.ndarray) -> np.ndarray:
         text = np.flatnonzero(ids != self.tokenizer.end_id)
@@ -105,9 +108,18 @@ class SentencePairs(MaskedLanguageModel):
 
 
 class NextSentence(SentencePairs):
+    least_micro_batch = 2
+
     def spoiled(self, pair: Pair, foil: np.ndarray, rng: np.random.Generator) -> Pair | None:
-        second = self.segments(foil, rng)[1][: max(len(foil), sum(map(len, pair))) - len(pair[0])]
-        return (pair[0], second) if len(second) else None
+        """The foil's run of whole sentences that is nearest in length, so that the row's shape gives nothing away."""
+        edges = self._edges(foil)
+        edges = edges if len(edges) > 1 else np.arange(len(foil) + 1)
+        lengths = edges - edges[:, None]
+        fits = (lengths > 0) & (lengths <= max(len(foil), sum(map(len, pair))) - len(pair[0]))
+        misses = np.where(fits, abs(lengths - len(pair[1])), np.inf)
+        first, last = rng.choice(np.argwhere(misses == misses.min()))
+        second = self._bare(foil[edges[first] : edges[last]])
+        return (pair[0], second) if fits.any() and len(second) else None
 
 
 class SentenceOrder(SentencePairs):

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 _SAMPLED_PIECES = 16
 _AT_A_TIME = 2000
 
-Document = dict[str, str]
+Document = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,11 @@ class Cleaning:
 
         def through(doing: str, ending: str, work: Callable[[tuple[int, Piece]], bool]) -> None:
             def left() -> list[tuple[int, Piece]]:
-                stored = set(self.notes.files())
-                return [(number, piece) for number, piece in enumerate(pieces) if f"{number}.{ending}" not in stored]
+                stored, written = set(self.notes.files()), set(self.output.files())
+                done = {n for n in range(len(pieces)) if f"{n}.{ending}" in stored}
+                # A driver may have died while it moved the output into place.
+                done = {n for n in done if ending != "json" or _part(n) in written}
+                return [(number, piece) for number, piece in enumerate(pieces) if number not in done]
 
             work_through(
                 lambda: work, left, spread, lambda n: heard(f"{doing}: {len(pieces) - n} of {len(pieces)} pieces")
@@ -77,15 +80,15 @@ class Cleaning:
 
     def _passing(self, piece: Piece, counts: Counter[str], leftovers: Leftovers) -> Iterator[Document]:
         """Those that pass the tests which need no other document."""
-        for text, group in piece.documents(leftovers, self.group):
+        for text, group in piece.documents(leftovers, self.group, may_be_empty=True):
             counts["read"] += 1
-            document = {"text": text} | ({self.group: group} if self.group and group else {})
+            document: Document = {"text": text} | ({self.group: group} if self.group else {})
             if self.settings.tldr and (pair := post_and_summary(text)):
                 document["text"], document["target"] = pair
             words = len(document["text"].split())
             if self.settings.tldr and "target" not in document:
                 counts["no_summary"] += 1
-            elif words < self.settings.min_words:
+            elif words < max(self.settings.min_words, 1):
                 counts["too_short"] += 1
             elif words > (self.settings.max_words or words):
                 counts["too_long"] += 1
@@ -134,6 +137,10 @@ class Cleaning:
                         repeated=len(chunk) - len(distinct), off_topic=len(distinct) - len(kept), kept=len(kept)
                     )
                     lines.writelines(json.dumps(document, ensure_ascii=False) + "\n" for document in kept)
-            (self.output / f"part-{number:05d}{OWN_ENDING}").upload(file)
+            (self.output / _part(number)).upload(file)
         (self.notes / f"{number}.json").write_json({"counts": counts, "leftovers": asdict(leftovers)})
         return True
+
+
+def _part(number: int) -> str:
+    return f"part-{number:05d}{OWN_ENDING}"

@@ -29,6 +29,8 @@ def copy_with_rows(files: Sequence[Path], size: int, origins: Sequence[Sequence[
 
 def fit_config(config: Any, general: Any, new: Any) -> None:
     config.vocab_size = len(new)
+    for part in config.sub_configs:
+        fit_config(getattr(config, part), general, new)
     for name, number in config.to_dict().items():
         if name.endswith("_token_id") and isinstance(number, int) and number < len(general):
             setattr(config, name, new.convert_tokens_to_ids(general.convert_ids_to_tokens(number)))

@@ -32,7 +32,11 @@ class Workload:
 
 
 def order_of(job: Job, data: Prepared) -> Order:
-    return Order(data.summary.splits["train"].examples, job.train.batch_size, job.train.seed)
+    """With phases, it has an epoch of about as many steps as the first one's."""
+    examples, batch_size = data.summary.splits["train"].examples, job.train.batch_size
+    for first in job.train.phases[:1]:
+        examples, batch_size = examples * (job.data.max_length or 1) // (first.max_length or 1), first.batch_size or 1
+    return Order(examples, batch_size, job.train.seed)
 
 
 def total_steps(job: Job, data: Prepared) -> int:

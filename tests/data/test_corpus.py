@@ -179,3 +179,8 @@ def test_corpora_in_different_formats_are_mixed_by_weight(project):
         run(changed(job, data__mix__law__weight=1))
     with pytest.raises(InputError, match="is for pretraining"):
         make_plan(changed(job, task="classification"))
+
+
+def test_a_part_of_a_file_knows_its_folder(project):
+    pieces = cut_up(find_sources([str(project.write("cardiology/notes.txt", "\n".join(TEXTS)))]), Reading())
+    assert {group for piece in pieces for _, group in piece.documents(Leftovers(), "folder")} == {"cardiology"}

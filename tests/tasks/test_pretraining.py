@@ -5,6 +5,7 @@ import re
 
 import numpy as np
 import pytest
+import scipy.stats
 import torch
 import transformers
 from hypothesis import HealthCheck, given, settings
@@ -235,6 +236,19 @@ def test_a_pair_fits_whatever_its_blocks_hold(make_task, name, one, other, seed)
     )
 
 
+def test_the_shape_of_a_row_does_not_tell_a_wrong_next_segment(make_task):
+    task, rng = make_task("mlm_nsp", max_length=130), np.random.default_rng(0)
+    text = block(task, [rng.choice([*corpora.FILLERS[:14], "."], 200 * task.room)])
+    batch = task.collate([{"input_ids": ids} for ids in text.reshape(200, -1)], rng)
+    lengths, wrong = batch.inputs["attention_mask"].sum(dim=1).numpy(), batch.answers["pairs"].numpy() == 1
+    assert scipy.stats.ks_2samp(lengths[wrong], lengths[~wrong]).statistic < 0.2
+
+
+def test_text_with_no_spaces_still_gets_its_masks(make_task):
+    task = make_task("mlm", "roberta", masking="word")
+    assert len(task.masker.corrupt(task.tokenizer.ids(["合同条款" * 10])[0], np.random.default_rng(0))[1]) == 16
+
+
 def test_electra_samples_from_its_generator_and_a_right_sample_is_original(make_task, models):
     task = make_task("electra", "electra", max_length=130)
     batch = task.collate([{"input_ids": block(task, [["loan"] * 100])}] * 100, np.random.default_rng(0))
@@ -319,6 +333,7 @@ def test_a_result_is_a_start_for_a_downstream_task(project, trained, objective, 
     ("task", "model", "keys", "said"),
     [
         ("mlm_nsp", "roberta", {}, "no head for pairs"),
+        ("mlm_nsp", "bert", {"train__micro_batch": 1}, "at least 2"),
         ("electra", "bert", {}, "needs an ELECTRA"),
         ("permutation", "gpt2", {}, "needs an XLNet"),
         ("span_corruption", "bart", {}, "needs T5's tokenizer"),
@@ -333,3 +348,10 @@ def test_a_result_is_a_start_for_a_downstream_task(project, trained, objective, 
 def test_what_does_not_suit_an_objective(project, task, model, keys, said):
     with pytest.raises(InputError, match=said):
         raytrain.check(project.job(task, [8], model, **keys))
+
+
+def test_what_cannot_teach_an_objective(project, trained):
+    with pytest.raises(InputError, match="has the heads of electra"):
+        raytrain.check(project.job("mlm", [8], distill={"teacher": trained("electra")}))
+    with pytest.raises(InputError, match=r"distill\.hidden cannot"):
+        raytrain.check(project.job("infilling", [8], distill={"teacher": trained("infilling"), "hidden": 1}))

@@ -64,7 +64,7 @@ def test_what_is_no_summary(text):
 
 def test_repeats_and_lengths_across_pieces_and_across_a_stop(project):
     texts = [text for _, text in BY_TOPIC]
-    job = cleaning(project, [*texts, "loan", *map(str.upper, texts[:9]), "loan " * 13], min_words=2, max_words=12)
+    job = cleaning(project, [*texts, "loan", "", *map(str.upper, texts[:9]), "loan " * 13], min_words=2, max_words=12)
 
     class Stopping(Watcher):
         def status(self, status):
@@ -73,11 +73,13 @@ def test_repeats_and_lengths_across_pieces_and_across_a_stop(project):
 
     with pytest.raises(Stopped):
         run(job, Stopping())
+    (lost,) = project.folder.glob("runs/run/.drafts/*/output/part-00001.*")
+    lost.unlink()  # as when a driver dies while it moves the output
     result = run(job, watcher := Recorder())
-    assert next(each.message for each in watcher.statuses if each.message).startswith("choosing documents: 4")
+    assert next(each.message for each in watcher.statuses if each.message).startswith("choosing documents: 3")
     assert kept(result) == texts
-    assert result.corpus["documents"] == {"read": 101, "kept": 90, "repeated": 9, "too_short": 1, "too_long": 1}
-    with pytest.raises(InputError, match="keeps no document: 101 read, 101 too short"):
+    assert result.corpus["documents"] == {"read": 102, "kept": 90, "repeated": 9, "too_short": 2, "too_long": 1}
+    with pytest.raises(InputError, match="keeps no document: 102 read, 102 too short"):
         run(changed(job, name="none", corpus={"min_words": 99}))
 
 

@@ -108,3 +108,24 @@ def test_what_cannot_be_made(project):
         made(project, "albert", "extend", 5)
     with pytest.raises(InputError, match=r"Raise vocabulary\.size"):
         made(project, "bert", "unigram", 5)
+
+
+def test_the_sample_comes_from_every_file(project, monkeypatch):
+    monkeypatch.setattr("raytrain.data.pieces.PIECE_BYTES", 100)
+    files = [project.write(f"{word}.csv", "text\n" + f"{word}\n" * 999).name for word in ("ease", "lien")]
+    result = made(project, "bert", "extend", 2, data__train=files, vocabulary__megabytes=0.001)
+    assert tokenizers_of(result.model)[0].tokenize("ease lien") == ["ease", "lien"]
+
+
+def test_a_stage_that_starts_from_a_vocabulary_is_the_model_that_was_asked_for(project):
+    size = {"num_hidden_layers": 3, "hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 16}
+    job = changed(
+        project.job("mlm", [ROWS], train__steps=1),
+        model="bert",
+        weights="random",
+        config=size,
+        tokenizer=project.models["bert"],
+    )
+    keys = project.staged(job, words={"vocabulary": {"kind": "bpe", "size": 300}}, learn={"model": "@words"})
+    config = transformers.AutoConfig.from_pretrained(run_jobs(jobs_from(keys), Watcher(), in_this_process).model)
+    assert (config.num_hidden_layers, config.vocab_size) == (3, 300)
