@@ -18,6 +18,11 @@ PASSAGE = "passage"
 _TEXT = Column("data.collection", ("text", "contents", "query", "abstract"))
 _ID = Column("data.collection", ("_id", "id", "doc_id", "docid", "query_id", "qid"))
 _TITLE = Column("data.collection", ("title",), required=False)
+_HEADINGS = (
+    r"(q|query|topic)[-_ ]?(id)?",
+    r"(d|p|doc|document|corpus|passage)[-_ ]?(id|no)?",
+    r"score|rel|relevance|grade|label",
+)
 
 
 def tables_of(reading: Reading, *names: str) -> list[Source]:
@@ -61,17 +66,30 @@ def read_judgements(source: Source, reading: Reading, wanted: Sequence[Column]) 
 
 
 def _judgements(source: Source, reading: Reading) -> Iterator[Row]:
-    """Lines of `query passage grade`. TREC's have a column of no meaning after the query."""
-    started = False
+    """Lines of `query passage grade`, unless a header orders them. TREC's have a column of no meaning after the query."""
+    started, places = False, None
     with naming_faults(source, reading), source.open(reading.encoding) as stream:
         for number, line in enumerate(stream, 1):
             where, cells = f"{source.name}:{number}", re.findall(r"[^\t\n]+" if "\t" in line else r"[^\s,;]+", line)
-            cells = [cell.strip('" ') for cell in cells if cell.strip('" ')]
-            if len(cells) in (3, 4) and re.fullmatch(r"-?\d+(\.\d*)?", cells[-1]):
+            if not (cells := [cell.strip('" ') for cell in cells if cell.strip('" ')]):
+                continue
+            if not started and (places := _places_in_header(cells)):
                 started = True
-                yield Row(where, {"query": _plain(cells[0]), "passage": _plain(cells[-2]), "grade": float(cells[-1])})
-            elif cells and started:
+                continue
+            fits = len(cells) > max(places) if places else len(cells) in (3, 4)
+            query, passage, grade = (cells[place] for place in places or (0, -2, -1)) if fits else ("", "", "")
+            if re.fullmatch(r"-?\d+(\.\d*)?([eE][+-]?\d{1,2})?", grade):
+                started = True
+                yield Row(where, {"query": _plain(query), "passage": _plain(passage), "grade": float(grade)})
+            elif started:
                 yield Row(where, problem="expected a query's id, a passage's id and a grade")
+            else:
+                yield Row(where, note="passed over, as it is not a query's id, a passage's id and a grade")
+
+
+def _places_in_header(cells: list[str]) -> list[int] | None:
+    found = [[n for n, cell in enumerate(cells) if re.fullmatch(name, cell, re.IGNORECASE)] for name in _HEADINGS]
+    return [own[0] for own in found] if all(found) else None
 
 
 def _texts(reading: Reading, name: str) -> dict[str, str]:

@@ -225,7 +225,14 @@ def test_aligned_files_and_folders(project, read):
 
 
 @pytest.mark.parametrize(
-    "judged", ["1 7 2\n1 8 0\n", "1 0 7 2\r\n", "query-id\tcorpus-id\tscore\n1\t007\t2\n", "Q;D;G\n\n1;7;2.0\n"]
+    "judged",
+    [
+        "1 7 2\n1 8 0\n",
+        "1 0 7 2\r\n",
+        "query-id\tcorpus-id\tscore\n1\t007\t2\n",
+        "Q;D;G\n\n1;7;2.0\n",
+        "Run 3\nScore,Doc_ID,qid,remarks\n2E+00,7,1,checked\n",
+    ],
 )
 def test_a_collection(project, read, judged):
     corpus = project.write("all", ".I 7\n.T\nWings\n.A\nLee\n.W\nThey  lift\nloads.\n.I 8\n.W\nOther.\n")
@@ -234,6 +241,8 @@ def test_a_collection(project, read, judged):
     assert found == [("Why?", [["Wings They lift loads.", 3]])]
     with pytest.raises(InputError, match="no query has this id; if judgements count"):
         read("rel", judged, "retrieval", collection=collection)
+    with pytest.raises(InputError, match="rel:2: expected a query's id"):
+        read("rel", "qid docid rel\n1 7 n/a\n", "retrieval", collection=collection)
 
 
 def test_the_right_choice_by_number_letter_or_text(read):
