@@ -1,6 +1,7 @@
 # Choose the ending that makes sense.
 # Data: the first fold of CODAH (Chen, D'Arcy, Liu, Fernandez and Downey, 2019; ODC-By 1.0).
 task: multiple_choice
+options: {label_is: place}   # some endings are numbers
 model: sentence-transformers/all-MiniLM-L6-v2
 data:
   root: https://raw.githubusercontent.com/Websail-NU/CODAH/HEAD/data/cv_split/fold_0

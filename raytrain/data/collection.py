@@ -66,7 +66,7 @@ def read_judgements(source: Source, reading: Reading, wanted: Sequence[Column]) 
 
 
 def _judgements(source: Source, reading: Reading) -> Iterator[Row]:
-    """Lines of `query passage grade`, unless a header orders them. TREC's have a column of no meaning after the query."""
+    """Lines of `query passage grade`, unless a header orders them. TREC's have an idle column after the query."""
     started, places = False, None
     with naming_faults(source, reading), source.open(reading.encoding) as stream:
         for number, line in enumerate(stream, 1):
