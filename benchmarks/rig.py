@@ -16,6 +16,7 @@ from raytrain.pipeline.running import Train, Venue, in_this_process, on_ray, run
 from raytrain.training.journal import Watcher
 
 BERT_TINY = "google/bert_uncased_L-2_H-128_A-2"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 ENDLESS = {"train.steps": 1_000_000, "train.schedule": "constant", "train.warmup": 20, "train.lr": 1e-4}
 
 

@@ -1,81 +1,88 @@
-"""Examples a second, beside Hugging Face Trainer with its defaults, on the same batches and cores."""
+"""Examples a second, beside Hugging Face Trainer, on the same examples and hardware. Start-up is not timed."""
 
+import functools
 import statistics
-import time
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch
-import transformers
 import typer
 
-import raytrain
-from benchmarks.rig import clauses_job, lines, scratch
+from benchmarks.rig import MINILM, clauses_job, lines, scratch
+from benchmarks.trainer import WARM_UP, Pace, trainers_pace, tuned_pace
+from raytrain import Job
 from raytrain.config.loading import job_from
-from raytrain.pipeline.plan import make_plan
-from raytrain.tasks.pretrained import find_folder
-from raytrain.training.workload import order_of
+from raytrain.pipeline.running import Venue, in_this_process, on_ray, run_job
+from raytrain.training.journal import Watcher
 
-WARM_UP = 5
+BERT_BASE = "google-bert/bert-base-uncased"
+PEERS = {"defaults": trainers_pace, "tuned": tuned_pace}
+BF16 = {
+    "bf16": functools.partial(trainers_pace, bf16=True),
+    "bf16, compiled": functools.partial(trainers_pace, bf16=True, torch_compile=True),
+}
+BF16_GROUPED = {"bf16, grouped by length": functools.partial(trainers_pace, bf16=True, group_by_length=True)}
+ON_A_CPU = {
+    "minilm": ({"model": MINILM, "data.max_length": 256}, PEERS),
+    "masked": ({"task": "mlm"}, PEERS),
+    "causal": ({"task": "clm", "model": "distilbert/distilgpt2", "train.batch_size": 8}, PEERS),
+    "t5": ({"task": "seq2seq", "model": "google-t5/t5-small", "train.batch_size": 16}, PEERS),
+}
+ON_A_GPU = {
+    "masked": ({"task": "mlm", "model": BERT_BASE, "data.max_length": 512, "train.batch_size": 64}, BF16),
+    "causal": ({"task": "clm", "model": "openai-community/gpt2", "data.max_length": 1024}, BF16),
+    "mixed": (
+        {"model": BERT_BASE, "data.max_length": 256, "train.batch_size": 256, "train.micro_batch": 128},
+        BF16 | BF16_GROUPED,
+    ),
+    "small": ({"task": "mlm", "model": BERT_BASE, "train.batch_size": 8, "train.compile": "graphs"}, BF16),
+}
 
 
-def ours(job: raytrain.Job) -> float:
-    """The whole product, on Ray. Its start-up, like Trainer's, is not timed."""
-    raytrain.run(job)
+def our_pace(job: Job, venue: Venue) -> Pace:
+    run_job(job, Watcher(), venue)
     steps = lines(job)
-    return float(sum(line["examples"] for line in steps[WARM_UP:]) / (steps[-1]["time"] - steps[WARM_UP - 1]["time"]))
+    seconds, timed = steps[-1]["time"] - steps[WARM_UP - 1]["time"], steps[WARM_UP:]
+    if "ideal_seconds" in steps[-1]:
+        print(f"MFU {sum(line['ideal_seconds'] for line in timed) / seconds:.1%}")
+    return Pace(sum(line["examples"] for line in timed) / seconds, statistics.fmean(line["loss"] for line in steps))
 
 
-def trainers(job: raytrain.Job) -> float:
-    plan, folder = make_plan(job), find_folder(job.model, weights=True)
-    examples, order = plan.data.training_examples(plan.blueprint.task), order_of(job, plan.data)
-    rows = examples.take([index for step in range(1, plan.steps + 1) for index in order.indices(step)])
-    dataset = [{"input_ids": row["input_ids"].tolist()} for row in rows]
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    if job.task == "mlm":
-        model = transformers.AutoModelForMaskedLM.from_pretrained(folder)
-        dataset = [
-            {"input_ids": plan.blueprint.task.tokenizer.frame(row["input_ids"])["input_ids"].tolist()} for row in rows
-        ]
-        collator = transformers.DataCollatorForLanguageModeling(tokenizer)
-    else:
-        labels = len(plan.data.summary.label_counts)
-        model = transformers.AutoModelForSequenceClassification.from_pretrained(folder, num_labels=labels)
-        collator = transformers.DataCollatorWithPadding(tokenizer)
-        dataset = [inputs | {"label": row["labels"].item()} for inputs, row in zip(dataset, rows, strict=True)]
-    ended = []
-
-    class Clock(transformers.TrainerCallback):
-        def on_step_end(self, *_: Any, **__: Any) -> None:
-            ended.append(time.time())
-
-    class InOrder(transformers.Trainer):
-        def _get_train_sampler(self, *_: Any) -> Any:
-            return torch.utils.data.SequentialSampler(dataset)
-
-    settings = {"per_device_train_batch_size": job.train.batch_size, "learning_rate": job.train.lr, "use_cpu": True}
-    quiet = {"save_strategy": "no", "disable_tqdm": True, "report_to": "none"}
-    arguments = transformers.TrainingArguments(f"{job.storage}/trainer", num_train_epochs=1, **settings, **quiet)
-    trainer = InOrder(model, arguments, collator, dataset, callbacks=[Clock()])
-    trainer.remove_callback(transformers.PrinterCallback)
-    trainer.train()
-    return (len(dataset) - WARM_UP * job.train.batch_size) / (ended[-1] - ended[WARM_UP - 1])
+def show(title: str, paces: dict[str, list[Pace]]) -> None:
+    for name, own in paces.items():
+        ratios = [a.examples_per_second / b.examples_per_second for a, b in zip(paces["raytrain"], own, strict=True)]
+        rate = statistics.median(each.examples_per_second for each in own)
+        verdict = f"; raytrain is {statistics.median(ratios):.2f} times that ({min(ratios):.2f} to {max(ratios):.2f})"
+        print(
+            f"{title}, {name}: {rate:.1f} examples/s, loss {own[0].loss:.3f}{verdict * (name != 'raytrain')}",
+            flush=True,
+        )
 
 
-def main(data: Path, steps: int = 30, rounds: int = 2) -> None:
-    """DATA is the folder that benchmarks.cuad_clauses wrote. The two take turns, so that drift hits both."""
-    cases = {
-        "MiniLM-L6, classification": {"model": "sentence-transformers/all-MiniLM-L6-v2", "data.max_length": 256},
-        "BERT-Tiny, masked LM": {"task": "mlm"},
-    }
-    for title, keys in cases.items():
+def main(
+    data: Path,
+    cases: Annotated[list[str] | None, typer.Argument()] = None,
+    steps: int = 10,
+    rounds: int = 3,
+    ray: bool = True,
+) -> None:
+    """DATA is the folder that benchmarks.cuad_clauses wrote. All take turns, so that drift hits each."""
+    on_gpu = torch.cuda.is_available()
+    known: dict[str, Any] = ON_A_GPU if on_gpu else ON_A_CPU
+    for title in cases or known:
+        keys, peers = known[title]
+        shared = {"train.steps": steps, "train.lr": 5e-5, "train.warmup": 0, "cluster.threads": torch.get_num_threads()}
+        if on_gpu:
+            shared |= {"cluster.gpus": 1, "train.compile": True, "train.micro_batch": keys.get("train.batch_size", 32)}
+        measures = {"raytrain": functools.partial(our_pace, venue=on_ray if ray else in_this_process)}
+        measures |= {f"Trainer, {name}": each for name, each in peers.items()}
+        paces: dict[str, list[Pace]] = {name: [] for name in measures}
         with scratch() as storage:
-            job = clauses_job(data, storage, "job", keys | {"train.steps": steps, "train.lr": 5e-5})
-            job = job_from(job, {"cluster.threads": torch.get_num_threads()})
-            pairs = [(ours(job_from(job, {"name": f"round-{number}"})), trainers(job)) for number in range(rounds)]
-        rates = "; ".join(f"{mine:.1f} against {theirs:.1f}" for mine, theirs in pairs)
-        ratio = statistics.median(mine / theirs for mine, theirs in pairs)
-        print(f"{title}, {job.cluster.threads} threads: {ratio:.2f} times Trainer ({rates} examples/s)", flush=True)
+            job = clauses_job(data, storage, "job", shared | keys)
+            for number in range(rounds):
+                for name, measure in measures.items():
+                    paces[name].append(measure(job_from(job, {"name": f"round-{number}"})))
+        show(title, paces)
 
 
 if __name__ == "__main__":

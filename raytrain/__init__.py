@@ -8,31 +8,47 @@ from raytrain.errors import ExportError, InputError, RaytrainError, Stopped, Sto
 if TYPE_CHECKING:
     from raytrain.api import check, index, load, run, serve, status, tune
     from raytrain.config.job import Job
+    from raytrain.config.section import Section
+    from raytrain.data.records import BadRow, Column, Encoded, Record
     from raytrain.inference.model import Evaluation, Model
     from raytrain.pipeline.checking import Check
+    from raytrain.pipeline.indexing import Index
     from raytrain.pipeline.results import Result
-    from raytrain.report.comparing import Comparison, compare
+    from raytrain.report.comparing import Cell, Comparison, compare
     from raytrain.report.page import write_report
-    from raytrain.sweep.results import SweepResult
-    from raytrain.tasks.base import Task
+    from raytrain.sweep.record import SweepStatus
+    from raytrain.sweep.results import SweepResult, Winner
+    from raytrain.tasks.base import Scores, Task
+    from raytrain.tasks.batch import Batch
     from raytrain.training.status import Status
 
 __all__ = [
+    "BadRow",
+    "Batch",
+    "Cell",
     "Check",
+    "Column",
     "Comparison",
+    "Encoded",
     "Evaluation",
     "ExportError",
+    "Index",
     "InputError",
     "Job",
     "Model",
     "RaytrainError",
+    "Record",
     "Result",
+    "Scores",
+    "Section",
     "Status",
     "Stopped",
     "StorageError",
     "SweepResult",
+    "SweepStatus",
     "Task",
     "TrainingError",
+    "Winner",
     "check",
     "compare",
     "index",
@@ -47,15 +63,20 @@ __all__ = [
 # Imported on first use: most of them bring torch, which takes seconds.
 _HOMES = {
     **dict.fromkeys(("check", "index", "load", "run", "serve", "status", "tune"), "api"),
-    **dict.fromkeys(("Comparison", "compare"), "report.comparing"),
+    "Job": "config.job",
+    "Section": "config.section",
+    **dict.fromkeys(("BadRow", "Column", "Encoded", "Record"), "data.records"),
     **dict.fromkeys(("Evaluation", "Model"), "inference.model"),
     "Check": "pipeline.checking",
-    "Job": "config.job",
+    "Index": "pipeline.indexing",
     "Result": "pipeline.results",
-    "Status": "training.status",
-    "SweepResult": "sweep.results",
-    "Task": "tasks.base",
+    **dict.fromkeys(("Cell", "Comparison", "compare"), "report.comparing"),
     "write_report": "report.page",
+    "SweepStatus": "sweep.record",
+    **dict.fromkeys(("SweepResult", "Winner"), "sweep.results"),
+    **dict.fromkeys(("Scores", "Task"), "tasks.base"),
+    "Batch": "tasks.batch",
+    "Status": "training.status",
 }
 
 

@@ -1,15 +1,16 @@
-"""The functions behind the commands, for use from Python."""
+"""What the commands do, for use from Python. Warnings go to the logger `raytrain`."""
 
 import os
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
-from raytrain.config.job import Job
-from raytrain.config.loading import Overrides
+from raytrain.config.loading import JobSource
+from raytrain.config.overrides import Overrides
 from raytrain.config.stages import jobs_from
 from raytrain.config.sweep import SweepSource
-from raytrain.report.runs import find_folder
+from raytrain.report.runs import find_run
+from raytrain.sweep.record import Record, SweepStatus
 from raytrain.training.status import Status, read_status
 
 if TYPE_CHECKING:
@@ -19,11 +20,8 @@ if TYPE_CHECKING:
     from raytrain.pipeline.results import Result
     from raytrain.sweep.results import SweepResult
 
-JobLike = str | os.PathLike[str] | Mapping[str, Any] | Job
-"""A job file, or its keys."""
 
-
-def run(job: JobLike, overrides: Overrides = ()) -> "Result":
+def run(job: JobSource, overrides: Overrides = ()) -> "Result":
     """Run a job, resume it, or return its result if it has finished. Overrides are like `{"train.lr": 1e-4}`."""
     from raytrain.pipeline.stages import run_jobs
     from raytrain.training.journal import Watcher
@@ -31,7 +29,7 @@ def run(job: JobLike, overrides: Overrides = ()) -> "Result":
     return run_jobs(jobs_from(job, overrides), Watcher())
 
 
-def check(job: JobLike, overrides: Overrides = ()) -> "Check":
+def check(job: JobSource, overrides: Overrides = ()) -> "Check":
     """Read a job's data and model with no cluster. Raises `InputError` for what would stop the run."""
     parsed = jobs_from(job, overrides)  # a mistake in the file should not wait for torch to load
     from raytrain.pipeline.checking import check_jobs
@@ -39,17 +37,18 @@ def check(job: JobLike, overrides: Overrides = ()) -> "Check":
     return check_jobs(parsed)
 
 
-def status(run: str | os.PathLike[str]) -> Status:
-    """Where a run stands, from storage alone. `run` is its folder, its job file, or its name in the default storage."""
-    return read_status(find_folder(run))
+def status(run: str | os.PathLike[str]) -> Status | SweepStatus:
+    """Where a run or a sweep stands, from storage alone. `run` is its folder, its file, or its name."""
+    record = Record.read(folder := find_run(run))
+    return SweepStatus(record.name, record.rows()) if record else read_status(folder)
 
 
-def tune(sweep: SweepSource, overrides: Overrides = ()) -> "SweepResult":
+def tune(sweep: SweepSource, overrides: Overrides = (), retry: bool = False) -> "SweepResult":
     """Run a sweep, resume it, or return its result if it has finished. `sweep` is a sweep file, or its keys."""
     from raytrain.sweep.recipes import Recipes
     from raytrain.sweep.running import SweepWatcher, run_sweep
 
-    return run_sweep(Recipes(sweep, overrides), SweepWatcher())
+    return run_sweep(Recipes(sweep, overrides), SweepWatcher(), retry=retry)
 
 
 def load(model: str | os.PathLike[str], device: str | None = None, overrides: Overrides = ()) -> "Model":

@@ -2,11 +2,18 @@
 
 import gc
 import os
+from pathlib import Path
 
 
 def collect_less_often() -> None:
     """At Python's default of 700 objects, a sixth of the time that it takes to import torch goes on the collector."""
     gc.set_threshold(20_000)
+
+
+def use_large_pages() -> None:
+    """Each large tensor is fresh memory, and faulting that in 4 kB at a time can take a fifth of a step on a CPU."""
+    if Path("/sys/kernel/mm/transparent_hugepage").is_dir():  # or torch would warn
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 def cluster_address() -> str | None:

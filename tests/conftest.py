@@ -49,6 +49,8 @@ def trained(tmp_path_factory, models):
     def folder_for(task, model=None):
         project = Project(tmp_path_factory.mktemp(task), models)
         train = {"steps": 100, "batch_size": 24, "micro_batch": 24, "lr": 1e-2, "eval_every": 100}
+        if task == "extractive_summarization":  # after 100 steps, most seeds are still on a plateau
+            train |= {"steps": 200, "lr": 5e-3, "eval_every": 200}
         config = {"dropout_rate": 0.0} if task == "sentscore" else {}
         return run(project.job(task, (480, 24), model, train=train, config=config)).model
 
@@ -57,7 +59,7 @@ def trained(tmp_path_factory, models):
 
 @pytest.fixture(autouse=True)
 def _brief_timings(monkeypatch):
-    monkeypatch.setattr("raytrain.pipeline.comparison.TIMED_SECONDS", 1e-6)
+    monkeypatch.setattr("raytrain.pipeline.measuring.TIMED_SECONDS", 1e-6)
 
 
 @pytest.fixture

@@ -66,13 +66,17 @@ def status(run: RunName, as_json: AsJson = False) -> None:
     """Show where a run or a sweep stands, from storage alone."""
     from raytrain import api
     from raytrain.cli import sweeps, tables
-    from raytrain.report.runs import find_folder
+    from raytrain.report.runs import find_run
     from raytrain.sweep.record import Record
+    from raytrain.training.status import Status
 
-    if record := Record.read(find_folder(run)):
-        (_print_json if as_json else sweeps.show_sweep)(record)
-    else:
-        (_print_json if as_json else tables.show_status)(api.status(run))
+    found = api.status(run)
+    if as_json:
+        _print_json(found)
+    elif isinstance(found, Status):
+        tables.show_status(found)
+    elif record := Record.read(find_run(run)):
+        sweeps.show_sweep(record)
 
 
 @app.command()
@@ -106,18 +110,18 @@ def compare(
     metric: Annotated[str | None, typer.Option(help="By default the one that chose each model.")] = None,
     split: Annotated[str | None, typer.Option(help="dev or test. By default test, if all have it.")] = None,
     baseline: Annotated[str | None, typer.Option(help="The row that the others are judged against.")] = None,
-    csv: Annotated[Path | None, typer.Option(help="Also write the cells to this file.")] = None,
+    csv: Annotated[str | None, typer.Option(help="Also write the cells to this file.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Put results side by side, and say which differences are more than noise."""
-    from raytrain.cli import sweeps
+    from raytrain.cli.comparisons import show_comparison
     from raytrain.report import comparing
     from raytrain.storage import locate
 
     found = comparing.compare(
         runs, rows=rows or (), columns=columns or (), metric=metric, split=split, baseline=baseline
     )
-    (_print_json if as_json else sweeps.show_comparison)(found)
+    (_print_json if as_json else show_comparison)(found)
     if csv:
         locate(csv).write(found.csv().encode())
 
@@ -157,7 +161,7 @@ def predict(
     model: ModelName,
     file: DataFile,
     overrides: UseKeys = None,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="A JSON Lines file; by default, print.")] = None,
+    output: Annotated[str | None, typer.Option("--output", "-o", help="A JSON Lines file; by default, print.")] = None,
     keep: Annotated[
         list[str] | None, typer.Option(help="A column to carry through, such as an id. Repeatable.")
     ] = None,
@@ -183,7 +187,7 @@ def index(
     retriever: Annotated[str, typer.Option(help="A model for retrieval.", show_default=False)],
     reader: Annotated[str, typer.Option(help="A model for question answering.", show_default=False)],
     output: Annotated[str, typer.Option("--output", "-o", help="A new folder.", show_default=False)],
-    overrides: UseKeys = None,
+    overrides: ReadingKeys = None,
 ) -> None:
     """Make a model that answers questions from papers, with the span and its source."""
     from raytrain.cli import tables
@@ -202,7 +206,7 @@ def statistics(
     examples: Annotated[int, typer.Option(min=1, help="The most to go through.")] = 1000,
 ) -> None:
     """Compute what a merge needs to know of a model's data, so that it can be done without that data."""
-    from raytrain.pipeline.merging import write_statistics
+    from raytrain.pipeline.statistics import write_statistics
 
     print(f"Wrote {output}, from {write_statistics(model, data, overrides or (), method, examples, output):,} examples")
 

@@ -104,6 +104,7 @@ def _figures(status: Status) -> list[str]:
     figures = [f"step {status.step:,}/{status.total_steps:,}"] + [f"loss {number(status.loss)}"] * bool(status.step)
     moving = status.state == "training" and status.tokens_per_second is not None
     figures += [f"{status.tokens_per_second:,.0f} tokens/s"] if moving else []
+    figures += [f"MFU {status.mfu:.0%}"] if moving and status.mfu else []
     figures.append(counted(status.workers, "worker"))
     return figures + ([f"{duration(status.seconds_left or 0)} left"] if moving else [])
 

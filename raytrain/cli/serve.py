@@ -10,7 +10,7 @@ from typing import Any
 import requests
 
 from raytrain.cli.terminal import console, print_line, warning
-from raytrain.config.service import TOKEN, service_from
+from raytrain.config.service import TOKEN_VARIABLE, service_from
 from raytrain.errors import InputError, RaytrainError, Stopped
 from raytrain.pipeline.stopping import StopSignal
 
@@ -20,24 +20,22 @@ _LABELS_SHOWN = 3
 
 def run_service(models: list[str], settings: dict[str, Any], ask: str | None) -> None:
     service = service_from({"models": _named(models)} | settings)
-    if not (service.host.startswith("127.") or service.host in ("::1", "localhost") or os.environ.get(TOKEN)):
-        console().print(warning(f"Anyone who can reach {service.host} can use the models. Set {TOKEN}."))
+    if not (service.host.startswith("127.") or service.host in ("::1", "localhost") or os.environ.get(TOKEN_VARIABLE)):
+        console().print(warning(f"Anyone who can reach {service.host} can use the models. Set {TOKEN_VARIABLE}."))
     with suppress(Stopped), StopSignal().handled(at_once=True), requests.Session() as session:
         print_line("Loading the models and starting Ray Serve", "dim")
         from raytrain.serving.running import serving
 
         session.trust_env = False  # no proxy
-        session.headers.update({"Authorization": f"Bearer {token}"} if (token := os.environ.get(TOKEN)) else {})
+        session.headers.update(
+            {"Authorization": f"Bearer {token}"} if (token := os.environ.get(TOKEN_VARIABLE)) else {}
+        )
         with serving(service) as url:
             known = _show_changes(session, url, {})
             if ask is not None:
                 for name, model in known.items():
-                    _ask(
-                        session,
-                        f"{url}/models/{name}",
-                        ask,
-                        many=len(model["labels"]) > _LABELS_SHOWN and model["task"] != "ner",
-                    )
+                    many = len(model["labels"]) > _LABELS_SHOWN and "top_k" in model["parameters"]
+                    _ask(session, f"{url}/models/{name}", ask, many)
                 return
             print_line(f"Try: {_curl(f'{url}/models/{next(iter(known))}', {'inputs': 'A text'})}")
             print_line(f"The API is at {url}/docs. Ctrl-C stops.")
@@ -81,5 +79,5 @@ def _ask(session: requests.Session, url: str, text: str, many: bool) -> None:
 
 
 def _curl(url: str, body: Any) -> str:
-    token = f' -H "Authorization: Bearer ${TOKEN}"' * bool(os.environ.get(TOKEN))
+    token = f' -H "Authorization: Bearer ${TOKEN_VARIABLE}"' * bool(os.environ.get(TOKEN_VARIABLE))
     return f"curl {shlex.quote(url)}{token} -d {shlex.quote(json.dumps(body))}"

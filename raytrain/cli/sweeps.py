@@ -1,4 +1,4 @@
-"""What `tune` and `compare` show."""
+"""What `tune` shows."""
 
 import shlex
 import time
@@ -8,14 +8,13 @@ from rich.console import Console, Group
 from rich.live import Live
 
 from raytrain.cli.live import Follower
-from raytrain.cli.terminal import console, counted, number, plain, print_line, table
+from raytrain.cli.terminal import console, mean_and_spread, number, plain, print_line, table
 from raytrain.report.runs import shown
 from raytrain.sweep.record import Record, Setting, Trial
 from raytrain.sweep.running import SweepWatcher
 from raytrain.training.status import Status
 
 if TYPE_CHECKING:
-    from raytrain.report.comparing import Cell, Comparison
     from raytrain.sweep.results import SweepResult
 
 _SETTINGS_SHOWN = 20
@@ -80,37 +79,16 @@ def show_sweep(record: Record) -> None:
 def show_winners(result: "SweepResult") -> None:
     for variant, winner in ({"": result.best} if result.best else result.winners).items():
         test = winner.metrics.get("test", {})
-        scores = f"dev {winner.metric} {_mean(winner.mean, winner.spread)}"
+        scores = f"dev {winner.metric} {mean_and_spread(winner.mean, winner.spread)}"
         scores += f"; on test, {winner.trial} has {number(test[winner.metric])}" if winner.metric in test else ""
         print_line(f"\nBest{f' for {variant}' * bool(variant)}: {_values(winner.values)}", "bold")
         for line in (scores, f"Job: {winner.job}", f"Model: {winner.model}"):
             print_line(f"  {line}")
 
 
-def show_comparison(comparison: "Comparison") -> None:
-    cells = {(cell.row, cell.column): cell for cell in comparison.cells}
-    columns = {cell.column: f"{cell.column}\n{comparison.split} {cell.metric}".strip() for cell in comparison.cells}
-    rows = (
-        [row, *(_cell(cells[row, column]) if (row, column) in cells else "" for column in columns)]
-        for row in dict.fromkeys(cell.row for cell in comparison.cells)
-    )
-    console().print(table([", ".join(comparison.rows), *columns.values()], rows))
-    legend = ["± is the standard deviation over seeds."] * any(cell.spread is not None for cell in comparison.cells)
-    legend += ["In brackets is the 95% interval of the difference."] * any(cell.verdict for cell in comparison.cells)
-    for note in (*legend, *comparison.notes):
-        print_line(note, "dim")
-
-
 def _standing(setting: Setting) -> list[str]:
-    figures = [_mean(setting.score, setting.spread), str(len(setting.scores) or ""), f"{setting.steps:,}"]
+    figures = [mean_and_spread(setting.score, setting.spread), str(len(setting.scores) or ""), f"{setting.steps:,}"]
     return [setting.name, *map(shown, setting.values.values()), *figures, setting.status]
-
-
-def _cell(cell: "Cell") -> str:
-    text = f"{_mean(cell.mean, cell.spread)} ({counted(cell.seeds, 'seed')})"
-    if cell.difference is not None:
-        text += f"\n{cell.difference:+.4f} [{cell.low:+.4f}, {cell.high:+.4f}]"
-    return text + f"\n{cell.verdict}" * bool(cell.verdict)
 
 
 def _line(setting: Setting, trial: Trial) -> str:
@@ -122,10 +100,6 @@ def _line(setting: Setting, trial: Trial) -> str:
 
 def _values(values: dict[str, object]) -> str:
     return " ".join(f"{name}={shown(value)}" for name, value in values.items()) or "the job as it is"
-
-
-def _mean(mean: float | None, spread: float | None) -> str:
-    return "" if mean is None else number(mean) + ("" if spread is None else f" ± {number(spread)}")
 
 
 def _lag(record: Record, setting: Setting, trial: Trial) -> tuple[str, float]:

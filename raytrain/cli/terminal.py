@@ -65,3 +65,7 @@ def duration(seconds: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def mean_and_spread(mean: float | None, spread: float | None) -> str:
+    return "" if mean is None else number(mean) + ("" if spread is None else f" ± {number(spread)}")

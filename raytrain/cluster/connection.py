@@ -17,18 +17,26 @@ from raytrain.process import cluster_address
 
 
 @contextmanager
-def connect(cluster: Cluster, show_worker_output: bool, exact: bool = False) -> Iterator[Cluster]:
-    """Join the cluster that this process is in or that `RAY_ADDRESS` names, or run one for the length of the block."""
+def connect(
+    cluster: Cluster, show_worker_output: bool, exact: bool = False, local: LocalCluster | None = None
+) -> Iterator[Cluster]:
+    """Join the cluster that this process is in or that `RAY_ADDRESS` names; or `local`; or run one for the block."""
     with ExitStack() as stack:
         if has_a_cluster():
             stack.enter_context(joined(show_worker_output))
             yield fitted_to_cluster(cluster, exact)
         else:
             cluster = fitted_to_machine(cluster, exact)
-            cpus = math.ceil(cluster.workers[1] * cluster.cpus)
-            local = stack.enter_context(LocalCluster(cpus, gpus=None if cluster.gpus else 0))
+            local = local or stack.enter_context(embedded_for([cluster]))
+            local.nodes[0].wait_until_up()
             stack.enter_context(attached(local.address, show_worker_output))
             yield cluster
+
+
+def embedded_for(clusters: list[Cluster]) -> LocalCluster:
+    """With room for any one of these. It does not wait for its node to start."""
+    cpus = max(math.ceil(each.workers[1] * each.cpus) for each in clusters)
+    return LocalCluster(cpus, gpus=None if any(each.gpus for each in clusters) else 0, wait=False)
 
 
 def has_a_cluster() -> bool:

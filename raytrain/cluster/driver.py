@@ -11,7 +11,9 @@ from raytrain.cluster.faults import EXPLAINED
 from raytrain.cluster.messages import NO_STATE, Failure, News, Poll
 from raytrain.cluster.sharing import Surroundings, leave_marker
 from raytrain.cluster.spreading import spread
-from raytrain.training.journal import DRAFTS, Journal
+from raytrain.config.job import is_users_own
+from raytrain.storage.layout import DRAFTS
+from raytrain.training.journal import Journal
 from raytrain.training.teaching import label_texts
 from raytrain.training.workload import Workload
 
@@ -25,7 +27,7 @@ _STARTING_SECONDS = 45
 def drive(workload: Workload, journal: Journal, stopping: Callable[[], bool]) -> None:
     """Train until the journal has the finished model, or save and raise `Stopped`."""
     job, marker = workload.job, leave_marker(workload.run / DRAFTS)
-    surroundings = Surroundings.here(":" in job.task or bool(job.distill), marker.path is None, marker)
+    surroundings = Surroundings.here(is_users_own(job.task) or bool(job.distill), marker.path is None, marker)
     label_texts(workload, journal, stopping, functools.partial(spread, job.cluster, surroundings))
     while not stopping():
         with Crew(workload, surroundings) as crew:

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from raytrain.cluster.heartbeat import Heartbeat
 from raytrain.cluster.link import gather_by_sum
 from raytrain.cluster.meeting import open_store
-from raytrain.training.group import Regroup
+from raytrain.training.group import Group, Regroup
 from raytrain.training.loop import Trainer
 from raytrain.training.manifest import Draft
 from raytrain.training.workload import Workload
@@ -21,9 +21,7 @@ def join_gang(backend: str, address: str, rank: int, size: int) -> None:
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timedelta(minutes=30))
 
 
-class GangMember:
-    """The `Group` that the loop sees."""
-
+class GangMember(Group):
     def __init__(self, heartbeat: Heartbeat, device: torch.device) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self._heartbeat, self._device = heartbeat, device

@@ -5,8 +5,9 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
 
@@ -50,6 +51,8 @@ class Link:
         self.waiting_since: float | None = None
         self._backend, self._host, self._check = backend, host, check
         self._group: Any = None
+        self._stream: Any = None
+        self._over = False
         self._size = self._rank = 0
         self._calls: queue.SimpleQueue[tuple[Callable[[], None], Future[None]] | None] = queue.SimpleQueue()
         threading.Thread(target=self._serve, daemon=True, name="collectives").start()
@@ -61,24 +64,49 @@ class Link:
             store = dist.PrefixStore(str(generation), open_store(address, _CONNECT_TIMEOUT))
             self._group = (self._nccl if self._backend == "nccl" else self._gloo)(store)
 
-        self._call(meet)
+        self.wait_for([self._start(meet)])
 
     def sum(self, tensor: torch.Tensor) -> None:
-        staged = tensor.to(self.device)
-        self._call(lambda: self._group.allreduce(staged, dist.ReduceOp.SUM, self.timeout).wait())
-        if staged is not tensor:
-            tensor.copy_(staged)
+        self.wait_for([self.start_sum(tensor)])
+
+    def start_sum(self, tensor: torch.Tensor, wire: torch.dtype | None = None) -> Future[None]:
+        """On a card it has a stream of its own, or the kernels that the caller goes on to launch would wait for it."""
+        written = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
+
+        def add_up() -> None:
+            with self._own_stream(tensor.device, written) if written else nullcontext():
+                staged = tensor.to(wire or tensor.dtype).to(self.device)
+                self._group.allreduce(staged, dist.ReduceOp.SUM, self.timeout).wait()
+                if staged is not tensor:
+                    tensor.copy_(staged)
+
+        return self._start(add_up)
+
+    def wait_for(self, calls: Sequence[Future[None]]) -> None:
+        try:
+            for call in calls:
+                self.waiting_since = time.monotonic()
+                while wait([call], _GLANCE_SECONDS).not_done:
+                    self._check()
+                call.result()
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:  # what both backends raise when a peer is gone
+            raise Broken(str(error)) from error
+        finally:
+            self.waiting_since = None
 
     def broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
         """Rank 0's tensor, on the link's device. The others pass one of the same shape, which may be overwritten."""
         staged = tensor.to(self.device).contiguous()
-        self._call(lambda: self._group.broadcast(staged, 0, self.timeout).wait())
+        self.wait_for([self._start(lambda: self._group.broadcast(staged, 0, self.timeout).wait())])
         return staged
 
     def gather(self, value: Any) -> list[Any]:
         return gather_by_sum(value, self._rank, self._size, self.sum)
 
     def close(self) -> None:
+        self._over = True
         if self._backend == "nccl" and self._group is not None:
             self._group.abort()  # or its kernel would block the card
         self._calls.put(None)
@@ -102,27 +130,29 @@ class Link:
         group.allreduce([torch.zeros(1, device=self.device)]).wait()  # NCCL connects at the first collective
         return group
 
-    def _call(self, function: Callable[[], None]) -> None:
+    @contextmanager
+    def _own_stream(self, card: torch.device, after: Any) -> Iterator[None]:
+        self._stream = self._stream or torch.cuda.Stream(card)
+        self._stream.wait_event(after)
+        with torch.cuda.stream(self._stream):
+            yield
+        self._stream.synchronize()
+
+    def _start(self, function: Callable[[], None]) -> Future[None]:
         done: Future[None] = Future()
         self._calls.put((function, done))
-        self.waiting_since = time.monotonic()
-        try:
-            while wait([done], _GLANCE_SECONDS).not_done:
-                self._check()
-            done.result()
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError as error:  # what both backends raise when a peer is gone
-            raise Broken(str(error)) from error
-        finally:
-            self.waiting_since = None
+        return done
 
     def _serve(self) -> None:
+        """Once a call has failed, none is made: the peers would take it for the one that they still wait for."""
         while call := self._calls.get():
             function, done = call
             try:
+                if self._over:
+                    raise RuntimeError("the link is closed")
                 function()
             except Exception as error:  # noqa: BLE001 - raised again in the caller's thread
+                self._over = True
                 done.set_exception(error.with_traceback(None))
             else:
                 done.set_result(None)

@@ -5,6 +5,8 @@ import logging
 import statistics
 import time
 from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any
 
@@ -15,7 +17,7 @@ from raytrain.cluster.link import Broken, Link
 from raytrain.cluster.meeting import MeetingPoint
 from raytrain.cluster.messages import Report, View
 from raytrain.training.checkpoints import Snapshot
-from raytrain.training.group import Regroup
+from raytrain.training.group import Group, Regroup
 from raytrain.training.loop import Trainer
 from raytrain.training.manifest import Draft
 from raytrain.training.progress import Progress
@@ -26,9 +28,7 @@ UNANSWERED_SECONDS = 30.0
 """A view outlives its coordinator by this long. A worker cut off for longer stops, since it has been replaced."""
 
 
-class Member:
-    """The `Group` that the loop sees."""
-
+class Member(Group):
     def __init__(self, trainer: Trainer, heartbeat: Heartbeat, host: str, backend: str) -> None:
         self.rank, self.size = 0, 1
         self._trainer, self._state, self._heartbeat, self._backend = trainer, trainer.state, heartbeat, backend
@@ -130,6 +130,14 @@ class Member:
     def sum(self, tensor: torch.Tensor) -> None:
         if self._link:
             self._link.sum(tensor)
+
+    def start_sum(self, tensor: torch.Tensor, wire: torch.dtype | None = None) -> Future[None]:
+        assert self._link
+        return self._link.start_sum(tensor, wire)
+
+    def wait_for(self, sums: Sequence[Future[None]]) -> None:
+        assert self._link
+        self._link.wait_for(sums)
 
     def gather(self, value: Any) -> list[Any]:
         return self._link.gather(value) if self._link else [value]

@@ -66,6 +66,13 @@ def _still_runs(actor: ActorTableData) -> bool:
     return bool(found and WorkerTableData.FromString(found).is_alive)
 
 
+def start_taking_demand() -> None:
+    """Ray Train's first controller would start this actor only once it is up itself, and then wait seconds for it."""
+    from ray.data._internal.cluster_autoscaler import get_or_create_autoscaling_coordinator
+
+    get_or_create_autoscaling_coordinator()
+
+
 def withdraw_demand(run_ids: list[str]) -> None:
     """Tell the autoscaler that killed Ray Train runs want nothing more. Their requests would stand for 3 minutes."""
     try:

@@ -38,6 +38,7 @@ class Replicas:
     def keep(self) -> str:
         """Keep every replica running or pending. Returns only if Ray Train gives up on one, with its reason."""
         job = self._assignment.workload.job
+        ray_internals.start_taking_demand()
         for _ in range(1 if job.train.zero else job.cluster.workers[1] // job.cluster.replica):
             threading.Thread(target=self._keep_one, daemon=True).start()
         return self._errors.get()

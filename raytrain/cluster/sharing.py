@@ -10,7 +10,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raytrain.errors import InputError
-from raytrain.process import collect_less_often
+from raytrain.process import collect_less_often, use_large_pages
 from raytrain.storage import Location
 
 _PROBE_SECONDS = 30
@@ -35,6 +35,7 @@ class Surroundings:
 
     def adopt(self) -> None:
         collect_less_often()
+        use_large_pages()
         if home := os.environ.get("RAYTRAIN_HOME"):  # a local cluster runs in a home of its own
             os.environ["HOME"] = home
         for name, value in self.environment.items():

@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from raytrain.config.section import Fraction, Paths, Section
+from raytrain.config.section import Fraction, Section, Strings
 
 Format = Literal["csv", "tsv", "jsonl", "json", "parquet", "text", "conll", "squad", "smart"]
 
@@ -39,8 +39,8 @@ class Split(Section):
 class Collection(Section):
     """Passages and queries with ids. The data's own files are then judgements: a query, a passage and a grade."""
 
-    corpus: Paths = Field(min_length=1)
-    queries: Paths = Field(min_length=1)
+    corpus: Strings = Field(min_length=1)
+    queries: Strings = Field(min_length=1)
     format: Format | None = None
     by_position: bool = False
     """Whether judgements count the queries from 1, rather than give their ids."""
@@ -59,7 +59,7 @@ class Reading(Section):
     """Column that holds the label, labels or tags."""
     target: str | None = None
     """Column that holds the number or the text to predict; `label` does the same."""
-    choices: Paths = ()
+    choices: Strings = ()
     """Column that holds a list of choices, or one column for each."""
     domain: str | None = None
     """Column that holds the domain or the language."""
@@ -101,7 +101,7 @@ class Reading(Section):
 
     def carried_over(self, same_kind: bool) -> dict[str, Any]:
         """The keys that hold for another file: column names and, if it has the same extension, the layout."""
-        layout = {"format", "separator", "columns", "records", "unit"} if same_kind else set()
+        layout = {"format", "separator", "quoting", "columns", "records", "unit"} if same_kind else set()
         return self.model_dump(include={"text", "text_pair", "label", "target", "choices", "domain"} | layout)
 
 
@@ -111,21 +111,21 @@ class Ingredient(Reading):
     weight: PositiveFloat
     """Its share of each batch, relative to the others' weights."""
     root: str | None = None
-    train: Paths = Field(min_length=1)
+    train: Strings = Field(min_length=1)
 
 
 class Data(Reading):
     root: str | None = None
     """Prefix of the paths below: a folder, s3://, https:// or hf://."""
-    train: Paths = ()
+    train: Strings = ()
     """A file, a glob, a folder, or a list of them."""
     mix: dict[str, Ingredient] = {}
     """Corpora by name, in place of `train`."""
-    dev: Paths = ()
+    dev: Strings = ()
     """Scored during training, to choose the best model."""
-    test: Paths = ()
+    test: Strings = ()
     """Scored once, with the best model."""
-    terms: Paths = ()
+    terms: Strings = ()
     """Phrases for masked LM to hide whole, one on each line."""
     split: Split = Split()
     max_length: int | None = Field(default=None, ge=8)
@@ -167,7 +167,7 @@ class Data(Reading):
     def with_paths(self, change: Callable[[str, str, str | None], str]) -> Self:
         """`change` is given the key, the path and the root that it lies under."""
 
-        def changed(key: str, paths: Paths, root: str | None) -> Paths:
+        def changed(key: str, paths: Strings, root: str | None) -> Strings:
             return tuple(change(f"data.{key}", path, root or self.root) for path in paths)
 
         own = {name: changed(name, getattr(self, name), None) for name in _PATH_KEYS if getattr(self, name)}

@@ -15,13 +15,18 @@ from pydantic import (
 )
 
 from raytrain.config.data import Data
-from raytrain.config.section import Fraction, Paths, Section
+from raytrain.config.section import Fraction, Section, Strings
 from raytrain.config.texts import Corpus, Vocabulary
 from raytrain.config.train import Train
 
 MAX_WORKERS = 1024
 CHORES = ("export", "merge", "vocabulary", "corpus")
 """The sections that make a job something other than training."""
+
+
+def is_users_own(task: str) -> bool:
+    """Named by its import path, so that other processes need the driver's to find it."""
+    return ":" in task
 
 
 def as_bounds(value: Any) -> tuple[int, ...]:
@@ -103,7 +108,7 @@ class Checkpoint(Section):
 class Distill(Section):
     teacher: str
     """A trained model for the same task."""
-    unlabeled: Paths = ()
+    unlabeled: Strings = ()
     """More texts for the teacher to label."""
     reading: dict[str, JsonValue] = {}
     """Keys of `data` that differ for those files."""
@@ -129,7 +134,7 @@ class Lora(Section):
     alpha: float | None = Field(default=None, gt=0)
     """The update is scaled by this over the rank. By default twice the rank."""
     dropout: Fraction = 0
-    targets: Paths = ()
+    targets: Strings = ()
     """The ends of the names of the layers to adapt. By default every pretrained linear layer."""
 
 

@@ -11,7 +11,7 @@ from raytrain.config.job import as_bounds
 from raytrain.config.section import Section
 from raytrain.config.validation import validate
 
-TOKEN = "RAYTRAIN_SERVE_TOKEN"
+TOKEN_VARIABLE = "RAYTRAIN_SERVE_TOKEN"
 
 
 class Service(Section):

@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from raytrain.config.job import CHORES, Job
-from raytrain.config.loading import JobSource, Overrides, Starts, finish_job, read_tree, set_key
+from raytrain.config.loading import JobSource, finish_job, read_tree
+from raytrain.config.overrides import Overrides, set_key
+from raytrain.config.paths import Starts
 from raytrain.config.validation import suggest
 from raytrain.errors import InputError
 
@@ -22,6 +24,7 @@ _REPLACES = {
     "model": _OF_THE_MODEL,
     "data.train": ("data.mix",),
     "data.mix": ("data.train",),
+    "data.label": ("data.target",),
     "data.dev": ("data.split.dev",),
     "data.test": ("data.split.test",),
     "data.split.dev": ("data.dev",),
@@ -118,6 +121,8 @@ def _refuse_bad_stage(name: str, own: Any, where: str, earlier: Mapping[str, Any
         raise InputError(f"{where}: two stages differ only in letter case, and would share a folder on some disks.")
     for key in {"name", "storage", "stage", "stages"} & set(_keys(own, where)):
         raise InputError(f"{where}: {key} belongs at the top of the file.")
+    if all(_keys((own or {}).get("train"), where).get(key) for key in ("steps", "epochs")):
+        raise InputError(f"{where}: train.epochs and train.steps are both set; keep one.")
 
 
 def _refuse_bad_references(job: Job, where: str, earlier: Mapping[str, Job], every: list[str]) -> None:

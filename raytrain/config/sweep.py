@@ -10,7 +10,9 @@ from typing import Any, Literal, Self
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from raytrain.config.job import Interval, Job
-from raytrain.config.loading import Overrides, Starts, copy_of, parse_overrides, read_yaml, set_key
+from raytrain.config.loading import copy_of, read_yaml
+from raytrain.config.overrides import Overrides, parse_overrides, set_key
+from raytrain.config.paths import Starts
 from raytrain.config.section import Section
 from raytrain.config.stages import dotted
 from raytrain.config.validation import suggest, validate

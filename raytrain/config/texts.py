@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from raytrain.config.section import Paths, Section
+from raytrain.config.section import Section, Strings
 
 
 class Vocabulary(Section):
@@ -16,7 +16,7 @@ class Vocabulary(Section):
 
 
 class Topics(Section):
-    seeds: Paths = Field(min_length=1)
+    seeds: Strings = Field(min_length=1)
     """Words that name the topics to keep."""
     count: int = Field(default=20, ge=2, le=1000)
     min_share: float = Field(default=0.5, gt=0, le=1)

@@ -73,8 +73,10 @@ class Train(Section):
     """Export the weights that scored best on dev, rather than the last."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """`auto` is fp32 on a CPU, bf16 on a GPU that has it, and otherwise fp16 with loss scaling."""
-    compile: bool = False
-    """Run the transformer's blocks through `torch.compile`."""
+    exchange: Literal["fp32", "bf16"] = "fp32"
+    """What gradients are rounded to between workers."""
+    compile: bool | Literal["graphs"] = False
+    """Run the transformer's blocks through `torch.compile`. On a GPU, `graphs` also replays them as CUDA graphs."""
     activation_checkpointing: bool = False
     """Recompute activations in the backward pass to save memory."""
     zero: Literal[0, 1, 2, 3] = 0
@@ -88,6 +90,10 @@ class Train(Section):
             raise ValueError("train.epochs and train.steps are both set; keep one")
         if self.zero and self.exact:
             raise ValueError("train.exact cannot hold under train.zero, which sums gradients in an order of its own")
+        if self.exchange != "fp32" and (self.exact or self.zero):
+            raise ValueError("train.exchange cannot be set with train.exact or train.zero, which have their own")
+        if self.zero and self.compile == "graphs":
+            raise ValueError("train.compile: graphs needs weights that stay in place, and train.zero moves them")
         if self.zero and self.unfreeze:
             raise ValueError("train.unfreeze cannot be used with train.zero, which expects a gradient for each weight")
         if self.zero and self.optimizer == "lamb":

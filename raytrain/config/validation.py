@@ -85,3 +85,8 @@ def _suggest_key(key: str, known: list[str]) -> str:
     by_word = _KNOWN_AS | {other.rpartition(".")[2]: other for other in ordered}
     nearest = difflib.get_close_matches(word.lower(), by_word, n=1)
     return f" Did you mean {by_word[nearest[0]]}?" if nearest else ""
+
+
+def some(labels: Iterable[str]) -> str:
+    names = [f"{label!r:.40}" for label in labels]
+    return ", ".join(names[:6]) + (f" and {len(names) - 6:,} more" if len(names) > 6 else "")

@@ -12,12 +12,13 @@ import numpy as np
 from raytrain.config.data import Data, Reading
 from raytrain.data.blocks import blocks_in
 from raytrain.data.encoding import refuse_empty_splits, write_split
-from raytrain.data.pieces import Piece, Spread, contents_of, cut_up, one_by_one
+from raytrain.data.pieces import Piece, contents_of, cut_up
 from raytrain.data.prepared import Prepared, SplitSummary, Summary, describe_lengths
 from raytrain.data.reading import Leftovers
 from raytrain.data.records import Encoder, Record
 from raytrain.data.sources import find_sources
 from raytrain.data.splits import text_hash
+from raytrain.data.spreading import Spread, one_by_one
 from raytrain.data.tokens import Tokenized, count_in_train, held_out, shelf_in, tokenize
 from raytrain.errors import InputError
 from raytrain.storage import Location
@@ -31,7 +32,7 @@ class Effort:
     """Who tokenizes a corpus, and how much of it."""
 
     spread: Spread = one_by_one
-    note: Callable[[str], object] = str
+    note: Callable[[str], object] = lambda text: None
     sample: bool = False
     """Whether the first piece of each corpus will do, to try a job on."""
 

@@ -3,11 +3,10 @@
 import dataclasses
 import re
 import tempfile
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 from raytrain.config.data import Reading, Split
 from raytrain.data.formats import FORMAT_OF_SUFFIX
@@ -27,13 +26,6 @@ _GLANCE_BYTES = 1 << 16
 _LONGEST_RECORD_BYTES = 64 << 20
 _WORTH_REMEMBERING_BYTES = 1 << 20
 _LINE_END, _PARAGRAPH_END = re.compile(rb"\n"), re.compile(rb"\n[ \t\r]*\n")
-
-Spread = Callable[[Callable[[], Callable[[Any], Any]], Sequence[Any]], Generator[Any, None, None]]
-"""Makes workers with the first argument and has them do the items. Yields each result, and None while it waits."""
-
-
-def one_by_one(make: Callable[[], Callable[[Any], Any]], items: Sequence[Any]) -> Generator[Any, None, None]:
-    yield from map(make(), items)
 
 
 @dataclass(frozen=True)
@@ -150,26 +142,6 @@ def dealt(piece: Piece, split: Split, alone: bool, leftovers: Leftovers) -> Iter
         yield "dev" if unit < cuts[0] else "test" if unit < cuts[1] else "train", text, own
 
 
-def work_through(
-    make: Callable[[], Callable[[Any], Any]],
-    left: Callable[[], Sequence[Any]],
-    spread: Spread,
-    heard: Callable[[int], None],
-) -> None:
-    """Until nothing is `left`. The driver does what no node could, for want of seeing its disk.
-
-    `heard` is told often how many items are still to do.
-    """
-    for hands in (spread, one_by_one):
-        if not (items := left()):
-            return
-        count = len(items)
-        with closing(hands(make, items)) as results:
-            for result in results:
-                count -= result is not None
-                heard(count)
-
-
 def _record_end(source: Source, reading: Reading) -> re.Pattern[bytes] | None:
     if source.is_ours:
         return _LINE_END
@@ -177,7 +149,7 @@ def _record_end(source: Source, reading: Reading) -> re.Pattern[bytes] | None:
     packed = source.location.name.lower().endswith(".gz") or reading.encoding.startswith(("utf-16", "utf-32"))
     if packed or reading.separator or reading.columns or kind not in ("text", "jsonl"):
         return None
-    unit = "line" if kind == "jsonl" else reading.unit or ("file" if source.listed else "line")
+    unit = "line" if kind == "jsonl" else source.unit(reading.unit)
     return {"line": _LINE_END, "paragraph": _PARAGRAPH_END}.get(unit)
 
 

@@ -1,5 +1,6 @@
 """From files to a task's records, accounting for every row that is not one."""
 
+import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -136,3 +137,14 @@ def _cell(row: Row, column: Column) -> object:
     if value is None and column.required and column.find(dict.fromkeys(row.cells, "")) is None:
         raise BadRow(column.absent_from(row.cells))
     return value
+
+
+def sample_evenly(items: Iterable[Any], count: int) -> list[Any]:
+    """In one pass, and the same each time."""
+    sample, draws = [], random.Random(0)
+    for seen, item in enumerate(items):
+        if seen < count:
+            sample.append(item)
+        elif (place := draws.randrange(seen + 1)) < count:
+            sample[place] = item
+    return sample

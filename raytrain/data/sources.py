@@ -38,6 +38,10 @@ class Source:
     whole: "Source | None" = None
     """The file that this is a copy of a part of."""
 
+    def unit(self, chosen: str | None) -> str:
+        """What one record of plain text is."""
+        return chosen or ("file" if self.listed else "line")
+
     @functools.cached_property
     def path(self) -> Path:
         return self.location.fetch()

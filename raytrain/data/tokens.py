@@ -17,9 +17,10 @@ import tokenizers
 from pydantic import TypeAdapter
 
 from raytrain.config.data import Split
-from raytrain.data.pieces import Piece, Spread, dealt, work_through
+from raytrain.data.pieces import Piece, dealt
 from raytrain.data.reading import Leftovers, ahead, in_chunks
 from raytrain.data.records import Record, Spelling
+from raytrain.data.spreading import Spread, work_through
 from raytrain.storage import Location
 from raytrain.storage.location import digest
 

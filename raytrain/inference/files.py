@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from raytrain.config.data import Reading
-from raytrain.config.loading import Overrides, change, parse_overrides
+from raytrain.config.overrides import Overrides, change, parse_overrides
 from raytrain.config.validation import validate
 from raytrain.data.collection import passages_of
 from raytrain.data.encoding import EVALUATION_CHUNK
@@ -38,7 +38,10 @@ def reading_from(kept: dict[str, Any], overrides: Overrides) -> Reading:
     use, changes = use_and_reading(overrides)
     for key in use:
         raise InputError(f"{key} is about the model, and only keys that say how to read a file fit here.")
-    change(kept, {key.removeprefix("data."): value for key, value in changes.items()})
+    changes = {key.removeprefix("data."): value for key, value in changes.items()}
+    if "label" in changes:  # its other name would count first
+        kept.pop("target", None)
+    change(kept, changes)
     return validate(Reading, kept, "Override", "data.")
 
 

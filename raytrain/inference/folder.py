@@ -9,7 +9,7 @@ from pydantic import Field, JsonValue
 
 from raytrain.config.data import Reading
 from raytrain.config.job import Job
-from raytrain.config.loading import change
+from raytrain.config.overrides import change
 from raytrain.config.section import Section
 from raytrain.config.validation import validate
 from raytrain.data.sources import suffix_of

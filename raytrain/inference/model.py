@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from raytrain.config.loading import Overrides
+from raytrain.config.overrides import Overrides
+from raytrain.config.validation import some
 from raytrain.data.encoding import EVALUATION_CHUNK
 from raytrain.data.reading import Leftovers, in_chunks
 from raytrain.data.records import Record
@@ -76,8 +77,10 @@ class Model:
             raise InputError(f"{os.fspath(file)} has no records to score.")
         warnings = [f"{leftovers.bad_count:,} bad rows were left out:{leftovers.listing()}"] * bool(leftovers.bad_count)
         if self.labels and (unknown := labels - set(self.labels)):
-            names = ", ".join(f"{label!r:.40}" for label in sorted(unknown)[:5])
+            names = some(sorted(unknown))
             warnings.append(f"The model does not know {len(unknown):,} of the labels ({names}); they count as misses.")
+        if len(self.labels) > 1 and not labels:
+            warnings.append("No record has a label. Does data.label name the right column?")
         if truncated:
             warnings.append(f"{truncated:,} texts were cut to {task.tokenizer.max_length} tokens.")
         scores = task.score(outcomes)

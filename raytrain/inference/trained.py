@@ -15,6 +15,8 @@ from raytrain.data.records import BadRow, Record
 from raytrain.data.tokenizer import Tokenizer
 from raytrain.errors import InputError
 from raytrain.inference.folder import ONNX_FILE, Description, describe
+from raytrain.storage import locate
+from raytrain.storage.layout import PROVENANCE
 from raytrain.storage.location import digest, file_digest
 from raytrain.tasks import pretrained, task_class
 from raytrain.tasks.base import Task
@@ -63,6 +65,9 @@ class Trained:
     def weight_files(self) -> list[Path]:
         return pretrained.weight_files(self.folder, self.name)
 
+    def provenance(self) -> dict[str, Any]:
+        return locate(self.folder / PROVENANCE).read_json() or {}
+
     def weights_digest(self) -> str:
         return digest([file_digest(file) for file in self.weight_files])
 
@@ -94,7 +99,7 @@ class Trained:
 
     def torch_module(self, device: Any, **settings: Any) -> Any:
         """In evaluation mode. `settings` are for `from_pretrained`."""
-        pretrained.weight_files(self.folder, self.name)
+        pretrained.weight_files(self.folder, self.name)  # raises if they are missing or pickled
         module, fresh = load_model(self.task, self.folder, copy.deepcopy(self.config), **settings)
         if fresh:
             task = self.description.task

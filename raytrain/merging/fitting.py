@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+from raytrain.config.validation import some
 from raytrain.errors import InputError
 from raytrain.inference.trained import Trained
-from raytrain.pipeline.cautions import some
 
 _LEAST_LIKENESS = 0.5
 

@@ -1,22 +1,20 @@
 """A trained model's own data: found again through its provenance, or in a file that the user names."""
 
-import json
 import random
 from collections.abc import Iterator
 
 from raytrain.config.data import Data
-from raytrain.config.loading import Overrides
+from raytrain.config.overrides import Overrides
 from raytrain.config.validation import validate
 from raytrain.data.encoding import EVALUATION_CHUNK
 from raytrain.data.prepare import prepare
 from raytrain.data.prepared import Prepared
-from raytrain.data.reading import Leftovers, in_chunks
+from raytrain.data.reading import Leftovers, in_chunks, sample_evenly
 from raytrain.data.records import Example, Record
 from raytrain.errors import InputError
 from raytrain.inference.files import labelled_records
 from raytrain.inference.trained import Trained
 from raytrain.storage import Location
-from raytrain.training.journal import PROVENANCE
 
 
 def dev_records(model: Trained, file: str | None, storage: Location) -> list[Record]:
@@ -33,15 +31,7 @@ def training_sample(model: Trained, count: int, storage: Location) -> list[Examp
 
 
 def file_sample(model: Trained, count: int, file: str, overrides: Overrides) -> list[Example]:
-    """Drawn evenly, in one pass."""
-    sample: list[Example] = []
-    draws = random.Random(0)
-    for seen, example in enumerate(_examples(model, file, overrides)):
-        if seen < count:
-            sample.append(example)
-        elif (place := draws.randrange(seen + 1)) < count:
-            sample[place] = example
-    if not sample:
+    if not (sample := sample_evenly(_examples(model, file, overrides), count)):
         raise InputError(f"{file} has no records.")
     return sample
 
@@ -55,12 +45,12 @@ def _examples(model: Trained, file: str, overrides: Overrides) -> Iterator[Examp
 
 
 def _prepared(model: Trained, storage: Location) -> Prepared:
-    provenance = json.loads(file.read_bytes()) if (file := model.folder / PROVENANCE).is_file() else {}
+    provenance = model.provenance()
     data = provenance.get("job", {}).get("data", {})
     if not (data.get("train") or data.get("mix")):
         raise InputError("It has no record of the data that it was trained on.")
     as_in_training = type(model.task)(model.task.tokenizer, model.task.options)
-    prepared = prepare(validate(Data, data, str(file)), as_in_training, storage)
+    prepared = prepare(validate(Data, data, model.name), as_in_training, storage)
     if not {*prepared.files.values()} <= {*provenance["files"].values()}:
         raise InputError("Its data has changed since it was trained.")
     return prepared

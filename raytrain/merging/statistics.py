@@ -16,7 +16,8 @@ from raytrain.data.records import Example
 from raytrain.errors import InputError
 from raytrain.inference.trained import Trained
 from raytrain.tasks.adapters import linear_layers
-from raytrain.tasks.base import Batch, Task
+from raytrain.tasks.base import Task
+from raytrain.tasks.batch import Batch
 from raytrain.tasks.coupled import Coupled
 
 FORMAT_VERSION = 1

@@ -1,9 +1,9 @@
 """What is allowed in a job's data but would make its scores mislead."""
 
 from collections import defaultdict
-from collections.abc import Iterable
 
 from raytrain.config.job import Job
+from raytrain.config.validation import some
 from raytrain.data.prepared import Summary
 from raytrain.data.reading import Leftovers
 
@@ -48,8 +48,3 @@ def about_data(job: Job, summary: Summary) -> list[str]:
     if len(summary.splits) == 1:
         warnings.append("There is no dev or test data, so the model will have no scores. See data.split.")
     return warnings
-
-
-def some(labels: Iterable[str]) -> str:
-    names = [f"{label!r:.40}" for label in labels]
-    return ", ".join(names[:6]) + (f" and {len(names) - 6:,} more" if len(names) > 6 else "")

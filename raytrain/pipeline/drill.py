@@ -1,7 +1,6 @@
 """A rehearsal of preemption on this machine: one job run undisturbed, and again while its nodes are killed."""
 
 import itertools
-import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -14,7 +13,7 @@ from raytrain.pipeline.running import Train, in_this_process, run_job
 from raytrain.storage import locate
 from raytrain.storage.location import file_digest
 from raytrain.training.journal import Journal, Watcher
-from raytrain.training.logs import METRICS
+from raytrain.training.logs import METRICS, read_lines
 from raytrain.training.workload import Workload
 
 
@@ -94,7 +93,7 @@ def run_drill(job: Job, watcher: Watcher, nodes: int, kills: int, every: float) 
 
 def stalls_after(kills: list[float], run: str) -> list[float]:
     """A step that the old group finished just after a kill does not end the stall; the new group's first does."""
-    lines = map(json.loads, ((locate(run) / METRICS).read() or b"").splitlines())
+    lines = read_lines(locate(run) / METRICS)
     restarts = [line["time"] for line in lines if "paused" in line]
     return [min(later) - kill for kill in kills if (later := [time for time in restarts if time > kill])]
 

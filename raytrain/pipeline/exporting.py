@@ -2,8 +2,6 @@
 
 import dataclasses
 import functools
-import json
-import uuid
 from collections.abc import Callable
 from pathlib import Path
 
@@ -14,11 +12,13 @@ from raytrain.errors import ExportError, InputError
 from raytrain.inference.card import model_card
 from raytrain.inference.folder import ONNX_FILE
 from raytrain.inference.trained import Trained
-from raytrain.pipeline.comparison import Contestant, at_work, teacher_of
-from raytrain.tasks import LOWER_IS_BETTER, task_class
-from raytrain.tasks.base import Scores
+from raytrain.pipeline.chores import at_work, finish
+from raytrain.pipeline.measuring import Contestant, teacher_of
+from raytrain.storage.layout import new_draft
+from raytrain.tasks import task_class
+from raytrain.tasks.base import Scores, Task
 from raytrain.training.export import leave_outcomes, reported
-from raytrain.training.journal import DRAFTS, PROVENANCE, Journal
+from raytrain.training.journal import Journal
 from raytrain.training.workload import Workload
 
 MAX_PARAMETERS = 500_000_000  # an ONNX file holds 2 GB, and the model passes through one in float32
@@ -49,22 +49,22 @@ def export_here(workload: Workload, journal: Journal, stopping: Callable[[], boo
     metric, shown = job.train.metric, "test" if "test" in data else "dev"
 
     doing = functools.partial(at_work, journal, stopping, "exporting")
-    draft, source = f"{DRAFTS}/{uuid.uuid4().hex[:8]}", Trained.open(workload.model.fetch(), job.model)
+    draft, source = new_draft(), Trained.open(workload.model.fetch(), job.model)
     with (workload.run / draft).writing() as folder:
         doing("converting to ONNX")
-        if not _write_export(source, folder, job.export.int8):
+        fused = _write_export(source, folder, job.export.int8)
+        if not fused:
             journal.watcher.warn(f"ONNX Runtime cannot fuse {source.config.model_type}'s attention, so it is slower.")
         # An export of an export is judged against the original weights, which it still has.
         source = dataclasses.replace(source, description=source.description.model_copy(update={"onnx": None}))
         before, after = Contestant.of(source), Contestant.of(Trained.open(folder, job.path))
         outcomes = {"dev": after.outcomes(data["dev"], doing("scoring"))}
-        _refuse_a_drop(job, before.score(data["dev"], doing("scoring")), after.task.score(outcomes["dev"]))
+        _refuse_a_drop(job, source.task, before.score(data["dev"], doing("scoring")), after.task.score(outcomes["dev"]))
         if "test" in data:
             outcomes["test"] = after.outcomes(data["test"], doing("scoring"))
         scores = {split: after.task.score(found) for split, found in outcomes.items()}
 
-        provenance = json.loads(file.read_bytes()) if (file := source.folder / PROVENANCE).is_file() else {}
-        teacher = teacher_of(provenance, source.task, journal.watcher.warn)
+        teacher = teacher_of(source.provenance(), source.task, journal.watcher.warn)
         entrants = ({"teacher": teacher, "student": before} if teacher else {"original": before}) | {"export": after}
         comparison = {}
         for role, entrant in entrants.items():
@@ -74,8 +74,7 @@ def export_here(workload: Workload, journal: Journal, stopping: Callable[[], boo
             comparison[role] = row | entrant.costs(data[shown], between)
         (folder / "README.md").write_text(model_card(job, source.task, 0, scores), encoding="utf-8")
     leave_outcomes(workload, draft, source.task, outcomes)
-    result = {"steps": 0, "best_step": 0, "stopped_early": False, "steps_skipped": 0, "comparison": comparison}
-    journal.record({"event": "finished", "model": draft, "result": result | reported(scores, outcomes, source.task)})
+    finish(journal, draft, comparison=comparison, **reported(scores, outcomes, source.task))
 
 
 def _write_export(source: Trained, folder: Path, int8: bool) -> int:
@@ -86,11 +85,11 @@ def _write_export(source: Trained, folder: Path, int8: bool) -> int:
     return convert(source, folder / ONNX_FILE, int8)
 
 
-def _refuse_a_drop(job: Job, before: Scores, after: Scores) -> None:
+def _refuse_a_drop(job: Job, task: Task, before: Scores, after: Scores) -> None:
     metric = job.train.metric
     assert job.export and metric
     was, now = before.metrics[metric], after.metrics[metric]
-    drop = round((was - now) * (-1 if metric in LOWER_IS_BETTER else 1), 9)
+    drop = round((was - now) * (-1 if metric in task.lower_is_better else 1), 9)
     if not drop <= job.export.max_drop:  # NaN is refused too
         raise ExportError(
             f"The export is refused: dev {metric} is {was:.4f} before it and {now:.4f} after, and export.max_drop is "

@@ -6,18 +6,17 @@ from raytrain.config.job import CHORES, Job
 from raytrain.config.loading import dump_job, parse_job
 from raytrain.errors import InputError
 from raytrain.storage import Location
+from raytrain.storage.layout import INPUTS, JOB, RESULT, STAGES, STATUS, SWEEP
 from raytrain.storage.location import digest
 from raytrain.training import manifest
-from raytrain.training.status import STAGES, SWEEP
 
 if TYPE_CHECKING:
     from raytrain.pipeline.plan import Plan
 
 FORMAT_VERSION = 1
-JOB, INPUTS = "job.yaml", "inputs.json"
 
 # How a step is computed, not what it computes. Under `train.exact` these count too, since they change the rounding.
-_MEANS = ("train.zero", "train.offload", "train.activation_checkpointing", "train.compile", "train.precision")
+_MEANS = [f"train.{key}" for key in ("zero", "offload", "activation_checkpointing", "compile", "precision", "exchange")]
 # These say where something is. What is there is compared instead.
 _BY_CONTENT: tuple[str, ...] = ("distill.teacher", "distill.unlabeled", "distill.reading", "export.model")
 _BY_CONTENT += ("merge.models", "merge.statistics", "merge.dev")
@@ -51,8 +50,8 @@ def refuse_another_job(run: Location, job: Job, inputs: dict[str, Any]) -> None:
     stored_job, stored_inputs = (run / JOB).read(), (run / INPUTS).read_json()
     if stored_job is None or stored_inputs is None:
         return
-    status = (run / "status.json").read_json() or {}
-    finished, failed = (run / "result.json").is_file(), status.get("state") == "failed"
+    status = (run / STATUS).read_json() or {}
+    finished, failed = (run / RESULT).is_file(), status.get("state") == "failed"
     saved = any(manifest.survey(run / "checkpoints").values())
     if not (finished or saved) and (failed or not status.get("step")):
         return  # nothing of the old job is worth keeping

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from raytrain.config.data import Reading
-from raytrain.config.loading import Overrides, change
+from raytrain.config.overrides import Overrides, change
 from raytrain.config.validation import validate
 from raytrain.data.collection import MAX_PASSAGES
 from raytrain.data.formats import read_rows
@@ -50,6 +50,8 @@ def make_index(
         if not isinstance(model.task, kind):
             raise InputError(f"The {role} {model.name} is a model for {model.description.task}.")
     use, reading = use_and_reading(overrides)
+    if "task" in use:
+        raise InputError("An index is always for the task search. Leave `task` out.")
     kept = answerer.description.model_dump(include={"options", "max_length", "onnx"})
     change(kept, {key.removeprefix("data."): value for key, value in use.items()})
     description = validate(Description, kept | {"task": "search"}, "Override")

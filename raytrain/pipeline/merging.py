@@ -1,16 +1,12 @@
-"""A merge, which the driver does alone, and `raytrain statistics`."""
+"""A merge, which the driver does alone."""
 
 import functools
-import tempfile
-import uuid
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from raytrain.config.job import Job, Merge
-from raytrain.config.loading import Overrides
 from raytrain.data.encoding import EVALUATION_CHUNK
 from raytrain.data.reading import in_chunks
 from raytrain.data.records import Record
@@ -22,14 +18,16 @@ from raytrain.inference.trained import Trained
 from raytrain.merging import origins, statistics
 from raytrain.merging.blending import Blend
 from raytrain.merging.fitting import refuse_misfits, refuse_strangers
-from raytrain.pipeline.comparison import at_work
+from raytrain.pipeline.chores import at_work, finish
+from raytrain.pipeline.statistics import own_sample
 from raytrain.storage import Location, locate
+from raytrain.storage.layout import new_draft
 from raytrain.storage.location import file_digest
 from raytrain.tasks.base import Task
 from raytrain.tasks.blueprint import Blueprint
 from raytrain.tasks.pretrained import save_model
 from raytrain.training.export import leave_outcomes, reported
-from raytrain.training.journal import DRAFTS, Journal
+from raytrain.training.journal import Journal
 from raytrain.training.workload import Workload
 
 
@@ -79,33 +77,14 @@ def merge_here(workload: Workload, journal: Journal, stopping: Callable[[], bool
         pooled += (after := _outcomes(task, merged.to(device), records, doing("scoring the merge")))
         row["after"] = _score(task, after, job)
     outcomes = {"dev": pooled} if pooled else {}
-    scores, draft = {split: task.score(found) for split, found in outcomes.items()}, f"{DRAFTS}/{uuid.uuid4().hex[:8]}"
+    scores, draft = {split: task.score(found) for split, found in outcomes.items()}, new_draft()
     with (workload.run / draft).writing() as folder:
         save_model(merged, folder)
         task.save(folder, merged.config)
         first.description.model_copy(update={"onnx": None}).write(folder)
         (folder / "README.md").write_text(model_card(job, task, 0, scores), encoding="utf-8")
     leave_outcomes(workload, draft, task, outcomes, [record for records in devs for record in records])
-    result = {"steps": 0, "best_step": 0, "stopped_early": False, "steps_skipped": 0, "sources": rows}
-    journal.record({"event": "finished", "model": draft, "result": result | reported(scores, outcomes, task)})
-
-
-def write_statistics(name: str, file: str | None, overrides: Overrides, method: str, count: int, output: str) -> int:
-    """From `file` or, with none, from what the model was trained on. Returns how many examples went in."""
-    if method not in statistics.METHODS:
-        raise InputError(f"--method is {' or '.join(statistics.METHODS)}. An average needs no statistics.")
-    if locate(output).is_file():
-        raise InputError(f"{output} is already there. Name a new file.")
-    model = Trained.find(name)
-    statistics.refuse_unsuitable(method, model.task)
-    module = model.torch_module("cuda" if torch.cuda.is_available() else "cpu")
-    with tempfile.TemporaryDirectory(prefix="raytrain-") as scratch:
-        if file:
-            sample = origins.file_sample(model, count, file, overrides)
-        else:
-            sample = _own_sample(model, count, locate(Path(scratch)), "Name a file of its training data.")
-        locate(output).write(statistics.as_file(statistics.measure(method, model.task, module, sample), method, model))
-    return len(sample)
+    finish(journal, draft, sources=rows, **reported(scores, outcomes, task))
 
 
 def _statistics(
@@ -116,15 +95,8 @@ def _statistics(
     if file:
         return statistics.from_file(find_sources([file])[0].path, file, merge.method, source)
     advice = "Run `raytrain statistics` where the data is, and name its file in merge.statistics."
-    sample = _own_sample(source, merge.examples, storage, advice)
+    sample = own_sample(source, merge.examples, storage, advice)
     return statistics.measure(merge.method, source.task, module, sample, between)
-
-
-def _own_sample(model: Trained, count: int, storage: Location, advice: str) -> list[Any]:
-    try:
-        return origins.training_sample(model, count, storage)
-    except InputError as error:
-        raise InputError(f"Cannot read the training data of {model.name}. {error}\n{advice}") from None
 
 
 def _dev_records(source: Trained, file: str | None, storage: Location, warn: Callable[[str], None]) -> list[Record]:

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from raytrain.config.job import Cluster
-from raytrain.config.loading import Overrides
+from raytrain.config.job import Cluster, is_users_own
+from raytrain.config.overrides import Overrides
 from raytrain.data.records import Record
 from raytrain.errors import InputError
 from raytrain.inference.files import Answer, answer_file, use_and_reading
@@ -50,7 +50,7 @@ def _on_workers(
             room = int(ray.cluster_resources().get("GPU" if cluster.gpus else "CPU", 0))
             cluster = cluster.model_copy(update={"workers": (1, max(room, 1))})
         source = str(model_location(trained.name) or trained.name)
-        surroundings = Surroundings.here(":" in trained.description.task, uses_s3=source.startswith("s3://"))
+        surroundings = Surroundings.here(is_users_own(trained.description.task), uses_s3=source.startswith("s3://"))
         make = functools.partial(_answerer, source, use, cluster.threads or 1)
         results = spread(cluster, surroundings, make, itertools.chain([first], chunks))
         with closing(results):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from raytrain.config.job import Job
 from raytrain.errors import InputError
 from raytrain.storage import Location
+from raytrain.storage.layout import RESULT
 from raytrain.training.journal import RESULT_FORMAT
 
 if TYPE_CHECKING:
@@ -38,6 +39,8 @@ class Result:
     provenance: dict[str, Any]
     confusions: dict[str, list[list[Any]]] = field(default_factory=dict)
     """By split: a gold label, the label that was given, and how often. None stands for no entity."""
+    lower_is_better: list[str] = field(default_factory=list)
+    """Those of the metrics that should fall."""
     scale: str | None = None
     """A language model's scores can be ranked only against those with the same value here."""
     comparison: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -50,7 +53,7 @@ class Result:
     corpus: dict[str, Any] = field(default_factory=dict)
     """`documents` by what became of them, and `topics` with their `words`, `share` and `kept`."""
     stages: dict[str, "Result"] = field(default_factory=dict)
-    """Each stage's result, if the job has stages. The other fields are then the last stage's."""
+    """Each stage's result, if the job has stages. The steps are then totals, and the rest is the last stage's."""
 
     @property
     def model(self) -> str:
@@ -64,7 +67,7 @@ class Result:
 
 
 def read_result(run: Location) -> Result | None:
-    stored = (run / "result.json").read_json()
+    stored = (run / RESULT).read_json()
     if stored is None:
         return None
     if stored["format_version"] != RESULT_FORMAT:

@@ -1,20 +1,26 @@
 """One job, from its file to its result, whether it is new, interrupted or already finished."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, suppress
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
+from typing import TYPE_CHECKING, Any
 
 from raytrain.config.job import Job
 from raytrain.data.corpus import Effort
 from raytrain.errors import RaytrainError, Stopped, StorageError
 from raytrain.pipeline import identity
-from raytrain.pipeline.hands import spread_for
 from raytrain.pipeline.results import Result, provenance_of, read_result
+from raytrain.pipeline.spreading import spread_for
 from raytrain.pipeline.stopping import StopSignal
+from raytrain.storage import locate
+from raytrain.storage.layout import RESULT
 from raytrain.storage.lease import Lease
 from raytrain.training.journal import Journal, Watcher
 from raytrain.training.workload import Workload, total_steps
+
+if TYPE_CHECKING:
+    from raytrain.cluster.local import LocalCluster
 
 Train = Callable[[Workload, Journal, Callable[[], bool]], None]
 Venue = Callable[[Job, bool], AbstractContextManager[tuple[Job, Train]]]
@@ -22,12 +28,26 @@ Venue = Callable[[Job, bool], AbstractContextManager[tuple[Job, Train]]]
 
 
 @contextmanager
-def on_ray(job: Job, show_worker_output: bool) -> Iterator[tuple[Job, Train]]:
+def on_ray(job: Job, show_worker_output: bool, local: "LocalCluster | None" = None) -> Iterator[tuple[Job, Train]]:
     from raytrain.cluster.connection import connect
     from raytrain.cluster.driver import drive
 
-    with connect(job.cluster, show_worker_output, job.train.exact) as fitted:
+    with connect(job.cluster, show_worker_output, job.train.exact, local) as fitted:
         yield job.model_copy(update={"cluster": fitted}), drive
+
+
+@contextmanager
+def on_ray_ahead_of(jobs: list[Job]) -> Iterator[Venue]:
+    """If they need an embedded cluster, one serves them all, and it starts while the driver is still loading torch."""
+    with ExitStack() as stack:
+        with StopSignal().handled(at_once=True):
+            from raytrain.cluster.connection import embedded_for, has_a_cluster
+
+            left = [
+                job.cluster for job in jobs if job.trains and not (locate(job.storage) / job.path / RESULT).is_file()
+            ]
+            local = stack.enter_context(embedded_for(left)) if left and not has_a_cluster() else None
+        yield functools.partial(on_ray, local=local)
 
 
 @contextmanager
@@ -39,9 +59,10 @@ def in_this_process(job: Job, show_worker_output: bool) -> Iterator[tuple[Job, T
 
 @contextmanager
 def _with_no_workers(job: Job, show_worker_output: bool) -> Iterator[tuple[Job, Train]]:
+    from raytrain.pipeline.cleaning import corpus_here
     from raytrain.pipeline.exporting import export_here
     from raytrain.pipeline.merging import merge_here
-    from raytrain.pipeline.texts import corpus_here, vocabulary_here
+    from raytrain.pipeline.vocabulary import vocabulary_here
 
     chores = {"export": export_here, "merge": merge_here, "vocabulary": vocabulary_here, "corpus": corpus_here}
     yield job, chores[str(job.chore)]

@@ -44,7 +44,8 @@ exit $status
 
 def batch_script(file: Path, overrides: Sequence[str], partition: str | None, time: str, per_node: int | None) -> str:
     jobs = jobs_from(file, overrides)
-    job = max(jobs, key=lambda stage: stage.cluster.workers[::-1]) if isinstance(jobs, list) else jobs
+    jobs = jobs if isinstance(jobs, list) else [jobs]
+    job = max(jobs, key=lambda stage: stage.cluster.workers[::-1])
     per_node = per_node or job.cluster.replica
     if per_node % job.cluster.replica:
         raise InputError(f"--per-node must be a multiple of cluster.replica, which is {job.cluster.replica}.")
@@ -53,13 +54,13 @@ def batch_script(file: Path, overrides: Sequence[str], partition: str | None, ti
     if not re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}", time):
         raise InputError(f"--time is {time!r}. Write it as Slurm does, such as 12:00:00 or 2-00:00:00.")
     least, most = (math.ceil(workers / per_node) for workers in job.cluster.workers)
-    gpus = math.ceil(per_node * (1 if job.cluster.gpus == "auto" else job.cluster.gpus))
+    gpus = math.ceil(per_node * max(1 if each.cluster.gpus == "auto" else each.cluster.gpus for each in jobs))
     directives = [
         f"--job-name={shlex.quote(job.name)}",
         *([f"--partition={partition}"] if partition else []),
         f"--nodes={least}-{most}" if least < most else f"--nodes={most}",
         "--ntasks-per-node=1",
-        f"--cpus-per-task={math.ceil(per_node * job.cluster.cpus)}",
+        f"--cpus-per-task={math.ceil(per_node * max(each.cluster.cpus for each in jobs))}",
         *([f"--gres=gpu:{gpus}"] if gpus else []),
         f"--time={time}",
         "--signal=TERM@120",

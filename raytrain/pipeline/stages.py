@@ -5,47 +5,53 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from raytrain.config.job import Job
 from raytrain.config.stages import references, with_models
 from raytrain.data.corpus import Effort
 from raytrain.errors import InputError
 from raytrain.pipeline import identity
-from raytrain.pipeline.hands import spread_for
 from raytrain.pipeline.results import Result, read_result
-from raytrain.pipeline.running import Venue, on_ray, run_job
+from raytrain.pipeline.running import Venue, on_ray_ahead_of, run_job
+from raytrain.pipeline.spreading import spread_for
 from raytrain.pipeline.stopping import StopSignal
 from raytrain.storage import locate
+from raytrain.storage.layout import JOB, RESULT, STAGES
 from raytrain.training.journal import RESULT_FORMAT, Watcher
-from raytrain.training.status import FORMAT_VERSION, STAGES
+from raytrain.training.status import FORMAT_VERSION
 
 if TYPE_CHECKING:
     from raytrain.pipeline.plan import Plan
     from raytrain.pipeline.texts import TextPlan
 
 
-def run_jobs(jobs: Job | list[Job], watcher: Watcher, venue: Venue = on_ray) -> Result:
+def run_jobs(jobs: Job | list[Job], watcher: Watcher, venue: Venue | None = None) -> Result:
+    if venue is None:
+        with on_ray_ahead_of([jobs] if isinstance(jobs, Job) else jobs) as venue:
+            return run_jobs(jobs, watcher, venue)
     if isinstance(jobs, Job):
         return run_job(jobs, watcher, venue)
     run = locate(jobs[0].storage) / jobs[0].name
     identity.refuse_a_sweep(run)
-    if (run / identity.JOB).is_file():
+    if (run / JOB).is_file():
         raise InputError(f"{run} holds a job with no stages. Give this one another name (name=...).")
     with StopSignal().handled(at_once=True):
         watcher.note("Checking every stage")
         _refuse_changed_stages(jobs, Effort(spread_for(jobs[0]), watcher.note))
-    (run / "result.json").delete()
+    (run / RESULT).delete()
     (run / STAGES).write_json({"format_version": FORMAT_VERSION, "stages": [job.stage for job in jobs]})
     results: dict[str, Result] = {}
     for job in jobs:
         models = {stage: result.output for stage, result in results.items()}
         results[str(job.stage)] = last = run_job(with_models(job, models), watcher, venue)
-    totals = {key: sum(getattr(each, key) for each in results.values()) for key in ("steps", "steps_redone")}
+    totals: dict[str, Any] = {
+        key: sum(getattr(each, key) for each in results.values()) for key in ("steps", "steps_redone")
+    }
     stages = {stage: {"steps": each.steps, "metrics": each.metrics} for stage, each in results.items()}
     summary = {"name": run.name, **totals, "metrics": last.metrics, "provenance": last.provenance, "stages": stages}
-    (run / "result.json").write_json({"format_version": RESULT_FORMAT} | summary)
-    return dataclasses.replace(last, stages=results)
+    (run / RESULT).write_json({"format_version": RESULT_FORMAT} | summary)
+    return dataclasses.replace(last, **totals, stages=results)
 
 
 def plans_of(jobs: list[Job], effort: Effort = Effort()) -> Iterator[tuple["Plan | TextPlan", bool]]:
@@ -73,7 +79,7 @@ def _refuse_changed_stages(jobs: list[Job], effort: Effort) -> None:
     from raytrain.pipeline.supplies import lay_in
 
     for plan, has_its_models in plans_of(jobs, effort):
-        if has_its_models and (locate(plan.job.storage) / plan.job.path / identity.JOB).is_file():
+        if has_its_models and (locate(plan.job.storage) / plan.job.path / JOB).is_file():
             workload, inputs = lay_in(plan)
             identity.refuse_another_job(workload.run, plan.job, inputs)
 

@@ -2,13 +2,12 @@
 
 from raytrain.config.data import Reading
 from raytrain.config.job import Distill, Job
-from raytrain.config.validation import suggest, validate
+from raytrain.config.validation import some, suggest, validate
 from raytrain.data.encoding import Lessons
 from raytrain.data.prepared import Prepared
 from raytrain.data.sources import suffix_of
 from raytrain.errors import InputError
 from raytrain.inference.trained import Trained
-from raytrain.pipeline.cautions import some
 from raytrain.storage import Location
 from raytrain.storage.cache import cached
 from raytrain.storage.location import digest

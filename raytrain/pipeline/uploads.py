@@ -1,5 +1,6 @@
 """What goes wrong when a job's folder travels by `ray job submit --working-dir .`."""
 
+import itertools
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -40,7 +41,7 @@ def upload_warnings(files: list[str], folder: Path) -> list[str]:
                 "ignores it. For a cluster, move the data to S3 or a shared disk and set data.root."
             )
             break
-    sizes = dict(zip(range(_MOST_FILES_WEIGHED), _uploaded(folder, []), strict=False)).values()
+    sizes = list(itertools.islice(_uploaded(folder, []), _MOST_FILES_WEIGHED))
     if sum(size for size, _ in sizes) > UPLOAD_LIMIT_BYTES:
         size, largest = max(sizes)
         warnings.append(

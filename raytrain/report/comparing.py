@@ -14,8 +14,7 @@ import numpy as np
 from raytrain.config.validation import suggest
 from raytrain.errors import InputError
 from raytrain.report.intervals import Outcomes, Sample, interval
-from raytrain.report.runs import Run, find_folder, runs_in, shown
-from raytrain.tasks import LOWER_IS_BETTER
+from raytrain.report.runs import Run, find_run, runs_in, shown
 
 NO_DIFFERENCE = "no clear difference"
 
@@ -30,6 +29,7 @@ class Cell:
     """The standard deviation over the seeds."""
     seeds: int
     runs: list[str]
+    lower_is_better: bool
     difference: float | None = None
     """From the baseline of its column."""
     low: float | None = None
@@ -68,7 +68,7 @@ def compare(
     baseline: str | None = None,
 ) -> Comparison:
     """Runs, jobs with stages and sweeps, side by side. `baseline` is the name of a row."""
-    found = list({str(run.folder): run for each in runs for run in runs_in(find_folder(each))}.values())
+    found = list({str(run.folder): run for each in runs for run in runs_in(find_run(each))}.values())
     finished = [run for run in found if run.result and run.result.metrics]
     if not finished:
         raise InputError("None of these runs has finished with a score on dev or test.")
@@ -145,7 +145,7 @@ def _best_on_dev(runs: list[Run], metric: str, split: str, notes: list[str]) -> 
     if len(settings) < 2:
         return settings[0] if settings else []
     notes.append("Where a cell covers several settings, it shows the one with the best mean on dev.")
-    sign = -1 if metric in LOWER_IS_BETTER else 1
+    sign = -1 if _should_fall(metric, sound[0]) else 1
     return max(
         settings, key=lambda seeds: (len(seeds), sign * statistics.fmean(_score(s, "dev", metric) for s in seeds))
     )
@@ -154,12 +154,19 @@ def _best_on_dev(runs: list[Run], metric: str, split: str, notes: list[str]) -> 
 def _cell(row: str, column: str, seeds: list[Run], metric: str, split: str) -> Cell:
     scores = [_score(run, split, metric) for run in seeds]
     spread = statistics.stdev(scores) if len(scores) > 1 else None
-    return Cell(row, column, metric, statistics.fmean(scores), spread, len(scores), [run.name for run in seeds])
+    names = [run.name for run in seeds]
+    return Cell(
+        row, column, metric, statistics.fmean(scores), spread, len(scores), names, _should_fall(metric, seeds[0])
+    )
+
+
+def _should_fall(metric: str, run: Run) -> bool:
+    return run.result is not None and metric in run.result.lower_is_better
 
 
 def _judged(cell: Cell, base: Cell, ours: Sample, theirs: Sample) -> Cell:
     low, high = interval(ours, theirs)
-    clear = "better" if (low > 0) != (cell.metric in LOWER_IS_BETTER) else "worse"
+    clear = "better" if (low > 0) != cell.lower_is_better else "worse"
     verdict = clear if low > 0 or high < 0 else NO_DIFFERENCE
     return dataclasses.replace(cell, difference=cell.mean - base.mean, low=low, high=high, verdict=verdict)
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from raytrain.report.runs import Run
-from raytrain.training.journal import OUTCOMES
+from raytrain.storage.layout import OUTCOMES
 
 RESAMPLES = 1000
 LEVEL = 0.95

@@ -11,8 +11,9 @@ import jinja2
 from plotly.offline import get_plotlyjs
 
 from raytrain.report import figures
-from raytrain.report.runs import Run, find_folder, runs_in, shown
+from raytrain.report.runs import Run, find_run, runs_in, shown
 from raytrain.storage import Location, locate
+from raytrain.storage.layout import STATUS
 from raytrain.sweep.record import Record, Setting
 from raytrain.training.logs import EVENTS, METRICS, read_lines
 from raytrain.training.status import read_status, stages_in
@@ -37,7 +38,7 @@ class Part:
 
 def write_report(run: str | os.PathLike[str], output: str | os.PathLike[str] | None = None) -> str:
     """Write the page and return where. By default that is the run's folder or, for one in S3, the working folder."""
-    folder = find_folder(run)
+    folder = find_run(run)
     runs = {each.name: each for each in runs_in(folder)}
     if record := Record.read(folder):
         parts = [part for variant in record.goals for part in _variant(record, variant, runs)]
@@ -56,7 +57,7 @@ def write_report(run: str | os.PathLike[str], output: str | os.PathLike[str] | N
 def _run(run: Run, title: str) -> Part:
     job, result, blocks = run.job, run.result, []
     facts = [job.task, str(run.keys["model"]).removeprefix(f"{job.storage}/")]
-    if (run.folder / "status.json").is_file():
+    if (run.folder / STATUS).is_file():
         status = read_status(run.folder)
         facts.append(status.state + f": {status.message}" * bool(status.message))
         if status.total_steps:

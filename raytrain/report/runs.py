@@ -9,11 +9,11 @@ from raytrain.config.job import CHORES, Job
 from raytrain.config.loading import parse_job, read_yaml
 from raytrain.config.stages import dotted, jobs_from
 from raytrain.errors import InputError
-from raytrain.pipeline.identity import JOB
 from raytrain.pipeline.results import Result, read_result
 from raytrain.storage import Location, locate
+from raytrain.storage.layout import JOB, STAGES, STATUS, SWEEP
 from raytrain.sweep.record import TRIALS, Record
-from raytrain.training.status import STAGES, SWEEP, stages_in
+from raytrain.training.status import stages_in
 
 # Where and how a run was computed, which says nothing of what it is.
 _INCIDENTAL = ("name", "storage", "cluster.", "checkpoint.", "train.seed")
@@ -31,7 +31,7 @@ class Run:
     """All that it can be grouped by."""
 
 
-def find_folder(run: str | os.PathLike[str]) -> Location:
+def find_run(run: str | os.PathLike[str]) -> Location:
     """From a folder, a job or sweep file, or a name in the default storage."""
     text, location = os.fspath(run), locate(run)
     if text.lower().endswith((".yaml", ".yml")) and location.path and location.is_file():
@@ -40,9 +40,8 @@ def find_folder(run: str | os.PathLike[str]) -> Location:
 
             return Recipes(run).folder
         jobs = jobs_from(run)
-        job = jobs[0] if isinstance(jobs, list) else jobs
-        return locate(job.storage) / job.name
-    if "/" not in text and not any((location / name).is_file() for name in ("status.json", STAGES, SWEEP)):
+        return locate(jobs[0].storage) / jobs[0].name if isinstance(jobs, list) else locate(jobs.storage) / jobs.path
+    if "/" not in text and not any((location / name).is_file() for name in (STATUS, STAGES, SWEEP)):
         return locate(Job.model_fields["storage"].default) / text
     return location
 

@@ -11,7 +11,7 @@ from ray import serve
 
 from raytrain.cluster.serve_internals import Board
 from raytrain.cluster.sharing import Surroundings
-from raytrain.config.service import TOKEN, Service, service_from
+from raytrain.config.service import TOKEN_VARIABLE, Service, service_from
 from raytrain.errors import InputError
 
 _SPARE_REQUESTS = 64  # room for the 429s themselves, and for /health
@@ -45,7 +45,7 @@ def application(service: Service, own_tasks: bool = False) -> Any:
     )
     uses_s3 = any(source.startswith("s3://") for source in service.models.values())
     surroundings = Surroundings.here(own_tasks, uses_s3)
-    return deployment.bind(service, surroundings, os.environ.get(TOKEN), uuid.uuid4().hex[:12])
+    return deployment.bind(service, surroundings, os.environ.get(TOKEN_VARIABLE), uuid.uuid4().hex[:12])
 
 
 class Models:
@@ -59,7 +59,7 @@ class Models:
         torch.set_num_threads(service.threads or 1)
         context = serve.get_replica_context()
         shelf = Path(ray.get_runtime_context().get_temp_dir(), "raytrain-models", build)
-        token = token or os.environ.get(TOKEN)
+        token = token or os.environ.get(TOKEN_VARIABLE)
         self._endpoint = Endpoint(service, shelf, token, context.replica_id.unique_id, Board(context.app_name))
 
     def __serve_build_asgi_app__(self) -> Any:

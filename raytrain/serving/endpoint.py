@@ -210,7 +210,12 @@ def _describe(name: str, slot: Slot) -> dict[str, Any]:
     task, description = version.trained.task, version.trained.description
     runtime = f"onnxruntime {description.onnx}" if description.onnx else f"pytorch {version.module.device.type}"
     about = {"name": name, "task": description.task, "hash": version.hash, "runtime": runtime}
-    return about | {"max_length": task.tokenizer.max_length, "labels": task.labels, "problem": slot.problem}
+    return about | {
+        "parameters": list(task.Parameters.model_fields),
+        "max_length": task.tokenizer.max_length,
+        "labels": task.labels,
+        "problem": slot.problem,
+    }
 
 
 async def _refused(request: Request, refusal: Any) -> Response:

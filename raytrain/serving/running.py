@@ -12,6 +12,7 @@ from ray import serve
 from raytrain.cluster import serve_internals
 from raytrain.cluster.connection import attached, cores_here, has_a_cluster, joined
 from raytrain.cluster.local import LocalCluster
+from raytrain.config.job import is_users_own
 from raytrain.config.service import Service
 from raytrain.errors import InputError, RaytrainError
 from raytrain.inference.trained import Trained
@@ -40,7 +41,7 @@ def serving(service: Service) -> Iterator[str]:
             hook = f"{serve_internals.__name__}.{serve_internals.keep_to_loopback.__name__}"
             stack.enter_context(attached(cluster.address, setup_hook=hook))
             _start_serve(service)
-        own_tasks = any(":" in model.description.task for model in models)
+        own_tasks = any(is_users_own(model.description.task) for model in models)
         try:
             serve.run(application(service, own_tasks), name=APPLICATION)
         except RuntimeError as error:

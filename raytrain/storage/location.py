@@ -18,7 +18,7 @@ class Version(NamedTuple):
 
 
 class Location(ABC):
-    """A file or a folder. Every write is atomic, and every failure is a `StorageError` that names the path."""
+    """A file or a folder. `write` and `upload` are atomic. Every failure is a `StorageError` that names the path."""
 
     @abstractmethod
     def __truediv__(self, name: str) -> Self: ...

@@ -62,9 +62,8 @@ class TrialActor(tune.Trainable):
         if not self._introduced:
             self._introduced, report = True, Report(order.name)
             title = " ".join([order.name, *(f"{key}={value}" for key, value in order.values.items())])
-            ray.get_runtime_context().current_actor.__ray_call__.options(name=title).remote(
-                lambda _: None
-            )  # for the dashboard
+            # The dashboard lists tasks by name, so an empty one shows the trial's values there.
+            ray.get_runtime_context().current_actor.__ray_call__.options(name=title).remote(lambda _: None)
         else:
             report = self._report(draining=node in ray_internals.draining_nodes())
         return {"report": dataclasses.asdict(report), "node": node, "done": report.ending is not None}

@@ -1,4 +1,4 @@
-"""The record again, for other programs: `ray.tune.ExperimentAnalysis` and TensorBoard's table of hyperparameters.
+"""The record again, for `ray.tune.ExperimentAnalysis`.
 
 Tune's own state covers only the trials of one command, so this is written afresh from the record. raytrain never
 reads it back.
@@ -6,39 +6,22 @@ reads it back.
 
 import json
 import tempfile
-from contextlib import closing
-from pathlib import Path
-from typing import Any
 
 from ray.tune.experiment import Trial as TuneTrial
-from tensorboardX import FileWriter
-from tensorboardX.summary import hparams
 
 from raytrain.cluster.ray_internals import trial_on_paper
 from raytrain.storage import Location
+from raytrain.storage.layout import RESULT
 from raytrain.sweep.record import TRIALS, Record, Setting, Trial
 from raytrain.training.logs import EVENTS, read_lines
 
 _STATES = {"finished": TuneTrial.TERMINATED, "pruned": TuneTrial.TERMINATED, "failed": TuneTrial.ERROR}
-_HPARAMS = "events.out.tfevents.0000000000.hparams"  # TensorBoard reads a folder's files in the order of their names
 
 
 def publish(record: Record, folder: Location) -> None:
     with tempfile.TemporaryDirectory(prefix="raytrain-") as scratch:
         states = [_for_tune(record, *pair, folder, scratch).get_json_state() for pair in record.trials()]
     (folder / "experiment_state-sweep.json").write(json.dumps({"trial_data": states}).encode())
-
-
-def label_for_tensorboard(run: Location, values: dict[str, Any], metric: str) -> None:
-    plain = {
-        key: value if isinstance(value, bool | int | float | str) else json.dumps(value)
-        for key, value in values.items()
-    }
-    with tempfile.TemporaryDirectory(prefix="raytrain-") as scratch:
-        with closing(FileWriter(scratch)) as board:
-            for summary in hparams(plain, {f"dev/{metric}": 0})[1:]:  # with no list of its own, TensorBoard pools all
-                board.add_summary(summary)
-        (run / "tensorboard" / _HPARAMS).upload(next(Path(scratch).iterdir()))
 
 
 def _for_tune(record: Record, setting: Setting, trial: Trial, folder: Location, scratch: str) -> TuneTrial:
@@ -48,7 +31,7 @@ def _for_tune(record: Record, setting: Setting, trial: Trial, folder: Location, 
     results = [
         line["metrics"] | {"step": line["step"]} for line in read_lines(run / EVENTS) if line["event"] == "evaluated"
     ]
-    if trial.status == "finished" and (final := (run / "result.json").read_json()):
+    if trial.status == "finished" and (final := (run / RESULT).read_json()):
         results.append(final["metrics"]["dev"] | {"step": trial.step})  # so that Tune's "last" is the model's score
     for number, result in enumerate(results, start=1):
         result |= {"training_iteration": number, "trial_id": trial.name, "config": config}

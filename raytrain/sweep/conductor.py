@@ -1,4 +1,4 @@
-"""Gives out a sweep's work and takes in its reports. It alone changes the record."""
+"""Gives out a sweep's work and takes in its reports."""
 
 import dataclasses
 import math
@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 
 from raytrain.errors import InputError
 from raytrain.sweep import racing
-from raytrain.sweep.analysis import label_for_tensorboard
 from raytrain.sweep.attempt import Report
+from raytrain.sweep.hyperparameters import label_for_tensorboard
 from raytrain.sweep.orders import HALTS, Order, Orders
 from raytrain.sweep.recipes import Recipes
 from raytrain.sweep.record import TRIALS, Record, Setting, Trial

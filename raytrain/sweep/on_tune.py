@@ -17,7 +17,9 @@ from ray.tune.search import Searcher
 from raytrain.cluster import ray_internals
 from raytrain.cluster.faults import Faults
 from raytrain.cluster.sharing import Surroundings, leave_marker
+from raytrain.config.job import is_users_own
 from raytrain.errors import RaytrainError
+from raytrain.storage import Location
 from raytrain.sweep.actor import Parcel, TrialActor
 from raytrain.sweep.attempt import Report
 from raytrain.sweep.conductor import Conductor
@@ -45,10 +47,14 @@ def run_trials(recipes: Recipes, conductor: Conductor, watcher: SweepWatcher, st
     trackers = trackers_of(sweep)
     jobs = [job for variant, values in recipes.probes() for job in recipes.chain(variant, values, 0)]
     watcher.note("Starting the cluster")
-    with tempfile.TemporaryDirectory(prefix="raytrain-") as scratch, _environment(_SETTINGS):
-        watcher.divert((folder.path or Path(scratch)) / "ray.log")
+    with (
+        tempfile.TemporaryDirectory(prefix="raytrain-") as scratch,
+        _environment(_SETTINGS),
+        _log(folder, scratch) as log,
+    ):
+        watcher.divert(log)
         with room_for(jobs, sweep.parallel) as room:
-            own_task = any(":" in job.task or job.distill for job in jobs)
+            own_task = any(is_users_own(job.task) or job.distill for job in jobs)
             surroundings = Surroundings.here(own_task, folder.path is None, leave_marker(folder / HALTS))
             watcher.links(ray_internals.dashboard_address(), str(folder / TRIALS))
             listener = _Listener(conductor, watcher, stopping, trackers)
@@ -178,3 +184,13 @@ def _environment(settings: dict[str, str]) -> Iterator[None]:
     finally:
         for name in added:
             del os.environ[name]
+
+
+@contextmanager
+def _log(folder: Location, scratch: str) -> Iterator[Path]:
+    log = (folder.path or Path(scratch)) / "ray.log"
+    try:
+        yield log
+    finally:
+        if folder.path is None and log.is_file():
+            (folder / log.name).upload(log)

@@ -14,10 +14,10 @@ from raytrain.pipeline.stages import plans_of
 from raytrain.pipeline.supplies import lay_in
 from raytrain.pipeline.texts import TextPlan
 from raytrain.storage import Location
+from raytrain.storage.layout import RESULT
 from raytrain.sweep.racing import rung_steps
 from raytrain.sweep.recipes import Recipes
 from raytrain.sweep.record import TRIALS, Goal, Record, Setting, Trial
-from raytrain.tasks import LOWER_IS_BETTER
 from raytrain.training.workload import Workload
 
 HALTS = ".halts"
@@ -88,7 +88,7 @@ class Orders:
         models: dict[str, str] = {}
         for job in earlier:
             order = self._shared(with_models(job, models))
-            if not (order.workload.run / "result.json").is_file():
+            if not (order.workload.run / RESULT).is_file():
                 return order
             models[str(job.stage)] = str(order.workload.run / job.output)
         plan, scheduler = make_plan(with_models(last, models)), self._recipes.sweep.scheduler
@@ -122,7 +122,7 @@ class Orders:
             raise InputError(
                 f"{where}A scheduler cannot stop an export or a merge early. Set `stage` to one that trains."
             )
-        goal = Goal(metric, metric in LOWER_IS_BETTER, plan.blueprint.task.scale)
+        goal = Goal(metric, metric in plan.blueprint.task.lower_is_better, plan.blueprint.task.scale)
         known = self._record.goals.setdefault(variant, goal)
         if known.metric != metric:
             raise InputError(f"{where}Trials that are scored by {known.metric} and by {metric} cannot be ranked.")

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from raytrain.config.job import Job
-from raytrain.config.loading import Overrides, change, read_tree, within_stage
+from raytrain.config.loading import read_tree
+from raytrain.config.overrides import Overrides, change, within_stage
 from raytrain.config.stages import dotted, jobs_in, references
 from raytrain.config.sweep import SweepSource, sweep_from
 from raytrain.config.validation import suggest

@@ -10,8 +10,8 @@ from pydantic import TypeAdapter
 
 from raytrain.errors import InputError
 from raytrain.storage import Location
+from raytrain.storage.layout import SWEEP
 from raytrain.storage.location import without_nan
-from raytrain.training.status import SWEEP
 
 FORMAT_VERSION = 1
 TRIALS = "trials"
@@ -90,6 +90,13 @@ class Goal:
         return float("-inf") if score is None else -score if self.lower_is_better else score
 
 
+@dataclass(frozen=True)
+class SweepStatus:
+    name: str
+    trials: list[dict[str, Any]]
+    """As in `SweepResult`."""
+
+
 @dataclass
 class Record:
     name: str
@@ -116,6 +123,15 @@ class Record:
 
     def trials(self, variant: str | None = None) -> list[tuple[Setting, Trial]]:
         return [(each, trial) for each in self.settings if variant in (None, each.variant) for trial in each.trials]
+
+    def rows(self) -> list[dict[str, Any]]:
+        """The trials, as users are given them."""
+        return [
+            {"name": trial.name, "variant": setting.variant, "values": setting.values, "seed": trial.seed}
+            | {"status": trial.status, "steps": trial.step, "dev": trial.dev, "error": trial.error}
+            | {"parent": setting.parent}
+            for setting, trial in self.trials()
+        ]
 
     def add_setting(self, variant: str, values: dict[str, Any]) -> Setting:
         name = f"{variant}-{len(self.of(variant)) + 1:03d}".removeprefix("-")

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from raytrain.config.loading import dump_tree, parse_job
-from raytrain.pipeline import identity
 from raytrain.pipeline.results import read_result
 from raytrain.storage import Location
+from raytrain.storage.layout import JOB, PROVENANCE, RESULT
 from raytrain.sweep.recipes import Recipes
 from raytrain.sweep.record import TRIALS, Record, Setting
-from raytrain.training.journal import PROVENANCE, RESULT_FORMAT
+from raytrain.training.journal import RESULT_FORMAT
 
 
 @dataclass(frozen=True)
@@ -45,19 +45,11 @@ def conclude(recipes: Recipes, record: Record) -> SweepResult:
     """Put each winner's job and model in place, then write `result.json`."""
     rankings = {variant: record.ranked(variant) for variant in recipes.sweep.each_variant}
     winners = {variant: _crown(recipes, record, ranked[0]) for variant, ranked in rankings.items() if ranked}
-    trials = [
-        {"name": trial.name, "variant": setting.variant, "values": setting.values, "seed": trial.seed}
-        | {"status": trial.status, "steps": trial.step, "dev": trial.dev, "error": trial.error}
-        | {"parent": setting.parent}
-        for setting, trial in record.trials()
-    ]
     best = winners.pop("", None)
-    result = SweepResult(record.name, str(recipes.folder), trials, best, winners)
+    result = SweepResult(record.name, str(recipes.folder), record.rows(), best, winners)
     stored = dataclasses.asdict(result)
     stored |= {"best": stored["best"] or stored["winners"] or None, "format_version": RESULT_FORMAT}
-    (recipes.folder / "result.json").write_json(
-        {key: stored[key] for key in stored if key not in ("folder", "winners")}
-    )
+    (recipes.folder / RESULT).write_json({key: stored[key] for key in stored if key not in ("folder", "winners")})
     return result
 
 
@@ -68,16 +60,16 @@ def _crown(recipes: Recipes, record: Record, setting: Setting) -> Winner:
     if (home / "model" / PROVENANCE).read() != (run / "model" / PROVENANCE).read():
         (run / "model").copy_to(home / ".model")  # it may be being served
         (home / ".model").move_to(home / "model")
-    (home / identity.JOB).write(dump_tree(_job_file(recipes, setting, trial.seed, run)).encode())
+    (home / JOB).write(dump_tree(_job_file(recipes, setting, trial.seed, run)).encode())
     result = read_result(run)
     assert result and setting.score is not None
-    places = str(home / identity.JOB), str(home / "model")
+    places = str(home / JOB), str(home / "model")
     return Winner(setting.values, goal.metric, setting.score, setting.spread, trial.name, result.metrics, *places)
 
 
 def _job_file(recipes: Recipes, setting: Setting, seed: int, run: Location) -> dict[str, Any]:
     """Whole, with absolute paths, so that it runs from anywhere."""
-    jobs, ran = recipes.jobs(setting.variant, setting.values, seed), (run / identity.JOB).read() or b""
+    jobs, ran = recipes.jobs(setting.variant, setting.values, seed), (run / JOB).read() or b""
     every = parse_job(ran.decode(), str(run)).train.eval_every  # a scheduler sets it
     trees = {}
     for job in jobs:

@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 from raytrain.config.sweep import Sweep
 from raytrain.errors import InputError, Stopped, TrainingError
-from raytrain.pipeline.identity import JOB
 from raytrain.pipeline.stopping import StopSignal
+from raytrain.storage.layout import JOB, RESULT, STAGES
 from raytrain.storage.lease import Lease
 from raytrain.sweep.recipes import Recipes
 from raytrain.sweep.record import Record
 from raytrain.sweep.results import SweepResult, conclude
 from raytrain.training.journal import Watcher
-from raytrain.training.status import STAGES, Status
+from raytrain.training.status import Status
 
 if TYPE_CHECKING:
     from raytrain.sweep.conductor import Conductor
@@ -42,7 +42,7 @@ def run_sweep(recipes: Recipes, watcher: SweepWatcher, pool: Pool = on_ray_tune,
         from raytrain.sweep.conductor import Conductor
         from raytrain.sweep.orders import HALTS, Orders
 
-        _record_of(recipes)
+        _record_of(recipes)  # a different sweep is refused without waiting for the lease
         with Lease(folder, on_wait=watcher.note) as lease:
             record = _record_of(recipes)
             orders = Orders(recipes, record, watcher.warn)
@@ -53,7 +53,7 @@ def run_sweep(recipes: Recipes, watcher: SweepWatcher, pool: Pool = on_ray_tune,
                     trial.status, trial.error = "pending", None
             conductor = Conductor(recipes, record, orders, lease.check)
             if not conductor.finished:
-                (folder / "result.json").delete()
+                (folder / RESULT).delete()
                 with stop.handled(at_once=False):
                     pool(recipes, conductor, watcher, stop.received)
             (folder / HALTS).delete()

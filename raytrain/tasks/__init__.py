@@ -37,7 +37,6 @@ BUILT_IN = {
     "mass": "raytrain.tasks.mass:Mass",
     "back_translation": "raytrain.tasks.back_translation:BackTranslation",
 }
-LOWER_IS_BETTER = frozenset({"loss", "generator_loss", "perplexity", "mse", "mae"})
 
 
 def task_class(name: str) -> "type[Task]":

@@ -12,10 +12,10 @@ from raytrain.config.data import Reading
 from raytrain.config.job import Distill
 from raytrain.data.records import Column, Encoded, Example, Record, as_text
 from raytrain.errors import InputError
-from raytrain.tasks.base import IGNORE, Batch, pad
+from raytrain.tasks.batch import IGNORE, Batch, pad
 from raytrain.tasks.distillation import Distillation
 from raytrain.tasks.generation import Written, references_in
-from raytrain.tasks.languages import Language, is_plain_text, language_columns, language_of, tag
+from raytrain.tasks.language_tags import Language, is_plain_text, language_columns, language_of, tag
 from raytrain.tasks.seq2seq import Seq2SeqOptions, Translation
 
 

@@ -22,36 +22,13 @@ from raytrain.data.records import Encoded, Example, Record, Spelling
 from raytrain.data.tokenizer import Tokenizer
 from raytrain.errors import InputError
 from raytrain.storage.location import file_digest
+from raytrain.tasks.batch import Batch, pad, unbundle
 
 if TYPE_CHECKING:
     from raytrain.tasks.distillation import Distillation
 
-IGNORE = -100
-"""The label of a position that has none."""
 NEVER = -1e4
 """The logit of what cannot be chosen. It is finite, so that a gradient through it is too."""
-
-
-@dataclass(frozen=True)
-class Batch:
-    """A padded micro-batch."""
-
-    inputs: dict[str, torch.Tensor]
-    """Passed to the model as they are."""
-    answers: dict[str, torch.Tensor] = field(default_factory=dict)
-    targets: float = 0
-    """What this micro-batch adds to the divisor of the step's summed loss."""
-
-    def to(self, device: torch.device) -> "Batch":
-        def moved(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-            return {name: tensor.to(device, non_blocking=True) for name, tensor in tensors.items()}
-
-        return Batch(moved(self.inputs), moved(self.answers), self.targets)
-
-    @property
-    def cost(self) -> int:
-        """Tokens, with their padding."""
-        return sum(each.numel() for name, each in (self.inputs | self.answers).items() if name.endswith("input_ids"))
 
 
 @dataclass(frozen=True)
@@ -86,6 +63,7 @@ class Task(PlainText, ABC):
     """The transformers auto class, such as `AutoModelForSequenceClassification`."""
     metrics: ClassVar[tuple[str, ...]]
     """What `score` reports. The first picks the best model by default."""
+    lower_is_better: ClassVar[frozenset[str]] = frozenset({"loss", "generator_loss", "perplexity", "mse", "mae"})
     uses_pooler: ClassVar[bool] = True
     """Whether the loss reaches the pooler that BERT and its kin carry."""
     has_one_answer: ClassVar[bool] = False
@@ -173,7 +151,7 @@ class Task(PlainText, ABC):
         raise InputError("data.terms is for masked LM and its kin.")
 
     def signature(self) -> Any:
-        """Everything that decides the examples. Cached shards are reused only while it stays the same."""
+        """Cached shards are reused only while this stays the same. For code in other files, raise `SHARD_FORMAT`."""
         classes = [cls for cls in type(self).__mro__ if issubclass(cls, Task)]
         code = [file_digest(Path(inspect.getfile(cls))) for cls in classes]
         return [type(self).__qualname__, code, self.options.model_dump(mode="json"), self.tokenizer.fingerprint]
@@ -263,8 +241,8 @@ class Task(PlainText, ABC):
 
     @property
     def exportable(self) -> bool:
-        """Whether `infer` needs nothing of the model but `forward`."""
-        return type(self).infer is Task.infer
+        """Whether `infer` needs nothing of the model but `forward`, on rows that are padded on the right."""
+        return type(self).infer is Task.infer and not (self.has_one_answer and self.tokenizer.ends_with_its_summary)
 
     def infer(self, model: Any, examples: Sequence[Example]) -> list[Any]:
         """The model's output for each example."""
@@ -330,31 +308,11 @@ class Task(PlainText, ABC):
         return inputs
 
 
-def pad(rows: Sequence[np.ndarray], value: int, left: bool = False) -> torch.Tensor:
-    padded = np.full((len(rows), max(map(len, rows))), value, dtype=np.int64)
-    for index, row in enumerate(rows):
-        start = (padded.shape[1] - len(row)) * left
-        padded[index, start : start + len(row)] = row
-    return torch.from_numpy(padded)
-
-
-def bundle(parts: Sequence[Example]) -> Example:
-    """Several rows of model input as one example, so that they stay in one micro-batch."""
-    joined = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-    return joined | {"lengths": np.array([len(part["input_ids"]) for part in parts], dtype=np.int32)}
-
-
-def unbundle(example: Example) -> list[Example]:
-    names, cuts = [name for name in ("input_ids", "token_type_ids") if name in example], example["lengths"].cumsum()
-    columns = (np.split(example[name], cuts[:-1]) for name in names)
-    return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
-
-
 def logits_at(model: Any, inputs: Mapping[str, torch.Tensor], positions: torch.Tensor) -> torch.Tensor:
     """Logits over the vocabulary at these flat positions only. The others would cost as much as the rest of a step."""
     head = model.get_output_embeddings()
     with head.register_forward_pre_hook(lambda _, states: (states[0].flatten(0, 1)[positions][None],)):
-        logits: torch.Tensor = model(**inputs, use_cache=False).logits[0].float()
+        logits: torch.Tensor = model(**inputs, use_cache=False).logits.squeeze(0).float()
     return logits
 
 

@@ -14,7 +14,8 @@ from raytrain.config.section import Section
 from raytrain.config.validation import suggest
 from raytrain.data.records import BadRow, Encoded, Example, Record, as_text
 from raytrain.errors import InputError
-from raytrain.tasks.base import IGNORE, Batch, Scores, label_config
+from raytrain.tasks.base import Scores, label_config
+from raytrain.tasks.batch import IGNORE, Batch
 from raytrain.tasks.counting import Counts
 from raytrain.tasks.sequence import SequenceTask, flag_truncation
 

@@ -8,7 +8,8 @@ import torch
 
 from raytrain.data.records import Example, Spelling
 from raytrain.tasks import pretrained
-from raytrain.tasks.base import Batch, Task, logits_at
+from raytrain.tasks.base import Task, logits_at
+from raytrain.tasks.batch import Batch
 from raytrain.tasks.completion import Completion
 from raytrain.tasks.language import LanguageModel, Rngs, answers_for
 

@@ -9,7 +9,7 @@ import torch
 from raytrain.data.records import Example
 from raytrain.errors import InputError
 from raytrain.tasks import overlap, pretrained
-from raytrain.tasks.base import Batch
+from raytrain.tasks.batch import Batch
 from raytrain.tasks.generation import Generation, Written, up_to_the_end
 
 

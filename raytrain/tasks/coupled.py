@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from raytrain.tasks.base import Batch
+from raytrain.tasks.batch import Batch
 
 
 class Coupled(ABC):

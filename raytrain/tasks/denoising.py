@@ -12,7 +12,8 @@ from raytrain.config.section import Section
 from raytrain.data.records import Example
 from raytrain.errors import InputError
 from raytrain.tasks import pretrained
-from raytrain.tasks.base import Batch, logits_at
+from raytrain.tasks.base import logits_at
+from raytrain.tasks.batch import Batch
 from raytrain.tasks.language import LanguageModel, Rngs
 from raytrain.tasks.masking import rounded
 from raytrain.tasks.seq2seq import started, to_write, with_a_decoder

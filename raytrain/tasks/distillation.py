@@ -11,7 +11,8 @@ from torch.nn.functional import normalize
 from raytrain.config.job import Distill
 from raytrain.data.records import Encoded, Example, Record
 from raytrain.errors import InputError
-from raytrain.tasks.base import Batch, Task
+from raytrain.tasks.base import Task
+from raytrain.tasks.batch import Batch
 
 
 class Distillation:

@@ -16,7 +16,8 @@ import torch
 from raytrain.config.data import Reading
 from raytrain.data.records import BadRow, Column, Encoded, Example, Record, as_text
 from raytrain.errors import InputError
-from raytrain.tasks.base import NEVER, Batch, Scores
+from raytrain.tasks.base import NEVER, Scores
+from raytrain.tasks.batch import Batch
 from raytrain.tasks.counting import Counts
 from raytrain.tasks.ner import EntityOptions, EntityRecognition
 

@@ -15,7 +15,8 @@ from torch.nn.functional import binary_cross_entropy_with_logits, linear
 from raytrain.config.job import Distill
 from raytrain.data.records import Example
 from raytrain.errors import InputError
-from raytrain.tasks.base import NEVER, Batch
+from raytrain.tasks.base import NEVER
+from raytrain.tasks.batch import Batch
 from raytrain.tasks.distillation import Distillation
 from raytrain.tasks.language import Rngs, tallied
 from raytrain.tasks.masking import Masker

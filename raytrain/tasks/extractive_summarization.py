@@ -24,7 +24,8 @@ from raytrain.data.records import Column, Encoded, Example, Record, as_text
 from raytrain.data.sentences import sentence_spans
 from raytrain.errors import InputError
 from raytrain.tasks import overlap, pretrained
-from raytrain.tasks.base import Batch, Scores, Task, pad
+from raytrain.tasks.base import Scores, Task
+from raytrain.tasks.batch import Batch, pad
 from raytrain.tasks.generation import references_in
 
 

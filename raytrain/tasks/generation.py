@@ -14,10 +14,12 @@ from torch.nn.functional import cross_entropy
 
 from raytrain.config.data import Reading
 from raytrain.config.job import Distill
-from raytrain.config.section import Paths, Section
+from raytrain.config.section import Section, Strings
 from raytrain.data.records import BadRow, Column, Encoded, Example, Record, as_text
+from raytrain.kernels.cross_entropy import summed_loss
 from raytrain.tasks import overlap
-from raytrain.tasks.base import Batch, Scores, Task, logits_at
+from raytrain.tasks.base import Scores, Task, logits_at
+from raytrain.tasks.batch import Batch
 from raytrain.tasks.distillation import Distillation
 from raytrain.tasks.sequence import flag_truncation
 from raytrain.tasks.templates import Template, filled, fitted, refuse_a_stray_pair
@@ -38,7 +40,7 @@ class Decoding(Section):
     length_penalty: float = Field(default=1, ge=-10, le=10)
     repetition_penalty: float = Field(default=1, ge=0.1, le=10)
     no_repeat_ngram_size: int = Field(default=0, ge=0, le=16)
-    stop: Annotated[Paths, Field(max_length=8)] = ()
+    stop: Annotated[Strings, Field(max_length=8)] = ()
     """The text ends before the first of these."""
 
 
@@ -124,12 +126,11 @@ class Generation(Task):
     def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
         return self.batch(examples, [_targets(each)[rng.integers(len(each["ends"]))] for each in examples])
 
-    def target_losses(self, model: Any, batch: Batch) -> torch.Tensor:
-        logits = logits_at(model, batch.inputs, batch.answers["positions"])
-        return cross_entropy(logits, batch.answers["labels"], reduction="none")
+    def target_logits(self, model: Any, batch: Batch) -> torch.Tensor:
+        return logits_at(model, batch.inputs, batch.answers["positions"])
 
     def loss(self, model: Any, batch: Batch) -> torch.Tensor:
-        return self.target_losses(model, batch).sum()
+        return summed_loss(model, lambda: self.target_logits(model, batch), batch.answers["labels"])
 
     def distillation(self, settings: Distill) -> Distillation:
         return _SequenceDistillation(self, settings)
@@ -170,12 +171,18 @@ class Generation(Task):
         if (seed := self.asked.seed) is None:
             written = self.write(model, examples)
         else:  # one at a time, so that what is drawn does not depend on the batch
-            written = [self.write(model, [each])[0] for each in examples if torch.manual_seed(seed)]
+            written = []
+            for each in examples:
+                with torch.random.fork_rng([model.device] if model.device.type == "cuda" else []):
+                    torch.manual_seed(seed)
+                    written += self.write(model, [each])
         written = [self._stopped(each) for each in written]
         if "labels" not in examples[0]:
             return written
         firsts = [_targets(example)[0] for example in examples]
-        losses = self.target_losses(model, self.batch(examples, firsts).to(model.device)).split([*map(len, firsts)])
+        batch = self.batch(examples, firsts).to(model.device)
+        each_token = cross_entropy(self.target_logits(model, batch), batch.answers["labels"], reduction="none")
+        losses = each_token.split([*map(len, firsts)])
         return [each._replace(loss=(float(own.sum()), len(own))) for each, own in zip(written, losses, strict=True)]
 
     def _stopped(self, written: Written) -> Written:

@@ -11,8 +11,10 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from raytrain.data.records import Encoded, Example, Record, Spelling
+from raytrain.kernels.cross_entropy import summed_loss
 from raytrain.storage.location import digest
-from raytrain.tasks.base import Batch, Scores, Task
+from raytrain.tasks.base import Scores, Task
+from raytrain.tasks.batch import Batch
 
 # Logits at a time: their size, not the model's, is what fills the memory in evaluation.
 _EVALUATION_TOKENS = 2048
@@ -72,7 +74,7 @@ class LanguageModel(Task):
         return cross_entropy(logits, batch.answers["labels"], reduction="none")
 
     def loss(self, model: Any, batch: Batch) -> torch.Tensor:
-        return self.row_losses(self.logits(model, batch), batch).sum()
+        return summed_loss(model, lambda: self.logits(model, batch), batch.answers["labels"])
 
     def tallies(self, model: Any, examples: Sequence[Example], rngs: Rngs) -> np.ndarray:
         """A row for each example, with a sum and a count for each of `metrics` but perplexity."""

@@ -12,7 +12,7 @@ from raytrain.config.data import Reading
 from raytrain.data.records import Column, Encoded, Example, Record, Spelling
 from raytrain.tasks import pretrained
 from raytrain.tasks.denoising import Denoising, DenoisingOptions
-from raytrain.tasks.languages import Language, is_plain_text, language_columns, language_of, tag
+from raytrain.tasks.language_tags import Language, is_plain_text, language_columns, language_of, tag
 from raytrain.tasks.masking import Masker, rounded
 
 

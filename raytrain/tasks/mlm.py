@@ -12,7 +12,7 @@ from pydantic import Field
 from raytrain.config.section import Section
 from raytrain.data.records import Example
 from raytrain.tasks import pretrained
-from raytrain.tasks.base import Batch
+from raytrain.tasks.batch import Batch
 from raytrain.tasks.language import LanguageModel, Rngs, answers_for
 from raytrain.tasks.masking import Masker, Unit
 

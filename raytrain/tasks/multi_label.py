@@ -14,7 +14,8 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from raytrain.config.section import Section
 from raytrain.data.records import BadRow, Encoded, Example, Record, as_text
 from raytrain.errors import InputError
-from raytrain.tasks.base import Batch, Scores, label_config
+from raytrain.tasks.base import Scores, label_config
+from raytrain.tasks.batch import Batch
 from raytrain.tasks.counting import Counts
 from raytrain.tasks.sequence import SequenceTask, flag_truncation
 
@@ -59,15 +60,15 @@ class MultiLabel(SequenceTask):
 
     def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
         labels = torch.from_numpy(np.stack([self._indicator(example) for example in examples]))
-        return Batch(self.inputs(examples), {"labels": labels}, labels.numel())
+        return Batch(self.inputs(examples), {"labels": labels}, len(labels))
 
     def row_losses(self, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
-        return binary_cross_entropy_with_logits(logits, batch.answers["labels"], reduction="none").sum(dim=1)
+        return binary_cross_entropy_with_logits(logits, batch.answers["labels"], reduction="none").mean(dim=1)
 
     def soft_losses(self, logits: torch.Tensor, teacher: torch.Tensor, temperature: float) -> torch.Tensor:
         """Each label is a choice of two."""
         ours, theirs = (torch.stack([each, torch.zeros_like(each)], dim=1) for each in (logits, teacher))
-        return super().soft_losses(ours, theirs, temperature).sum(dim=1)
+        return super().soft_losses(ours, theirs, temperature).mean(dim=1)
 
     @property
     def blank_answer(self) -> list[str]:

@@ -14,7 +14,8 @@ from torch.nn.utils.rnn import pad_sequence
 from raytrain.config.data import Reading
 from raytrain.config.section import Section
 from raytrain.data.records import BadRow, Column, Encoded, Example, Record, as_text
-from raytrain.tasks.base import NEVER, Batch, Scores, Task, bundle
+from raytrain.tasks.base import NEVER, Scores, Task
+from raytrain.tasks.batch import Batch, bundle
 from raytrain.tasks.sequence import flag_truncation, truncate
 
 MAX_CHOICES = 26

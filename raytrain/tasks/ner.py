@@ -23,7 +23,8 @@ from raytrain.config.section import Section
 from raytrain.data.records import BadRow, Column, Encoded, Example, Record, as_text
 from raytrain.data.tags import TAG_FORMS, Span, is_tag, spans_of, tags_of
 from raytrain.errors import InputError
-from raytrain.tasks.base import IGNORE, Batch, Scores, Task, label_config, pad
+from raytrain.tasks.base import Scores, Task, label_config
+from raytrain.tasks.batch import IGNORE, Batch, pad
 from raytrain.tasks.counting import Counts
 from raytrain.tasks.windows import windows
 

@@ -10,7 +10,7 @@ from pydantic import Field
 from raytrain.config.section import Section
 from raytrain.data.records import Example
 from raytrain.errors import InputError
-from raytrain.tasks.base import Batch, pad
+from raytrain.tasks.batch import Batch, pad
 from raytrain.tasks.language import LanguageModel, Rngs, answers_for
 from raytrain.tasks.masking import rounded
 

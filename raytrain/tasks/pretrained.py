@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 from raytrain.data.tokenizer import Tokenizer
 from raytrain.errors import InputError, StorageError
 from raytrain.storage import Location, locate
+from raytrain.storage.layout import STAGES
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 SUBFOLDERS = ("1_Pooling", "library")
@@ -34,7 +35,7 @@ def model_location(name: str) -> Location | None:
     if not ("://" in name or name.startswith(("/", ".", "~")) or Path(name).is_dir()):
         return None
     location = locate(name)
-    if stages := (location / "stages.json").read_json():
+    if stages := (location / STAGES).read_json():
         return location / stages["stages"][-1] / "model"
     return location / "model" if (location / "model" / "config.json").is_file() else location
 
@@ -49,11 +50,12 @@ def find_folder(name: str, weights: bool) -> Path:
         return location.fetch()
     try:
         patterns = _SMALL_FILES + WEIGHT_FILES * weights
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns=["[!1]*/*"]))
+        subfolders = ["[!1]*/*"]  # all but 1_Pooling
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns=subfolders))
     except (OSError, HFValidationError) as error:
         raise InputError(
             f"{name} is not a folder, and the Hugging Face hub did not supply it ({type(error).__name__}). "
-            "Check the name and the network; a private model needs HF_TOKEN."
+            "Check the name and the network; a private model needs HF_TOKEN. Name a run by its folder."
         ) from error
 
 

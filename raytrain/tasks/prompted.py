@@ -17,7 +17,8 @@ from raytrain.config.data import Reading
 from raytrain.data.records import Column, Encoded, Example, Record
 from raytrain.errors import InputError
 from raytrain.tasks import pretrained
-from raytrain.tasks.base import Batch, logits_at, pad
+from raytrain.tasks.base import logits_at
+from raytrain.tasks.batch import Batch, pad
 from raytrain.tasks.classification import Classification, ClassificationOptions
 from raytrain.tasks.completion import spaced
 from raytrain.tasks.templates import Part, Template, filled, fitted, refuse_a_stray_pair

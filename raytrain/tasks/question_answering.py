@@ -22,7 +22,8 @@ from raytrain.config.section import Section
 from raytrain.data.batches import derive_seed
 from raytrain.data.records import BadRow, Column, Encoded, Example, Record, as_text
 from raytrain.errors import InputError
-from raytrain.tasks.base import NEVER, Batch, Scores, Task, pad
+from raytrain.tasks.base import NEVER, Scores, Task
+from raytrain.tasks.batch import Batch, pad
 from raytrain.tasks.distillation import Distillation
 from raytrain.tasks.overlap import answer_match
 from raytrain.tasks.sequence import flag_truncation

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from raytrain.data.records import BadRow, Encoded, Example, as_text
-from raytrain.tasks.base import Batch, Scores, label_config
+from raytrain.tasks.base import Scores, label_config
+from raytrain.tasks.batch import Batch
 from raytrain.tasks.sequence import SequenceTask, flag_truncation
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)

@@ -23,7 +23,8 @@ from raytrain.data.collection import PASSAGE
 from raytrain.data.records import BadRow, Column, Encoded, Example, Record, as_text
 from raytrain.errors import InputError
 from raytrain.tasks import pretrained, sentence_transformers
-from raytrain.tasks.base import IGNORE, NEVER, Batch, Scores, Task, bundle, pad, unbundle
+from raytrain.tasks.base import NEVER, Scores, Task
+from raytrain.tasks.batch import IGNORE, Batch, bundle, pad, unbundle
 from raytrain.tasks.coupled import Coupled
 from raytrain.tasks.distillation import Distillation
 from raytrain.tasks.sequence import flag_truncation

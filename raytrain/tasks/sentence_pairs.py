@@ -15,7 +15,7 @@ from torch.nn.functional import cross_entropy
 from raytrain.config.job import Distill
 from raytrain.data.records import Encoded, Example, Record
 from raytrain.errors import InputError
-from raytrain.tasks.base import IGNORE, Batch
+from raytrain.tasks.batch import IGNORE, Batch
 from raytrain.tasks.distillation import Distillation
 from raytrain.tasks.language import Rngs
 from raytrain.tasks.mlm import MaskedLanguageModel

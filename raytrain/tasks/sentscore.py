@@ -18,7 +18,8 @@ from raytrain.config.job import Distill
 from raytrain.config.section import Section
 from raytrain.data.records import Encoded, Example
 from raytrain.errors import InputError
-from raytrain.tasks.base import IGNORE, Batch, logits_at, pad
+from raytrain.tasks.base import logits_at
+from raytrain.tasks.batch import IGNORE, Batch, pad
 from raytrain.tasks.distillation import Distillation
 from raytrain.tasks.ner import EntityRecognition
 from raytrain.tasks.seq2seq import with_decoder_start

@@ -12,7 +12,7 @@ from raytrain.config.section import Section
 from raytrain.data.records import Example
 from raytrain.errors import InputError
 from raytrain.tasks import overlap, pretrained
-from raytrain.tasks.base import IGNORE, Batch, pad
+from raytrain.tasks.batch import IGNORE, Batch, pad
 from raytrain.tasks.generation import MAX_NEW_TOKENS, Generation, GenerationOptions, Written, up_to_the_end
 
 _BLEU_SCORING = "corpus BLEU by sacreBLEU, against all references"
@@ -51,8 +51,8 @@ class SequenceToSequence(Generation):
     def batch(self, examples: Sequence[Example], targets: Sequence[np.ndarray]) -> Batch:
         return to_write(self.inputs(examples), targets, self.tokenizer.pad_id)
 
-    def target_losses(self, model: Any, batch: Batch) -> torch.Tensor:
-        return super().target_losses(model, started(model, batch))
+    def target_logits(self, model: Any, batch: Batch) -> torch.Tensor:
+        return super().target_logits(model, started(model, batch))
 
     def write(self, model: Any, examples: Sequence[Example]) -> list[Written]:
         search, tokenizer = self.search(), self.tokenizer

@@ -12,7 +12,8 @@ from scipy.special import expit, log_softmax
 from raytrain.config.data import Reading
 from raytrain.config.section import Section
 from raytrain.data.records import Column, Encoded, Record, as_text
-from raytrain.tasks.base import Batch, Task
+from raytrain.tasks.base import Task
+from raytrain.tasks.batch import Batch
 
 Function = Literal["softmax", "sigmoid", "none"]
 _FUNCTIONS = {"softmax": lambda logits: np.exp(log_softmax(logits)), "sigmoid": expit, "none": lambda logits: logits}

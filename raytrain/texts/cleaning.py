@@ -3,7 +3,6 @@
 import functools
 import itertools
 import json
-import random
 import sqlite3
 import tempfile
 from collections import Counter
@@ -16,10 +15,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from raytrain.config.texts import Corpus
-from raytrain.data.pieces import Piece, Spread, work_through
-from raytrain.data.reading import Leftovers
+from raytrain.data.pieces import Piece
+from raytrain.data.reading import Leftovers, sample_evenly
 from raytrain.data.sources import OWN_ENDING
 from raytrain.data.splits import text_hash
+from raytrain.data.spreading import Spread, work_through
 from raytrain.storage import Location
 from raytrain.texts.tldr import post_and_summary
 
@@ -69,14 +69,9 @@ class Cleaning:
 
     def sample(self, pieces: Sequence[Piece], size: int) -> list[str]:
         """Distinct texts, drawn evenly from some of the pieces."""
-        chosen, draws, sample = pieces[:: -(-len(pieces) // _SAMPLED_PIECES)], random.Random(0), list[str]()
-        documents = (each for piece in chosen for each in self._passing(piece, Counter(), Leftovers()))
-        for seen, document in enumerate(documents):
-            if seen < size:
-                sample.append(document["text"])
-            elif (place := draws.randrange(seen + 1)) < size:
-                sample[place] = document["text"]
-        return list(dict.fromkeys(sample))
+        chosen = pieces[:: -(-len(pieces) // _SAMPLED_PIECES)]
+        texts = (each["text"] for piece in chosen for each in self._passing(piece, Counter(), Leftovers()))
+        return list(dict.fromkeys(sample_evenly(texts, size)))
 
     def _passing(self, piece: Piece, counts: Counter[str], leftovers: Leftovers) -> Iterator[Document]:
         """Those that pass the tests which need no other document."""

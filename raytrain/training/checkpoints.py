@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from raytrain.errors import StorageError
 from raytrain.storage import Location
+from raytrain.storage.layout import STATUS
 from raytrain.storage.location import file_digest
 from raytrain.training import manifest
 from raytrain.training.progress import Progress
@@ -98,7 +99,7 @@ def read_newest(run: Location) -> tuple[Snapshot | None, dict[str, Any]]:
             kinds = [file.removesuffix(".safetensors") for file in files if file != _PROGRESS]
             tensors = {kind: load_file(folder / f"{kind}.safetensors") for kind in kinds}
             return Snapshot(progress, tensors), damaged
-    if any(folders.values()) or ((run / "status.json").read_json() or {}).get("checkpoint_step"):
+    if any(folders.values()) or ((run / STATUS).read_json() or {}).get("checkpoint_step"):
         reasons = "".join(f"\n  {name}: {reason}" for name, reason in damaged.items())
         raise StorageError(
             f"This run has saved before, but no checkpoint in {checkpoints} is whole.{reasons}\n"

@@ -10,7 +10,9 @@ import torch
 from raytrain.config.job import Job
 from raytrain.config.train import Train
 from raytrain.errors import InputError
-from raytrain.training import onednn
+from raytrain.kernels import onednn
+from raytrain.kernels.attention import use_fast_attention
+from raytrain.kernels.dropout import use_fast_dropout
 
 
 def set_up_process(job: Job, device: torch.device) -> None:
@@ -44,7 +46,10 @@ def speed_up_on_cpu(model: Any) -> None:
         onednn.route_through_onednn(model)
 
 
-def tune_model(model: Any, train: Train) -> None:
+def tune_model(model: Any, train: Train, device: torch.device) -> None:
+    if device.type == "cpu" and not train.compile:
+        use_fast_dropout(model)
+        use_fast_attention(model)
     if train.activation_checkpointing:
         if not model.supports_gradient_checkpointing:
             raise InputError(f"{type(model).__name__} does not support train.activation_checkpointing.")
@@ -53,4 +58,5 @@ def tune_model(model: Any, train: Train) -> None:
         # The blocks are alike, so one compilation serves them all, and the heads stay free to be hooked.
         stacks = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList)]
         for block in max(stacks, key=lambda stack: sum(parameter.numel() for parameter in stack.parameters())):
-            block.compile(dynamic=True)
+            # A graph is recorded for each shape, and shapes that do not vary need only one.
+            block.compile(mode="reduce-overhead") if train.compile == "graphs" else block.compile(dynamic=True)

@@ -9,8 +9,10 @@ import torch
 
 from raytrain.config.train import Train
 from raytrain.data.batches import share_out
-from raytrain.tasks.base import Batch, Objective
+from raytrain.tasks.base import Objective
+from raytrain.tasks.batch import Batch
 from raytrain.training.device import compute_dtype, speed_up_on_cpu, tune_model
+from raytrain.training.feed import StepBatch
 from raytrain.training.gradients import ExactGradients, Gradients
 from raytrain.training.group import Group
 from raytrain.training.rates import Rates
@@ -26,6 +28,7 @@ class Update:
     loss: float
     grad_norm: float
     applied: bool
+    targets: float
     riders: list[float]
 
 
@@ -39,13 +42,14 @@ class Engine(Protocol):
     lockstep: bool
     """If so, a forward pass is a collective too."""
 
-    def begin(self, costs: Sequence[int], group: Group, loss_scale: float) -> list[tuple[int, float]]:
+    def begin(self, step: StepBatch, group: Group, loss_scale: float) -> list[tuple[int, float]]:
         """Start a step. Returns this worker's micro-batches, each with a weight of 1, or 0 if it is only padding."""
 
-    def accumulate(self, batch: Batch, weight: float) -> None: ...
+    def accumulate(self, batch: Batch, weight: float) -> None:
+        """Call for each of those in turn."""
 
     def update(self, group: Group, riders: Sequence[float]) -> Update:
-        """Sum the gradient, and `riders` with it, over the group; clip it; and apply it if it is finite."""
+        """Sum the gradient and `riders` over the group. Apply its clipped mean over targets, if that is finite."""
 
     def autocast(self) -> AbstractContextManager[Any]: ...
 
@@ -64,7 +68,7 @@ class ReplicatedEngine:
         self.model, self.device = model.to(device), device
         self._objective, self._clip, self._dtype = objective, train.clip, compute_dtype(train, device)
         self.scales_loss = self._dtype == torch.float16
-        tune_model(model, train)
+        tune_model(model, train, device)
         if device.type == "cpu":
             # A dense embedding gradient is a vocabulary's worth of zeros for every micro-batch.
             for module in model.modules():
@@ -73,38 +77,55 @@ class ReplicatedEngine:
             if self._dtype == torch.float32 and not train.compile:
                 speed_up_on_cpu(model)
         self._parameters = {name: value for name, value in model.named_parameters() if value.requires_grad}
-        self._gradients = (ExactGradients if train.exact else Gradients)(list(self._parameters.values()))
+        wire = torch.bfloat16 if train.exchange == "bf16" else None
+        self._gradients = (ExactGradients if train.exact else Gradients)(list(self._parameters.values()), wire)
+        self._graphs = train.compile == "graphs" and device.type == "cuda"
         self.rates = Rates(model, train)
         self._optimizer = self.rates.optimizer
         for parameter in self._parameters.values():
             moments = {moment: torch.zeros_like(parameter) for moment in MOMENTS}
             self._optimizer.state[parameter] = {"step": torch.zeros((), device=device), **moments}
-        self._loss_scale, self._micro_batches = 1.0, 1
+        self._group: Group | None = None
+        self._loss_scale = self._divisor = 1.0
+        self._passes_left = 0
+        self._counted: float | None = None
 
-    def begin(self, costs: Sequence[int], group: Group, loss_scale: float) -> list[tuple[int, float]]:
-        self._gradients.clear()
-        self._loss_scale, self._micro_batches = loss_scale, len(costs)
-        return [(number, 1.0) for number in share_out(costs, group.size)[group.rank]]
+    def begin(self, step: StepBatch, group: Group, loss_scale: float) -> list[tuple[int, float]]:
+        """If nobody knows all the targets, the tokens stand in, and the count rides on the gradient to put it right."""
+        share = share_out(step.costs, group.size)[group.rank]
+        self._gradients.clear(len(step.costs))
+        self._group, self._loss_scale, self._passes_left = group, loss_scale, len(share)
+        self._divisor, self._counted = (step.tokens, 0) if step.targets is None else (step.targets or 1, None)
+        return [(number, 1.0) for number in reversed(share)]  # the dearest last, for the exchange to hide behind
 
     def accumulate(self, batch: Batch, weight: float) -> None:
+        self._passes_left -= 1
+        if self._counted is not None:
+            self._counted += weight * batch.targets
+        if self._graphs:
+            torch.compiler.cudagraph_mark_step_begin()
         with self.autocast():
-            loss = self._objective.loss(self.model, batch.to(self.device)) * weight
+            loss = self._objective.loss(self.model, batch.to(self.device)) * (weight / self._divisor)
+        if self._group and not self._passes_left:
+            self._gradients.send_when_ready(self._group)
         (loss * self._loss_scale if self.scales_loss else loss).backward()
-        self._gradients.add(loss.detach(), of=self._micro_batches)
+        self._gradients.add_loss(loss.detach())
 
     def update(self, group: Group, riders: Sequence[float]) -> Update:
-        totals = self._gradients.exchange(group, riders)
+        totals = self._gradients.exchange(group, [self._counted or 0, *riders])
         flat = self._gradients.flat
         # The step's one wait for the device: whether to apply it must be known here.
-        norm, loss, *summed = torch.cat([flat.dot(flat).sqrt()[None], totals]).tolist()
-        norm /= self._loss_scale
+        norm, loss, counted, *summed = torch.cat([flat.dot(flat).sqrt()[None], totals]).tolist()
+        correction = self._divisor / counted if counted else 1.0
+        factor = correction / self._loss_scale
+        norm, loss = norm * factor, loss * correction
         finite = abs(norm + loss) < float("inf")
         if finite:
-            factor = min(1.0, self._clip / (norm + 1e-6)) if self._clip else 1.0
-            if factor != self._loss_scale:
-                flat.mul_(factor / self._loss_scale)
+            factor *= min(1.0, self._clip / (norm + 1e-6)) if self._clip else 1.0
+            if factor != 1:
+                flat.mul_(factor)
             self._optimizer.step()
-        return Update(loss, norm, finite, summed)
+        return Update(loss, norm, finite, counted or self._divisor, summed)
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, self._dtype, enabled=self._dtype != torch.float32)

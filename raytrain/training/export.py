@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import uuid
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -13,12 +12,13 @@ import torch
 from raytrain.data.records import Record
 from raytrain.inference.card import model_card
 from raytrain.inference.folder import Description
+from raytrain.storage.layout import OUTCOMES, new_draft
 from raytrain.storage.location import without_nan
 from raytrain.tasks.adapters import fold_adapters
 from raytrain.tasks.base import Scores, Task
 from raytrain.tasks.blueprint import build_model
 from raytrain.tasks.pretrained import save_model
-from raytrain.training.journal import DRAFTS, OUTCOMES, RESULT_FORMAT
+from raytrain.training.journal import RESULT_FORMAT
 from raytrain.training.workload import Workload
 
 
@@ -33,7 +33,7 @@ def export(
             model.get_parameter(name).copy_(tensor)
     if workload.job.lora:
         fold_adapters(model)
-    name = f"{DRAFTS}/{uuid.uuid4().hex[:8]}"
+    name = new_draft()
     with (workload.run / name).writing() as folder:
         save_model(model, folder)
         task.save(folder, model.config)
@@ -67,6 +67,7 @@ def reported(scores: Mapping[str, Scores], outcomes: Mapping[str, list[Any]], ta
             split: [[*pair, count] for pair, count in found] for split, found in confusions.items() if found
         },
         "scale": task.scale,
+        "lower_is_better": [name for name in task.metrics if name in task.lower_is_better],
         "metrics": {split: found.metrics for split, found in scores.items()},
         "per_label": {split: found.per_label for split, found in scores.items() if found.per_label},
         "scoring": task.scoring,

@@ -10,7 +10,8 @@ import numpy as np
 from raytrain.data.batches import Mixture, Order, by_length, derive_seed, share_out
 from raytrain.data.blocks import Blocks
 from raytrain.data.shards import Shards
-from raytrain.tasks.base import Batch, Objective, Task
+from raytrain.tasks.base import Objective, Task
+from raytrain.tasks.batch import Batch
 from raytrain.training.workload import Workload, order_of, total_steps
 
 _STEPS_AHEAD = 2
@@ -34,7 +35,7 @@ class StepBatch:
     tokens: int
     epoch: float
     targets: float | None
-    """None if each worker reads only its own share, as it does of a corpus. They then have to add theirs up."""
+    """None if each worker reads only its own share, as it does of a corpus."""
 
 
 class Feed:

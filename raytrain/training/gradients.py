@@ -1,87 +1,166 @@
-"""A step's gradient in one flat buffer, with a few numbers behind it, so that a step needs one exchange."""
+"""A step's gradient in one flat buffer, whose parts leave for the other workers as the backward pass finishes them."""
 
+import functools
+import itertools
 from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
 
 import torch
 
-from raytrain.training.group import Group, Regroup
+from raytrain.training.group import Group
 
 FIXED_POINT = 2.0**36
 """The unit of `train.exact`: sums resolve 1.5e-11 and reach 6.7e7. Changing it changes every exact run's bits."""
+BUCKET_VALUES = 1 << 21
+"""8 MB: enough to fill a link, and little to wait for once the backward pass is over."""
 
-_RIDERS = 8
+_TAIL = 8
 _CPU_SLICE = 1 << 18
 
 
-class Gradients:
-    """Micro-batches add up in float32, in whatever order they come."""
+@dataclass(frozen=True)
+class Bucket:
+    parameters: range
+    values: slice
 
-    def __init__(self, parameters: Sequence[torch.nn.Parameter]) -> None:
-        self._parameters = parameters
-        self._size = sum(parameter.numel() for parameter in parameters)
+
+def buckets_of(sizes: Sequence[int]) -> list[Bucket]:
+    """Last parameters first, which is about the order of a backward pass. A large one holds no others back."""
+    offsets, buckets, end = [0, *itertools.accumulate(sizes)], [], len(sizes)
+    for start in reversed(range(len(sizes))):
+        if start == 0 or max(offsets[end] - offsets[start], sizes[start - 1]) >= BUCKET_VALUES:
+            buckets.append(Bucket(range(start, end), slice(offsets[start], offsets[end])))
+            end = start
+    return buckets
+
+
+class Gradients:
+    """Micro-batches add up in float32, in whatever order they come. A few numbers ride in a tail behind them.
+
+    Every worker sends the same buckets in the same order, whichever parameters its own micro-batches reached.
+    """
+
+    def __init__(self, parameters: Sequence[torch.nn.Parameter], wire: torch.dtype | None = None) -> None:
+        """`wire` is what the gradient is rounded to for the exchange."""
+        self._parameters, self._wire = parameters, wire
+        self._sizes = [parameter.numel() for parameter in parameters]
+        self._size, self._buckets = sum(self._sizes), buckets_of(self._sizes)
+        self._micro_batches = 1
+        self._eager: Group | None = None
+        self._finished: set[int] = set()
+        self._sent: list[Future[None]] = []
         self._allocate()
+        for number, parameter in enumerate(parameters):
+            parameter.register_post_accumulate_grad_hook(functools.partial(self._arrived, number))
 
     @property
     def flat(self) -> torch.Tensor:
         return self._buffer[: self._size]
 
-    def clear(self) -> None:
-        self._buffer.zero_()
+    def clear(self, micro_batches: int) -> None:
+        """Start a step that has this many, over all workers."""
+        if self._sent:  # an exchange was given up, and may still write
+            self._allocate()
+        self._micro_batches, self._eager, self._finished, self._sent = micro_batches, None, set(), []
+        self._sums.zero_()
 
-    def add(self, loss: torch.Tensor, of: int) -> None:
-        """Call after each backward pass, with its loss and the number of micro-batches in the whole step."""
-        self._buffer[self._size] += loss
+    def send_when_ready(self, group: Group) -> None:
+        """Call before this worker's last backward pass of the step."""
+        self._eager = group if group.size > 1 else None
+
+    def add_loss(self, loss: torch.Tensor) -> None:
+        self._sums[self._size] += loss
 
     def exchange(self, group: Group, riders: Sequence[float]) -> torch.Tensor:
         """Leave the sum over all workers in `flat`. Returns the summed loss, followed by the summed riders."""
-        tail = self._buffer[self._size : self._size + 1 + len(riders)]
-        tail[1:].copy_(torch.tensor(riders), non_blocking=True)
-        self._sum(group, self._buffer)
-        return tail
+        tail = self._sums[self._size : self._size + 1 + len(riders)]
+        tail[1:].copy_(self._encoded(torch.tensor(riders, dtype=torch.float32)), non_blocking=True)
+        if group.size > 1:
+            self._finished.update(range(len(self._parameters)))
+            self._send_finished(group)
+            self._sent.append(group.start_sum(self._sums[self._size :]))
+            group.wait_for(self._sent)
+        self._eager, self._sent = None, []
+        return self._buffer[self._size : self._size + 1 + len(riders)]
 
-    def _sum(self, group: Group, buffer: torch.Tensor) -> None:
-        try:
-            group.sum(buffer)
-        except Regroup:
-            self._allocate()
-            raise
+    def _encoded(self, values: torch.Tensor) -> torch.Tensor:
+        return values
+
+    def _arrived(self, number: int, parameter: torch.Tensor) -> None:
+        if self._eager:
+            self._finished.add(number)
+            self._send_finished(self._eager)
+
+    def _send_finished(self, group: Group) -> None:
+        for bucket in self._buckets[len(self._sent) :]:
+            if any(self._parameters[n].requires_grad and n not in self._finished for n in bucket.parameters):
+                return
+            self._sent.append(group.start_sum(self._sums[bucket.values], self._wire))
 
     def _allocate(self) -> None:
-        self._buffer = torch.zeros(self._size + _RIDERS, device=self._parameters[0].device)
-        parts = self.flat.split([parameter.numel() for parameter in self._parameters])
-        for parameter, part in zip(self._parameters, parts, strict=True):
+        self._sums = self._buffer = torch.zeros(self._size + _TAIL, device=self._parameters[0].device)
+        self._attach()
+
+    def _attach(self) -> None:
+        for parameter, part in zip(self._parameters, self.flat.split(self._sizes), strict=True):
             parameter.grad = part.view_as(parameter)
 
 
 class ExactGradients(Gradients):
     """Each micro-batch is rounded to integers first. Integer sums have no order, so neither has the result.
 
-    NaN, infinity and overflow all round to the same integer, two of which cancel, so they are counted on the side.
+    A tensor's gradient is rounded as soon as it is made, while it is in the cache, and of an embedding only the rows
+    that were used. NaN, infinity and overflow all round to one integer, two of which cancel, so they are counted apart.
     """
 
-    def clear(self) -> None:
-        self._buffer.zero_()
-        self._total.zero_()
+    def clear(self, micro_batches: int) -> None:
+        super().clear(micro_batches)
+        self._extremes.clear()
+        for parameter in self._parameters:
+            parameter.grad = None
 
-    def add(self, loss: torch.Tensor, of: int) -> None:
-        super().add(loss, of)
-        limit = 2.0**62 / FIXED_POINT / of
-        lowest, highest = self._buffer.aminmax()
-        self._total[-1] += ~((lowest > -limit) & (highest < limit))
-        # In slices that stay in the cache, a CPU goes through the memory once rather than five times.
-        length = _CPU_SLICE if self._buffer.is_cpu else len(self._buffer)
-        for part, total in zip(self._buffer.split(length), self._total.split(length), strict=True):
-            total += part.mul_(FIXED_POINT).round_().long()
-            part.zero_()
+    def add_loss(self, loss: torch.Tensor) -> None:
+        self._note_range(loss)
+        super().add_loss(self._encoded(loss.clone()))
 
     def exchange(self, group: Group, riders: Sequence[float]) -> torch.Tensor:
-        end = self._size + 1 + len(riders)
-        self._total[self._size + 1 : end].copy_((torch.tensor(riders) * FIXED_POINT).long(), non_blocking=True)
-        self._sum(group, self._total)
-        self._buffer.copy_(self._total).div_(FIXED_POINT)
-        self._buffer[self._size].masked_fill_(self._total[-1] > 0, torch.nan)
-        return self._buffer[self._size : end]
+        if self._extremes:
+            limit = 2.0**62 / FIXED_POINT / self._micro_batches
+            self._sums[-1] += ~(torch.stack(self._extremes).abs() < limit).all()
+        tail = super().exchange(group, riders)
+        for part, total in zip(*map(self._sliced, (self._buffer, self._sums)), strict=True):
+            part.copy_(total).div_(FIXED_POINT)
+        tail[0].masked_fill_(self._sums[-1] > 0, torch.nan)
+        self._attach()
+        return tail
+
+    def _encoded(self, values: torch.Tensor) -> torch.Tensor:
+        """Overwrites them."""
+        return values.mul_(FIXED_POINT).round_().long()
+
+    def _note_range(self, values: torch.Tensor) -> None:
+        self._extremes.extend(values.aminmax() if values.numel() else ())
+
+    def _arrived(self, number: int, parameter: torch.Tensor) -> None:
+        gradient, total, parameter.grad = parameter.grad, self._totals[number], None
+        assert gradient is not None
+        if gradient.is_sparse:
+            rows = gradient.coalesce()
+            self._note_range(rows.values())
+            total.view_as(parameter).index_add_(0, rows.indices()[0], self._encoded(rows.values().clone()))
+        else:
+            for part, own in zip(*map(self._sliced, (gradient.flatten(), total)), strict=True):
+                self._note_range(part)
+                own += self._encoded(part)
+        super()._arrived(number, parameter)
+
+    def _sliced(self, values: torch.Tensor) -> Sequence[torch.Tensor]:
+        """In slices that stay in the cache, a CPU goes through the memory once rather than five times."""
+        return values.split(_CPU_SLICE) if values.is_cpu else [values]
 
     def _allocate(self) -> None:
-        super()._allocate()
-        self._total = torch.zeros_like(self._buffer, dtype=torch.int64)
+        self._buffer = torch.zeros(self._size + _TAIL, device=self._parameters[0].device)
+        self._sums = torch.zeros_like(self._buffer, dtype=torch.int64)
+        self._totals = self._sums[: self._size].split(self._sizes)
+        self._extremes: list[torch.Tensor] = []

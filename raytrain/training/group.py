@@ -1,5 +1,7 @@
 """What the loop needs from the workers around it."""
 
+from collections.abc import Sequence
+from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
@@ -18,6 +20,19 @@ class Group(Protocol):
 
     def sum(self, tensor: "torch.Tensor") -> None:
         """Sum over all workers, in place. After `Regroup`, something may still write to the tensor: drop it."""
+
+    def start_sum(self, tensor: "torch.Tensor", wire: "torch.dtype | None" = None) -> Future[None]:
+        """The same, rounded to `wire` on the way. A group may leave it to the background, in the order of the calls."""
+        staged = tensor.to(wire or tensor.dtype)
+        self.sum(staged)
+        tensor.copy_(staged)
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
+
+    def wait_for(self, sums: Sequence[Future[None]]) -> None:
+        for each in sums:
+            each.result()
 
     def gather(self, value: Any) -> list[Any]:
         """Every worker's JSON value, by rank."""

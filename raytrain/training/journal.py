@@ -1,6 +1,7 @@
 """The driver's record of a run. It alone writes the logs and the status, and publishes checkpoints and the model."""
 
 import dataclasses
+import logging
 import time
 from collections import deque
 from collections.abc import Callable
@@ -9,28 +10,28 @@ from typing import Any
 
 from raytrain.config.job import Job
 from raytrain.storage import Location
+from raytrain.storage.layout import DRAFTS, OUTCOMES, PROVENANCE, RESULT, STATUS
 from raytrain.storage.location import without_nan
 from raytrain.training import manifest
 from raytrain.training.logs import EVENTS, METRICS, Line, Logs
 from raytrain.training.status import Status
 
-DRAFTS = ".drafts"
-OUTCOMES = "outcomes"
-PROVENANCE = "provenance.json"
 RESULT_FORMAT = 1
 
 _UPLOAD_BYTES_PER_SECOND = 200_000  # the longer the logs, the less often they are uploaded whole
 
 
 class Watcher:
-    """Someone who follows a run. This one shows nothing."""
+    """Someone who follows a run. This one only logs warnings."""
 
     def divert(self, log: Path) -> bool:
         """Send whatever else this process prints to a file from now on, and say whether that was done."""
         return False
 
     def note(self, text: str) -> None: ...
-    def warn(self, text: str) -> None: ...
+    def warn(self, text: str) -> None:
+        logging.getLogger("raytrain").warning(text)
+
     def status(self, status: Status) -> None: ...
     def event(self, line: Line) -> None: ...
 
@@ -108,7 +109,7 @@ class Journal:
         self._set(state=state, workers=workers, message=message, updated=time.time(), **self._pace())
         if changed or now - self._status_written > (1 if self._run.path else 5):
             self._may_write()
-            (self._run / "status.json").write_json(without_nan(dataclasses.asdict(self.status)))
+            (self._run / STATUS).write_json(without_nan(dataclasses.asdict(self.status)))
             self._status_written = now
         if now - self._logs_flushed > max(5, self._logs.size / _UPLOAD_BYTES_PER_SECOND):
             self._may_write()
@@ -129,7 +130,7 @@ class Journal:
         self._logs.finish()
         counts = {key: getattr(self.status, key) for key in ("steps_redone", "preemptions", "goodput")}
         result = {"format_version": RESULT_FORMAT, "name": self.status.name, **self.finished["result"], **counts}
-        (self._run / "result.json").write_json(without_nan(result | {"provenance": provenance}))
+        (self._run / RESULT).write_json(without_nan(result | {"provenance": provenance}))
         self.update("finished", 0)
 
     def abandon(self, state: str, message: str) -> None:
@@ -173,7 +174,9 @@ class Journal:
             return {}
         tokens = sum(line["tokens"] for line in self._recent) - self._recent[0]["tokens"]
         left = (self.status.total_steps - self.status.step) * seconds / (len(self._recent) - 1)
-        return {"tokens_per_second": round(tokens / seconds), "seconds_left": round(left)}
+        pace: dict[str, float] = {"tokens_per_second": round(tokens / seconds), "seconds_left": round(left)}
+        ideal = sum(line.get("ideal_seconds", 0) for line in list(self._recent)[1:])
+        return pace | ({"mfu": round(ideal / seconds, 4)} if ideal else {})
 
     def _count(self, line: Line) -> None:
         status, kind = self.status, line["event"]

@@ -15,8 +15,8 @@ import torch
 from raytrain.config.train import Train
 from raytrain.data.batches import derive_seed
 from raytrain.errors import TrainingError
-from raytrain.tasks import LOWER_IS_BETTER
-from raytrain.tasks.base import Batch, Objective, Scores
+from raytrain.tasks.base import Objective, Scores
+from raytrain.tasks.batch import Batch
 from raytrain.tasks.blueprint import build_model, open_task
 from raytrain.tasks.coupled import Coupled
 from raytrain.training.device import dropout_seeded, set_up_process
@@ -29,6 +29,7 @@ from raytrain.training.progress import MAX_SKIPPED_IN_A_ROW
 from raytrain.training.rates import learning_rate
 from raytrain.training.state import State
 from raytrain.training.teaching import objective_of, training_examples
+from raytrain.training.utilisation import Arithmetic, peak_of
 from raytrain.training.workload import Workload, total_steps
 
 MakeEngine = Callable[[Any, Objective, Train, torch.device], Engine]
@@ -45,7 +46,9 @@ class Trainer:
         self._data, self._total = workload.data.open(), total_steps(job, workload.data)
         micro_batch = job.train.micro_batch or job.train.batch_size
         self._objective = objective = objective_of(workload, self._task)
-        self._engine = engine(build_model(job, self._task, folder).train(), objective, job.train, device)
+        model = build_model(job, self._task, folder).train()
+        self._arithmetic, self._peak_flops = Arithmetic.of(model), peak_of(device, job.cluster.gpus)
+        self._engine = engine(model, objective, job.train, device)
         stretches = stretches_of(workload, self._task, training_examples(workload, self._data))
         self._feed = Feed(objective, stretches, job.train.seed)
         self._evaluator = Evaluator(self._task, self._engine, self._data, 2 * micro_batch)
@@ -70,18 +73,14 @@ class Trainer:
         step = state.progress.step + 1
         batch = self._feed.get(step, group.rank, group.size)
         engine.rates.set_for(step, self._total, state.progress.updates)
-        share, micro_batch = engine.begin(batch.costs, group, state.progress.loss_scale), batch.micro_batch
+        share, micro_batch = engine.begin(batch, group, state.progress.loss_scale), batch.micro_batch
         if isinstance(self._objective, Coupled):
             every = [*map(micro_batch, range(len(batch.costs)))]
             micro_batch = self._coupled(self._objective, every, share, step, group).__getitem__
-        if (targets := batch.targets) is None:
-            own = sum(weight * micro_batch(number).targets for number, weight in share)
-            group.sum(total := torch.tensor([round(own)], device=engine.device))
-            targets = int(total)
         for number, weight in share:
             group.check()
             with dropout_seeded(derive_seed(train.seed, "dropout", step, number), engine.device):
-                engine.accumulate(micro_batch(number), weight / (targets or 1))
+                engine.accumulate(micro_batch(number), weight)
 
         # Two numbers ride on the gradient, so that all workers agree on them without a round trip of their own:
         # whether anyone has heard of a change in the group, and how much time has passed.
@@ -94,6 +93,9 @@ class Trainer:
         line = {"step": step, "loss": update.loss, "time": time.time(), "workers": group.size, "lr": lr}
         line |= {"grad_norm": update.grad_norm, "epoch": batch.epoch}
         line |= {"examples": batch.examples, "tokens": batch.tokens} | ({} if update.applied else {"skipped": True})
+        if self._peak_flops:
+            flops = self._arithmetic.flops(batch.examples, batch.tokens, update.targets)
+            line["ideal_seconds"] = flops / (self._peak_flops * group.size)
         group.report(line)
         state.saver.raise_if_failed()
         if state.progress.skipped_in_a_row >= min(MAX_SKIPPED_IN_A_ROW, self._total):
@@ -126,7 +128,7 @@ class Trainer:
         # A model that outputs NaN still picks some label, and could score well by luck.
         value = scores.metrics[metric] if all(map(math.isfinite, scores.metrics.values())) else math.nan
         state.progress = state.progress.after_evaluation(
-            value, metric in LOWER_IS_BETTER, dataclasses.asdict(scores), self._train.keep_best
+            value, metric in self._task.lower_is_better, dataclasses.asdict(scores), self._train.keep_best
         )
         best = state.progress.best_step == step
         if best and self._train.keep_best and step < self._total:

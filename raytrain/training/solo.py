@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from raytrain.data.pieces import one_by_one
+from raytrain.data.spreading import one_by_one
 from raytrain.errors import Stopped
-from raytrain.training.group import Regroup
+from raytrain.training.group import Group, Regroup
 from raytrain.training.journal import Journal
 from raytrain.training.loop import Trainer
 from raytrain.training.manifest import Draft
@@ -16,7 +16,7 @@ from raytrain.training.teaching import label_texts
 from raytrain.training.workload import Workload
 
 
-class Solo:
+class Solo(Group):
     """A group of one that writes straight to the journal."""
 
     rank, size = 0, 1

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 from raytrain.errors import InputError
 from raytrain.storage import Location
+from raytrain.storage.layout import STAGES, STATUS
 
 FORMAT_VERSION = 1
 SILENT_AFTER_SECONDS = 60
-STAGES, SWEEP = "stages.json", "sweep.json"
 
 
 @dataclass(frozen=True)
@@ -17,13 +17,15 @@ class Status:
     name: str
     total_steps: int
     state: str = "starting"
-    """`pending`, `starting`, `labelling`, `training`, `exporting`, `merging`, `waiting` or `stopping`; then `finished`,
-    `stopped`, `failed` or `interrupted`."""
+    """`pending`, `starting`, `labelling`, `training`, `exporting`, `merging`, `cleaning`, `learning`, `waiting` or
+    `stopping`; then `finished`, `stopped`, `failed` or `interrupted`."""
     message: str = ""
     step: int = 0
     loss: float | None = None
     workers: int = 0
     tokens_per_second: float | None = None
+    mfu: float | None = None
+    """The share of the GPUs' peak arithmetic that recent steps have put to use."""
     seconds_left: float | None = None
     dev: dict[str, float | None] = field(default_factory=dict)
     """The latest evaluation."""
@@ -47,7 +49,7 @@ def read_status(run: Location) -> Status:
         return _read_one(run)
     found = {
         stage: _read_one(run / stage)
-        if (run / stage / "status.json").is_file()
+        if (run / stage / STATUS).is_file()
         else Status(f"{run.name}/{stage}", 0, "pending")
         for stage in stages
     }
@@ -56,7 +58,7 @@ def read_status(run: Location) -> Status:
 
 
 def _read_one(run: Location) -> Status:
-    stored = (run / "status.json").read_json()
+    stored = (run / STATUS).read_json()
     if stored is None:
         raise InputError(f"There is no run at {run}.")
     status = Status(**{key.name: stored[key.name] for key in dataclasses.fields(Status) if key.name in stored})

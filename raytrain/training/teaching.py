@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from raytrain.data.pieces import Spread
 from raytrain.data.records import Encoded, Example
 from raytrain.data.shards import Shard, Shards, ShardWriter
+from raytrain.data.spreading import Spread
 from raytrain.errors import Stopped, TrainingError
 from raytrain.inference.running import outputs_for
 from raytrain.inference.trained import Trained

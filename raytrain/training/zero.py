@@ -14,9 +14,11 @@ import torch.distributed as dist
 
 from raytrain.config.train import Train
 from raytrain.data.batches import share_out
-from raytrain.tasks.base import Batch, Objective
+from raytrain.tasks.base import Objective
+from raytrain.tasks.batch import Batch
 from raytrain.training.device import compute_dtype, tune_model
 from raytrain.training.engine import MOMENTS, Tensors, Update
+from raytrain.training.feed import StepBatch
 from raytrain.training.group import Group
 from raytrain.training.rates import Rates
 
@@ -39,7 +41,7 @@ class ZeroEngine:
     def __init__(self, model: Any, objective: Objective, train: Train, device: torch.device) -> None:
         self.model, self.device, self.lockstep = model, device, train.zero == 3
         self._deepspeed, self._size = _import_deepspeed(device), dist.get_world_size()
-        tune_model(model, train)
+        tune_model(model, train, device)
         self._parameters = {name: value for name, value in model.named_parameters() if value.requires_grad}
         dtype = compute_dtype(train, device)
         # DeepSpeed would make its float32 copy from the weights that it has just rounded.
@@ -55,17 +57,23 @@ class ZeroEngine:
         self._make_adam_state()
         if whole:
             self.load("weights", whole)
-        self._loss = torch.zeros((), device=device)
+        self._loss, self._divisor = torch.zeros((), device=device), 1.0
 
-    def begin(self, costs: Sequence[int], group: Group, loss_scale: float) -> list[tuple[int, float]]:
+    def begin(self, step: StepBatch, group: Group, loss_scale: float) -> list[tuple[int, float]]:
         """Every backward pass is a collective, so short shares are filled up with a micro-batch that weighs nothing."""
         self._loss.zero_()
-        shares = share_out(costs, group.size)
-        mine, cheapest = shares[group.rank], min(range(len(costs)), key=costs.__getitem__)
+        shares = share_out(step.costs, group.size)
+        mine, cheapest = shares[group.rank], min(range(len(step.costs)), key=step.costs.__getitem__)
+        if (targets := step.targets) is None:  # DeepSpeed clips by itself, so the divisor cannot be put right later
+            own = sum(step.micro_batch(number).targets for number in mine)
+            group.sum(total := torch.tensor([round(own)], device=self.device))
+            targets = int(total)
+        self._divisor = targets or 1
         return [(number, 1.0) for number in mine] + [(cheapest, 0.0)] * (max(map(len, shares)) - len(mine))
 
     def accumulate(self, batch: Batch, weight: float) -> None:
-        loss = self._engine(batch.to(self.device), weight * self._size)  # DeepSpeed takes the mean over workers
+        weight *= self._size / self._divisor  # DeepSpeed takes the mean over workers
+        loss = self._engine(batch.to(self.device), weight)
         self._engine.backward(loss)
         self._loss += loss.detach() / self._size
 
@@ -75,7 +83,8 @@ class ZeroEngine:
         group.sum(totals)
         loss, *summed = totals.tolist()
         applied = self._engine.was_step_applied()
-        return Update(loss, float(self._engine.get_global_grad_norm()) if applied else math.nan, applied, summed)
+        norm = float(self._engine.get_global_grad_norm()) if applied else math.nan
+        return Update(loss, norm, applied, self._divisor, summed)
 
     def autocast(self) -> AbstractContextManager[Any]:
         return nullcontext()  # the weights themselves are in the precision asked for

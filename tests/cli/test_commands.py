@@ -83,10 +83,18 @@ def test_a_finished_sweep_is_shown_compared_and_reported(project, command):
     result, file = tune(sweep), project.write("sweep.yaml", json.dumps(sweep))
     status, out, _ = command("tune", file)
     assert status == 0 and "4 finished" in out and f"{result.best.mean:.4f}" in out
-    assert [each["name"] for each in json.loads(command("status", file, "--json")[1])["settings"]] == ["001", "002"]
+    assert [each["name"] for each in json.loads(command("status", file, "--json")[1])["trials"]] == [
+        each["name"] for each in result.trials
+    ]
     table = project.folder / "table.csv"
     status, out, _ = command("compare", result.folder, "--baseline", "0.01", "--csv", table)
     assert status == 0 and "train.lr" in out and len(table.read_text().splitlines()) == 3
     assert command("report", file)[0] == 0 and "002" in (project.folder / "runs" / "sweep" / "report.html").read_text()
     status, _, error = command("tune", file, "space.train.rate={grid: [1, 2]}")
     assert status == 2 and "train.rate" in error and "Traceback" not in error
+
+
+def test_predictions_for_a_bucket_are_not_written_to_a_folder_of_that_name(project, command, trained):
+    file = project.write("new.jsonl", corpora.classification(2))
+    status, _, error = command("predict", trained("classification"), file, "-o", "s3://bucket/out.jsonl")
+    assert status == 2 and "must be a local file" in error

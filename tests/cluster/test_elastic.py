@@ -46,8 +46,9 @@ def test_any_worker_count_gives_the_same_model(project, task, workers, exact):
 
 
 @pytest.mark.parametrize("rank", [0, 2])
-@pytest.mark.parametrize("point", ["work", "before exchange", "after exchange", "evaluation"])
-def test_a_kill_at_any_point(job, point, rank):
+@pytest.mark.parametrize("point", ["work", "backward", "before exchange", "after exchange", "evaluation"])
+def test_a_kill_at_any_point(job, point, rank, monkeypatch):
+    monkeypatch.setattr("raytrain.training.gradients.BUCKET_VALUES", 5000)
     result = run(job, venue=ThreadCluster(3, once(point, Worker.die, rank, step=3)))
     assert sizes(job) == [3, 2] and result.preemptions == 1
     assert_undisturbed(job, result)
@@ -165,3 +166,11 @@ def test_an_error_that_repeats_stops_the_run_and_is_shown_once(project):
     with pytest.raises(TrainingError, match="The same error came twice") as error:
         run(changed(job, cluster__workers=[1, 2]), venue=ThreadCluster(2))
     assert str(error.value).count("Traceback") == 1 and "this row cannot be learnt" in str(error.value)
+
+
+def test_an_exchange_in_16_bits_only_rounds(project):
+    job, alone = project.job(cluster__workers=2, train__exchange="bf16"), project.job(name="alone")
+    run(job, venue=ThreadCluster(2))
+    run(alone)
+    assert sizes(job) == [2] and losses(job) == pytest.approx(losses(alone), abs=2e-3)
+    assert lines(job)[0]["grad_norm"] != pytest.approx(lines(alone)[0]["grad_norm"], rel=1e-6)

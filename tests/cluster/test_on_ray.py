@@ -23,10 +23,10 @@ from raytrain.cluster.coordinator import NAMESPACE
 from raytrain.cluster.keeper import processes_of
 from raytrain.cluster.local import LOOPBACK, LocalCluster, free_port
 from raytrain.data.corpus import Effort
-from raytrain.pipeline.hands import spread_for
 from raytrain.pipeline.plan import make_plan
 from raytrain.pipeline.predicting import answers_for
 from raytrain.pipeline.running import on_ray
+from raytrain.pipeline.spreading import spread_for
 from raytrain.sweep.recipes import Recipes
 from raytrain.sweep.running import SweepWatcher, run_sweep
 from tests.rigs import corpora
@@ -167,7 +167,7 @@ def test_the_nodes_tokenize_a_corpus(project, cluster, monkeypatch):
     monkeypatch.setattr("raytrain.data.pieces.PIECE_BYTES", 2000)
     job = project.job("mlm", [200], cluster__workers=2)
     expected = make_plan(changed(job, storage=project.folder / "here")).data.summary
-    monkeypatch.setattr("raytrain.data.pieces.one_by_one", lambda *_: pytest.fail("the driver had to do it"))
+    monkeypatch.setattr("raytrain.data.spreading.one_by_one", lambda *_: pytest.fail("the driver had to do it"))
     assert make_plan(job, Effort(spread_for(job))).data.summary == expected and len(expected.corpora[0]) > 5
 
 

@@ -58,3 +58,8 @@ def test_mistakes(project, stages, said):
 def test_an_override_for_a_stage_that_is_not_there(project):
     with pytest.raises(InputError, match="Did you mean student"):
         jobs_from(project.write("a.yaml", TOP + "  student:\n"), ["stages.studnet.train.lr=1"])
+
+
+def test_a_stage_may_not_set_both_steps_and_epochs(project):
+    with pytest.raises(InputError, match=r"stage only: train\.epochs and train\.steps"):
+        jobs_from(project.write("a.yaml", TOP + "  only: {train: {steps: 5, epochs: 1}}"))

@@ -8,7 +8,11 @@ import raytrain
 from raytrain import Stopped
 from raytrain.cluster.link import Link
 from raytrain.cluster.meeting import MeetingPoint
+from raytrain.pipeline.plan import make_plan
 from raytrain.pipeline.running import on_ray
+from raytrain.pipeline.supplies import lay_in
+from raytrain.training.loop import Trainer
+from raytrain.training.solo import Solo
 from tests.rigs.background import RayRun
 from tests.rigs.project import assert_undisturbed, changed, lines, losses, run, sizes, stopping_when
 from tests.rigs.scripted import scripted
@@ -47,8 +51,9 @@ def test_fp16_lowers_its_scale_until_the_gradient_fits(project):
     assert 0 < run(job).steps_skipped < 20 and lines(job)[-1]["loss"] < lines(job)[0]["loss"]
 
 
-def test_compiled(project):
-    job = project.job(config=NO_DROPOUT, train__compile=True, train__precision="fp32")
+@pytest.mark.parametrize("how", [True, "graphs"])
+def test_compiled(project, how):
+    job = project.job(config=NO_DROPOUT, train__compile=how, train__precision="fp32")
     run(job)
     assert losses(job) == pytest.approx(on_cpu(job), abs=1e-3)
 
@@ -95,3 +100,18 @@ def test_zero_on_ray(project, zero, offload, precision, workers):
     job = project.job(config=NO_DROPOUT, train=train, cluster__workers=workers)
     assert run(job, venue=on_ray).provenance["gpus"] == 1 / workers
     assert losses(job) == pytest.approx(on_cpu(job), abs=0.1)
+
+
+@pytest.mark.parametrize("task", ["mlm", "clm"])
+def test_a_step_on_a_corpus_waits_for_the_card_once(project, task):
+    trainer = Trainer(lay_in(make_plan(project.job(task, [48])))[0], torch.device("cuda:0"))
+    trainer.warm_up()
+    group = Solo(None)
+    group.report = lambda line: None
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with pytest.warns(UserWarning, match="synchronizing") as waits:
+            trainer._step(group)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(waits) == 1

@@ -13,9 +13,10 @@ from raytrain import InputError
 from raytrain.config.data import Reading
 from raytrain.data.batches import Mixture
 from raytrain.data.corpus import Effort
-from raytrain.data.pieces import cut_up, one_by_one
+from raytrain.data.pieces import cut_up
 from raytrain.data.reading import Leftovers
 from raytrain.data.sources import find_sources
+from raytrain.data.spreading import one_by_one
 from raytrain.pipeline.plan import make_plan
 from raytrain.storage import locate
 from raytrain.storage.s3 import S3Location

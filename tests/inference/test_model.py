@@ -83,3 +83,11 @@ def test_entities_in_raw_text_words_and_nothing(project):
     raw, words, empty = model.predict([text, ["in", "oslo"], ""])
     assert [text[entity["start"] : entity["end"]] for entity in raw["entities"]].count("Oslo") == 30
     assert (words["tags"], empty) == (["O", "B-LOC"], {"entities": []})
+
+
+def test_another_file_is_read_as_in_training_but_for_what_is_overridden(project):
+    rows = "".join(f'"{row["text"]},{row["label"]},law\n' for row in corpora.classification(12))
+    file = project.write("rows.csv", "text,kind,other\n" + rows)
+    model = raytrain.load(run(project.job(rows=[], data__train=file, data__quoting=False, data__target="kind")).model)
+    assert model.evaluate(file).per_label["law"]["support"] < 12
+    assert model.evaluate(file, {"data.label": "other"}).per_label["law"]["support"] == 12

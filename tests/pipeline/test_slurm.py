@@ -1,5 +1,6 @@
 """The batch script, run by bash against stand-ins for Slurm's commands. Its nodes are real, on this host."""
 
+import json
 import os
 import signal
 import subprocess
@@ -74,3 +75,9 @@ def test_what_slurm_would_misread_is_refused(project, partition, time, per_node)
     file = project.job_file(project.job(cluster={"workers": 4, "replica": 2}))
     with pytest.raises(InputError, match=r"partition|--time|--per-node"):
         batch_script(file, [], partition, time, per_node)
+
+
+def test_an_allocation_has_what_any_stage_needs(project):
+    tree = project.staged(project.job(), first={"cluster": {"gpus": 0}}, second={"cluster": {"cpus": 4}})
+    script = batch_script(project.write("job.yaml", json.dumps(tree)), [], None, "1:00:00", None)
+    assert "--gres=gpu:1" in script and "--cpus-per-task=4" in script

@@ -42,6 +42,7 @@ def test_from_teacher_to_export_with_a_stop_on_the_way(project, tree, capsys):
     result = run_all(tree, watcher=(heard := Recorder()))
     assert "run/teacher" not in {status.name for status in heard.statuses}
     assert [line["step"] for line in heard.events if line["event"] in ("resumed", "labelled")] == [halfway.step]
+    assert result.steps == 24 and raytrain.status(folder / "teacher" / "job.yaml").name == "run/teacher"
     assert list(result.comparison) == ["teacher", "student", "export"]
     for role, stage in zip(result.comparison.values(), result.stages.values(), strict=True):
         assert role["score"] == stage.metrics["test"]["accuracy"] and role["per_second"] > 0

@@ -130,3 +130,8 @@ def test_the_spot_notice_becomes_a_drain(cluster, tmp_path):
 
     options = cli.commands[command].make_context(command, arguments).params
     assert (options["address"], options["reason"]) == ("127.0.0.1:6379", "DRAIN_NODE_REASON_PREEMPTION")
+
+
+def test_the_manual_has_every_public_name():
+    page = (ROOT / "docs" / "runs.md").read_text()
+    assert all(getattr(raytrain, name) and re.search(rf"`(raytrain\.)?{name}[`(]", page) for name in raytrain.__all__)

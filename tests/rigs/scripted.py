@@ -69,3 +69,11 @@ def gated(model, folder, **options):
     description = json.loads((folder / "raytrain.json").read_text()) | {"task": f"{__name__}:Gated", "options": options}
     (folder / "raytrain.json").write_text(json.dumps(description))
     return folder
+
+
+class CountingErrors(Classification):
+    metrics = ("errors",)
+    lower_is_better = frozenset(metrics)
+
+    def score(self, outcomes):
+        return Scores({"errors": super().score(outcomes).metrics["loss"]})

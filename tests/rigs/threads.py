@@ -68,11 +68,17 @@ class Worker(Member):
             raise _Death
         self.cluster.script(self, point)
 
-    def sum(self, tensor):
-        time.sleep(self.cluster.pace)
-        self.meet("before exchange")
-        super().sum(tensor)
+    def start_sum(self, tensor, wire=None):
+        self.meet("backward" if _GENERATOR._is_owned() else "before exchange")
+        return super().start_sum(tensor, wire)
+
+    def wait_for(self, sums):
+        super().wait_for(sums)
         self.meet("after exchange")
+
+    def wants_change(self):
+        time.sleep(self.cluster.pace)
+        return super().wants_change()
 
     def check(self, urgent_only=True):
         self.meet("work" if urgent_only else "evaluation")

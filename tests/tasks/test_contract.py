@@ -12,8 +12,8 @@ from raytrain import Stopped
 from raytrain.data.reading import Leftovers
 from raytrain.inference.files import labelled_records
 from raytrain.inference.trained import Trained
-from raytrain.tasks import BUILT_IN, LOWER_IS_BETTER
-from raytrain.tasks.base import Batch
+from raytrain.tasks import BUILT_IN
+from raytrain.tasks.batch import Batch
 from raytrain.tasks.coupled import Coupled
 from raytrain.tasks.language import LanguageModel
 from raytrain.tasks.sentence_pairs import SentencePairs
@@ -62,7 +62,7 @@ def test_the_contract(project, trained, task):
     reported = json.loads(Path(folder, "../result.json").read_text())["metrics"]["dev"]
     metric = "generator_loss" if task == "electra" else next(iter(reported))
     score = reported[metric]
-    assert score < GOALS[task] if metric in LOWER_IS_BETTER else score > GOALS[task]
+    assert score < GOALS[task] if metric in raytrain.Task.lower_is_better else score > GOALS[task]
     model = raytrain.load(folder)
     assert model.evaluate(project.write("dev.jsonl", rows)).metrics == pytest.approx(reported, abs=1e-4)
 

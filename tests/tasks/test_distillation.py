@@ -40,7 +40,7 @@ def test_each_of_several_labels_is_its_own_choice(trained):
     teacher = np.array([[2.0, 0, -1], [0, 1, 3]])
     loss, logits = loss_and_logits(trained("multi_label"), [], teacher, temperature=1, has_gold=(0, 0))
     expected = rel_entr(expit(teacher), expit(logits)) + rel_entr(expit(-teacher), expit(-logits))
-    assert loss == pytest.approx(expected.sum(), rel=1e-4)
+    assert loss == pytest.approx(expected.mean(axis=1).sum(), rel=1e-4)
 
 
 def test_outputs_are_reordered_dropped_and_pooled():

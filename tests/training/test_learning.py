@@ -11,6 +11,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import raytrain
 from raytrain.config.train import Train
 from raytrain.data.batches import Order
+from raytrain.pipeline.plan import make_plan
+from raytrain.pipeline.supplies import lay_in
+from raytrain.training.feed import Feed, stretches_of
 from raytrain.training.rates import learning_rate
 from tests.rigs import corpora
 from tests.rigs.project import changed, events, folder_of, lines, losses, run, weights
@@ -90,6 +93,33 @@ def test_the_loss_is_a_mean_over_targets_not_over_micro_batches(project):
     assert abs(loss - sum(each) / 2) > 0.05
 
 
+def test_on_a_corpus_too_although_no_worker_knows_all_the_targets(project):
+    job = project.job("mlm", [48], config=NO_DROPOUT, train__steps=1)
+    run(job)
+    plan, model = make_plan(job), transformers.AutoModelForMaskedLM.from_pretrained(job.model)
+    step = Feed(plan.blueprint.task, stretches_of(lay_in(plan)[0], plan.blueprint.task, None), 0).make(1)
+    batches = [*map(step.micro_batch, range(4))]
+    logits = [model(**each.inputs).logits.flatten(0, 1)[each.answers["positions"]] for each in batches]
+    loss = torch.nn.functional.cross_entropy(torch.cat(logits), torch.cat([each.answers["labels"] for each in batches]))
+    loss.backward()
+    norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in model.parameters()])
+    assert [lines(job)[0][key] for key in ("loss", "grad_norm")] == pytest.approx([loss.item(), norm.item()], rel=1e-4)
+
+
+def test_recomputed_activations_drop_the_same_values_out(project):
+    plain, other = project.job(name="plain"), project.job(train__activation_checkpointing=True)
+    run(plain)
+    run(other)
+    assert losses(other) == pytest.approx(losses(plain), abs=1e-6)
+
+
+def test_a_task_says_which_of_its_own_metrics_should_fall(project):
+    job = changed(project.job(train__eval_every=2), task="tests.rigs.scripted:CountingErrors")
+    result = run(job)
+    errors = [line["metrics"]["errors"] for line in events(job, "evaluated")]
+    assert result.metrics["dev"]["errors"] == min(errors) < max(errors) and result.lower_is_better == ["errors"]
+
+
 def test_a_batch_with_nothing_masked_adds_zero(project):
     job = project.job("mlm", [48], options={"mask_rate": 0.002})
     assert run(job).steps_skipped == 0
@@ -107,7 +137,6 @@ def test_the_seed_decides_the_run(project):
     ("keys", "tolerance"),
     [
         ({"train__exact": True}, 1e-4),
-        ({"train__activation_checkpointing": True}, 1e-6),
         ({"train__precision": "bf16"}, 2e-2),
         ({"train__precision": "fp16"}, 2e-2),
     ],

@@ -13,7 +13,7 @@ from raytrain.errors import InputError
 
 def read_aligned(source: Source, reading: Reading, wanted: Sequence[Column]) -> Iterator[Row]:
     """Rows have the text under the name of the first wanted column, and the list of targets under `target`."""
-    sides, unit = [source, *source.partners], reading.unit or ("file" if source.listed else "line")
+    sides, unit = [source, *source.partners], source.unit(reading.unit)
     name = reading.target or reading.label or "target"
     for number, (text, *targets) in _lines(sides, reading) if unit == "line" else _units(sides, reading, wanted):
         if text.strip() or any(map(str.strip, targets)):

@@ -24,7 +24,7 @@ def read_text(source: Source, reading: Reading, wanted: Sequence[Column]) -> Ite
 
 
 def _units(source: Source, reading: Reading) -> Iterator[tuple[int, str]]:
-    unit = reading.unit or ("file" if source.listed else "line")
+    unit = source.unit(reading.unit)
     with source.open(reading.encoding) as stream:
         if unit == "file":
             yield 1, stream.read(MAX_DOCUMENT_CHARACTERS + 1)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 from raytrain.config.job import Job
-from raytrain.data.pieces import Spread, one_by_one
+from raytrain.data.spreading import Spread, one_by_one
 from raytrain.process import cluster_address
 
 

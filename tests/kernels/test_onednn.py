@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 
-from raytrain.training.onednn import route_through_onednn
+from raytrain.kernels.onednn import route_through_onednn
 
 
 @pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="this torch has no oneDNN")

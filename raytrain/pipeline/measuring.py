@@ -12,12 +12,11 @@ import torch
 
 from raytrain.data.records import Record
 from raytrain.data.shards import Shards
-from raytrain.errors import RaytrainError, Stopped
+from raytrain.errors import RaytrainError
 from raytrain.inference.running import BATCH_SIZE, outcomes_for, predictions_for
 from raytrain.inference.trained import Trained
 from raytrain.tasks.base import Scores, Task
 from raytrain.tasks.distillation import in_students_order
-from raytrain.training.journal import Journal
 
 TIMED_SECONDS = 1.0
 _TIMED_CHUNKS = 8
@@ -84,18 +83,6 @@ def teacher_of(provenance: dict[str, Any], student: Task, warn: Callable[[str], 
         return teacher
     task = trained.task.with_outputs(student.outputs)
     return Contestant(task, _Relabelled(teacher.module, torch.tensor(parent["columns"])), teacher.megabytes)
-
-
-def at_work(journal: Journal, stopping: Callable[[], bool], state: str, what: str) -> Callable[[], None]:
-    """For the driver's own long jobs: a call that shows it alive, and is where it stops if asked to."""
-
-    def between() -> None:
-        if stopping():
-            raise Stopped
-        journal.update(state, 0, what)
-
-    between()
-    return between
 
 
 class _Relabelled:

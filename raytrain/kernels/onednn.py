@@ -1,5 +1,6 @@
 """Linear layers through oneDNN, which on AMD processors with AVX-512 is about twice as fast as PyTorch's MKL."""
 
+import functools
 from typing import Any
 
 import torch
@@ -8,9 +9,16 @@ _WORTH_IT = 1 << 24
 """Multiplications. Below this, oneDNN's set-up costs more than it saves."""
 
 
+@functools.cache
 def is_faster_here() -> bool:
     processor = torch.cpu.get_capabilities()
     return bool(torch.backends.mkldnn.is_available() and processor.get("avx512_f") and "AMD" in processor["cpu_name"])
+
+
+def product(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """A linear layer's output by whichever is faster, for code that works its gradient out by itself."""
+    suits = inputs.is_cpu and inputs.dtype == torch.float32 and inputs.numel() * len(weight) >= _WORTH_IT
+    return (_linear if suits and is_faster_here() else torch.nn.functional.linear)(inputs, weight, bias)
 
 
 def route_through_onednn(model: torch.nn.Module) -> None:

@@ -1,0 +1,72 @@
+"""One rank of PyTorch's DistributedDataParallel on a job's own micro-batches. It prints when each step ended."""
+
+import json
+import time
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import typer
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+
+from raytrain.config.loading import job_from
+from raytrain.data.batches import share_out
+from raytrain.pipeline.plan import make_plan
+from raytrain.pipeline.supplies import lay_in
+from raytrain.tasks.blueprint import build_model
+from raytrain.training.device import speed_up_on_cpu, tune_model
+from raytrain.training.feed import Feed, stretches_of
+
+
+def step_ends(workload: Any, task: Any, kernels: bool, half: bool) -> list[float]:
+    """With `kernels` the model computes as raytrain's does, so that only the exchange and the membership differ."""
+    job = workload.job
+    model = build_model(job, task, workload.model.fetch()).train()
+    if kernels:
+        tune_model(model, job.train, model.device)
+        speed_up_on_cpu(model)
+    wrapped = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, broadcast_buffers=False)
+    if half:
+        wrapped.register_comm_hook(None, fp16_compress_hook)  # its bf16 twin is for NCCL only
+    optimizer = torch.optim.AdamW(model.parameters(), job.train.lr, fused=True)
+    feed, ends = Feed(task, stretches_of(workload, task, workload.data.open()["train"]), job.train.seed), []
+    for step in range(1, job.train.steps + 1):
+        batch = feed.get(step, dist.get_rank(), 2)
+        share = share_out(batch.costs, 2)[dist.get_rank()]
+        for number in reversed(share):
+            with nullcontext() if number == share[0] else wrapped.no_sync():
+                (task.loss(wrapped, batch.micro_batch(number)) * 2 / batch.targets).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), job.train.clip, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=False)
+        ends.append(time.time())
+    return ends
+
+
+def bare_ends(values: int) -> list[float]:
+    gradient, ends = torch.zeros(values), []
+    for _ in range(6):
+        dist.all_reduce(gradient)
+        ends.append(time.time())
+    return ends
+
+
+def main(job: Path, rank: int, store: str, variants: list[str]) -> None:
+    """Each variant is `plain`, `kernels` or `kernels+16`; or `bare`, for the exchange with no training."""
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    plan = make_plan(job_from(job))
+    workload, task = lay_in(plan)[0], plan.blueprint.task
+    ends = [
+        bare_ends(plan.blueprint.parameters)
+        if each == "bare"
+        else step_ends(workload, task, "kernels" in each, "16" in each)
+        for each in variants
+    ]
+    print(json.dumps(ends))
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,40 @@
+"""`raytrain statistics`: what a merge needs to know of a model's data."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from raytrain.config.overrides import Overrides
+from raytrain.errors import InputError
+from raytrain.inference.trained import Trained
+from raytrain.merging import origins, statistics
+from raytrain.storage import Location, locate
+
+
+def write_statistics(name: str, file: str | None, overrides: Overrides, method: str, count: int, output: str) -> int:
+    """From `file` or, with none, from what the model was trained on. Returns how many examples went in."""
+    if method not in statistics.METHODS:
+        raise InputError(f"--method is {' or '.join(statistics.METHODS)}. An average needs no statistics.")
+    if overrides and not file:
+        raise InputError("Keys such as data.text say how to read the file of --data, and there is none.")
+    if locate(output).is_file():
+        raise InputError(f"{output} is already there. Name a new file.")
+    model = Trained.find(name)
+    statistics.refuse_unsuitable(method, model.task)
+    module = model.torch_module("cuda" if torch.cuda.is_available() else "cpu")
+    with tempfile.TemporaryDirectory(prefix="raytrain-") as scratch:
+        if file:
+            sample = origins.file_sample(model, count, file, overrides)
+        else:
+            sample = own_sample(model, count, locate(Path(scratch)), "Name a file of its training data.")
+        locate(output).write(statistics.as_file(statistics.measure(method, model.task, module, sample), method, model))
+    return len(sample)
+
+
+def own_sample(model: Trained, count: int, storage: Location, advice: str) -> list[Any]:
+    try:
+        return origins.training_sample(model, count, storage)
+    except InputError as error:
+        raise InputError(f"Cannot read the training data of {model.name}. {error}\n{advice}") from None

@@ -1,0 +1,82 @@
+"""The vocabulary stage."""
+
+import random
+from collections.abc import Callable, Iterator
+
+from raytrain.config.job import Job
+from raytrain.data.corpus import pieces_of
+from raytrain.data.pieces import dealt
+from raytrain.data.reading import Leftovers
+from raytrain.pipeline.cautions import about_leftovers
+from raytrain.pipeline.chores import at_work, finish
+from raytrain.pipeline.texts import config_of, weight_files
+from raytrain.storage.layout import new_draft
+from raytrain.tasks import pretrained
+from raytrain.tasks.blueprint import tokenizer_of
+from raytrain.texts import embeddings, vocabulary
+from raytrain.training.journal import Journal
+from raytrain.training.workload import Workload
+
+_PIECES_SAMPLED = 64
+_CHARACTERS_MEASURED = 2_000_000
+
+
+def vocabulary_here(workload: Workload, journal: Journal, stopping: Callable[[], bool]) -> None:
+    job, settings = workload.job, workload.job.vocabulary
+    assert settings
+    pretrained.quiet()
+    general, config, between = (
+        tokenizer_of(job)[0],
+        config_of(job),
+        at_work(journal, stopping, "learning", "the vocabulary"),
+    )
+    seen: dict[bool, list[str]] = {False: [], True: []}
+    leftovers, lengths = Leftovers(), {False: 0, True: 0}
+
+    def texts() -> Iterator[str]:
+        for number, (split, text) in enumerate(_sample(job, settings.megabytes * 1e6, leftovers)):
+            if number % 1000 == 0:
+                between()
+            if lengths[held := split != "train"] < _CHARACTERS_MEASURED:
+                seen[held].append(text)
+                lengths[held] += len(text)
+            if not held:
+                yield text
+
+    if settings.kind == "extend":
+        new = vocabulary.extended(general, settings.size, texts())
+    else:
+        new = vocabulary.trained(general, settings.kind, settings.size, texts())
+    between()
+    for warning in about_leftovers(leftovers):
+        journal.watcher.warn(warning)
+    if len(new) < (wanted := settings.size + len(general) * (settings.kind == "extend")):
+        journal.watcher.warn(f"The corpus gives only {len(new):,} of the {wanted:,} tokens that were asked for.")
+    (origins, shared), draft = vocabulary.origins(general, new), new_draft()
+    with (workload.run / draft).writing() as folder:
+        if files := weight_files(job):
+            embeddings.copy_with_rows(files, config.vocab_size, origins, folder)
+        embeddings.fit_config(config, general, new)
+        config.save_pretrained(folder)
+        new.save_pretrained(folder)
+    judged = seen[True] or seen[False]
+    report = {"overlap": shared / len(new), "held_out": bool(seen[True])}
+    figures = {name: vocabulary.measured(each, judged) for name, each in (("general", general), ("new", new))}
+    finish(journal, draft, vocabulary=report | figures)
+
+
+def _sample(job: Job, characters: float, leftovers: Leftovers) -> Iterator[tuple[str, str]]:
+    """Texts with their splits. Each corpus gives its weight's share, from the starts of pieces all over it."""
+    total = sum(each.weight for each in job.data.corpora.values())
+    for each, pieces in zip(job.data.corpora.values(), pieces_of(job.data).values(), strict=True):
+        chosen = sorted(
+            random.Random(0).sample(pieces, min(len(pieces), _PIECES_SAMPLED)), key=lambda piece: piece.size
+        )
+        left = characters * each.weight / total
+        for number, piece in enumerate(chosen):
+            until = left - left / (len(chosen) - number)  # what a small piece cannot give falls to the larger ones
+            for split, text, _ in dealt(piece, job.data.split, len(pieces) == 1, leftovers):
+                yield split, text
+                if (left := left - len(text)) <= until:
+                    break
+        leftovers.refuse_bad_rows(each)
