@@ -1,6 +1,11 @@
 # English and German with no parallel text: a shared vocabulary, MASS, and then back-translation (Song et al., 2019).
 # Data: point data.train at a file of sentences for each language; the paper had 50 million. As it stands, it reads the
-# two sides of Multi30k (Elliott et al., 2016; for research and education) apart from each other.
+# two sides of Multi30k (Elliott et al., 2016; for research and education) apart from each other. On a laptop:
+#   model=facebook/bart-base stages.words.vocabulary.size=4000 data.max_length=64 cluster.workers=1
+#   "stages.mass.config={d_model: 128, encoder_layers: 2, decoder_layers: 2, encoder_attention_heads: 4,
+#   decoder_attention_heads: 4, encoder_ffn_dim: 512, decoder_ffn_dim: 512}" train.batch_size=32 train.lr=1e-3
+#   train.warmup=100 stages.mass.train.steps=1500 stages.back.train.steps=300
+#   stages.back.options.num_beams=1 stages.back.options.max_new_tokens=32
 model: facebook/bart-large
 weights: random
 data:

@@ -1,9 +1,18 @@
 # Does a legal vocabulary help: the general one, that with 500 words added, or one of its own?
-# For the other downstream task, add: stage=terms
-# Then: raytrain compare legal-vocabularies
+# The second task is CLAUDETTE's unfair terms (Lippi et al., 2019). Both start from the same six pretrained models.
+# Then: raytrain compare legal-vocabularies --rows vocabulary --columns variant --columns stages.pretrain.weights
 job: ../jobs/legal-vocabulary.yaml
-stage: clauses
 metric: macro_f1
+variants:
+  clauses: {}
+  terms:
+    stages.task.options: {class_weights: balanced}
+    stages.task.data:
+      root: https://raw.githubusercontent.com/HazyResearch/legalbench/a2037654/tasks/unfair_tos
+      train: test.tsv
+      dev: null
+      test: null
+      split: {dev: 0.15, test: 0.2}
 space:
   vocabulary:
     grid:
