@@ -4,7 +4,7 @@ import logging
 import math
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 import ray
@@ -18,25 +18,27 @@ from raytrain.process import cluster_address
 
 @contextmanager
 def connect(
-    cluster: Cluster, show_worker_output: bool, exact: bool = False, local: LocalCluster | None = None
+    cluster: Cluster, show_worker_output: bool, exact: bool = False, embedded: Callable[[], LocalCluster] | None = None
 ) -> Iterator[Cluster]:
-    """Join the cluster that this process is in or that `RAY_ADDRESS` names; or `local`; or run one for the block."""
+    """Join the cluster that this process is in or that `RAY_ADDRESS` names, or else an embedded one.
+
+    Unless `embedded` gives that, it runs for the length of the block.
+    """
     with ExitStack() as stack:
         if has_a_cluster():
             stack.enter_context(joined(show_worker_output))
             yield fitted_to_cluster(cluster, exact)
         else:
             cluster = fitted_to_machine(cluster, exact)
-            local = local or stack.enter_context(embedded_for([cluster]))
-            local.nodes[0].wait_until_up()
+            local = embedded() if embedded else stack.enter_context(embedded_for([cluster]))
             stack.enter_context(attached(local.address, show_worker_output))
             yield cluster
 
 
 def embedded_for(clusters: list[Cluster]) -> LocalCluster:
-    """With room for any one of these. It does not wait for its node to start."""
+    """With room for any one of these."""
     cpus = max(math.ceil(each.workers[1] * each.cpus) for each in clusters)
-    return LocalCluster(cpus, gpus=None if any(each.gpus for each in clusters) else 0, wait=False)
+    return LocalCluster(cpus, gpus=None if any(each.gpus for each in clusters) else 0)
 
 
 def has_a_cluster() -> bool:

@@ -68,13 +68,8 @@ class LocalCluster:
         address: str | None = None,
         head: bool = True,
         settings: Callable[[Path], dict[str, str]] = lambda scratch: {},
-        wait: bool = True,
     ) -> None:
-        """The first node's resources; with `gpus=None`, Ray counts them. If not the `head`, it joins `address`.
-
-        Without `wait`, the block is entered while the node is still starting.
-        """
-        self._wait = wait
+        """The first node's resources; with `gpus=None`, Ray counts them. If not the `head`, it joins `address`."""
         self._cpus, self._gpus, self._head, self._settings = cpus, gpus, head, settings
         self.address = address or f"127.0.0.1:{free_port()}"
         self.dashboard = f"http://127.0.0.1:{free_port()}" if dashboard else None
@@ -95,8 +90,7 @@ class LocalCluster:
                 node = self._start(arguments, self._cpus, self._gpus)
             finally:
                 signal.pthread_sigmask(signal.SIG_SETMASK, before)
-            if self._wait:
-                node.wait_until_up()
+            node.wait_until_up()
         except BaseException:
             self.__exit__()
             raise

@@ -13,8 +13,6 @@ from raytrain.pipeline import identity
 from raytrain.pipeline.results import Result, provenance_of, read_result
 from raytrain.pipeline.spreading import spread_for
 from raytrain.pipeline.stopping import StopSignal
-from raytrain.storage import locate
-from raytrain.storage.layout import RESULT
 from raytrain.storage.lease import Lease
 from raytrain.training.journal import Journal, Watcher
 from raytrain.training.workload import Workload, total_steps
@@ -28,26 +26,28 @@ Venue = Callable[[Job, bool], AbstractContextManager[tuple[Job, Train]]]
 
 
 @contextmanager
-def on_ray(job: Job, show_worker_output: bool, local: "LocalCluster | None" = None) -> Iterator[tuple[Job, Train]]:
+def on_ray(
+    job: Job, show_worker_output: bool, embedded: Callable[[], "LocalCluster"] | None = None
+) -> Iterator[tuple[Job, Train]]:
     from raytrain.cluster.connection import connect
     from raytrain.cluster.driver import drive
 
-    with connect(job.cluster, show_worker_output, job.train.exact, local) as fitted:
+    with connect(job.cluster, show_worker_output, job.train.exact, embedded) as fitted:
         yield job.model_copy(update={"cluster": fitted}), drive
 
 
 @contextmanager
-def on_ray_ahead_of(jobs: list[Job]) -> Iterator[Venue]:
-    """If they need an embedded cluster, one serves them all, and it starts while the driver is still loading torch."""
+def on_one_cluster(stages: list[Job]) -> Iterator[Venue]:
+    """If they need an embedded cluster, the first that trains starts it, and the others find it there."""
     with ExitStack() as stack:
-        with StopSignal().handled(at_once=True):
-            from raytrain.cluster.connection import embedded_for, has_a_cluster
 
-            left = [
-                job.cluster for job in jobs if job.trains and not (locate(job.storage) / job.path / RESULT).is_file()
-            ]
-            local = stack.enter_context(embedded_for(left)) if left and not has_a_cluster() else None
-        yield functools.partial(on_ray, local=local)
+        @functools.cache
+        def embedded() -> "LocalCluster":
+            from raytrain.cluster.connection import embedded_for
+
+            return stack.enter_context(embedded_for([job.cluster for job in stages if job.trains]))
+
+        yield functools.partial(on_ray, embedded=embedded)
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from raytrain.data.corpus import Effort
 from raytrain.errors import InputError
 from raytrain.pipeline import identity
 from raytrain.pipeline.results import Result, read_result
-from raytrain.pipeline.running import Venue, on_ray_ahead_of, run_job
+from raytrain.pipeline.running import Venue, on_one_cluster, on_ray, run_job
 from raytrain.pipeline.spreading import spread_for
 from raytrain.pipeline.stopping import StopSignal
 from raytrain.storage import locate
@@ -27,11 +27,11 @@ if TYPE_CHECKING:
 
 
 def run_jobs(jobs: Job | list[Job], watcher: Watcher, venue: Venue | None = None) -> Result:
-    if venue is None:
-        with on_ray_ahead_of([jobs] if isinstance(jobs, Job) else jobs) as venue:
-            return run_jobs(jobs, watcher, venue)
     if isinstance(jobs, Job):
-        return run_job(jobs, watcher, venue)
+        return run_job(jobs, watcher, venue or on_ray)
+    if venue is None:
+        with on_one_cluster(jobs) as venue:
+            return run_jobs(jobs, watcher, venue)
     run = locate(jobs[0].storage) / jobs[0].name
     identity.refuse_a_sweep(run)
     if (run / JOB).is_file():

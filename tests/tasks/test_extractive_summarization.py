@@ -35,7 +35,7 @@ def test_a_sentence_that_repeats_a_trigram_is_passed_over(make_task, blocking, t
 
 @pytest.mark.parametrize("head", ["transformer", "lstm"])
 def test_the_other_heads_learn_are_saved_and_see_no_padding(project, head):
-    train = {"steps": 100, "batch_size": 24, "micro_batch": 24, "lr": 4e-3, "eval_every": 100}
+    train = {"steps": 200, "batch_size": 24, "micro_batch": 24, "lr": 4e-3, "eval_every": 200}
     result = run(project.job("extractive_summarization", (480, 12), options__head=head, train=train))
     model, rows = raytrain.load(result.model), corpora.extraction(12, 1)
     assert model.evaluate(project.folder / "dev.jsonl").metrics == pytest.approx(result.metrics["dev"], 1e-4)
