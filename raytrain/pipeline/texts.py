@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,14 @@ from raytrain.data.pieces import contents_of
 from raytrain.data.prepared import Prepared
 from raytrain.data.reading import Leftovers
 from raytrain.data.sources import OWN_ENDING
+from raytrain.data.tokenizer import Tokenizer
 from raytrain.errors import InputError
 from raytrain.pipeline import identity
 from raytrain.storage import locate
+from raytrain.storage.cache import cached
 from raytrain.storage.location import digest, file_digest
 from raytrain.tasks import pretrained
-from raytrain.tasks.blueprint import tokenizer_of
+from raytrain.tasks.blueprint import starting_weights, tokenizer_of
 from raytrain.texts import vocabulary
 from raytrain.training.workload import Workload
 
@@ -35,17 +38,25 @@ class TextPlan:
     """The first documents."""
 
     def lay_in(self) -> tuple[Workload, dict[str, Any]]:
-        job, storage, weights = self.job, locate(self.job.storage), None
-        read: list[Any] = [reading_of(job)]
+        job, storage = self.job, locate(self.job.storage)
+        model, weights, read = storage, None, [reading_of(job)]
         if job.vocabulary:
-            read += [tokenizer_of(job)[0].get_vocab(), config_of(job).model_type]
-            weights = digest([file_digest(file) for file in weight_files(job)])
-        return Workload(job, storage, self.data, storage / job.path), identity.inputs_of_text(digest(read), weights)
+            tokenizer, config, files = Tokenizer(tokenizer_of(job)[0], 0), _config_of(job), starting_weights(job)
+            read += [tokenizer.fingerprint, config.model_type]
+            weights = digest([file_digest(file) for file in files])
+
+            def build(folder: Path) -> None:
+                self.stand_in(folder)
+                for file in files:
+                    shutil.copyfile(file, folder / file.name)
+
+            model = cached(storage, "models", digest([weights, config.to_json_string(), tokenizer.fingerprint]), build)
+        return Workload(job, model, self.data, storage / job.path), identity.inputs_of_text(digest(read), weights)
 
     def stand_in(self, folder: Path) -> None:
         """Enough of its output to check later stages with."""
         if self.job.vocabulary:
-            config_of(self.job).save_pretrained(folder)
+            _config_of(self.job).save_pretrained(folder)
             tokenizer_of(self.job)[0].save_pretrained(folder)
             return
         group = self.job.data.split.group or ""
@@ -69,7 +80,7 @@ def plan_text(job: Job) -> TextPlan:
     if job.vocabulary:
         pretrained.quiet()
         general, warnings = tokenizer_of(job)
-        config_of(job)
+        _config_of(job)
         if job.vocabulary.kind == "extend":
             vocabulary.extended(general, 1, ())
     files = contents_of([piece for pieces in corpora.values() for piece in pieces])
@@ -81,13 +92,7 @@ def reading_of(job: Job) -> Any:
     return [keys, job.data.split.group if job.corpus else job.data.split.model_dump()]
 
 
-def config_of(job: Job) -> Any:
+def _config_of(job: Job) -> Any:
     if job.weights == "random" and job.model in transformers.CONFIG_MAPPING:
         return pretrained.make_config(job.model)
     return pretrained.load_config(pretrained.find_folder(job.model, weights=False), job.model)
-
-
-def weight_files(job: Job) -> list[Path]:
-    if job.weights == "random":
-        return []
-    return pretrained.weight_files(pretrained.find_folder(job.model, weights=True), job.model)

@@ -9,10 +9,8 @@ from raytrain.data.pieces import dealt
 from raytrain.data.reading import Leftovers
 from raytrain.pipeline.cautions import about_leftovers
 from raytrain.pipeline.chores import at_work, finish
-from raytrain.pipeline.texts import config_of, weight_files
 from raytrain.storage.layout import new_draft
 from raytrain.tasks import pretrained
-from raytrain.tasks.blueprint import tokenizer_of
 from raytrain.texts import embeddings, vocabulary
 from raytrain.training.journal import Journal
 from raytrain.training.workload import Workload
@@ -25,11 +23,8 @@ def vocabulary_here(workload: Workload, journal: Journal, stopping: Callable[[],
     job, settings = workload.job, workload.job.vocabulary
     assert settings
     pretrained.quiet()
-    general, config, between = (
-        tokenizer_of(job)[0],
-        config_of(job),
-        at_work(journal, stopping, "learning", "the vocabulary"),
-    )
+    source, between = workload.model.fetch(), at_work(journal, stopping, "learning", "the vocabulary")
+    general, config = pretrained.load_tokenizer(source, job.model), pretrained.load_config(source, job.model)
     seen: dict[bool, list[str]] = {False: [], True: []}
     leftovers, lengths = Leftovers(), {False: 0, True: 0}
 
@@ -54,8 +49,8 @@ def vocabulary_here(workload: Workload, journal: Journal, stopping: Callable[[],
         journal.watcher.warn(f"The corpus gives only {len(new):,} of the {wanted:,} tokens that were asked for.")
     (origins, shared), draft = vocabulary.origins(general, new), new_draft()
     with (workload.run / draft).writing() as folder:
-        if files := weight_files(job):
-            embeddings.copy_with_rows(files, config.vocab_size, origins, folder)
+        if job.weights == "pretrained":
+            embeddings.copy_with_rows(pretrained.weight_files(source, job.model), config.vocab_size, origins, folder)
         embeddings.fit_config(config, general, new)
         config.save_pretrained(folder)
         new.save_pretrained(folder)

@@ -95,11 +95,15 @@ def draw_up(job: Job) -> Blueprint:
     return Blueprint(whole, task, model.num_parameters(), warnings, stack, grafted=whole is not config)
 
 
+def starting_weights(job: Job) -> list[Path]:
+    if job.weights == "random":
+        return []
+    return pretrained.weight_files(pretrained.find_folder(job.model, weights=True), job.model)
+
+
 def stage(job: Job, blueprint: Blueprint, storage: Location) -> tuple[Location, str | None]:
     """Put the config, tokenizer and weights where every node can read them. Also returns the weights' hash."""
-    files = []
-    if job.weights == "pretrained":
-        files = pretrained.weight_files(pretrained.find_folder(job.model, weights=True), job.model)
+    files = starting_weights(job)
     weights = digest([file_digest(file) for file in files]) if files else None
 
     def build(folder: Path) -> None:

@@ -1,12 +1,18 @@
+import shutil
+
 import pytest
 import torch
 import transformers
 
 import raytrain
 from raytrain import InputError
+from raytrain.config.loading import job_from
 from raytrain.config.stages import jobs_from
-from raytrain.pipeline.running import in_this_process
+from raytrain.pipeline.plan import plan_for
+from raytrain.pipeline.running import carry_out, in_this_process
 from raytrain.pipeline.stages import run_jobs
+from raytrain.pipeline.stopping import StopSignal
+from raytrain.pipeline.supplies import lay_in
 from raytrain.tasks.pretrained import save_model
 from raytrain.training.journal import Watcher
 from tests.rigs import corpora
@@ -101,6 +107,15 @@ def test_later_stages_train_on_the_one_stored_vocabulary(project):
     project.write("train.jsonl", ROWS[1:])
     with pytest.raises(InputError, match="its texts or its model have changed"):
         run_jobs(jobs_from(keys), Watcher(), in_this_process)
+
+
+def test_only_the_driver_needs_to_see_the_model(project, tmp_path):
+    folder = shutil.copytree(project.models["bert"], tmp_path / "general")
+    job = changed(project.job("mlm", [ROWS], vocabulary={"kind": "extend", "size": 2}), model=str(folder))
+    workload, inputs = lay_in(plan_for(job_from(job)))
+    shutil.rmtree(folder)
+    result = carry_out(workload, inputs, Watcher(), in_this_process, StopSignal())
+    assert tokenizers_of(result.model)[0].tokenize("ease") == ["ease"]
 
 
 def test_what_cannot_be_made(project):
