@@ -15,6 +15,7 @@ from raytrain.pipeline.supplies import lay_in
 from raytrain.pipeline.texts import TextPlan
 from raytrain.storage import Location
 from raytrain.storage.layout import RESULT
+from raytrain.storage.location import digest
 from raytrain.sweep.racing import rung_steps
 from raytrain.sweep.recipes import Recipes
 from raytrain.sweep.record import TRIALS, Goal, Record, Setting, Trial
@@ -50,6 +51,7 @@ class Orders:
         """Set each variant's goal. One option that cannot be planned fails only its own trials."""
         problems: dict[str, InputError] = {}
         planned = set()
+        foreseen: dict[str, str | None] = {}  # not kept: a vocabulary that is yet to be learnt has a stand-in here
         for variant, values in self._recipes.probes():
             chain = self._recipes.chain(variant, values, self._recipes.sweep.seeds[0])
             if (ingredients := (variant, _ingredients(chain))) not in planned:
@@ -59,7 +61,7 @@ class Orders:
                 except InputError as error:
                     problems.setdefault(variant, error)
                 else:
-                    self._admit(variant, plans)
+                    self._admit(variant, plans, foreseen)
         for variant, problem in problems.items():
             if variant not in self._record.goals:
                 raise InputError(f"Variant {variant}: {problem}" if variant else str(problem))
@@ -92,7 +94,7 @@ class Orders:
                 return order
             models[str(job.stage)] = str(order.workload.run / job.output)
         plan, scheduler = make_plan(with_models(last, models)), self._recipes.sweep.scheduler
-        self._admit(setting.variant, [plan])
+        self._admit(setting.variant, [plan], self._record.scales)
         if scheduler and not last.train.eval_every:
             every = rung_steps(scheduler, plan.steps)[0]
             plan = dataclasses.replace(plan, job=plan.job.with_values("train", eval_every=every))
@@ -111,7 +113,8 @@ class Orders:
         job, folder = workload.job.model_copy(update={"name": name, "stage": None}), self._recipes.folder
         return Order(dataclasses.replace(workload, job=job, run=folder / TRIALS / name), inputs, folder / HALTS / name)
 
-    def _admit(self, variant: str, plans: list[Plan | TextPlan]) -> None:
+    def _admit(self, variant: str, plans: list[Plan | TextPlan], scales: dict[str, str | None]) -> None:
+        """`scales` has what each variant's scores were on so far."""
         plan, where = plans[-1], f"Variant {variant}: " * bool(variant)
         if isinstance(plan, TextPlan):
             raise InputError(f"{where}A {plan.job.chore} has no score. Set `stage` to one that trains.")
@@ -122,11 +125,13 @@ class Orders:
             raise InputError(
                 f"{where}A scheduler cannot stop an export or a merge early. Set `stage` to one that trains."
             )
-        goal = Goal(metric, metric in plan.blueprint.task.lower_is_better, plan.blueprint.task.scale)
-        known = self._record.goals.setdefault(variant, goal)
+        task = plan.blueprint.task
+        known = self._record.goals.setdefault(variant, Goal(metric, metric in task.lower_is_better))
         if known.metric != metric:
             raise InputError(f"{where}Trials that are scored by {known.metric} and by {metric} cannot be ranked.")
-        if known.scale != goal.scale:
+        to_learn = [each.job.model_dump_json(include={"vocabulary", "data"}) for each in plans if each.job.vocabulary]
+        scale = task.scale and digest([task.scale, to_learn])
+        if scales.setdefault(variant, scale) != scale:
             raise InputError(
                 f"{where}Language-model losses cannot be ranked across tokenizers or rates of masking. "
                 "Make each a variant, or score a later stage that fine-tunes the model."

@@ -83,7 +83,6 @@ class Setting:
 class Goal:
     metric: str
     lower_is_better: bool
-    scale: str | None
 
     def merit(self, score: float | None) -> float:
         """Higher is better, and NaN is worst."""
@@ -104,6 +103,8 @@ class Record:
     """The keys of the sweep file that may not change."""
     goals: dict[str, Goal] = field(default_factory=dict)
     """By variant."""
+    scales: dict[str, str | None] = field(default_factory=dict)
+    """Of each variant's scores, once a trial has been planned."""
     settings: list[Setting] = field(default_factory=list)
     seconds: float = 0
     format_version: int = FORMAT_VERSION

@@ -11,7 +11,7 @@ from raytrain.sweep.recipes import Recipes
 from raytrain.sweep.record import Goal, Record, Trial
 from raytrain.sweep.search import next_values
 
-HIGH = Goal("accuracy", False, None)
+HIGH = Goal("accuracy", False)
 RATE = {"train.lr": {"loguniform": [1e-6, 1e-1]}}
 
 
@@ -103,7 +103,7 @@ def at_rungs(*scores):
 def test_a_rung_lets_the_best_third_through():
     trials = at_rungs([0.5], [0.4], [0.6], [0.55], [None], [0.1, 0.9])
     assert [passes(trial, trials[: n + 1], HIGH, 3) for n, trial in enumerate(trials)] == [1, 0, 1, 1, 0, 1]
-    assert passes(trials[1], trials[:2], Goal("loss", True, None), 3)
+    assert passes(trials[1], trials[:2], Goal("loss", True), 3)
     assert rung_steps(Scheduler(kind="asha"), 1128) == [113, 339] and rung_steps(Scheduler(kind="pbt"), 10) == [3, 6, 9]
 
 

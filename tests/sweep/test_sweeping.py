@@ -213,3 +213,13 @@ def test_what_cannot_be_ranked_is_refused_before_any_trial(project):
     with pytest.raises(InputError, match=r"^No data at"):
         tune(sweep_of(project, project.job(data__dev="gone.csv"), space=RATES))
     assert not list(project.folder.rglob("job.yaml"))
+
+
+def test_language_models_are_ranked_on_a_vocabulary_that_they_share(project):
+    stages = {"words": {"vocabulary": {"kind": "wordpiece", "size": 150}}, "adapt": {"model": "@words"}}
+    job = project.staged(project.job("mlm", train__steps=2), **stages)
+    with pytest.raises(InputError, match="across tokenizers"):
+        tune(sweep_of(project, job, space={"stages.words.vocabulary.size": {"grid": [140, 150]}}))
+    assert not list(project.folder.rglob("trials/*/job.yaml"))
+    result = tune(sweep_of(project, job, space={"stages.adapt.train.lr": {"grid": [1e-6, 1e-2]}}))
+    assert [trial["status"] for trial in result.trials] == ["finished"] * 2
