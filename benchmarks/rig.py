@@ -2,6 +2,7 @@
 
 import json
 import multiprocessing
+import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -9,10 +10,12 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from raytrain import Job, Status, Stopped
 from raytrain.config.loading import job_from
 from raytrain.pipeline.running import Train, Venue, in_this_process, on_ray, run_job
+from raytrain.process import use_large_pages
 from raytrain.training.journal import Watcher
 
 BERT_TINY = "google/bert_uncased_L-2_H-128_A-2"
@@ -28,6 +31,12 @@ def apart(measure: Callable[..., Any], *arguments: object) -> Any:
     """In a new process, since Ray reads its settings once."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(measure, *arguments).result()
+
+
+def with_large_pages(measure: Callable[..., Any], *arguments: object) -> Any:
+    with mock.patch.dict(os.environ):
+        use_large_pages()
+        return apart(measure, *arguments)
 
 
 def clauses_job(data: Path, storage: str, name: str, overrides: dict[str, Any]) -> Job:

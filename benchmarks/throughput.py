@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from benchmarks.rig import MINILM, clauses_job, lines, scratch
+from benchmarks.rig import MINILM, clauses_job, lines, scratch, with_large_pages
 from benchmarks.trainer import WARM_UP, Pace, trainers_pace, tuned_pace
 from raytrain import Job
 from raytrain.config.loading import job_from
@@ -48,6 +48,11 @@ def our_pace(job: Job, venue: Venue) -> Pace:
     return Pace(sum(line["examples"] for line in timed) / seconds, statistics.fmean(line["loss"] for line in steps))
 
 
+def pace_with_no_ray(job: Job) -> Pace:
+    """Shows what Ray's idle processes take from the cores that train."""
+    return with_large_pages(our_pace, job_from(job, {"name": f"{job.name}-no-ray"}), in_this_process)
+
+
 def show(title: str, paces: dict[str, list[Pace]]) -> None:
     for name, own in paces.items():
         ratios = [a.examples_per_second / b.examples_per_second for a, b in zip(paces["raytrain"], own, strict=True)]
@@ -75,6 +80,7 @@ def main(
         if on_gpu:
             shared |= {"cluster.gpus": 1, "train.compile": True, "train.micro_batch": keys.get("train.batch_size", 32)}
         measures = {"raytrain": functools.partial(our_pace, venue=on_ray if ray else in_this_process)}
+        measures |= {"raytrain with no Ray": pace_with_no_ray} if ray and title == "minilm" else {}
         measures |= {f"Trainer, {name}": each for name, each in peers.items()}
         paces: dict[str, list[Pace]] = {name: [] for name in measures}
         with scratch() as storage:

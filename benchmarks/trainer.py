@@ -1,19 +1,16 @@
 """Hugging Face Trainer on the examples that a job's steps draw."""
 
-import os
 import time
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import torch
 import transformers
 
-from benchmarks.rig import apart
+from benchmarks.rig import with_large_pages
 from raytrain import Job
 from raytrain.pipeline.plan import make_plan
 from raytrain.pipeline.supplies import lay_in
-from raytrain.process import use_large_pages
 from raytrain.tasks.pretrained import find_folder
 from raytrain.training.feed import stretches_of
 from raytrain.training.teaching import training_examples
@@ -88,7 +85,5 @@ def trainers_pace(job: Job, group_by_length: bool = False, **settings: Any) -> P
 
 
 def tuned_pace(job: Job) -> Pace:
-    """With rows grouped by length, and with the large pages that raytrain asks for. Those need a new process."""
-    with mock.patch.dict(os.environ):
-        use_large_pages()
-        return apart(trainers_pace, job, True)
+    """With rows grouped by length, and with the large pages that raytrain asks for."""
+    return with_large_pages(trainers_pace, job, True)

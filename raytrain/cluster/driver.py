@@ -17,7 +17,6 @@ from raytrain.training.journal import Journal
 from raytrain.training.teaching import label_texts
 from raytrain.training.workload import Workload
 
-_POLL_SECONDS = 0.1
 _DRAIN_POLL_SECONDS = 0.5
 _STARVED_SECONDS = (10, 25)
 """How long a run holds too few slots before it gives them to another. Random, so that two runs do not both give."""
@@ -37,17 +36,17 @@ def drive(workload: Workload, journal: Journal, stopping: Callable[[], bool]) ->
         until = time.monotonic() + random.uniform(*_STARVED_SECONDS)
         while time.monotonic() < until and not stopping():
             journal.update("waiting", 0, "gave its slots to another run that also had too few")
-            time.sleep(_POLL_SECONDS)
+            time.sleep(News.interval)
     raise errors.Stopped("Stopped.")
 
 
 def follow(crew: Crew, least: int, journal: Journal, stopping: Callable[[], bool]) -> None:
     """Until the run is finished, or has saved and let its workers go."""
-    taken, draining, giving_way = NO_STATE, frozenset[str](), False
+    taken, draining, giving_way, pause = NO_STATE, frozenset[str](), False, News.interval
     began = drains_seen = time.monotonic()
     give_way_at = began + random.uniform(*_STARVED_SECONDS)
     while not journal.finished:
-        time.sleep(_POLL_SECONDS)
+        time.sleep(pause)
         now = time.monotonic()
         if now - drains_seen > _DRAIN_POLL_SECONDS:
             draining, drains_seen = crew.draining_nodes(), now
@@ -55,6 +54,7 @@ def follow(crew: Crew, least: int, journal: Journal, stopping: Callable[[], bool
         news = crew.poll(Poll(taken, status.checkpoint_step, stopping() or giving_way, draining, status.step))
         if news is None:
             continue
+        pause = news.interval
         for event in news.events:
             journal.record(event)
         for taken, line in news.reports:  # noqa: B007 - the next poll sends the last stamp

@@ -16,11 +16,13 @@ class Liveness:
     members: int = 1
     step_seconds: float = 0.0
     leniency: float = 1.0
+    lone: bool = False
+    """Whether the run can have but one worker, for which nobody ever waits."""
 
     @property
     def interval(self) -> float:
         """Between one worker's beats. In a large group they are spread out, to spare the coordinator."""
-        return max(0.1, self.members / 500)
+        return 0.5 if self.lone and self.step_seconds else max(0.1, self.members / 500)
 
     def silence(self, corroborated: bool) -> float:
         """`corroborated`: a collective has just failed, so somebody is surely gone."""

@@ -46,7 +46,7 @@ class Membership:
         self._first_ready: float | None = None
         self._fruitless = 0
         self._events: list[dict[str, Any]] = []
-        self._ledger, self._faults, self._liveness = Ledger(), Faults(), Liveness()
+        self._ledger, self._faults, self._liveness = Ledger(), Faults(), Liveness(lone=most == 1)
 
     # Inputs
 
@@ -85,7 +85,9 @@ class Membership:
             state = "waiting" if len(staying) < self._least and (self._has_trained or workers) else "starting"
         if poll.stopping:
             state = "stopping" if self._view or self._holders() else "stopped"
-        return News(reports, events, drafts, state, workers, len(staying), self._faults.verdict)
+        return News(
+            reports, events, drafts, state, workers, len(staying), self._faults.verdict, self._liveness.interval
+        )
 
     def direct(self, name: str) -> Directive:
         if name in self._released:

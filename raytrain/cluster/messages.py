@@ -116,3 +116,5 @@ class News:
     placed: int = 0
     """Workers that hold a slot, those still loading included."""
     failure: Failure | None = None
+    interval: float = 0.1
+    """Until the next poll."""

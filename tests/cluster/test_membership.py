@@ -64,6 +64,14 @@ def test_a_worker_given_up_on_by_mistake_rejoins():
     assert [event["event"] for event in world.events if event["worker"] == sleeper.name] == ["joined", "lost", "joined"]
 
 
+def test_a_lone_worker_beats_seldom_and_is_still_missed():
+    world = training(1, 1)
+    (sleeper,) = world.workers
+    assert sleeper.seat.directive.interval > training(1, 2).workers[0].seat.directive.interval
+    sleeper.frozen_until = float("inf")
+    assert world.run(10, lambda: world.events[-1]["event"] == "lost")
+
+
 def test_below_the_minimum_the_run_saves_and_waits():
     world = training(2, 2)
     world.remove(world.workers[0], replace=False)
