@@ -55,10 +55,15 @@ def run(job: JobFile, overrides: Overrides = None) -> None:
 @app.command()
 def check(job: JobFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Check a job file and its data, with no cluster."""
-    from raytrain import api
-    from raytrain.cli import tables
+    from raytrain.config.stages import jobs_from
 
-    (_print_json if as_json else tables.show_check)(api.check(job, overrides or ()))
+    parsed = jobs_from(job, overrides or ())  # a mistake in the file should not wait for torch to load
+    from raytrain.cli import tables
+    from raytrain.cli.terminal import console
+    from raytrain.data.corpus import Effort
+    from raytrain.pipeline.checking import check_jobs
+
+    (_print_json if as_json else tables.show_check)(check_jobs(parsed, Effort(note=console(stderr=True).print)))
 
 
 @app.command()

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from raytrain.config.job import Job
+from raytrain.data.corpus import Effort
 from raytrain.pipeline.plan import Plan, plan_for
 from raytrain.pipeline.stages import plans_of
 from raytrain.pipeline.texts import TextPlan
@@ -45,10 +46,10 @@ class Check:
     """Each stage's check, if the job has stages. The other fields are then the first stage's."""
 
 
-def check_jobs(jobs: Job | list[Job]) -> Check:
+def check_jobs(jobs: Job | list[Job], effort: Effort = Effort()) -> Check:
     if isinstance(jobs, Job):
-        return _check(plan_for(jobs))
-    stages = {str(plan.job.stage): _check(plan) for plan, _ in plans_of(jobs)}
+        return _check(plan_for(jobs, effort))
+    stages = {str(plan.job.stage): _check(plan) for plan, _ in plans_of(jobs, effort)}
     return dataclasses.replace(next(iter(stages.values())), stages=stages)
 
 

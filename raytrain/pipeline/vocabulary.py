@@ -19,23 +19,37 @@ _PIECES_SAMPLED = 64
 _CHARACTERS_MEASURED = 2_000_000
 
 
+class _Thinned:
+    """Texts from all along a stream, at a stride that doubles whenever they are too many to measure."""
+
+    def __init__(self) -> None:
+        self.texts: list[str] = []
+        self._count, self._stride, self._characters = 0, 1, 0
+
+    def add(self, text: str) -> None:
+        if self._count % self._stride == 0:
+            self.texts.append(text)
+            self._characters += len(text)
+            if self._characters > _CHARACTERS_MEASURED and len(self.texts) > 1:
+                self.texts, self._stride = self.texts[::2], 2 * self._stride
+                self._characters = sum(map(len, self.texts))
+        self._count += 1
+
+
 def vocabulary_here(workload: Workload, journal: Journal, stopping: Callable[[], bool]) -> None:
     job, settings = workload.job, workload.job.vocabulary
     assert settings
     pretrained.quiet()
     source, between = workload.model.fetch(), at_work(journal, stopping, "learning", "the vocabulary")
     general, config = pretrained.load_tokenizer(source, job.model), pretrained.load_config(source, job.model)
-    seen: dict[bool, list[str]] = {False: [], True: []}
-    leftovers, lengths = Leftovers(), {False: 0, True: 0}
+    leftovers, trained_on, held_out = Leftovers(), _Thinned(), _Thinned()
 
     def texts() -> Iterator[str]:
         for number, (split, text) in enumerate(_sample(job, settings.megabytes * 1e6, leftovers)):
             if number % 1000 == 0:
                 between()
-            if lengths[held := split != "train"] < _CHARACTERS_MEASURED:
-                seen[held].append(text)
-                lengths[held] += len(text)
-            if not held:
+            (trained_on if split == "train" else held_out).add(text)
+            if split == "train":
                 yield text
 
     if settings.kind == "extend":
@@ -54,8 +68,8 @@ def vocabulary_here(workload: Workload, journal: Journal, stopping: Callable[[],
         embeddings.fit_config(config, general, new)
         config.save_pretrained(folder)
         new.save_pretrained(folder)
-    judged = seen[True] or seen[False]
-    report = {"overlap": shared / len(new), "held_out": bool(seen[True])}
+    judged = held_out.texts or trained_on.texts
+    report = {"overlap": shared / len(new), "held_out": bool(held_out.texts)}
     figures = {name: vocabulary.measured(each, judged) for name, each in (("general", general), ("new", new))}
     finish(journal, draft, vocabulary=report | figures)
 

@@ -98,3 +98,9 @@ def test_predictions_for_a_bucket_are_not_written_to_a_folder_of_that_name(proje
     file = project.write("new.jsonl", corpora.classification(2))
     status, _, error = command("predict", trained("classification"), file, "-o", "s3://bucket/out.jsonl")
     assert status == 2 and "must be a local file" in error
+
+
+def test_checking_a_large_corpus_shows_its_progress(project, command, monkeypatch):
+    monkeypatch.setattr("raytrain.data.pieces.PIECE_BYTES", 1000)
+    _, out, error = command("check", project.job_file(project.job("mlm")), "--json")
+    assert "Tokenizing: 1 of" in error and json.loads(out)["task"] == "mlm"

@@ -132,6 +132,15 @@ def test_the_sample_comes_from_every_file(project, monkeypatch):
     assert tokenizers_of(result.model)[0].tokenize("ease lien") == ["ease", "lien"]
 
 
+def test_the_report_measures_texts_from_all_over_the_corpus(project, monkeypatch):
+    keys = {"data__train": [project.write("two.csv", "text\n" + "bank\n" * 500 + "uneased\n" * 500).name]}
+    keys |= {"data__split": {}}
+    whole = made(project, "bert", "extend", 1, **keys).vocabulary["general"]["pieces_per_word"]
+    monkeypatch.setattr("raytrain.pipeline.vocabulary._CHARACTERS_MEASURED", 400)
+    part = made(project, "bert", "extend", 1, name="part", **keys).vocabulary["general"]["pieces_per_word"]
+    assert whole > 1.5 and part == pytest.approx(whole, rel=0.05)
+
+
 def test_a_stage_that_starts_from_a_vocabulary_is_the_model_that_was_asked_for(project):
     size = {"num_hidden_layers": 3, "hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 16}
     job = changed(
