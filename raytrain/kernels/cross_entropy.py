@@ -64,7 +64,7 @@ class _Loss(torch.autograd.Function):
             loss -= logs.gather(1, wanted).sum()
             errors = logs.exp_().scatter_add_(1, wanted, logs.new_full(wanted.shape, -1)).to(dtype)
             of_states.append(product(errors, weight.t()))
-            of_weight = _added(of_weight, product(errors.t(), rows.t())) if for_weight else None
+            of_weight = _added(of_weight, errors.t() @ rows) if for_weight else None  # oneDNN would copy the errors
             of_bias = _added(of_bias, errors.sum(dim=0)) if for_bias else None
         unpadded = (each if each is None or len(each) == words else each[:words] for each in (of_weight, of_bias))
         context.found = [torch.cat(of_states).float(), *unpadded]

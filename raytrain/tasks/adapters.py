@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
+from transformers.pytorch_utils import Conv1D
 
 from raytrain.config.job import Job, Lora
 from raytrain.config.validation import suggest
@@ -13,8 +14,6 @@ from raytrain.errors import InputError
 
 def linear_layers(model: Any) -> dict[str, Any]:
     """By name, but for an output layer that may share the embeddings. GPT-2's `Conv1D` is a transposed linear one."""
-    from transformers.pytorch_utils import Conv1D
-
     found = {name: each for name, each in model.named_modules() if isinstance(each, torch.nn.Linear | Conv1D)}
     return {name: each for name, each in found.items() if each is not model.get_output_embeddings()}
 

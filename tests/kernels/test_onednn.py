@@ -2,6 +2,7 @@ import copy
 
 import pytest
 import torch
+from transformers.pytorch_utils import Conv1D
 
 from raytrain.kernels.onednn import route_through_onednn
 
@@ -10,7 +11,7 @@ from raytrain.kernels.onednn import route_through_onednn
 @pytest.mark.parametrize("rows", [(3, 70), (1, 0), (211,), (2, 2)])
 def test_the_outputs_and_gradients_of_torchs_own_layers(rows):
     torch.manual_seed(0)
-    plain = torch.nn.Sequential(torch.nn.Linear(300, 400), torch.nn.Linear(400, 301, bias=False))
+    plain = torch.nn.Sequential(torch.nn.Linear(300, 350), Conv1D(400, 350), torch.nn.Linear(400, 301, bias=False))
     routed, inputs = copy.deepcopy(plain), torch.randn(*rows, 600)
     route_through_onednn(routed)
     found = []
