@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import signal
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -63,6 +64,7 @@ def attached(address: str, show_worker_output: bool = False, setup_hook: str | N
         )
     host, _, port = address.rpartition(":")
     added = {name: value for name, value in LOOPBACK.items() if host == "127.0.0.1" and name not in os.environ}
+    on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
         if port.isdecimal():  # Ray would go on trying for minutes
             socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
@@ -71,6 +73,8 @@ def attached(address: str, show_worker_output: bool = False, setup_hook: str | N
         os.environ.update(added)
         runtime = {"worker_process_setup_hook": setup_hook} if setup_hook else None
         ray.init(address, log_to_driver=show_worker_output, logging_level=logging.WARNING, runtime_env=runtime)
+        if callable(on_sigterm) and signal.getsignal(signal.SIGTERM) is not on_sigterm:
+            signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own prints a stack and exits
     except (OSError, ray.exceptions.RayError) as error:
         raise RaytrainError(f"Cannot join the Ray cluster at {address}: {error}") from error
     finally:

@@ -53,7 +53,7 @@ def under_load(url):
             each.result()
 
 
-def test_the_command_through_a_swap_a_kill_and_ctrl_c(project, trained):
+def test_the_command_through_a_swap_a_kill_and_a_stop(project, trained):
     newer = run(project.job(export={"model": trained("classification")})).model
     live = project.folder / "live"
     live.symlink_to(trained("classification"))
@@ -86,7 +86,7 @@ def test_the_command_through_a_swap_a_kill_and_ctrl_c(project, trained):
 
         scratch = Path(next(process for process in processes if process.name() == "raylet").environ()["HOME"])
         assert not [log for log in scratch.rglob("logs/**/*") if log.is_file() and b"PRIVATE" in log.read_bytes()]
-        command.process.send_signal(signal.SIGINT)
+        command.process.send_signal(signal.SIGTERM)
         assert "Traceback" not in command.ends_with(0) and not command.survivors()
 
 
