@@ -27,7 +27,7 @@ def step_ends(workload: Any, task: Any, kernels: bool, half: bool) -> list[float
     if kernels:
         tune_model(model, job.train, model.device)
         speed_up_on_cpu(model)
-    wrapped = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, broadcast_buffers=False)
+    wrapped = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, forward_sync_buffers=False)
     if half:
         wrapped.register_comm_hook(None, fp16_compress_hook)  # its bf16 twin is for NCCL only
     optimizer = torch.optim.AdamW(model.parameters(), job.train.lr, fused=True)
