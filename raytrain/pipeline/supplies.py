@@ -22,7 +22,8 @@ def lay_in(plan: Plan | TextPlan) -> tuple[Workload, dict[str, Any]]:
         inputs = identity.inputs_of(plan, source.weights_digest(), None)
         inputs |= {"merged": merging.digests_of(job.merge)} if job.merge else {}
         return Workload(job, locate(source.folder), plan.data, storage / job.path), inputs
-    model, staged_weights = stage(job, plan.blueprint, storage)
-    teacher = stage_teacher(job, plan.blueprint.task, plan.teacher, plan.data, storage) if plan.teacher else None
+    drawn = plan.blueprint
+    model, staged_weights = stage(job, drawn.config, drawn.task.tokenizer, storage, drawn.stack, drawn.grafted)
+    teacher = stage_teacher(job, drawn.task, plan.teacher, plan.data, storage) if plan.teacher else None
     inputs = identity.inputs_of(plan, staged_weights, teacher.weights if teacher else None)
     return Workload(job, model, plan.data, storage / job.path, teacher), inputs

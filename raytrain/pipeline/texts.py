@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,10 +18,9 @@ from raytrain.data.tokenizer import Tokenizer
 from raytrain.errors import InputError
 from raytrain.pipeline import identity
 from raytrain.storage import locate
-from raytrain.storage.cache import cached
-from raytrain.storage.location import digest, file_digest
+from raytrain.storage.location import digest
 from raytrain.tasks import pretrained
-from raytrain.tasks.blueprint import starting_weights, tokenizer_of
+from raytrain.tasks.blueprint import stage, tokenizer_of
 from raytrain.texts import vocabulary
 from raytrain.training.workload import Workload
 
@@ -41,16 +39,10 @@ class TextPlan:
         job, storage = self.job, locate(self.job.storage)
         model, weights, read = storage, None, [reading_of(job)]
         if job.vocabulary:
-            tokenizer, config, files = Tokenizer(tokenizer_of(job)[0], 0), _config_of(job), starting_weights(job)
+            tokenizer, config = Tokenizer(tokenizer_of(job)[0], 0), _config_of(job)
             read += [tokenizer.fingerprint, config.model_type]
-            weights = digest([file_digest(file) for file in files])
-
-            def build(folder: Path) -> None:
-                self.stand_in(folder)
-                for file in files:
-                    shutil.copyfile(file, folder / file.name)
-
-            model = cached(storage, "models", digest([weights, config.to_json_string(), tokenizer.fingerprint]), build)
+            model, staged_weights = stage(job, config, tokenizer, storage)
+            weights = staged_weights or digest([])  # as stored runs have it for random weights
         return Workload(job, model, self.data, storage / job.path), identity.inputs_of_text(digest(read), weights)
 
     def stand_in(self, folder: Path) -> None:

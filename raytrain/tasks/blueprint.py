@@ -95,28 +95,29 @@ def draw_up(job: Job) -> Blueprint:
     return Blueprint(whole, task, model.num_parameters(), warnings, stack, grafted=whole is not config)
 
 
-def starting_weights(job: Job) -> list[Path]:
-    if job.weights == "random":
-        return []
-    return pretrained.weight_files(pretrained.find_folder(job.model, weights=True), job.model)
+def stage(
+    job: Job, config: Any, tokenizer: Tokenizer, storage: Location, stack: str | None = None, grafted: bool = False
+) -> tuple[Location, str | None]:
+    """Put the config, tokenizer and weights where every node can read them. Also returns the weights' hash.
 
-
-def stage(job: Job, blueprint: Blueprint, storage: Location) -> tuple[Location, str | None]:
-    """Put the config, tokenizer and weights where every node can read them. Also returns the weights' hash."""
-    files = starting_weights(job)
+    `stack` and `grafted` are a `Blueprint`'s.
+    """
+    files = []
+    if job.weights == "pretrained":
+        files = pretrained.weight_files(pretrained.find_folder(job.model, weights=True), job.model)
     weights = digest([file_digest(file) for file in files]) if files else None
 
     def build(folder: Path) -> None:
-        blueprint.config.save_pretrained(folder)
-        blueprint.task.tokenizer.save(folder)
-        if files and job.layers and blueprint.stack:
-            return layers.copy_layers(files, blueprint.stack, job.layers, folder)
-        if files and blueprint.grafted:
-            return layers.copy_as_encoder(files[0].parent, blueprint.config, folder)
+        config.save_pretrained(folder)
+        tokenizer.save(folder)
+        if files and job.layers and stack:
+            return layers.copy_layers(files, stack, job.layers, folder)
+        if files and grafted:
+            return layers.copy_as_encoder(files[0].parent, config, folder)
         for file in files:
             shutil.copyfile(file, folder / file.name)
 
-    key = digest([weights, job.layers, blueprint.config.to_json_string(), blueprint.task.tokenizer.fingerprint])
+    key = digest([weights, job.layers, config.to_json_string(), tokenizer.fingerprint])
     return cached(storage, "models", key, build), weights
 
 
