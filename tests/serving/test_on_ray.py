@@ -90,6 +90,14 @@ def test_the_command_through_a_swap_a_kill_and_a_stop(project, trained):
         assert "Traceback" not in command.ends_with(0) and not command.survivors()
 
 
+def test_ctrl_c_ends_the_command_and_its_cluster(project, trained):
+    arguments = [sys.executable, "-m", "raytrain", "serve", f"m={trained('classification')}", "--port=0"]
+    with Command(*arguments, folder=project.folder, PYTHONUNBUFFERED="1") as command:
+        command.until(lambda: "The API is at" in command.output)
+        command.process.send_signal(signal.SIGINT)
+        assert "Traceback" not in command.ends_with(0) and not command.survivors()
+
+
 def test_serve_deploy_with_a_new_model_and_with_a_broken_one(project, trained):
     config, port = YAML(typ="safe").load(ROOT / "serve" / "models.yaml"), free_port()
     config["http_options"]["port"], url = port, f"http://127.0.0.1:{port}"
