@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest
 
-.PHONY: install demo test test-commands test-cuda lint
+.PHONY: install demo test test-commands test-cuda trials lint
 
 install: .venv/installed
 
@@ -18,10 +18,13 @@ demo: install
 	$(BIN)/raytrain serve clauses=~/raytrain-runs/demo-stages --port 0 --ask "Invoices are due within thirty days."
 
 test: install
-	$(PYTEST) --numprocesses 2 --dist loadgroup -m "not own_cluster"
+	$(PYTEST) --numprocesses 2 --dist loadgroup -m "not own_cluster and not trial"
 
 test-commands: install
-	$(PYTEST) -m own_cluster
+	$(PYTEST) -m "own_cluster and not trial"
+
+trials: install
+	$(PYTEST) -m trial
 
 test-cuda: install
 	TEST_CARD=0 $(BIN)/pytest tests/cuda

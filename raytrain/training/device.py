@@ -46,6 +46,11 @@ def speed_up_on_cpu(model: Any) -> None:
         onednn.route_through_onednn(model)
 
 
+def place_model(model: Any, train: Train, device: torch.device) -> None:
+    """Move a whole model to the device on which it will train."""
+    model.to(device)
+
+
 def tune_model(model: Any, train: Train, device: torch.device) -> None:
     if device.type == "cpu" and not train.compile:
         use_fast_dropout(model)

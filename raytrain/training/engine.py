@@ -11,7 +11,7 @@ from raytrain.config.train import Train
 from raytrain.data.batches import share_out
 from raytrain.tasks.base import Objective
 from raytrain.tasks.batch import Batch
-from raytrain.training.device import compute_dtype, speed_up_on_cpu, tune_model
+from raytrain.training.device import compute_dtype, place_model, speed_up_on_cpu, tune_model
 from raytrain.training.feed import StepBatch
 from raytrain.training.gradients import ExactGradients, Gradients
 from raytrain.training.group import Group
@@ -65,9 +65,10 @@ class ReplicatedEngine:
     sharded = lockstep = False
 
     def __init__(self, model: Any, objective: Objective, train: Train, device: torch.device) -> None:
-        self.model, self.device = model.to(device), device
+        self.model, self.device = model, device
         self._objective, self._clip, self._dtype = objective, train.clip, compute_dtype(train, device)
         self.scales_loss = self._dtype == torch.float16
+        place_model(model, train, device)
         tune_model(model, train, device)
         if device.type == "cpu":
             # A dense embedding gradient is a vocabulary's worth of zeros for every micro-batch.
