@@ -51,6 +51,8 @@ class Cluster(Section):
     """Workers that are placed, and replaced, together on one node."""
     backend: Literal["auto", "gloo", "nccl"] = "auto"
     """`auto` is NCCL when each worker has a GPU of its own."""
+    audit: float = Field(default=0, ge=0, le=1)
+    """The share of steps in which one micro-batch is computed by every worker, to catch a card that is wrong."""
 
     @field_validator("workers", mode="before")
     @classmethod
@@ -235,6 +237,8 @@ class Job(Section):
             raise ValueError("data.train is required")
         if self.lora and self.weights == "random":
             raise ValueError("lora adapts pretrained weights, and weights is random")
+        if self.cluster.audit and self.train.zero:
+            raise ValueError("cluster.audit cannot be used with train.zero, where no worker has a whole gradient")
         if self.init != "default" and self.weights != "random":
             raise ValueError(f"init: {self.init} draws new weights, so set weights: random")
         return self

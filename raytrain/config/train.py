@@ -59,6 +59,8 @@ class Train(Section):
     eps: float = Field(default=1e-8, gt=0)
     clip: float = Field(default=1.0, ge=0)
     """Largest gradient norm; 0 turns clipping off."""
+    skip_spikes: float | None = Field(default=None, ge=2)
+    """Skip a step whose loss is this many standard deviations above that of recent steps."""
     seed: NonNegativeInt = 0
     """Decides new weights, the order of examples, dropout and masks."""
     exact: bool = False
@@ -96,6 +98,8 @@ class Train(Section):
             raise ValueError("train.compile: graphs needs weights that stay in place, and train.zero moves them")
         if self.zero and self.unfreeze:
             raise ValueError("train.unfreeze cannot be used with train.zero, which expects a gradient for each weight")
+        if self.zero and self.skip_spikes:
+            raise ValueError("train.skip_spikes cannot be used with train.zero, which updates before it knows the loss")
         if self.zero and self.optimizer == "lamb":
             raise ValueError("train.optimizer: lamb needs the norm of each whole tensor, and train.zero cuts them up")
         if self.parts and any(phase.lr or phase.warmup is not None for phase in self.phases):
