@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from raytrain.config.first_keys import stable_dump
 from raytrain.config.job import CHORES, Job
 from raytrain.config.loading import dump_job, parse_job
 from raytrain.errors import InputError
@@ -14,6 +15,10 @@ if TYPE_CHECKING:
     from raytrain.pipeline.plan import Plan
 
 FORMAT_VERSION = 1
+DEFAULTS = "defaults"
+"""The entry of a run's inputs that lists the keys which its job left open."""
+_NOTES = (DEFAULTS,)
+"""Entries of the inputs that say how a run came about, and not what it is."""
 
 # How a step is computed, not what it computes. Under `train.exact` these count too, since they change the rounding.
 _MEANS = [f"train.{key}" for key in ("zero", "offload", "activation_checkpointing", "compile", "precision", "exchange")]
@@ -35,6 +40,7 @@ def inputs_of(plan: "Plan", weights: str | None, teacher: str | None) -> dict[st
         "teacher": teacher,
         "architecture": plan.blueprint.config.model_type,
         "parameters": plan.blueprint.parameters,
+        DEFAULTS: plan.left_open,
     }
 
 
@@ -47,17 +53,11 @@ def refuse_another_job(run: Location, job: Job, inputs: dict[str, Any]) -> None:
     if (run / STAGES).is_file():
         raise InputError(f"{run} holds a job with stages. Give this one another name (name=...).")
     refuse_a_sweep(run)
-    stored_job, stored_inputs = (run / JOB).read(), (run / INPUTS).read_json()
-    if stored_job is None or stored_inputs is None:
+    if (stored := stored_run(run)) is None:
         return
-    status = (run / STATUS).read_json() or {}
-    finished, failed = (run / RESULT).is_file(), status.get("state") == "failed"
-    saved = any(manifest.survey(run / "checkpoints").values())
-    if not (finished or saved) and (failed or not status.get("step")):
-        return  # nothing of the old job is worth keeping
-    before = parse_job(stored_job.decode(), str(run / JOB))
+    before, stored_inputs = stored
     # A run that ran out of memory has no other way on.
-    free = ("train.micro_batch",) if failed and not job.train.exact else ()
+    free = ("train.micro_batch",) if _status(run).get("state") == "failed" and not job.train.exact else ()
     differences = _changed_keys(before, job, free) + _changed_inputs(stored_inputs, inputs, before, job)
     if differences:
         rename = "this stage another name" if job.stage else "this job another name (name=...)"
@@ -66,6 +66,26 @@ def refuse_another_job(run: Location, job: Job, inputs: dict[str, Any]) -> None:
             + "\n  ".join(differences)
             + f"\nUndo the change to resume it, give {rename}, or delete that folder."
         )
+
+
+def stored_run(run: Location) -> tuple[Job, dict[str, Any]] | None:
+    """The job and the inputs of the run in this folder, if it has anything that is worth keeping."""
+    job, inputs = (run / JOB).read(), (run / INPUTS).read_json()
+    if job is None or inputs is None:
+        return None
+    status = _status(run)
+    under_way = status.get("step") and status.get("state") != "failed"
+    if under_way or (run / RESULT).is_file() or any(manifest.survey(run / "checkpoints").values()):
+        return parse_job(job.decode(), str(run / JOB)), inputs
+    return None
+
+
+def _status(run: Location) -> dict[str, Any]:
+    """A damaged file says nothing. The checkpoints and the result still tell whether there is a run."""
+    try:
+        return (run / STATUS).read_json() or {}
+    except ValueError:
+        return {}
 
 
 def refuse_a_sweep(run: Location) -> None:
@@ -80,11 +100,16 @@ def remember(run: Location, job: Job, inputs: dict[str, Any]) -> None:
 
 def fingerprint(job: Job, inputs: dict[str, Any]) -> str:
     """The same for two jobs that would make the same model, wherever their files are."""
-    return digest([_deciding_keys(job), inputs])
+    return digest([_deciding_keys(job), _without_notes(inputs)])
+
+
+def _without_notes(inputs: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in inputs.items() if key not in _NOTES}
 
 
 def _deciding_keys(job: Job) -> dict[str, Any]:
-    tree = job.model_dump(mode="json")
+    """A key that is newer than the first release is among them only when it is not at its default."""
+    tree = stable_dump(job)
     parts = ("options", "config", "train", "lora", "distill") if job.trains else ("options", *CHORES)
     flat = {f"{part}.{key}": value for part in parts for key, value in (tree[part] or {}).items()}
     flat = {key: value for key, value in flat.items() if key not in _BY_CONTENT}
@@ -101,9 +126,7 @@ def _changed_keys(before: Job, now: Job, free: tuple[str, ...]) -> list[str]:
         if job.train.exact and before.train.exact:
             return flat | {"cluster.threads": job.cluster.threads or 1}
         if free and job.train.phases:
-            flat["train.phases"] = [
-                phase.model_dump(mode="json", exclude={"micro_batch"}) for phase in job.train.phases
-            ]
+            flat["train.phases"] = [phase | {"micro_batch": None} for phase in flat["train.phases"]]
         return {key: value for key, value in flat.items() if key not in (*_MEANS, *free)}
 
     old, new = settings(before), settings(now)
@@ -113,7 +136,7 @@ def _changed_keys(before: Job, now: Job, free: tuple[str, ...]) -> list[str]:
 
 def _changed_inputs(old: dict[str, Any], new: dict[str, Any], before: Job, now: Job) -> list[str]:
     if "texts" in old | new:
-        return ["its texts or its model have changed"] * (old != new)
+        return [] if _without_notes(old) == _without_notes(new) else ["its texts or its model have changed"]
     differences = ["data.terms has changed"] * (old.get("terms") != new.get("terms"))
     if before.distill and now.distill and old["teacher"] != new["teacher"]:
         differences.append(f"the teacher {now.distill.teacher} is not the model that taught it")

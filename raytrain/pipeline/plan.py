@@ -2,8 +2,7 @@
 
 import dataclasses
 import math
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
 
 from raytrain.config.job import Job
 from raytrain.config.train import Phase
@@ -13,19 +12,13 @@ from raytrain.data.prepare import prepare
 from raytrain.data.prepared import Prepared
 from raytrain.errors import InputError
 from raytrain.inference.trained import Trained
-from raytrain.pipeline import exporting, merging, teachers
+from raytrain.pipeline import defaults, exporting, merging, teachers
 from raytrain.pipeline.cautions import about_data
 from raytrain.pipeline.texts import TextPlan, plan_text
 from raytrain.pipeline.uploads import refuse_temporary_storage
-from raytrain.storage import locate
+from raytrain.storage import Location, locate
 from raytrain.tasks.blueprint import Blueprint, draw_up
 from raytrain.training.workload import order_of, total_steps
-
-DEFAULT_EPOCHS = 3
-DEFAULT_MICRO_BATCHES = 4
-
-# Tokens x layers x width in one forward pass. In float32 that is about 5 GB of activations.
-_ACTIVATION_CELLS = 80_000_000
 
 
 @dataclass(frozen=True)
@@ -36,19 +29,23 @@ class Plan:
     data: Prepared
     warnings: list[str]
     teacher: Trained | None
+    left_open: list[str] = field(default_factory=list)
+    """The keys that the job left to their defaults."""
 
     @property
     def steps(self) -> int:
         return total_steps(self.job, self.data) if self.job.trains else 0
 
 
-def plan_for(job: Job, effort: Effort = Effort()) -> Plan | TextPlan:
+def plan_for(job: Job, effort: Effort = Effort(), run: Location | None = None) -> Plan | TextPlan:
+    """`run` is the job's folder, if that is not the usual one. A run that is already there keeps its defaults."""
     refuse_temporary_storage(job)
-    return plan_text(job) if job.vocabulary or job.corpus else make_plan(job, effort)
+    return plan_text(job) if job.vocabulary or job.corpus else make_plan(job, effort, run)
 
 
-def make_plan(job: Job, effort: Effort = Effort()) -> Plan:
+def make_plan(job: Job, effort: Effort = Effort(), run: Location | None = None) -> Plan:
     """Of a job that has a task."""
+    left_open, job = defaults.left_open(job), defaults.as_settled_in(run or locate(job.storage) / job.path, job)
     if job.export:
         job = exporting.fitted_to_its_model(job)
     job, blueprint = merging.fitted_to_its_models(job) if job.merge else (job, draw_up(job))
@@ -85,9 +82,9 @@ def make_plan(job: Job, effort: Effort = Effort()) -> Plan:
         teachers.match_outputs(job, teacher, task)
     job = job.with_values(
         "train",
-        epochs=train.epochs or (None if train.steps else DEFAULT_EPOCHS),
+        epochs=train.epochs or (None if train.steps else defaults.EPOCHS),
         micro_batch=train.micro_batch
-        or default_micro_batch(train.batch_size, task.tokenizer.max_length, blueprint.config),
+        or defaults.micro_batch_for(job, train.batch_size, task.tokenizer.max_length, blueprint.config),
         eval_every=train.eval_every or order_of(job, data).steps_per_epoch,
         unfreeze=order_of(job, data).steps_per_epoch if train.unfreeze == "epoch" else train.unfreeze,
         metric=metric,
@@ -96,14 +93,7 @@ def make_plan(job: Job, effort: Effort = Effort()) -> Plan:
         raise InputError(f"The {job.task} task needs a train.micro_batch of at least {task.least_micro_batch}.")
     job, capped = _cap_workers(job, data.summary.splits["train"].examples)
     warnings = [] if job.export else blueprint.warnings + about_data(job, data.summary) + capped
-    return Plan(job, dataclasses.replace(blueprint, task=task), data, warnings, teacher)
-
-
-def default_micro_batch(batch_size: int, max_length: int, config: Any) -> int:
-    """Never a function of the cluster, since it decides which examples share a dropout seed."""
-    cells = max_length * getattr(config, "num_hidden_layers", 12) * getattr(config, "hidden_size", 768)
-    fits = 1 << max(_ACTIVATION_CELLS // cells, 1).bit_length() - 1
-    return min(math.ceil(batch_size / DEFAULT_MICRO_BATCHES), fits)
+    return Plan(job, dataclasses.replace(blueprint, task=task), data, warnings, teacher, left_open)
 
 
 def _settled_phases(job: Job, blueprint: Blueprint) -> tuple[Phase, ...]:
@@ -114,7 +104,8 @@ def _settled_phases(job: Job, blueprint: Blueprint) -> tuple[Phase, ...]:
         length, batch = phase.max_length or longest, phase.batch_size or job.train.batch_size
         if length > longest:
             raise InputError(f"A phase has a max_length of {length}, and data.max_length is only {longest}.")
-        micro_batch = phase.micro_batch or job.train.micro_batch or default_micro_batch(batch, length, blueprint.config)
+        micro_batch = phase.micro_batch or job.train.micro_batch
+        micro_batch = micro_batch or defaults.micro_batch_for(job, batch, length, blueprint.config)
         settled.append(phase.model_copy(update={"max_length": length, "batch_size": batch, "micro_batch": micro_batch}))
     return tuple(settled)
 

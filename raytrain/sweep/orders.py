@@ -1,6 +1,7 @@
 """Making a trial ready on the driver, which alone has to see the data and the models."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -8,13 +9,13 @@ from typing import Any
 from raytrain.config.job import Job
 from raytrain.config.stages import with_models
 from raytrain.errors import InputError
-from raytrain.pipeline import identity
+from raytrain.pipeline import defaults, identity
 from raytrain.pipeline.plan import Plan, make_plan, plan_for
 from raytrain.pipeline.stages import plans_of
 from raytrain.pipeline.supplies import lay_in
 from raytrain.pipeline.texts import TextPlan
 from raytrain.storage import Location
-from raytrain.storage.layout import RESULT
+from raytrain.storage.layout import JOB, RESULT
 from raytrain.storage.location import digest
 from raytrain.sweep.racing import rung_steps
 from raytrain.sweep.recipes import Recipes
@@ -93,7 +94,8 @@ class Orders:
             if not (order.workload.run / RESULT).is_file():
                 return order
             models[str(job.stage)] = str(order.workload.run / job.output)
-        plan, scheduler = make_plan(with_models(last, models)), self._recipes.sweep.scheduler
+        plan = make_plan(with_models(last, models), run=self._recipes.folder / TRIALS / trial.name)
+        scheduler = self._recipes.sweep.scheduler
         self._admit(setting.variant, [plan], self._record.scales)
         if scheduler and not last.train.eval_every:
             every = rung_steps(scheduler, plan.steps)[0]
@@ -104,10 +106,28 @@ class Orders:
 
     def _shared(self, job: Job) -> Order:
         if (key := job.model_dump_json()) not in self._stages:
-            workload, inputs = lay_in(plan_for(job))
-            name = f"shared-{job.stage}-{identity.fingerprint(workload.job, inputs)[:10]}"
-            self._stages[key] = self._order(name, workload, inputs)
+            self._stages[key] = self._begun(job) or self._stage(job)
         return self._stages[key]
+
+    def _stage(self, job: Job, run: Location | None = None) -> Order:
+        workload, inputs = lay_in(plan_for(job, run=run))
+        return self._order(f"shared-{job.stage}-{identity.fingerprint(workload.job, inputs)[:10]}", workload, inputs)
+
+    def _begun(self, job: Job) -> Order | None:
+        """A stage is named by its settled keys, so one that began under other defaults has to be looked for."""
+        orders: dict[str, Order] = {}
+        for name in self._stored_runs:
+            run = self._recipes.folder / TRIALS / name
+            if name.startswith(f"shared-{job.stage}-") and (then := defaults.as_settled_in(run, job)) != job:
+                if (key := then.model_dump_json()) not in orders:
+                    orders[key] = self._stage(job, run)
+                if orders[key].name == name:
+                    return orders[key]
+        return None
+
+    @functools.cached_property
+    def _stored_runs(self) -> list[str]:
+        return [file.partition("/")[0] for file in (self._recipes.folder / TRIALS).files() if file.endswith(f"/{JOB}")]
 
     def _order(self, name: str, workload: Workload, inputs: dict[str, Any]) -> Order:
         job, folder = workload.job.model_copy(update={"name": name, "stage": None}), self._recipes.folder
