@@ -9,37 +9,34 @@ from dataclasses import dataclass
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from raytrain.cluster.s3_access import S3Access
 from raytrain.errors import InputError
 from raytrain.process import collect_less_often, use_large_pages
 from raytrain.storage import Location
 
 _PROBE_SECONDS = 30
-_S3_SETTINGS = (
-    *("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_REGION", "AWS_DEFAULT_REGION"),
-    *("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_MAX_ATTEMPTS", "AWS_EC2_METADATA_DISABLED"),
-)
 
 
 @dataclass(frozen=True)
 class Surroundings:
     marker: Location | None
     """A file that the driver has just written to the storage."""
-    environment: dict[str, str]
-    """Used where the node has no value of its own."""
+    s3: S3Access | None
     import_paths: list[str]
 
     @classmethod
     def here(cls, own_task: bool, uses_s3: bool, marker: Location | None = None) -> "Surroundings":
-        environment = {name: os.environ[name] for name in _S3_SETTINGS if uses_s3 and name in os.environ}
-        return cls(marker, environment, [path for path in sys.path if path] if own_task else [])
+        return cls(
+            marker, S3Access.here() if uses_s3 else None, [path for path in sys.path if path] if own_task else []
+        )
 
     def adopt(self) -> None:
         collect_less_often()
         use_large_pages()
         if home := os.environ.get("RAYTRAIN_HOME"):  # a local cluster runs in a home of its own
             os.environ["HOME"] = home
-        for name, value in self.environment.items():
-            os.environ.setdefault(name, value)
+        if self.s3:
+            self.s3.adopt()
         sys.path.extend(path for path in self.import_paths if path not in sys.path)
         if self.marker:
             refuse_if_unseen(self.marker)
