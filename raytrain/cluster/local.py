@@ -33,6 +33,7 @@ _LEAN = {
     "RAY_health_check_period_ms": "1000",  # a dead node is noticed after 5 of these
     "RAY_health_check_initial_delay_ms": "1000",
 }
+_TIME_TO_SAVE = {"RAY_JOB_STOP_WAIT_TIME_S": "120"}  # by default `ray job stop` kills a driver 3 s after SIGTERM
 _OBJECT_STORE_BYTES = 80 << 20  # about the least that Ray accepts; nothing large goes through it
 _START_SECONDS = 180
 
@@ -136,9 +137,9 @@ class LocalCluster:
     def _environment(self, folder: Path) -> dict[str, str]:
         inherited = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
         token = Path.home() / ".ray" / "auth_token"
-        defaults = (
-            _LEAN | self._settings(self._scratch) | ({"RAY_AUTH_TOKEN_PATH": str(token)} if token.exists() else {})
-        )
+        defaults = _LEAN | _TIME_TO_SAVE | self._settings(self._scratch)
+        if token.exists():
+            defaults["RAY_AUTH_TOKEN_PATH"] = str(token)
         home = {"HOME": str(self._scratch), "RAYTRAIN_HOME": str(Path.home()), "PYTHONUSERBASE": site.getuserbase()}
         private = _SILENT | {"RAY_TMPDIR": str(folder)}
         return defaults | inherited | (LOOPBACK if self._on_loopback else {}) | home | private
