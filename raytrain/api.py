@@ -9,6 +9,7 @@ from raytrain.config.loading import JobSource
 from raytrain.config.overrides import Overrides
 from raytrain.config.stages import jobs_from
 from raytrain.config.sweep import SweepSource
+from raytrain.pipeline.stopping import StopSignal
 from raytrain.report.runs import find_run
 from raytrain.sweep.record import Record, SweepStatus
 from raytrain.training.status import Status, read_status
@@ -26,7 +27,8 @@ def run(job: JobSource, overrides: Overrides = ()) -> "Result":
     from raytrain.pipeline.stages import run_jobs
     from raytrain.training.journal import Watcher
 
-    return run_jobs(jobs_from(job, overrides), Watcher())
+    with StopSignal().handled(at_once=True):
+        return run_jobs(jobs_from(job, overrides), Watcher())
 
 
 def check(job: JobSource, overrides: Overrides = ()) -> "Check":

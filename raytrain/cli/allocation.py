@@ -1,23 +1,33 @@
-"""What the batch script of `raytrain slurm` runs on the nodes of its allocation."""
+"""What the batch script of `raytrain slurm` runs on the nodes of its allocation.
+
+Users keep their scripts, so a role keeps its name and its arguments. Nothing slow is imported until a role has decided
+what SIGTERM does.
+"""
 
 import os
 import secrets
 import signal
 import socket
 import sys
+import threading
 import time
+from collections.abc import Sequence
 
-from raytrain.errors import Stopped
-from raytrain.pipeline.slurm import RESUMABLE
-from raytrain.pipeline.stopping import StopSignal
+from raytrain.errors import RaytrainError, Stopped
+from raytrain.pipeline import scontrol
+from raytrain.pipeline.stopping import RESUMABLE, StopSignal
+from raytrain.process import collect_less_often
 
-_HEAD_START_SECONDS = 600
 _HEAD_GONE_SECONDS = 10
+_COUNT_NODES_SECONDS = 30
 
 
 def address() -> None:
-    alone = os.environ["SLURM_JOB_NUM_NODES"] == "1"
-    host = "127.0.0.1" if alone else socket.gethostbyname(os.environ["SLURMD_NODENAME"])
+    """Print a free port, on the address by which the other nodes reach this one."""
+    host = "127.0.0.1"
+    if os.environ["SLURM_JOB_NUM_NODES"] != "1":
+        nodes = scontrol.hostnames(os.environ["SLURM_JOB_NODELIST"])
+        host = _own_address_towards(next(node for node in nodes if node != os.environ["SLURMD_NODENAME"]))
     with socket.create_server((host, 0)) as probe:
         print(f"{host}:{probe.getsockname()[1]}")
 
@@ -27,26 +37,113 @@ def token() -> None:
 
 
 def head(*arguments: str) -> None:
+    """Start Ray's head and run the job on it."""
+    # An exception that is raised into the import of a compiled library can abort the process.
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(_status_after_a_stop(advanced=False)))
+    collect_less_often()
+    import raytrain.pipeline.plan  # noqa: F401
     from raytrain.cli.app import main
     from raytrain.cluster.local import LocalCluster
 
     os.environ["RAY_ADDRESS"] = os.environ["RAYTRAIN_HEAD"]
+    stop, before = StopSignal(), _progress(arguments)
+    threading.Thread(target=_stop_when_too_small, args=[stop], daemon=True).start()
     try:
-        with StopSignal().handled(at_once=True), LocalCluster(*_allotted(), address=os.environ["RAY_ADDRESS"]):
+        with stop.handled(at_once=True), LocalCluster(*_allotted(), address=os.environ["RAY_ADDRESS"]):
             main(["run", *arguments], stopped_status=RESUMABLE)
     except Stopped:
-        sys.exit(RESUMABLE)
+        status = RESUMABLE
+    except SystemExit as ending:
+        status = int(ending.code or 0)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    sys.exit(_status_after_a_stop(advanced=_progress(arguments) != before) if status == RESUMABLE else status)
 
 
 def node() -> None:
-    """Lend this node to the head for as long as that answers. The notice is for the driver, which needs the node."""
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    """Lend this node to the head, and requeue the job if the head's node is lost, since the script is lost with it."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the notice is for the driver, which needs this node to save
+    while not (job := scontrol.allocation()) or job.state != "COMPLETING":
+        try:
+            if job and job.state == "RUNNING" and job.batch_host not in job.nodes:
+                scontrol.requeue()
+                return
+            if _answers(_HEAD_GONE_SECONDS):
+                _serve_the_head()
+        except RaytrainError as error:
+            _say(f"{os.environ['SLURMD_NODENAME']}: {error}")
+            time.sleep(_HEAD_GONE_SECONDS)
+
+
+def requeue() -> None:
+    if not _is_ending(scontrol.allocation()):
+        scontrol.requeue()
+
+
+def _own_address_towards(node: str) -> str:
+    """A host often resolves its own name to a loopback address, so the routing table is asked instead."""
+    other = scontrol.address_of(node)
+    try:
+        with socket.socket(type=socket.SOCK_DGRAM) as probe:
+            probe.connect((other, 1))  # this sends nothing
+            return str(probe.getsockname()[0])
+    except OSError as error:
+        raise RaytrainError(
+            f"Cannot find an IPv4 route to the node {node}, whose NodeAddr in Slurm is {other}: {error.strerror}. "
+            "Ask the site's administrators to correct it, or submit with --nodes=1."
+        ) from None
+
+
+def _progress(arguments: Sequence[str]) -> object:
+    """A value that changes when the run has saved more. A mistake in the job is left for the run to report."""
+    from raytrain.config.stages import jobs_from
+    from raytrain.storage import locate
+    from raytrain.training.status import read_status
+
+    try:
+        jobs = jobs_from(arguments[0], arguments[1:])
+        job = jobs[0] if isinstance(jobs, list) else jobs
+        status = read_status(locate(job.storage) / job.name)
+    except RaytrainError:
+        return 0, 0
+    return list(status.stages.values()).count("finished"), status.checkpoint_step
+
+
+def _status_after_a_stop(advanced: bool) -> int:
+    job = scontrol.allocation()
+    if _is_ending(job):
+        return 1
+    if job and job.is_near_its_limit and not advanced:
+        _say(
+            f"Error: The time limit of {job.seconds_allowed / 60:.0f} min is too short: the notice to stop came after "
+            f"{job.seconds_used:.0f} s, before the run had saved a step. It is not requeued, as that would happen "
+            "again. Submit it with a longer --time; what it has prepared is kept."
+        )
+        return 2
+    return RESUMABLE
+
+
+def _is_ending(job: scontrol.Allocation | None) -> bool:
+    """Then it was cancelled, or Slurm has requeued it. `scontrol requeue` would bring a cancelled job back."""
+    return job is not None and job.state == "COMPLETING"
+
+
+def _stop_when_too_small(stop: StopSignal) -> None:
+    """An allocation never grows, so with too few nodes the run would wait until the time limit."""
+    least = int(os.environ.get("RAYTRAIN_LEAST_NODES", 1))
+    while least > 1:
+        time.sleep(_COUNT_NODES_SECONDS)
+        if (job := scontrol.allocation()) and len(job.nodes) < least:
+            _say(f"The run needs {least} nodes and has {len(job.nodes)} left. It saves and goes back into the queue.")
+            stop.send()
+            return
+
+
+def _serve_the_head() -> None:
     from raytrain.cluster.local import LocalCluster
 
-    if _answers(_HEAD_START_SECONDS):
-        with LocalCluster(*_allotted(), address=os.environ["RAYTRAIN_HEAD"], head=False):
-            while _answers(_HEAD_GONE_SECONDS):
-                time.sleep(1)
+    with LocalCluster(*_allotted(), address=os.environ["RAYTRAIN_HEAD"], head=False):
+        while _answers(_HEAD_GONE_SECONDS):
+            time.sleep(1)
 
 
 def _allotted() -> tuple[int, int]:
@@ -67,6 +164,13 @@ def _answers(within: float) -> bool:
     return False
 
 
+def _say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
 if __name__ == "__main__":
-    roles = {role.__name__: role for role in (address, token, head, node)}
-    roles[sys.argv[1]](*sys.argv[2:])
+    roles = {role.__name__: role for role in (address, token, head, node, requeue)}
+    try:
+        roles[sys.argv[1]](*sys.argv[2:])
+    except RaytrainError as failure:
+        sys.exit(f"Error: {failure}")

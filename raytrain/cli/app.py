@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from raytrain.errors import InputError, RaytrainError, Stopped
+from raytrain.pipeline.stopping import StopSignal
 from raytrain.process import collect_less_often
 
 app = typer.Typer(
@@ -41,14 +42,15 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 @app.command()
 def run(job: JobFile, overrides: Overrides = None) -> None:
     """Run a job, or resume it."""
-    from raytrain.cli import tables
-    from raytrain.cli.live import Follower, watching
-    from raytrain.config.stages import jobs_from
-    from raytrain.pipeline.stages import run_jobs
+    with StopSignal().handled(at_once=True):
+        from raytrain.cli import tables
+        from raytrain.cli.live import Follower, watching
+        from raytrain.config.stages import jobs_from
+        from raytrain.pipeline.stages import run_jobs
 
-    parsed = jobs_from(job, overrides or ())
-    with watching(Follower) as watcher:
-        result = run_jobs(parsed, watcher)
+        parsed = jobs_from(job, overrides or ())
+        with watching(Follower) as watcher:
+            result = run_jobs(parsed, watcher)
     tables.show_result(result)
 
 

@@ -9,9 +9,10 @@ from pathlib import Path
 
 from raytrain.config.stages import jobs_from
 from raytrain.errors import InputError
+from raytrain.pipeline.scontrol import NOTICE_SECONDS, seconds_in
+from raytrain.pipeline.stopping import RESUMABLE
 
-RESUMABLE = 75
-"""The exit status of a task that was told to stop, and saved."""
+_LEAST_MINUTES = 5
 
 _SCRIPT = """\
 #!/bin/bash
@@ -24,6 +25,8 @@ task=({python} -m raytrain.cli.allocation)
 # A port and a token of this allocation's own, so that two jobs can share a host.
 RAYTRAIN_HEAD=$("${{task[@]}}" address) && RAY_AUTH_TOKEN=$("${{task[@]}}" token) || exit
 export RAYTRAIN_HEAD RAY_AUTH_TOKEN RAY_AUTH_MODE=token
+# With fewer nodes than this left, the job starts afresh.
+export RAYTRAIN_LEAST_NODES=$((SLURM_JOB_NUM_NODES < {least} ? SLURM_JOB_NUM_NODES : {least}))
 each=(--ntasks-per-node=1 --cpus-per-task="$SLURM_CPUS_PER_TASK")
 
 others=$((SLURM_JOB_NUM_NODES - 1))
@@ -34,9 +37,9 @@ fi
 srun "${{each[@]}}" --nodes=1 --ntasks=1 --nodelist="$SLURMD_NODENAME" "${{task[@]}}" head {arguments}
 status=$?
 
-# The run saved before a preemption or the time limit. After scancel this shell is gone, so nothing is requeued.
-if ((status == {resumable})); then
-  scontrol requeue "$SLURM_JOB_ID"
+# The run saved before a preemption or the time limit, or SIGTERM (143) came before it began. A cancelled job stays so.
+if ((status == {resumable} || status == 143)); then
+  "${{task[@]}}" requeue
 fi
 exit $status
 """
@@ -53,7 +56,14 @@ def batch_script(file: Path, overrides: Sequence[str], partition: str | None, ti
         raise InputError(f"{partition!r} is not the name of a partition.")
     if not re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}", time):
         raise InputError(f"--time is {time!r}. Write it as Slurm does, such as 12:00:00 or 2-00:00:00.")
-    least, most = (math.ceil(workers / per_node) for workers in job.cluster.workers)
+    if 0 < seconds_in(time) < _LEAST_MINUTES * 60:  # to Slurm, 0 is no limit
+        raise InputError(
+            f"--time is {time}, which Slurm reads as {seconds_in(time)} s. The notice to stop comes 2 to 3 minutes "
+            f"before the limit, so the run would never train. Give it at least {_LEAST_MINUTES} minutes; 2:00:00 is "
+            "two hours."
+        )
+    least = math.ceil(max(each.cluster.workers[0] for each in jobs) / per_node)
+    most = math.ceil(job.cluster.workers[1] / per_node)
     gpus = math.ceil(per_node * max(1 if each.cluster.gpus == "auto" else each.cluster.gpus for each in jobs))
     directives = [
         f"--job-name={shlex.quote(job.name)}",
@@ -63,7 +73,7 @@ def batch_script(file: Path, overrides: Sequence[str], partition: str | None, ti
         f"--cpus-per-task={math.ceil(per_node * max(each.cluster.cpus for each in jobs))}",
         *([f"--gres=gpu:{gpus}"] if gpus else []),
         f"--time={time}",
-        "--signal=TERM@120",
+        f"--signal=TERM@{NOTICE_SECONDS}",
         "--requeue",
         "--no-kill",
         "--open-mode=append",
@@ -73,5 +83,6 @@ def batch_script(file: Path, overrides: Sequence[str], partition: str | None, ti
         folder=shlex.quote(str(Path.cwd())),
         python=shlex.quote(sys.executable),
         arguments=shlex.join([str(file.expanduser().absolute()), *overrides]),
+        least=least,
         resumable=RESUMABLE,
     )

@@ -7,16 +7,25 @@ from contextlib import contextmanager
 
 from raytrain.errors import Stopped
 
+RESUMABLE = 75
+"""The exit status with which a task under Slurm says that it was told to stop, and should be run again."""
+
+_open: list["StopSignal"] = []
+"""Those whose `handled` blocks the main thread is in, the outermost first."""
+
 
 class StopSignal:
+    """A request to stop. Blocks that lie within one another share it, so one that a stage outran stops the next."""
+
     def __init__(self) -> None:
         self._received = False
+        self._enclosing: list[StopSignal] = []
 
     def received(self) -> bool:
-        return self._received
+        return any(each._received for each in (self, *self._enclosing))
 
     def send(self) -> None:
-        """As if a signal had come."""
+        """Ask for a stop at the next chance to save. Any thread may call this."""
         self._received = True
 
     @contextmanager
@@ -25,17 +34,32 @@ class StopSignal:
         if threading.current_thread() is not threading.main_thread():
             yield
             return
+        self._enclosing = list(_open)
+        if at_once and self.received():
+            raise Stopped("Stopped.")
+        interrupted = False
 
         def handle(_number: int, _frame: object) -> None:
-            again, self._received = self._received, True
+            nonlocal interrupted
+            again = self._received
+            for each in (self, *self._enclosing):
+                each.send()
             if at_once or again:
+                interrupted = True
                 raise KeyboardInterrupt  # the one exception that Ray lets out of a wait
 
         before = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
+        _open.append(self)
         try:
             yield
-        except KeyboardInterrupt:
-            raise Stopped("Stopped.") from None
+        except Stopped:
+            raise
+        except BaseException as error:
+            # A library that is interrupted while it loads may raise an error of its own, such as ImportError.
+            if interrupted or isinstance(error, KeyboardInterrupt):
+                raise Stopped("Stopped.") from None
+            raise
         finally:
+            _open.pop()
             for number, handler in before.items():
                 signal.signal(number, handler or signal.SIG_DFL)
