@@ -106,6 +106,7 @@ def load_weights(head: str, folder: Path, config: Any, **settings: Any) -> tuple
             config=config,
             dtype=torch.float32,
             use_safetensors=True,
+            use_kernels=False,  # or, on a GPU, transformers fetches code from the hub and runs it
             ignore_mismatched_sizes=True,
             output_loading_info=True,
             **settings,
