@@ -68,8 +68,8 @@ def batch_script(file: Path, overrides: Sequence[str], partition: str | None, ti
     directives = [
         f"--job-name={shlex.quote(job.name)}",
         *([f"--partition={partition}"] if partition else []),
+        # One task to a node is the default. Given --ntasks-per-node, Slurm 22.05 grants only the least of a range.
         f"--nodes={least}-{most}" if least < most else f"--nodes={most}",
-        "--ntasks-per-node=1",
         f"--cpus-per-task={math.ceil(per_node * max(each.cluster.cpus for each in jobs))}",
         *([f"--gres=gpu:{gpus}"] if gpus else []),
         f"--time={time}",

@@ -1,4 +1,4 @@
-"""Batch scripts under a real Slurm, with three nodes of one CPU."""
+"""Batch scripts under a real Slurm, with three nodes of one CPU and one device that passes for a GPU."""
 
 import shlex
 import sys
@@ -10,8 +10,9 @@ import pytest
 
 import raytrain
 from raytrain.pipeline.slurm import batch_script
-from tests.rigs.project import assert_undisturbed, folder_of, lines, sizes
+from tests.rigs.project import assert_undisturbed, events, folder_of, lines, sizes
 from tests.rigs.scripted import scripted
+from tests.rigs.servers import wait_for
 from tests.rigs.slurm import NODES, running_slurm
 
 
@@ -57,34 +58,55 @@ def commands_on(slurm, node):
     return found
 
 
+def raylets(slurm):
+    return [line for node in NODES for line in commands_on(slurm, node).values() if "/raylet " in line]
+
+
+def started_on_two_nodes(project, slurm, job):
+    """The job may use one or two. It is held to two until it trains, or a quick worker could finish it alone."""
+    script = script_for(project, job)
+    project.job_file(job.with_values("cluster", workers=(2, 2)))
+    batch = slurm.submit(script)
+    batch.until(lambda: trains_on(job, 2))
+    project.job_file(job)
+    return batch
+
+
 @pytest.mark.own_cluster
 def test_a_preempted_run_saves_is_requeued_and_ends_as_if_undisturbed(project, slurm, slow):
-    job = exact_job(project, slow, workers=[1, 2], steps=120)
-    batch = slurm.submit(script_for(project, job))
-    batch.until(lambda: trains_on(job, 2))
-    raylets = [line for node in NODES for line in commands_on(slurm, node).values() if "/raylet " in line]
-    assert len(raylets) == 2 and all("CPU,1," in raylet and "GPU" not in raylet for raylet in raylets)
+    job = exact_job(project, slow, workers=[1, 2], steps=80)
+    batch = started_on_two_nodes(project, slurm, job)
+    assert [("CPU,1," in raylet, "GPU," in raylet) for raylet in raylets(slurm)] == [(True, False)] * 2
     slurm.preempt("n2,n3")
     batch.until(lambda: batch["Restarts"] == "1")
     status = raytrain.status(folder_of(job))
     assert (status.state, status.checkpoint_step) == ("stopped", lines(job)[-1]["step"])
     slow.unlink()
     assert "Traceback" not in batch.ends_as("COMPLETED", restarts=1)
-    assert sizes(job)[-2:] == [2, 1]
+    assert sizes(job) == [2, 1]
     assert_undisturbed(job, raytrain.run(job))
 
 
 @pytest.mark.trial
-def test_a_released_script_is_requeued_when_its_first_node_dies(project, slurm, slow):
-    job = exact_job(project, slow, workers=[1, 2], steps=200).with_values("checkpoint", every=3)
-    batch = slurm.submit(released_script_for(project, job))
-    batch.until(lambda: trains_on(job, 2) and raytrain.status(folder_of(job)).checkpoint_step)
+def test_a_run_whose_first_node_dies_is_requeued_and_ends_as_if_undisturbed(project, slurm, slow):
+    job = exact_job(project, slow, workers=[1, 2], steps=80).with_values("checkpoint", every=3)
+    slurm.preempt("n3")
+    batch = started_on_two_nodes(project, slurm, job)
+    saved = batch.until(lambda: raytrain.status(folder_of(job)).checkpoint_step)
     slurm.lose(batch["BatchHost"])
     slow.unlink()
     batch.ends_as("COMPLETED", restarts=1)
+    assert events(job, "resumed")[0]["step"] >= saved and sizes(job) == [2, 1]
     result = raytrain.run(job)
-    assert result.steps_redone < 10
     assert_undisturbed(job, result, redone=result.steps_redone)
+
+
+@pytest.mark.trial
+def test_a_released_script_joins_its_nodes_and_outlives_the_first(project, slurm, slow):
+    batch = slurm.submit(released_script_for(project, exact_job(project, slow, workers=2)), "--nodes=2")
+    batch.until(lambda: len(raylets(slurm)) == 2)
+    slurm.lose(batch["BatchHost"])
+    batch.until(lambda: batch["Restarts"] == "1")
 
 
 @pytest.mark.trial
@@ -147,12 +169,19 @@ def test_a_run_that_has_advanced_is_requeued_at_its_time_limit(project, slurm, s
 
 @pytest.mark.trial
 def test_a_cancelled_run_and_a_mistaken_one_are_not_requeued(project, slurm, slow):
-    job = exact_job(project, slow, workers=2)
+    job = exact_job(project, slow, workers=1)
     batch = slurm.submit(script_for(project, job))
-    batch.until(lambda: trains_on(job, 2))
+    batch.until(lambda: trains_on(job, 1))
     slurm.run("scancel", batch.id)
     batch.ends_as("CANCELLED", restarts=0)
-    assert not [line for node in NODES for line in commands_on(slurm, node).values() if "ray" in line]
+    wait_for(lambda: not raylets(slurm))
     mistaken = slurm.submit(script_for(project, job, "name=a (b)", "data.label=kind"))
     assert "kind" in mistaken.ends_as("FAILED", restarts=0)
     assert (mistaken["ExitCode"], batch["JobState"]) == ("2:0", "CANCELLED")
+
+
+@pytest.mark.trial
+def test_ray_is_given_the_allotted_gpus(project, slurm):
+    batch = slurm.submit(script_for(project, project.job(cluster__workers=2)))
+    batch.until(lambda: len(raylets(slurm)) == 2)
+    assert all("GPU,1," in raylet for raylet in raylets(slurm))

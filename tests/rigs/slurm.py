@@ -52,6 +52,7 @@ SelectType=select/cons_tres
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 PreemptType=preempt/partition_prio
 PreemptMode=CANCEL
+GresTypes=gpu
 {nodes}
 PartitionName=spot Nodes=ALL Default=YES PriorityTier=1 GraceTime=600
 PartitionName=owner Nodes=ALL PriorityTier=2 PreemptMode=OFF
@@ -85,10 +86,13 @@ class Slurm:
         self._environment = inherited | own | {"PYTHONPATH": os.pathsep.join(sys.path)}
 
     def start(self):
-        nodes = (f"NodeName={node} NodeAddr=127.0.0.1 Port={7001 + n} CPUs=1" for n, node in enumerate(NODES))
+        nodes = (
+            f"NodeName={node} NodeAddr=127.0.0.1 Port={7001 + n} CPUs=1 Gres=gpu:1" for n, node in enumerate(NODES)
+        )
         files = {
             "slurm.conf": _CONF.format(folder=self._folder, nodes="\n".join(nodes)),
             "cgroup.conf": "CgroupPlugin=cgroup/v1\n",  # nothing uses it, but v2 would look for systemd
+            "gres.conf": "Name=gpu File=/dev/null\n",
             "hosts": "127.0.0.1 localhost lab\n",
             "nsswitch.conf": "hosts: files\n",
             "munge.key": secrets.token_hex(64),
@@ -137,7 +141,8 @@ class Slurm:
         self.run("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=lost")
 
     def processes(self, node):
-        return psutil.Process(self._machines[node].pid).children(recursive=True)
+        machine = self._machines[node]
+        return psutil.Process(machine.pid).children(recursive=True) if machine.poll() is None else []
 
     @property
     def _inside(self):
