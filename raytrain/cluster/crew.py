@@ -10,6 +10,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raytrain.cluster import ray_internals
 from raytrain.cluster.coordinator import NAMESPACE, Coordinator, another_run_is_starved
+from raytrain.cluster.dashboard import Titles, announce
 from raytrain.cluster.messages import News, Poll
 from raytrain.cluster.replicas import Replicas, train_settings
 from raytrain.cluster.sharing import Surroundings
@@ -18,6 +19,8 @@ from raytrain.errors import TrainingError
 from raytrain.training.workload import Workload
 
 _OWNER_DEATHS_IN_A_MINUTE = 3
+_HURRIED_SECONDS, _UNHURRIED_SECONDS = 2, 20
+"""How long controllers have to end by themselves, after a stop or a failure and after a success."""
 
 
 class Crew:
@@ -27,21 +30,26 @@ class Crew:
         self._here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         self._unanswered: Any = None
         self._owner_deaths: list[float] = []
+        self._avoided, self._serial, self._stopping = frozenset[str](), 0, False
+        self._titles = Titles(workload.job.path)
+        self._announced: list[Any] = []
 
     def __enter__(self) -> Self:
         options = {"name": self.name, "namespace": NAMESPACE, "scheduling_strategy": self._here}
-        actor = ray.remote(num_cpus=0, max_restarts=-1, **options)(Coordinator)
+        actor = ray.remote(num_cpus=0, max_restarts=-1, enable_task_events=False, **options)(Coordinator)
         self._coordinator = actor.remote(*self._workload.job.cluster.workers, self._gang)
         self._launch()
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._dismiss()
+    def __exit__(self, error: object, *_: object) -> None:
+        self._dismiss(unhurried=not (error or self._stopping))
+        ray.wait(self._announced, timeout=1)  # or the dashboard would show the last one as failed
         ray.kill(self._coordinator)
 
     def poll(self, poll: Poll) -> News | None:
         """None while the coordinator is starting or restarting."""
         self._watch_owner()
+        self._stopping = poll.stopping
         call, self._unanswered = self._unanswered or self._coordinator.poll.remote(poll), None
         try:
             news: News = ray.get(call, timeout=0.5)
@@ -50,7 +58,14 @@ class Crew:
             return None
         except ray.exceptions.RayActorError:
             return None
+        for title in self._titles.of((line for _, line in news.reports), time.monotonic()):
+            self._announced = [announce(self._coordinator, title)]
         return news
+
+    def avoid(self, nodes: frozenset[str]) -> None:
+        """Place no new worker on these nodes, until the next call. Workers that are there already stay."""
+        self._avoided, self._serial = nodes, self._serial + 1
+        self._owner.avoid.remote(nodes, self._serial)
 
     def draining_nodes(self) -> frozenset[str]:
         return ray_internals.draining_nodes()
@@ -60,8 +75,9 @@ class Crew:
 
     def _launch(self) -> None:
         runtime = {"env_vars": train_settings(self._gang)}
-        actor = ray.remote(num_cpus=0, max_concurrency=2, scheduling_strategy=self._here, runtime_env=runtime)(Replicas)
-        self._owner = actor.remote(Assignment(self._workload, self._coordinator, self._surroundings))
+        options = {"scheduling_strategy": self._here, "runtime_env": runtime, "enable_task_events": False}
+        actor = ray.remote(num_cpus=0, max_concurrency=4, **options)(Replicas)
+        self._owner = actor.remote(Assignment(self._workload, self._coordinator, self._surroundings), self._avoided)
         self._keeping = self._owner.keep.remote()
 
     def _watch_owner(self) -> None:
@@ -74,14 +90,18 @@ class Crew:
             self._owner_deaths = [then for then in self._owner_deaths if now - then < 60] + [now]
             if len(self._owner_deaths) >= _OWNER_DEATHS_IN_A_MINUTE:
                 raise TrainingError(f"Cannot keep an actor alive on the driver's node: {error}") from None
-            self._dismiss()
+            self._dismiss(unhurried=False)
             self._launch()
 
-    def _dismiss(self) -> None:
-        run_ids = []
+    def _dismiss(self, unhurried: bool) -> None:
+        """A controller that ends by itself gives back all that it holds. For one that is killed, that is done here."""
+        seconds, left = _UNHURRIED_SECONDS if unhurried else _HURRIED_SECONDS, None
         with suppress(ray.exceptions.RayError):
-            run_ids = ray.get(self._owner.close.remote(), timeout=5)
+            left = ray.get(self._owner.close.remote(seconds, unhurried), timeout=seconds + 3)
+        for controller in (left or {}).values():
+            ray.kill(controller)
         ray.kill(self._owner)
-        ray_internals.release_orphaned_groups(self._owner, wait=True)
-        if run_ids:
-            ray_internals.withdraw_demand(run_ids)
+        if left:
+            ray_internals.withdraw_demand(list(left))
+        if left or left is None:
+            ray_internals.release_orphaned_groups(self._owner, wait=True)

@@ -40,6 +40,22 @@ def autoscaler_limits() -> dict[str, float] | None:
     return limits
 
 
+def free_resources() -> dict[str, dict[str, float]]:
+    """By the id of each live node."""
+    return dict(state.available_resources_per_node())
+
+
+def pending_groups(creators: list[Any]) -> list[tuple[PlacementGroup, dict[str, str]]]:
+    """The placement groups that these actors are waiting for, each with its label selector."""
+    wanted = {actor._actor_id.binary() for actor in creators}
+    table = state.state._connect_and_get_accessor().get_placement_group_table()
+    return [
+        (PlacementGroup(ray.PlacementGroupID(group.placement_group_id)), dict(group.bundles[0].label_selector))
+        for group in map(PlacementGroupTableData.FromString, table)
+        if group.creator_actor_id in wanted and group.state == PlacementGroupTableData.PENDING
+    ]
+
+
 def release_orphaned_groups(owner: Any, wait: bool) -> None:
     """Remove the placement groups of the dead actors that `owner` made. Ray would keep them until the job ends."""
     tables = state.state._connect_and_get_accessor()

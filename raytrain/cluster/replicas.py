@@ -1,9 +1,11 @@
-"""The actor that owns a run's Ray Train runs. `fit()` cannot be cancelled, but killing its owner ends it."""
+"""The actor that owns a run's Ray Train runs, and tells their controllers which nodes to avoid and when to end."""
 
 import functools
 import queue
 import threading
 import time
+from dataclasses import dataclass
+from typing import Any
 
 import ray
 
@@ -11,6 +13,9 @@ from raytrain.cluster import ray_internals
 from raytrain.cluster.worker import Assignment, work
 
 _RELAUNCH_SECONDS = 0.5
+_GLANCE_SECONDS = 0.2
+_STRAGGLER_SECONDS = 30.0
+"""For this long after a change, a controller that had not heard of it may still ask for a placement group."""
 
 
 def train_settings(gang: bool) -> dict[str, str]:
@@ -27,46 +32,106 @@ def train_settings(gang: bool) -> dict[str, str]:
     }
 
 
+@dataclass(frozen=True)
+class Instructions:
+    """What a controller asks for before each of its decisions."""
+
+    avoided: frozenset[str]
+    closing: bool
+
+    @property
+    def label_selector(self) -> dict[str, str]:
+        return {"ray.io/node-id": f"!in({','.join(sorted(self.avoided))})"} if self.avoided else {}
+
+
 class Replicas:
-    def __init__(self, assignment: Assignment) -> None:
-        self._assignment = assignment
-        self._run_ids: set[str] = set()
-        self._closing = False
-        self._launching = threading.Lock()
+    def __init__(self, assignment: Assignment, avoided: frozenset[str]) -> None:
+        self._assignment, self._avoided = assignment, avoided
+        self._closing, self._serial, self._changed = False, 0, -_STRAGGLER_SECONDS
+        self._threads: list[threading.Thread] = []
+        self._controllers: dict[str, Any] = {}
+        """By Ray Train's run id, those that may have asked the cluster for something."""
+        self._launching, self._changing = threading.Lock(), threading.Lock()
         self._errors: queue.SimpleQueue[str] = queue.SimpleQueue()
 
-    def keep(self) -> str:
-        """Keep every replica running or pending. Returns only if Ray Train gives up on one, with its reason."""
+    def keep(self) -> str | None:
+        """Keep every replica running or pending. Returns early only if Ray Train gives up on one, with its reason."""
         job = self._assignment.workload.job
         ray_internals.start_taking_demand()
         for _ in range(1 if job.train.zero else job.cluster.workers[1] // job.cluster.replica):
-            threading.Thread(target=self._keep_one, daemon=True).start()
-        return self._errors.get()
+            thread = threading.Thread(target=self._keep_one, daemon=True)
+            thread.start()
+            self._threads.append(thread)
+        while not self._closing:
+            try:
+                return self._errors.get(timeout=1)
+            except queue.Empty:
+                if time.monotonic() - self._changed < _STRAGGLER_SECONDS:
+                    self._cancel_outdated_groups()
+        return None
 
-    def close(self) -> list[str]:
-        """Launch nothing more. Returns the ids of the Ray Train runs that are under way."""
-        self._closing = True
-        return list(self._run_ids)
+    def avoid(self, nodes: frozenset[str], serial: int) -> None:
+        """Calls may overtake each other, so they are numbered."""
+        with self._changing:
+            if serial > self._serial:
+                self._avoided, self._serial, self._changed = nodes, serial, time.monotonic()
+        self._cancel_outdated_groups()
+
+    def enrol(self, run_id: str, controller: Any) -> bool:
+        """A controller's first question is whether it is still wanted."""
+        with self._changing:
+            if not self._closing:
+                self._controllers[run_id] = controller
+            return not self._closing
+
+    def instructions(self) -> Instructions:
+        return Instructions(self._avoided, self._closing)
+
+    def close(self, seconds: float, unhurried: bool) -> dict[str, Any]:
+        """Let the controllers end by themselves for that long, and return those that have not.
+
+        One that is still starting holds nothing, and is waited for only if `unhurried`.
+        """
+        with self._changing:
+            self._closing = True
+        deadline = time.monotonic() + seconds
+        while self._controllers or (unhurried and any(thread.is_alive() for thread in self._threads)):
+            self._cancel_outdated_groups()
+            if time.monotonic() > deadline:
+                break
+            time.sleep(_GLANCE_SECONDS)
+        return dict(self._controllers)
+
+    def _cancel_outdated_groups(self) -> None:
+        """A controller hears nothing while it waits for a placement group, but asks again once that is removed."""
+        now = self.instructions()
+        for group, selector in ray_internals.pending_groups(list(self._controllers.values())):
+            if now.closing or selector != now.label_selector:
+                ray.util.remove_placement_group(group)
 
     def _keep_one(self) -> None:
         try:
             while not self._closing:  # a replica that left on notice counts as a success, and is not replaced
                 self._fit()
-                time.sleep(_RELAUNCH_SECONDS)
-        except Exception as error:  # noqa: BLE001 - raised by the driver
-            self._errors.put(str(error))
+                if not self._closing:
+                    time.sleep(_RELAUNCH_SECONDS)
+        except Exception as error:  # noqa: BLE001 - raised by the driver, unless that has asked for the end
+            if not self._closing:
+                self._errors.put(str(error))
 
     def _fit(self) -> None:
+        myself, job = ray.get_runtime_context().current_actor, self._assignment.workload.job
         with self._launching:
             from raytrain.cluster.ray_train import make_trainer
 
-            job = self._assignment.workload.job
-            trainer = make_trainer(job.name, functools.partial(work, self._assignment), job.cluster, job.train.zero > 0)
+            loop = functools.partial(work, self._assignment)
+            trainer = make_trainer(job.name, loop, job.cluster, job.train.zero > 0, owner=myself)
         run_id = trainer.train_run_context.run_id
-        self._run_ids.add(run_id)
         try:
-            trainer.fit()
+            if not self._closing:
+                trainer.fit()
         except ray.exceptions.RayActorError:  # its controller was killed
-            ray_internals.release_orphaned_groups(ray.get_runtime_context().current_actor, wait=False)
             ray_internals.withdraw_demand([run_id])
-        self._run_ids.remove(run_id)
+            ray_internals.release_orphaned_groups(myself, wait=False)
+        finally:
+            self._controllers.pop(run_id, None)

@@ -11,6 +11,7 @@ import ray
 from ray import tune
 
 from raytrain.cluster import ray_internals
+from raytrain.cluster.dashboard import announce
 from raytrain.cluster.sharing import Surroundings
 from raytrain.config.job import Cluster, Job
 from raytrain.errors import InputError
@@ -62,8 +63,7 @@ class TrialActor(tune.Trainable):
         if not self._introduced:
             self._introduced, report = True, Report(order.name)
             title = " ".join([order.name, *(f"{key}={value}" for key, value in order.values.items())])
-            # The dashboard lists tasks by name, so an empty one shows the trial's values there.
-            ray.get_runtime_context().current_actor.__ray_call__.options(name=title).remote(lambda _: None)
+            announce(ray.get_runtime_context().current_actor, title)
         else:
             report = self._report(draining=node in ray_internals.draining_nodes())
         return {"report": dataclasses.asdict(report), "node": node, "done": report.ending is not None}

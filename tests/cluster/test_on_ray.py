@@ -1,12 +1,14 @@
 """Real Ray nodes on loopback, under one head. Starting a worker is slow, so each test tells a long story."""
 
 import json
+import math
 import os
 import re
 import shlex
 import shutil
 import signal
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,6 +22,7 @@ import raytrain
 from raytrain import InputError, Stopped
 from raytrain.cluster.connection import attached
 from raytrain.cluster.coordinator import NAMESPACE
+from raytrain.cluster.crew import Crew
 from raytrain.cluster.keeper import processes_of
 from raytrain.cluster.local import LOOPBACK, LocalCluster, free_port
 from raytrain.data.corpus import Effort
@@ -60,6 +63,14 @@ def cluster(head):
 @pytest.fixture
 def slow(project):
     return project.write("slow", "")
+
+
+@pytest.fixture
+def crews(monkeypatch):
+    """Those that drivers in this process make."""
+    made = []
+    monkeypatch.setattr("raytrain.cluster.driver.Crew", lambda *given: made.append(Crew(*given)) or made[-1])
+    return made
 
 
 def living(cluster):
@@ -118,6 +129,46 @@ def test_a_kill_a_sigterm_a_drain_and_the_loss_of_the_coordinator(project, clust
     assert [line["event"] for line in events(job, "lost", "left")] == ["lost", "left", "left"]
     assert not events(job, "resumed") and raytrain.status(folder_of(job)).preemptions == 3
     assert_undisturbed(job, result)
+
+
+def test_new_workers_keep_off_avoided_nodes_and_a_success_leaves_a_clean_dashboard(project, cluster, slow, crews):
+    def pending():
+        table = state.list_placement_groups(cluster.dashboard, filters=[("state", "=", "PENDING")], detail=True)
+        return [group.bundles[0].get("label_selector") or {} for group in table]
+
+    job = project.job(name="tidy", train__steps=300, train__exact=True, train__eval_every=100, cluster__workers=[1, 3])
+    job = scripted(job, slow_while=str(slow))
+    good, bad = living(cluster)
+    with RayRun(job) as running:
+        running.steps_on(2)
+        healthy, doomed = worker_on(good), worker_on(bad)
+        crews[0].avoid(frozenset({node_id(good), node_id(bad)}))
+        running.until(lambda _: [set(each) for each in pending()] == [{"ray.io/node-id"}])
+        running.steps_on(2)
+        assert healthy.is_running() and doomed.is_running()
+
+        doomed.kill()
+        running.until(lambda _: [set(each) for each in pending()] == [{"ray.io/node-id"}] * 2)
+        running.steps_on(1)
+        assert ray.available_resources().get("CPU") == 1, "the node has room, and is not used"
+
+        crews[0].avoid(frozenset({node_id(good)}))
+        running.steps_on(2)
+        assert healthy.is_running() and worker_on(bad) != doomed
+        disturbed = time.time() * 1000
+        slow.unlink()
+        result = running.future.result()
+    assert_undisturbed(job, result)
+
+    def tasks():
+        listed = state.list_tasks(cluster.dashboard, limit=10_000, detail=True)
+        return [task for task in listed if (task.end_time_ms or math.inf) > disturbed]
+
+    wait_for(lambda: all(task.state in ("FINISHED", "FAILED") for task in tasks()) and not leftovers(cluster))
+    assert [(task.name, task.error_type) for task in tasks() if task.state == "FAILED"] == []
+    names = {task.name for task in state.list_tasks(cluster.dashboard, limit=10_000)}
+    assert "tidy: finished at step 300" in names
+    assert any(name.startswith("tidy: step 300, dev ") and "accuracy" in name for name in names)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="DeepSpeed is installed on Linux only")

@@ -1,0 +1,32 @@
+"""A run's progress in Ray's dashboard. That lists tasks by name, so each line is the name of an empty task."""
+
+from collections.abc import Iterable
+from typing import Any
+
+_STEP_SECONDS = 30.0
+
+
+def announce(actor: Any, title: str) -> Any:
+    return actor.__ray_call__.options(name=title, enable_task_events=True).remote(lambda _: None)
+
+
+class Titles:
+    """Which lines of a run's log are shown: each evaluation, the end, and a step now and then."""
+
+    def __init__(self, run: str) -> None:
+        self._run, self._step_shown = run, -_STEP_SECONDS
+
+    def of(self, lines: Iterable[dict[str, Any]], now: float) -> list[str]:
+        titles = []
+        for line in lines:
+            if line.get("event") == "evaluated":
+                scores = ", ".join(
+                    f"{name} {value:.4g}" for name, value in line["metrics"].items() if value is not None
+                )
+                titles.append(f"{self._run}: step {line['step']}, dev {scores}")
+            elif line.get("event") == "finished":
+                titles.append(f"{self._run}: finished at step {line['step']}")
+            elif "event" not in line and line.get("loss") is not None and now - self._step_shown >= _STEP_SECONDS:
+                self._step_shown = now
+                titles.append(f"{self._run}: step {line['step']}, loss {line['loss']:.4g}, workers {line['workers']}")
+        return titles
