@@ -6,8 +6,10 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from raytrain.errors import InputError
-from raytrain.storage.local import replacing
+from raytrain.storage.damage import looks_whole
+from raytrain.storage.local import LocalLocation, naming_failures, replacing
 from raytrain.storage.location import digest, node_cache
+from raytrain.storage.notices import warn
 
 
 def download(url: str) -> Path:
@@ -18,8 +20,10 @@ def download(url: str) -> Path:
     shown = url.partition("?")[0]
     folder = node_cache() / "web" / digest(url)
     file = folder / "file" / (PurePosixPath(unquote(urlsplit(url).path)).name or "data")
-    etag = folder / "etag"
-    headers = {"If-None-Match": etag.read_text()} if file.is_file() and etag.is_file() else {}
+    etag, size = LocalLocation(folder / "etag"), LocalLocation(folder / "size")
+    known = (etag.read() or b"").decode("latin-1")
+    whole = known and known.isprintable() and _is_kept(file, size.read_json(), "bytes")
+    headers = {"If-None-Match": known} if whole else {}
     retries = HTTPAdapter(max_retries=Retry(total=3, backoff_factor=0.3, status_forcelist=(429, 500, 502, 503, 504)))
     try:
         with requests.Session() as session:
@@ -31,14 +35,17 @@ def download(url: str) -> Path:
                 raise InputError(f"Cannot download {shown}: the server answered {response.status_code}.")
             if response.headers.get("Content-Type", "").startswith("text/html"):
                 raise InputError(f"{shown} is a web page, not a data file. Use the address of the raw file.")
-            etag.unlink(missing_ok=True)
-            with replacing(file) as draft, draft.open("wb") as stream:
-                stream.writelines(response.iter_content(1 << 20))
+            etag.delete()
+            with naming_failures("write", file), replacing(file) as draft, draft.open("wb") as stream:
+                try:
+                    stream.writelines(response.iter_content(1 << 20))
+                except requests.RequestException as error:  # it is an OSError too, but not the disk's
+                    raise _broken(shown, error) from error
     except requests.RequestException as error:
-        reason = type(error).__name__
-        raise InputError(f"Cannot download {shown} ({reason}). Offline, point data.root at a local copy.") from error
+        raise _broken(shown, error) from error
     if "ETag" in response.headers:
-        etag.write_text(response.headers["ETag"])
+        size.write_json(file.stat().st_size)
+        etag.write(response.headers["ETag"].encode("latin-1"))
     return file
 
 
@@ -62,9 +69,24 @@ def hub_dataset(address: str) -> Path:
         return value
 
     file = node_cache() / "hub" / digest([address, dataset._fingerprint]) / "data.jsonl"
-    if not file.exists():
-        with replacing(file) as draft, draft.open("w", encoding="utf-8") as stream:
+    if not _is_kept(file, None, "jsonl"):
+        with naming_failures("write", file), replacing(file) as draft, draft.open("w", encoding="utf-8") as stream:
             for row in dataset:
                 cells = {name: named(value, dataset.features[name]) for name, value in row.items()}
                 stream.write(json.dumps(cells, default=str) + "\n")
     return file
+
+
+def _broken(url: str, error: Exception) -> InputError:
+    return InputError(f"Cannot download {url} ({type(error).__name__}). Offline, point data.root at a local copy.")
+
+
+def _is_kept(file: Path, size: int | None, ending: str) -> bool:
+    """Whether there is a copy, and it is whole."""
+    if not file.is_file():
+        return False
+    found = file.stat().st_size
+    if size in (None, found) and looks_whole(LocalLocation(file), found, ending):
+        return True
+    warn(f"{file} is damaged, and is fetched again.")
+    return False

@@ -2,11 +2,10 @@
 
 import dataclasses
 import re
-import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 
 from raytrain.config.data import Reading, Split
 from raytrain.data.formats import FORMAT_OF_SUFFIX
@@ -14,8 +13,9 @@ from raytrain.data.reading import Leftovers, PlainText, read_records
 from raytrain.data.records import Column
 from raytrain.data.sources import Source
 from raytrain.data.splits import text_hash
-from raytrain.errors import InputError
+from raytrain.errors import InputError, StorageError
 from raytrain.storage import locate
+from raytrain.storage.local import scratch_folder
 from raytrain.storage.location import digest, file_digest, node_cache
 
 PIECE_BYTES = 32 << 20
@@ -45,8 +45,8 @@ class Part:
             yield self.source
             return
         start, end = (self._next_record(offset, reading) for offset in (self.start, self.end))
-        with tempfile.TemporaryDirectory(prefix="raytrain-") as folder:
-            with Path(folder, location.name).open("wb") as copy:
+        with scratch_folder() as folder:
+            with (folder / location.name).open("wb") as copy:
                 for offset in range(start, end, _BLOCK_BYTES):
                     copy.write(location.read_part(offset, min(offset + _BLOCK_BYTES, end)))
             name = f"{self.source.name} from byte {start}" if start else self.source.name
@@ -160,12 +160,13 @@ def _measured(source: Source) -> tuple[int, str]:
     if (path := source.location.path) is None:
         return version.size, version.tag.strip('"')
     note = locate(node_cache()) / "hashes" / digest([str(path), version])
-    if version.size >= _WORTH_REMEMBERING_BYTES and (known := note.read()):
+    if version.size >= _WORTH_REMEMBERING_BYTES and re.fullmatch(rb"[0-9a-f]{64}", known := note.read() or b""):
         return version.size, known.decode()
     try:
         content = file_digest(path)
     except OSError as error:
         raise InputError(f"Cannot read {source.name}: {error.strerror}.") from None
     if version.size >= _WORTH_REMEMBERING_BYTES:
-        note.write(content.encode())
+        with suppress(StorageError):  # it only saves time
+            note.write(content.encode())
     return version.size, content

@@ -1,6 +1,6 @@
 """Read, split and tokenize a job's data once, and keep the result under the hash of what went in."""
 
-import tempfile
+import shutil
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
@@ -54,12 +54,10 @@ def prepare(
 def _build(
     data: Data, sources: dict[str, list[Source]], task: Encoder, folder: Path, lessons: Lessons | None
 ) -> Summary:
-    leftovers = Leftovers()
-    with (
-        tempfile.TemporaryDirectory(dir=folder) as scratch,
-        closing(SplitIndex(Path(scratch), data.split)) as index,
-    ):
-        spool = Path(scratch, "records.jsonl")
+    leftovers, scratch = Leftovers(), folder / "scratch"  # not a private folder: a teammate may have to clear it
+    scratch.mkdir()
+    with closing(SplitIndex(scratch, data.split)) as index:
+        spool = scratch / "records.jsonl"
         found = _spool(data, {name: sources[name] for name in SPLITS}, task, leftovers, index, spool)
         leftovers.refuse_bad_rows(data)
         index.hold_out()
@@ -80,6 +78,7 @@ def _build(
         for name in filter(sizes.get, SPLITS):
             overlap, passages = (0, iter(())) if name == "train" else (index.overlap(name), passages_of(data))
             splits[name] = write_split(name, records(name), passages, task, folder, overlap, lessons)
+    shutil.rmtree(scratch)
     pool = {"kept": sizes[POOL], "held_out": sizes["held_out"], "repeated": sizes["repeated"]} if sources[POOL] else {}
     return Summary(splits, {label: splits["train"].labels.get(label, 0) for label in found}, leftovers, pool)
 

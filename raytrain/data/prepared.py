@@ -16,7 +16,7 @@ from raytrain.data.shards import Shard, Shards
 from raytrain.data.tokens import Run, shelf_in
 from raytrain.storage import Location
 from raytrain.storage.cache import cached
-from raytrain.storage.location import digest
+from raytrain.storage.location import digest, parsed
 
 SHARD_FORMAT = 4
 
@@ -72,7 +72,7 @@ class Prepared:
         def fill(folder: Path) -> None:
             (folder / "summary.json").write_text(json.dumps(dataclasses.asdict(build(folder))))
 
-        location = cached(storage, "data", digest([SHARD_FORMAT, key]), fill)
+        location = cached(storage, "data", digest([SHARD_FORMAT, key]), fill, _files_of)
         return cls(
             storage, location, TypeAdapter(Summary).validate_python((location / "summary.json").read_json()), files
         )
@@ -89,6 +89,12 @@ class Prepared:
 
     def terms(self) -> list[str]:
         return list((self.location / "terms.json").read_json()) if self.summary.terms else []
+
+
+def _files_of(folder: Location) -> list[str]:
+    summary = parsed((folder / "summary.json").read()) or {"splits": {}}
+    shards = [shard["file"] for split in summary["splits"].values() for shard in split["shards"]]
+    return ["summary.json", *shards, *(["terms.json"] if summary.get("terms") else [])]
 
 
 def describe_lengths(lengths: Counter[int]) -> dict[str, int]:

@@ -5,12 +5,9 @@ import functools
 import hashlib
 import itertools
 import json
-import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import tokenizers
@@ -21,14 +18,22 @@ from raytrain.data.pieces import Piece, dealt
 from raytrain.data.reading import Leftovers, ahead, in_chunks
 from raytrain.data.records import Record, Spelling
 from raytrain.data.spreading import Spread, work_through
+from raytrain.errors import StorageError
 from raytrain.storage import Location
-from raytrain.storage.location import digest
+from raytrain.storage.cache import ABANDONED_AFTER_SECONDS
+from raytrain.storage.damage import ends_of
+from raytrain.storage.local import scratch_folder
+from raytrain.storage.location import digest, file_digest, parsed
+from raytrain.storage.notices import warn
+from raytrain.storage.retries import in_parallel
 
 TOKENS_FORMAT = 1
 
 _CHUNK = (8192, 2_000_000)
 _FILES = ("tokens", "hashes", "held", "json")
 """The endings of a piece's files. The last says that the others are whole."""
+_VERIFIED_UP_TO_BYTES = 1 << 30
+_THREADS = 16
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,10 @@ class Tokenized:
     lengths: dict[int, int]
     """How many training documents have each number of tokens."""
     leftovers: Leftovers
+    held_bytes: int | None = None
+
+
+_NOTE = TypeAdapter(Tokenized)
 
 
 def shelf_in(storage: Location) -> Location:
@@ -60,7 +69,7 @@ def tokenize(
     spread: Spread,
     note: Callable[[str], object],
 ) -> list[list[Tokenized]]:
-    """A piece that is on the shelf is never done again."""
+    """A piece that is whole on the shelf is never done again."""
     folder = digest([TOKENS_FORMAT, dataclasses.astuple(spelling), split.model_dump()])
     names = [[f"{folder}/{piece.key}{'-alone' * (len(own) == 1)}" for piece in own] for own in corpora]
     tasks = {
@@ -69,24 +78,62 @@ def tokenize(
         for piece, name in zip(own, own_names, strict=True)
     }
 
+    notes: dict[str, Tokenized] = {}
+
     def left() -> list[tuple[str, Piece, bool]]:
-        stored = {f"{folder}/{file}" for file in (shelf / folder).files()}
-        return [task for name, task in tasks.items() if not stored.issuperset(f"{name}.{end}" for end in _FILES)]
+        sizes = {f"{folder}/{file}": version.size for file, version in (shelf / folder).versions().items()}
+        noted = [name for name in tasks if name not in notes and f"{name}.json" in sizes]
+        fully = sum(sizes.get(f"{name}.tokens", 0) for name in tasks) <= _VERIFIED_UP_TO_BYTES
+        found = in_parallel(lambda name: _note_if_whole(shelf, name, sizes, fully), noted, _THREADS)
+        notes.update((name, note) for name, note in zip(noted, found, strict=True) if note)
+        return [task for name, task in tasks.items() if name not in notes]
 
     def heard(count: int) -> None:
         if len(tasks) > len(corpora):
             note(f"Tokenizing: {len(tasks) - count:,} of {len(tasks):,} pieces")
 
-    work_through(functools.partial(_Tokenizing, split, spelling, shelf), left, spread, heard)
-    with ThreadPoolExecutor(16) as pool:
-        notes = dict(zip(tasks, pool.map(lambda name: (shelf / f"{name}.json").read_json(), tasks), strict=True))
-    return [TypeAdapter(list[Tokenized]).validate_python([notes[name] for name in own]) for own in names]
+    if left():
+        (shelf / folder).discard_unfinished(ABANDONED_AFTER_SECONDS)
+        work_through(functools.partial(_Tokenizing, split, spelling, shelf), left, spread, heard)
+        if lacking := left():
+            raise StorageError(f"Cannot read {shelf / lacking[0][0]}.tokens, which should just have been written.")
+    return [[notes[name] for name in own] for own in names]
+
+
+def _note_if_whole(shelf: Location, name: str, sizes: dict[str, int], fully: bool) -> Tokenized | None:
+    """The note of a piece that is damaged is removed."""
+    stored = parsed((shelf / f"{name}.json").read())
+    note = None if stored is None else _NOTE.validate_python(stored)
+    if note and _is_whole(shelf, note, [sizes.get(f"{name}.{ending}", -1) for ending in _FILES[:-1]], fully):
+        return note
+    warn(f"The tokens in {shelf / name}.* are damaged or partly gone, and are made again.")
+    (shelf / f"{name}.json").delete()
+    return None
+
+
+def _is_whole(shelf: Location, note: Tokenized, sizes: list[int], fully: bool) -> bool:
+    """On a disk, the tokens are hashed if `fully`, or if either end of them looks like what a power cut leaves."""
+    held_bytes = max(sizes[2], 0) if note.held_bytes is None else note.held_bytes
+    if sizes != [note.run.tokens * np.dtype(note.run.dtype).itemsize, 8 * sum(note.lengths.values()), held_bytes]:
+        return False
+    tokens, hashes, held = (shelf / f"{note.run.name}.{ending}" for ending in _FILES[:-1])
+    if tokens.path is None:
+        return True
+    if sizes[1] and not all(map(any, ends_of(hashes, sizes[1]))):
+        return False
+    if held_bytes and (b"\0" in (ends := b"".join(ends_of(held, held_bytes))) or not ends.endswith(b"\n")):
+        return False
+    return (not fully and all(map(any, ends_of(tokens, sizes[0])))) or file_digest(tokens.path)[:24] == note.content
 
 
 def held_out(runs: Sequence[Run], shelf: Location, split: str) -> Iterator[Record]:
     for run in runs:
-        rows = map(json.loads, ((shelf / f"{run.name}.held").read() or b"").splitlines())
-        yield from (Record(text) for name, text in rows if name == split)
+        file = shelf / f"{run.name}.held"
+        for row in map(parsed, (file.read() or b"").splitlines()):
+            if row is None:
+                raise StorageError(f"{file} is damaged. Delete it, and it will be made again.")
+            if row[0] == split:
+                yield Record(row[1])
 
 
 def count_in_train(hashes: np.ndarray, runs: Sequence[Run], shelf: Location) -> int:
@@ -108,8 +155,8 @@ class _Tokenizing:
         if not piece.is_in_reach:
             return False
         leftovers, lengths, content = Leftovers(), Counter[int](), hashlib.sha256()
-        with tempfile.TemporaryDirectory(prefix="raytrain-") as folder:
-            paths = [Path(folder, ending) for ending in _FILES[:-1]]
+        with scratch_folder() as folder:
+            paths = [folder / ending for ending in _FILES[:-1]]
             with paths[0].open("wb") as tokens, paths[1].open("wb") as hashes, paths[2].open("w") as held:
 
                 def training() -> Iterator[Record]:
@@ -126,9 +173,10 @@ class _Tokenizing:
                     tokens.write(run)
                 count = tokens.tell() // np.dtype(self._dtype).itemsize
             leftovers.refuse_bad_rows(piece.reading)
+            held_bytes = paths[2].stat().st_size
             for path in paths:
                 (self._shelf / f"{name}.{path.name}").upload(path)
-        found = Tokenized(Run(name, self._dtype, count), content.hexdigest()[:24], dict(lengths), leftovers)
+        found = Tokenized(Run(name, self._dtype, count), content.hexdigest()[:24], dict(lengths), leftovers, held_bytes)
         (self._shelf / f"{name}.json").write_json(dataclasses.asdict(found))
         return True
 

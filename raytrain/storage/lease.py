@@ -5,19 +5,18 @@ highest file, is refused if that changes, and otherwise creates `<n + 1>`, which
 """
 
 import json
-import os
-import socket
 import threading
 import time
 import uuid
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Any, Self
-
-import psutil
+from contextlib import AbstractContextManager, suppress
+from typing import Self
 
 from raytrain.errors import InputError, StorageError
-from raytrain.storage.location import Location
+from raytrain.storage.location import Location, parsed
+from raytrain.storage.notices import warn
+from raytrain.storage.processes import is_alive, this_process
+from raytrain.storage.retries import briefly, retrying_while
 
 EXPIRY_SECONDS = 15.0
 _RELEASED = b'{"released": true}'
@@ -28,7 +27,7 @@ class Lease:
         self, run: Location, expiry: float = EXPIRY_SECONDS, on_wait: Callable[[str], None] = lambda message: None
     ) -> None:
         self._run, self._folder, self._expiry, self._on_wait = run, run / "lease", expiry, on_wait
-        self._holder = {"id": uuid.uuid4().hex, "host": socket.gethostname(), "pid": os.getpid(), "pids": _pid_space()}
+        self._holder = {"id": uuid.uuid4().hex} | this_process()
         self._number = 0
         self._renewed = 0.0
         self._lost = False
@@ -36,7 +35,7 @@ class Lease:
         self._renewer = threading.Thread(target=self._keep, daemon=True, name="lease")
 
     def __enter__(self) -> Self:
-        last = self._highest()
+        last = _highest(self._folder)
         if last:
             self._outwait(self._folder / str(last))
         self._number = last + 1
@@ -48,9 +47,16 @@ class Lease:
 
     def __exit__(self, *_: object) -> None:
         self._released.set()
-        self._renewer.join()
-        with suppress(StorageError):  # the lease then expires by itself
-            (self._folder / str(self._number)).write(_RELEASED)
+        self._renewer.join(self._expiry / 3)
+        file = self._folder / str(self._number)
+        try:
+            with briefly():
+                file.write(_RELEASED)
+        except StorageError:
+            if file.path:  # a full disk has room to write over the old bytes
+                with suppress(OSError), file.path.open("r+b") as stream:  # or else the lease expires by itself
+                    stream.write(_RELEASED)
+                    stream.truncate()
 
     def check(self) -> None:
         """Call before writing. Raises if another driver has taken over, as it may while this one is frozen."""
@@ -59,29 +65,37 @@ class Lease:
         if self._lost:
             raise InputError(f"Another driver took over {self._run} while this one was unresponsive.")
 
+    def guarding_retries(self) -> AbstractContextManager[None]:
+        """A write may be retried for longer than the lease lasts, so in this block each retry is checked too."""
+
+        def still_held() -> bool:
+            self.check()
+            return True
+
+        return retrying_while(still_held)
+
     def _keep(self) -> None:
         while not self._released.wait(self._expiry / 7) and not self._lost:
-            with suppress(StorageError):  # `check` reports it if it lasts
+            with briefly(self._expiry / 7), suppress(StorageError):  # `check` reports it if it lasts
                 self._renew()
 
     def _renew(self) -> None:
         began = time.monotonic()
         (self._folder / str(self._number)).write(self._content())
-        self._lost = self._highest() > self._number
+        self._lost = _highest(self._folder) > self._number
         self._renewed = began
 
     def _content(self) -> bytes:
         return json.dumps(self._holder | {"time": time.time()}).encode()
 
-    def _highest(self) -> int:
-        return max((int(name) for name in self._folder.files() if name.isdigit()), default=0)
-
     def _outwait(self, file: Location) -> None:
         first = file.read()
-        holder = json.loads(first) if first else {}
-        if first == _RELEASED or _died_here(holder):
+        holder = parsed(first) or {}
+        if first == _RELEASED or is_alive(holder) is False:
             return
-        who = f"process {holder.get('pid')} on {holder.get('host')}"
+        if first and not holder:
+            warn(f"{file} is damaged, so it does not say which driver had the run.")
+        who = f"process {holder['pid']} on {holder['host']}" if "pid" in holder else "an unknown process"
         self._on_wait(f"Waiting up to {self._expiry:.0f} s to see whether the last driver ({who}) is alive")
         deadline = time.monotonic() + self._expiry
         while time.monotonic() < deadline:
@@ -92,13 +106,11 @@ class Lease:
                 raise InputError(f"{self._run} is being run by {who}. Stop that driver, or choose another name.")
 
 
-def _pid_space() -> list[Any]:
-    """Equal for two processes only if they can see each other's ids. Containers may share a host name."""
-    try:
-        return [socket.gethostname(), round(psutil.boot_time()), os.stat("/proc/self/ns/pid").st_ino]  # noqa: PTH116
-    except FileNotFoundError:
-        return [socket.gethostname(), round(psutil.boot_time())]
+def seconds_since_renewal(run: Location) -> float | None:
+    """None if no driver holds the run. This compares two machines' clocks, so no decision may rest on it."""
+    holder = parsed((run / "lease" / str(_highest(run / "lease"))).read()) or {}
+    return None if "time" not in holder or is_alive(holder) is False else time.time() - float(holder["time"])
 
 
-def _died_here(holder: dict[str, Any]) -> bool:
-    return holder.get("pids") == _pid_space() and not psutil.pid_exists(holder["pid"])
+def _highest(folder: Location) -> int:
+    return max((int(name) for name in folder.files() if name.isdigit()), default=0)

@@ -1,25 +1,40 @@
 """Locations on a local or network disk."""
 
+import errno
+import functools
 import os
+import re
 import shutil
+import stat
+import tempfile
+import time
 import uuid
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from raytrain.errors import StorageError
-from raytrain.storage.location import Location, Version
+from raytrain.errors import RaytrainError, StorageError
+from raytrain.storage.location import Location, Version, digest
+from raytrain.storage.processes import is_alive, pid_space
+
+# Rust's and C++'s libraries pass on only the words. The last two are SQLite's.
+_NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
+_NO_ROOM += ["database or disk is full", "disk I/O error"]
+_DRAFT = re.compile(r"\.[0-9a-f]{32}\.tmp")
+_LONGEST_PAUSE_IN_A_WRITE_SECONDS = 60
 
 
 @contextmanager
 def replacing(file: Path) -> Iterator[Path]:
-    """A temporary path that becomes `file` when the block ends without error."""
+    """A temporary path that durably becomes `file` when the block ends without error."""
     file.parent.mkdir(parents=True, exist_ok=True)
-    draft = file.with_name(f".{uuid.uuid4().hex}.tmp")
+    draft = _draft_in(file.parent)
     try:
         yield draft
+        _sync(draft)
         draft.replace(file)
+        _sync_folder(file.parent)
     finally:
         draft.unlink(missing_ok=True)
 
@@ -28,8 +43,50 @@ def replacing(file: Path) -> Iterator[Path]:
 def naming_failures(action: str, path: Path) -> Iterator[None]:
     try:
         yield
-    except OSError as error:
-        raise StorageError(f"Cannot {action} {path}: {error.strerror or error}.") from error
+    except RaytrainError:
+        raise
+    except Exception as error:
+        reason = lack_of_room(error)
+        if not (reason or isinstance(error, OSError)):
+            raise
+        raise StorageError(f"Cannot {action} {path}: {reason or getattr(error, 'strerror', None) or error}.") from error
+
+
+def lack_of_room(error: BaseException) -> str | None:
+    """The words in which an error says that a disk or a quota is full, if it does."""
+    return next((words for words in _NO_ROOM if words in str(error)), None)
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """A private folder for the length of the block. If this process is killed, a later one removes it."""
+    with naming_failures("write", Path(os.environ.get("TMPDIR", "/tmp"))):
+        folder = tempfile.TemporaryDirectory(prefix=f"{_scratch_prefix()}{os.getpid()}-", ignore_cleanup_errors=True)
+    with folder:
+        try:
+            yield Path(folder.name)
+        except Exception as error:
+            if isinstance(error, RaytrainError) or not (reason := lack_of_room(error)):
+                raise
+            raise StorageError(f"Cannot write {folder.name}: {reason}.") from error
+
+
+@functools.cache
+def _scratch_prefix() -> str:
+    """The first call also removes the folders of this machine's dead processes."""
+    prefix = f"raytrain-{digest(pid_space())[:8]}-"
+    for folder in Path(tempfile.gettempdir()).glob(f"{prefix}*"):
+        pid = folder.name.removeprefix(prefix).partition("-")[0]
+        if pid.isdecimal() and is_alive({"pid": int(pid), "pids": pid_space()}) is False:
+            shutil.rmtree(folder, ignore_errors=True)
+    return prefix
+
+
+def sync(file: Path) -> None:
+    """Wait until the file and its name are on the disk."""
+    with naming_failures("write", file):
+        _sync(file)
+        _sync_folder(file.parent)
 
 
 @dataclass(frozen=True)
@@ -64,16 +121,31 @@ class LocalLocation(Location):
     def write(self, content: bytes) -> None:
         with naming_failures("write", self._path), replacing(self._path) as draft:
             draft.write_bytes(content)
-            _sync(draft)
+
+    def write_from(self, offset: int, content: bytes) -> int:
+        with naming_failures("write", self._path):
+            if not offset:
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+            with self._path.open("ab") as stream:
+                if (size := stream.tell()) > offset:
+                    stream.truncate(offset)
+                stream.write(content)
+        return min(size, offset) + len(content)
 
     def create(self, content: bytes) -> bool:
         with naming_failures("write", self._path):
             self._path.parent.mkdir(parents=True, exist_ok=True)
             try:
-                with self._path.open("xb") as stream:
-                    stream.write(content)
+                stream = self._path.open("xb")
             except FileExistsError:
                 return False
+            try:
+                with stream:
+                    stream.write(content)
+                sync(self._path)
+            except (OSError, StorageError):
+                self._path.unlink(missing_ok=True)
+                raise
             return True
 
     def is_file(self) -> bool:
@@ -98,15 +170,22 @@ class LocalLocation(Location):
             else:
                 self._path.unlink(missing_ok=True)
 
+    def discard_unfinished(self, older_than: float) -> None:
+        before = time.time() - max(older_than, _LONGEST_PAUSE_IN_A_WRITE_SECONDS)
+        for file in (self._path / name for name in self.files()):
+            with suppress(OSError):
+                if _DRAFT.fullmatch(file.name) and file.stat().st_mtime < before:
+                    file.unlink()
+
     def move_to(self, target: "LocalLocation") -> None:
         target.delete()
         with naming_failures("write", target.path):
             self._path.rename(target.path)
+            _sync_folder(target.path.parent)
 
     def upload(self, file: Path) -> None:
         with naming_failures("write", self._path), replacing(self._path) as draft:
             shutil.copyfile(file, draft)
-            _sync(draft)
 
     def fetch(self) -> Path:
         return self._path
@@ -120,13 +199,41 @@ class LocalLocation(Location):
             with naming_failures("write", self._path):
                 self._path.mkdir(parents=True, exist_ok=True)
                 yield self._path
-                for name in self.files():
-                    _sync(self._path / name)
+                files, mode = [self._path / name for name in self.files()], _mode_of_a_new_file(self._path)
+                for file in files:
+                    if stat.S_IMODE(file.stat().st_mode) != mode:  # safetensors writes for its owner alone
+                        with suppress(OSError):  # some network disks have no modes
+                            file.chmod(mode)
+                    _sync(file)
+                for folder in {self._path.parent, *(file.parent for file in files)}:
+                    _sync_folder(folder)
         except BaseException:
             self.delete()  # on a full disk, the partial files are what is filling it
             raise
 
 
-def _sync(file: Path) -> None:
-    with file.open("rb") as stream:
-        os.fsync(stream.fileno())
+def _draft_in(folder: Path) -> Path:
+    return folder / f".{uuid.uuid4().hex}.tmp"
+
+
+def _mode_of_a_new_file(folder: Path) -> int:
+    """Making one heeds a folder's default ACL too, and reading the umask would change it under other threads."""
+    probe = _draft_in(folder)
+    probe.touch()
+    try:
+        return stat.S_IMODE(probe.stat().st_mode)
+    finally:
+        probe.unlink()
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _sync_folder(folder: Path) -> None:
+    with suppress(OSError):  # some network disks cannot
+        _sync(folder)

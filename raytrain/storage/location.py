@@ -10,6 +10,8 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+from raytrain.storage.notices import warn
+
 
 class Version(NamedTuple):
     size: int
@@ -44,6 +46,10 @@ class Location(ABC):
     def write(self, content: bytes) -> None: ...
 
     @abstractmethod
+    def write_from(self, offset: int, content: bytes) -> int:
+        """Keep the file's first `offset` bytes, put `content` in place of the rest, and return the new size."""
+
+    @abstractmethod
     def create(self, content: bytes) -> bool:
         """Write the file only if it does not exist. Of several callers at once, one gets True."""
 
@@ -67,6 +73,10 @@ class Location(ABC):
         """Remove this file or folder, if it exists."""
 
     @abstractmethod
+    def discard_unfinished(self, older_than: float) -> None:
+        """Remove, if that can be done, what is left under this folder of writes that began that many seconds ago."""
+
+    @abstractmethod
     def move_to(self, target: Self) -> None:
         """Replace the folder `target` with this one."""
 
@@ -83,20 +93,36 @@ class Location(ABC):
 
     @abstractmethod
     def writing(self) -> AbstractContextManager[Path]:
-        """A local folder to fill. Its files are stored here, durably, when the block ends without error."""
+        """A local folder to fill. Its files are stored here, durably, when the block ends without error.
+
+        They get the permissions of any new file, whichever library wrote them.
+        """
 
     def copy_to(self, target: Self) -> None:
         """Replace the folder `target` with a copy of this one."""
         target.delete()
         with self.reading() as source, target.writing() as folder:
-            shutil.copytree(source, folder, dirs_exist_ok=True)
+            for name in self.files():  # `copytree` would copy the permissions too
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(source / name, folder / name)
 
     def read_json(self) -> Any:
+        """None if there is no such file, and also, with a warning, if it is damaged."""
         content = self.read()
-        return None if content is None else json.loads(content)
+        if (value := parsed(content)) is None and content is not None:
+            warn(f"{self} is damaged, and counts as absent.")
+        return value
 
     def write_json(self, value: Any) -> None:
         self.write(json.dumps(value, indent=2, allow_nan=False).encode() + b"\n")
+
+
+def parsed(content: bytes | None) -> Any:
+    """The JSON value, or None if this is not JSON."""
+    try:
+        return json.loads(content or b"")
+    except ValueError:
+        return None
 
 
 def node_cache() -> Path:

@@ -88,15 +88,19 @@ def web_server(folder):
 
 
 def failing_proxy(port, fails):
-    """Passes requests on to `port`, but answers 503 when `fails(method, path)`."""
+    """Passes requests on to `port`, unless `fails(method, path)`.
+
+    That gives True for 503, another status, "cut" for half of the real answer's body, or "lost" for none of the answer.
+    """
 
     class Handler(http.server.BaseHTTPRequestHandler):
         protocol_version = "HTTP/1.1"
 
         def relay(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            status, headers, answer = 503, [("Content-Length", "0")], b""
-            if not fails(self.command, self.path):
+            fault = fails(self.command, self.path)
+            status, headers, answer = fault if type(fault) is int else 503, [("Content-Length", "0")], b""
+            if not fault or fault in ("cut", "lost"):
                 upstream = http.client.HTTPConnection("127.0.0.1", port)
                 upstream.request(
                     self.command, self.path, body, {k: v for k, v in self.headers.items() if k != "Expect"}
@@ -106,11 +110,14 @@ def failing_proxy(port, fails):
                 headers = [(name, value) for name, value in response.getheaders() if name != "Transfer-Encoding"]
                 headers += [("Content-Length", str(len(answer)))] * (response.getheader("Content-Length") is None)
                 upstream.close()
+            self.close_connection = fault in ("cut", "lost")
+            if fault == "lost":
+                return
             self.send_response_only(status)
             for header in headers:
                 self.send_header(*header)
             self.end_headers()
-            self.wfile.write(answer)
+            self.wfile.write(answer[: len(answer) // 2] if fault == "cut" else answer)
 
         do_GET = do_PUT = do_POST = do_HEAD = do_DELETE = relay
 

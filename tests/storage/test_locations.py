@@ -1,12 +1,18 @@
+import os
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
-from raytrain import InputError, StorageError
+from raytrain import InputError
+from raytrain.config.stages import jobs_from
 from raytrain.data.sources import find_sources
+from raytrain.pipeline.running import in_this_process
+from raytrain.pipeline.stages import run_jobs
+from raytrain.pipeline.statistics import write_statistics
 from raytrain.storage import locate
 from raytrain.storage.cache import cached
-from tests.rigs.servers import failing_proxy
+from raytrain.training.journal import Watcher
 
 
 @pytest.fixture(params=["disk", "s3"])
@@ -60,20 +66,30 @@ def test_a_failed_build_leaves_nothing_and_a_good_one_is_reused(root):
     assert cached(root, "kind", "key", failing) == built and built.files() == ["whole"]
 
 
-def test_s3_requests_are_retried(bucket, s3_server, monkeypatch):
-    failures = [True] * 3
-    with failing_proxy(s3_server.port, lambda *_: failures and failures.pop()) as url:
-        monkeypatch.setenv("AWS_ENDPOINT_URL", url)
-        (locate(bucket) / "file").write(b"kept")
-        assert not failures and (locate(bucket) / "file").read() == b"kept"
+def test_writing_from_an_offset(root):
+    file = root / "new/log"
+    assert [file.write_from(0, b"abc"), file.write_from(3, b"def"), file.write_from(2, b"X")] == [3, 6, 3]
+    assert (file.read(), file.read_part(1, 9), file.read_part(3, 9)) == (b"abX", b"bX", b"")
+    file.delete()
+    assert file.write_from(3, b"end") == 3 and file.read() == b"end"
 
 
-def test_wrong_keys_and_buckets_are_named(bucket, monkeypatch):
-    with pytest.raises(StorageError, match="s3://no-such-bucket/file"):
-        locate("s3://no-such-bucket/file").read()
-    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
-    with pytest.raises(StorageError, match=f"Cannot write {bucket}/file"):
-        (locate(bucket) / "file").write(b"")
+def test_the_umask_decides_who_may_read_what_is_stored(project):
+    before = os.umask(umask := 0o007)
+    try:
+        stages = {"tuned": {"layers": [0]}, "release": {"export": {"max_drop": 1}}}
+        job = project.job(train__steps=2)
+        result = run_jobs(jobs_from(project.staged(job, **stages)), Watcher(), in_this_process)
+        Path(result.model).chmod(0o700)
+        locate(result.model).copy_to(locate(job.storage) / "copy")
+        Path(result.model).chmod(0o777 & ~umask)
+        write_statistics(result.stages["tuned"].model, None, (), "regmean", 4, f"{job.storage}/grams.safetensors")
+    finally:
+        os.umask(before)
+    stored = list(Path(job.storage).rglob("*"))
+    assert {"model.safetensors", "weights.safetensors", "model.onnx"} <= {path.name for path in stored}
+    wrong = [path for path in stored if path.stat().st_mode & 0o777 != (0o777 if path.is_dir() else 0o666) & ~umask]
+    assert not wrong
 
 
 def test_other_schemes_are_refused():

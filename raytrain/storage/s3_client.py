@@ -1,0 +1,93 @@
+"""Requests to S3, and which of their failures are worth waiting out. boto3's usual sources supply the settings."""
+
+import functools
+import math
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import boto3
+import urllib3
+from boto3.exceptions import Boto3Error, RetriesExceededError, S3UploadFailedError
+from botocore import exceptions
+from botocore.config import Config
+from botocore.parsers import ResponseParserError
+from s3transfer import exceptions as transfers
+
+from raytrain.errors import StorageError
+from raytrain.storage.retries import Limits, retry
+
+NEVER_REACHED_SECONDS = 20
+"""An address that this process has never reached is more likely to be wrong than to be down."""
+
+_ATTEMPTS_FOR_A_PART = 4
+_PASSING_STATUSES = (408, 409, 429, 500, 502, 503, 504)
+_PASSING_CODES = ("RequestTimeout", "SlowDown", "InternalError", "IncompleteBody", "BadDigest")
+_BROKEN_OFF = (
+    exceptions.HTTPClientError,
+    exceptions.IncompleteReadError,
+    exceptions.FlexibleChecksumError,
+    ResponseParserError,
+    RetriesExceededError,
+    transfers.RetriesExceededError,
+    urllib3.exceptions.HTTPError,
+)
+_FAILURES = (
+    Boto3Error,
+    exceptions.BotoCoreError,
+    exceptions.ClientError,
+    transfers.S3DownloadFailedError,
+    *_BROKEN_OFF,
+)
+
+T = TypeVar("T")
+Settings = tuple[tuple[str, str], ...]
+
+_reached: set[Settings] = set()
+
+
+def request(what: str, send: Callable[[Any], T], in_parts: bool = False) -> T:
+    """Call `send` with a client, again and again if need be. `what` completes "Cannot ...".
+
+    A transfer `in_parts` first retries the one part that failed, and only then starts over.
+    """
+    settings, limits = tuple(sorted(aws_settings().items())), Limits.from_environment()
+    attempts = max(int(min(limits.attempts, _ATTEMPTS_FOR_A_PART)), 1) if in_parts else 1
+    try:
+        answer = retry(lambda: send(_client(settings, attempts)), functools.partial(_patience, settings), limits, what)
+    except _FAILURES as error:
+        raise StorageError(f"Cannot {what}: {' '.join(str(error).split())}") from error
+    _reached.add(settings)
+    return answer
+
+
+def aws_settings() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name.startswith("AWS_")}
+
+
+def status_of(error: exceptions.ClientError) -> int:
+    return int(error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0))
+
+
+def will_pass(error: exceptions.ClientError) -> bool:
+    """409 means that another request for the same key was under way, and says nothing of how that one ended."""
+    return status_of(error) in _PASSING_STATUSES or error.response.get("Error", {}).get("Code") in _PASSING_CODES
+
+
+@functools.cache
+def _client(_settings: Settings, attempts: int) -> Any:
+    retries = {"mode": "standard", "total_max_attempts": attempts}
+    config = Config(retries=retries, connect_timeout=10, read_timeout=30, max_pool_connections=40)
+    return boto3.Session().client("s3", config=config)
+
+
+def _patience(settings: Settings, error: BaseException) -> float:
+    if isinstance(error, S3UploadFailedError):
+        error = error.__context__ or error
+    if isinstance(error, exceptions.ClientError):
+        return math.inf if will_pass(error) else 0
+    if isinstance(error, exceptions.ConnectionError):
+        if "CERTIFICATE_VERIFY_FAILED" in str(error):
+            return 0
+        return math.inf if settings in _reached else NEVER_REACHED_SECONDS
+    return math.inf if isinstance(error, _BROKEN_OFF) else 0
