@@ -171,7 +171,7 @@ def show_status(status: "Status") -> None:
     training, total = status.state == "training", status.total_steps
     rows = {
         "stages": ", ".join(f"{name} {state}" for name, state in status.stages.items()),
-        "step": total and f"{status.step:,} of {total:,} ({status.step / total:.0%})",
+        "step": f"{status.step:,} of {total:,} ({status.step / total:.0%})" if total else status.step,
         "loss": status.step and number(status.loss),
         "dev": ", ".join(f"{name} {number(value)}" for name, value in status.dev.items()),
         "tokens/s": training and status.tokens_per_second and f"{status.tokens_per_second:,.0f}",

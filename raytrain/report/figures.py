@@ -1,68 +1,48 @@
 """The charts of a report. Plotly reads tags in any text, so users' text is escaped on its way in."""
 
 import html
-import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
+from raytrain.report.history import MARKS, History
 from raytrain.report.runs import shown
 from raytrain.sweep.record import Setting
-from raytrain.training.logs import Line
 
 BLUE, ORANGE, RED, GREY, GREEN = "#2563a8", "#d9822b", "#c23030", "#9aa5b1", "#2b8a57"
-_POINTS = 600
 _LABELS = 20
-_MARKS = {"lost": "worker lost", "left": "left on notice", "resumed": "resumed"}
 _STYLES = {"finished": BLUE, "running": GREEN, "failed": RED}
 
 
-def progress(steps: list[Line], events: list[Line], metric: str) -> go.Figure:
+def progress(history: History, metric: str) -> go.Figure:
     """Loss, the dev score and the workers, over one axis of steps, with a line through all three at each preemption."""
-    dev = evaluations(events, metric)
-    titles = ["training loss", *[f"dev {metric}"] * bool(dev), "workers"]
+    dev, workers = history.dev, history.workers
+    titles = ["training loss", f"dev {metric}", "workers"] if dev else ["training loss", "workers"]
     figure = make_subplots(
         len(titles), shared_xaxes=True, vertical_spacing=0.04, row_heights=[3] * (len(titles) - 1) + [1]
     )
-    width = math.ceil(len(steps) / _POINTS)
-    parts = [steps[start : start + width] for start in range(0, len(steps), width)]
-    means = [_mean([line["loss"] for line in part]) for part in parts]
-    name = "loss" if width == 1 else f"loss, mean of {width} steps"
-    figure.add_scatter(x=[part[-1]["step"] for part in parts], y=means, name=name, line={"color": BLUE, "width": 1.2})
+    name = "loss" if history.width == 1 else f"loss, mean of {history.width:,} steps"
+    style: dict[str, Any] = {"name": name, "line": {"color": BLUE, "width": 1.2}}
+    figure.add_scatter(x=list(history.loss), y=list(history.loss.values()), **style)
     if dev:
         style = {"mode": "lines+markers", "line_color": ORANGE, "row": 2, "col": 1}
         figure.add_scatter(x=list(dev), y=list(dev.values()), name=f"dev {_text(metric)}", **style)
-    turns = [
-        line for n, line in enumerate(steps) if n in (0, len(steps) - 1) or line["workers"] != steps[n - 1]["workers"]
-    ]
     style = {"mode": "lines", "line": {"shape": "hv", "color": GREY}, "fill": "tozeroy", "row": len(titles), "col": 1}
-    figure.add_scatter(
-        x=[line["step"] for line in turns], y=[line["workers"] for line in turns], name="workers", **style
-    )
-    if marks := [line for line in events if line["event"] in _MARKS]:
+    figure.add_scatter(x=list(workers), y=list(workers.values()), name="workers", **style)
+    if marks := history.marks:
         style = {"mode": "markers", "marker": {"symbol": "x", "color": RED}, "row": len(titles), "col": 1}
-        texts = [_MARKS[line["event"]] for line in marks]
-        figure.add_scatter(
-            x=[line["step"] for line in marks], y=[0] * len(marks), text=texts, name="preemption or resume", **style
-        )
+        steps, texts = [step for step, _ in marks], [MARKS[kind] for _, kind in marks]
+        figure.add_scatter(x=steps, y=[0] * len(marks), text=texts, name="preemption or resume", **style)
         line = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "line": {"color": RED, "width": 1, "dash": "dot"}}
-        figure.update_layout(shapes=[line | {"x0": each["step"], "x1": each["step"]} for each in marks[:200]])
+        figure.update_layout(shapes=[line | {"x0": step, "x1": step} for step in steps[:200]])
     for row, title in enumerate(titles, start=1):
         figure.update_yaxes(title_text=_text(title), row=row)
-    figure.update_yaxes(tickvals=sorted({0, *(line["workers"] for line in turns)}), row=len(titles))
+    figure.update_yaxes(tickvals=sorted({0, *workers.values()}), row=len(titles))
     figure.update_xaxes(title_text="step", row=len(titles))
     return _styled(figure, 470, legend=True)
-
-
-def evaluations(events: list[Line], metric: str) -> dict[int, float | None]:
-    """A step that was evaluated again after a resume counts once."""
-    return dict(
-        sorted({line["step"]: line["metrics"].get(metric) for line in events if line["event"] == "evaluated"}.items())
-    )
 
 
 def confusions(counted: list[list[Any]]) -> go.Figure:
@@ -157,11 +137,6 @@ def _styled(figure: go.Figure, height: int, legend: bool = False) -> go.Figure:
             legend={"orientation": "h", "y": 1, "yanchor": "bottom"},
         )
     )
-
-
-def _mean(values: list[float | None]) -> float | None:
-    finite = [value for value in values if value is not None]
-    return float(np.mean(finite)) if finite else None
 
 
 def _text(text: str) -> str:

@@ -11,11 +11,11 @@ import jinja2
 from plotly.offline import get_plotlyjs
 
 from raytrain.report import figures
+from raytrain.report.history import evaluations, history_of
 from raytrain.report.runs import Run, find_run, runs_in, shown
 from raytrain.storage import Location, locate
 from raytrain.storage.layout import STATUS
 from raytrain.sweep.record import Record, Setting
-from raytrain.training.logs import EVENTS, METRICS, read_lines
 from raytrain.training.status import read_status, stages_in
 
 
@@ -68,10 +68,8 @@ def _run(run: Run, title: str) -> Part:
         names = list(next(iter(result.metrics.values())))
         rows = [[split, *(scores.get(name) for name in names)] for split, scores in result.metrics.items()]
         blocks.append(Block("Scores", table=[["", *names], *rows]))
-    if steps := read_lines(run.folder / METRICS):
-        blocks.append(
-            Block("Training", figures.progress(steps, read_lines(run.folder / EVENTS), str(job.train.metric)))
-        )
+    if history := history_of(run.folder, str(job.train.metric)):
+        blocks.append(Block("Training", figures.progress(history, str(job.train.metric))))
     if result and result.comparison:
         blocks.append(Block("Quality against latency", figures.trade_off(result.comparison)))
     for split, counted in list(result.confusions.items())[-1:] if result else ():
@@ -95,7 +93,7 @@ def _variant(record: Record, variant: str, runs: dict[str, Run]) -> list[Part]:
     table = [["setting", *names, f"dev {metric}", "spread", "seeds", "steps", "status"], *map(_standing, settings)]
     best = [trial.name for trial in ranked[0].trials] if ranked else []
     drawn = [
-        (trial.name, trial.status, figures.evaluations(read_lines(runs[trial.name].folder / EVENTS), metric))
+        (trial.name, trial.state, evaluations(runs[trial.name].folder, metric, trial.step))
         for trial in trials
         if trial.name in runs
     ]

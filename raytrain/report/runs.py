@@ -12,6 +12,7 @@ from raytrain.errors import InputError
 from raytrain.pipeline.results import Result, read_result
 from raytrain.storage import Location, locate
 from raytrain.storage.layout import JOB, STAGES, STATUS, SWEEP
+from raytrain.storage.notices import warn
 from raytrain.sweep.record import TRIALS, Record
 from raytrain.training.status import stages_in
 
@@ -68,6 +69,9 @@ def shown(value: Any) -> str:
 
 def _run(name: str, folder: Location, values: dict[str, Any] | None = None) -> Run | None:
     if (content := (folder / JOB).read()) is None:
+        return None
+    if b"\0" in content or not content.endswith(b"\n"):
+        warn(f"{folder / JOB} is damaged, so that run is left out. Repeating its command writes the file again.")
         return None
     job, own = parse_job(content.decode(), str(folder / JOB)), {}
     for key, value in dotted(job.model_dump(mode="json")):

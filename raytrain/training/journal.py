@@ -1,24 +1,30 @@
 """The driver's record of a run. It alone writes the logs and the status, and publishes checkpoints and the model."""
 
 import dataclasses
+import itertools
 import logging
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from raytrain.config.job import Job
+from raytrain.errors import StorageError
 from raytrain.storage import Location
 from raytrain.storage.layout import DRAFTS, OUTCOMES, PROVENANCE, RESULT, STATUS
 from raytrain.storage.location import without_nan
-from raytrain.training import manifest
-from raytrain.training.logs import EVENTS, METRICS, Line, Logs
+from raytrain.storage.retries import briefly
+from raytrain.training import manifest, totals
+from raytrain.training.lines import Line, each_line
+from raytrain.training.logs import EVENTS, METRICS, Logs
 from raytrain.training.status import Status
 
 RESULT_FORMAT = 1
 
-_UPLOAD_BYTES_PER_SECOND = 200_000  # the longer the logs, the less often they are uploaded whole
+_UPLOAD_BYTES_PER_SECOND = 200_000  # each upload rewrites a log, so the longer it is, the less often that is done
+_RECENT_STEPS = 50
 
 
 class Watcher:
@@ -43,20 +49,23 @@ class Journal:
         """`may_write` raises if this driver has lost the run to another."""
         self._run, self._keep, self.watcher, self._may_write = run, job.checkpoint.keep, watcher, may_write
         self._logs, self._output = Logs(run), run / job.output
-        self._recent: deque[Line] = deque(maxlen=50)
+        self._recent: deque[Line] = deque(maxlen=_RECENT_STEPS)
         self._damaged: set[str] = set()
         self._published: set[str] = set()
         self._disturbed = True
         self._status_written = self._logs_flushed = float("-inf")
         self.finished: Line | None = None
         self.status = Status(job.path, total_steps)
-        self._read_metrics()
-        for line in self._logs.lines(EVENTS):
-            self._count(line)
+        self._began = next(each_line(run / METRICS), {"time": 0.0})["time"] if self._logs.size else 0.0
+        self._totals = totals.Totals.read(run, self._logs, self._began)
+        # The event of a save is written after its manifest, and may have been lost.
+        self._totals.checkpoint_step = max(self._totals.checkpoint_step, manifest.newest_step(run / "checkpoints"))
+        self._read_recent_steps()
+        run.discard_unfinished(0)
 
     @property
     def ray_log(self) -> Path:
-        return self._logs.folder / "ray.log"
+        return self._logs.ray_log
 
     def record(self, line: Line) -> None:
         """A committed step, an event, or an empty line, which marks a change of group."""
@@ -72,18 +81,19 @@ class Journal:
         line = {"time": time.time(), "step": self.status.step} | line
         kind = line["event"]
         if kind == "resumed":
-            self._damaged |= set(line["damaged"])
+            self._damaged |= set(line.setdefault("damaged", {}))
             line["redone"] = max(self.status.step - line["step"], 0)
             if not (line["step"] or line["redone"] or line["damaged"]):
                 line = {"time": line["time"], "step": 0, "event": "started"}
-            self._logs.roll_back(line["step"])
-            self._read_metrics()
+            self._go_back_to(line["step"])
         elif kind == "evaluated":
             self._logs.plot(line["step"], {f"dev/{name}": value for name, value in line["metrics"].items()})
         elif kind == "finished":
             self.finished, line = line, {key: line[key] for key in ("time", "step", "event")}
-        self._count(line)
-        self._logs.append(EVENTS, line)
+        self._totals.count_event(line)
+        self._show_totals()
+        carried = {totals.KEY: dataclasses.asdict(self._totals)} if line["event"] in totals.CARRIED_BY else {}
+        self._logs.append(EVENTS, line | carried)
         self.watcher.event(line)
 
     def publish(self, draft: manifest.Draft) -> None:
@@ -111,7 +121,7 @@ class Journal:
             self._may_write()
             (self._run / STATUS).write_json(without_nan(dataclasses.asdict(self.status)))
             self._status_written = now
-        if now - self._logs_flushed > max(5, self._logs.size / _UPLOAD_BYTES_PER_SECOND):
+        if not self._run.path and now - self._logs_flushed > max(5, self._logs.size / _UPLOAD_BYTES_PER_SECOND):
             self._may_write()
             self._logs.flush()
             self._logs_flushed = now
@@ -127,16 +137,22 @@ class Journal:
         if (outcomes := self._run / f"{self.finished['model']}-{OUTCOMES}").files():
             outcomes.move_to(self._run / OUTCOMES)
         (self._run / DRAFTS).delete()
-        self._logs.finish()
+        self._run.discard_unfinished(0)
+        self._logs.flush()
         counts = {key: getattr(self.status, key) for key in ("steps_redone", "preemptions", "goodput")}
         result = {"format_version": RESULT_FORMAT, "name": self.status.name, **self.finished["result"], **counts}
         (self._run / RESULT).write_json(without_nan(result | {"provenance": provenance}))
-        self.update("finished", 0)
+        self._set(dev=result["metrics"].get("dev", {}))
+        with briefly(), suppress(StorageError):  # the result outranks the status
+            self.update("finished", 0)
 
     def abandon(self, state: str, message: str) -> None:
-        self.record({"event": state, "message": message})
-        self._logs.finish()
-        self.update(state, 0, message)
+        """Record why the run ends. The status is tried even if the logs cannot be written."""
+        try:
+            self.record({"event": state, "message": message})
+            self._logs.flush()
+        finally:
+            self.update(state, 0, message)
 
     def close(self) -> None:
         self._logs.close()
@@ -147,27 +163,38 @@ class Journal:
         self._disturbed = False
         self._logs.append(METRICS, line)
         self._logs.plot(line["step"], {f"train/{key}": line[key] for key in ("loss", "lr", "grad_norm", "workers")})
+        self._began = self._began or line["time"]
+        self._totals.count_step(line)
         self._take_in(line)
         self._set(step=line["step"], loss=line["loss"], goodput=self._goodput())
 
-    def _read_metrics(self) -> None:
+    def _go_back_to(self, step: int) -> None:
+        if step > self.status.step:
+            lost = f"steps {self.status.step + 1:,} to {step:,}"
+            self.watcher.warn(f"{self._run / METRICS} has lost {lost}. The model is not affected.")
+        self._totals.roll_back(self._logs, step)
+        self._logs.roll_back(step)
+        self._read_recent_steps()
+        self._disturbed = True
+
+    def _read_recent_steps(self) -> None:
         self._recent.clear()
-        self._began, self._paused = 0.0, 0.0
-        for line in self._logs.lines(METRICS):
+        for line in reversed(list(itertools.islice(self._logs.latest_first(METRICS), _RECENT_STEPS))):
             self._take_in(line)
+        if not self._recent:
+            self._began = self._totals.paused = 0.0
         last = self._recent[-1] if self._recent else {"step": 0, "loss": None}
         self._set(step=last["step"], loss=last["loss"], goodput=self._goodput())
+        self._show_totals()
 
     def _take_in(self, line: Line) -> None:
-        self._began = self._began or line["time"]
-        self._paused += line.get("paused", 0)
         if "paused" in line:
             self._recent.clear()  # the pace before a pause says little about the pace after it
         self._recent.append(line)
 
     def _goodput(self) -> float | None:
         elapsed = self._recent[-1]["time"] - self._began if self._recent else 0
-        return max(1 - self._paused / elapsed, 0) if elapsed > 0 else None
+        return max(1 - self._totals.paused / elapsed, 0) if elapsed > 0 else None
 
     def _pace(self) -> dict[str, float]:
         if len(self._recent) < 2 or (seconds := self._recent[-1]["time"] - self._recent[0]["time"]) <= 0:
@@ -178,17 +205,9 @@ class Journal:
         ideal = sum(line.get("ideal_seconds", 0) for line in list(self._recent)[1:])
         return pace | ({"mfu": round(ideal / seconds, 4)} if ideal else {})
 
-    def _count(self, line: Line) -> None:
-        status, kind = self.status, line["event"]
-        if kind in ("lost", "left"):
-            self._set(preemptions=status.preemptions + 1)
-        elif kind == "resumed":
-            saved = min(status.checkpoint_step, line["step"])
-            self._set(steps_redone=status.steps_redone + line["redone"], checkpoint_step=saved)
-        elif kind == "saved":
-            self._set(checkpoint_step=line["step"])
-        elif kind == "evaluated":
-            self._set(dev=line["metrics"])
+    def _show_totals(self) -> None:
+        shown = ("preemptions", "steps_redone", "checkpoint_step", "dev")
+        self._set(**{key: getattr(self._totals, key) for key in shown})
 
     def _set(self, **values: Any) -> None:
         self.status = dataclasses.replace(self.status, **values)

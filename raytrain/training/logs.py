@@ -1,99 +1,75 @@
-"""The files of a run that grow: `metrics.jsonl`, `events.jsonl` and TensorBoard's."""
+"""The files of a run that grow: `metrics.jsonl`, `events.jsonl`, TensorBoard's and Ray's."""
 
 import json
-import math
-import shutil
-import tempfile
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
-
-from tensorboardX import SummaryWriter
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 
 from raytrain.storage import Location
-from raytrain.storage.local import naming_failures
+from raytrain.storage.growing import GrowingFile
+from raytrain.storage.local import naming_failures, scratch_folder
 from raytrain.storage.location import without_nan
+from raytrain.training import board
+from raytrain.training.lines import Line, backwards, each_line
 
 METRICS, EVENTS = "metrics.jsonl", "events.jsonl"
-
-Line = dict[str, Any]
+_RAY_LOG = "ray.log"
 
 
 def read_lines(file: Location) -> list[Line]:
-    """Of a log that may still be growing."""
-    return [json.loads(line) for line in (file.read() or b"").splitlines(keepends=True) if line.endswith(b"\n")]
+    """All the lines of a log at once. For a long one, `each_line` needs less memory."""
+    return list(each_line(file))
 
 
 class Logs:
-    """On a disk they are appended to in place. S3 cannot append, so there they grow locally and are uploaded."""
+    """Opening them reads only their ends, so it takes no longer for a long run than for a short one."""
 
     def __init__(self, run: Location) -> None:
-        self._run = run
-        self.folder = run.path or Path(tempfile.mkdtemp(prefix="raytrain-"))
-        self._uploaded: dict[str, int] = {}
-        self._board: SummaryWriter | None = None
-        with naming_failures("write", self.folder):
-            self.folder.mkdir(parents=True, exist_ok=True)
-            for name in (METRICS, EVENTS):
-                if run.path is None:
-                    (self.folder / name).write_bytes((run / name).read() or b"")
-                (self.folder / name).touch()
-                self._cut(name, None)
+        self._run, self._closing = run, ExitStack()
+        self._lines = {name: GrowingFile(run / name) for name in (METRICS, EVENTS)}
+        self._board: GrowingFile | None = None
+        self._plotting = False
+        self._ray_copy, self._ray_bytes_copied = GrowingFile(run / _RAY_LOG), 0
+        self.ray_log = (run.path or self._closing.enter_context(scratch_folder())) / _RAY_LOG
+        for log in self._lines.values():  # a driver that was killed may have left half a line
+            log.truncate(next((end for end, _ in backwards(log)), 0))
+            if run.path and not log.size:
+                log.file.write_from(0, b"")  # so that it can be followed from the start
 
     @property
     def size(self) -> int:
-        return (self.folder / METRICS).stat().st_size
+        return self._lines[METRICS].size
 
-    def lines(self, name: str) -> Iterator[Line]:
-        with (self.folder / name).open("rb") as stream:
-            yield from map(json.loads, stream)
+    def latest_first(self, name: str) -> Iterator[Line]:
+        return (line for _, line in backwards(self._lines[name], quietly=True))
 
     def append(self, name: str, line: Line) -> None:
-        with naming_failures("write", self.folder / name), (self.folder / name).open("a") as stream:
-            stream.write(json.dumps(without_nan(line)) + "\n")
+        self._lines[name].append(json.dumps(without_nan(line)).encode() + b"\n")
 
-    def plot(self, step: int, values: dict[str, float]) -> None:
-        # `purge_step` makes TensorBoard forget the steps that a resumed run does again.
-        self._board = self._board or SummaryWriter(str(self.folder / "tensorboard"), purge_step=step, flush_secs=5)
-        for tag, value in values.items():
-            if math.isfinite(value):
-                self._board.add_scalar(tag, value, step)
+    def plot(self, step: int, values: Mapping[str, float | None]) -> None:
+        records = board.scalars(step, values)
+        if not self._plotting:
+            records = board.restart(step) + records
+        if self._board is None:
+            self._board, records = GrowingFile(self._run / board.new_file_name()), board.header() + records
+        self._plotting = True
+        self._board.append(records)
 
     def roll_back(self, step: int) -> None:
         """Drop the lines of later steps."""
-        self._cut(METRICS, step)
-        self._close_board()
-        self._uploaded.pop(METRICS, None)
+        log = self._lines[METRICS]
+        log.truncate(next((end for end, line in backwards(log, quietly=True) if line["step"] <= step), 0))
+        self._plotting = False
 
     def flush(self) -> None:
-        if self._run.path is not None:
-            return
-        for file in sorted(self.folder.rglob("*")):
-            name, size = str(file.relative_to(self.folder)), file.stat().st_size
-            if file.is_file() and self._uploaded.get(name) != size:
-                (self._run / name).write(file.read_bytes())
-                self._uploaded[name] = size
+        """Store all that has been logged, so that it outlasts the loss of this machine or of its power."""
+        for log in filter(None, [*self._lines.values(), self._board]):
+            log.flush()
+        if self._run.path is None and self.ray_log.is_file():
+            with naming_failures("read", self.ray_log), self.ray_log.open("rb") as stream:
+                stream.seek(self._ray_bytes_copied)
+                self._ray_copy.append(stream.read())
+                self._ray_bytes_copied = stream.tell()
+            self._ray_copy.flush()
 
     def close(self) -> None:
-        self._close_board()
-        if self._run.path is None:
-            shutil.rmtree(self.folder)
-
-    def finish(self) -> None:
-        self._close_board()
-        self.flush()
-
-    def _close_board(self) -> None:
-        if self._board:
-            self._board.close()
-        self._board = None
-
-    def _cut(self, name: str, last_step: int | None) -> None:
-        """A driver that was killed may also have left half a line."""
-        with (self.folder / name).open("rb+") as stream:
-            length = 0
-            for line in stream:
-                if not line.endswith(b"\n") or (last_step is not None and json.loads(line)["step"] > last_step):
-                    break
-                length += len(line)
-            stream.truncate(length)
+        self._closing.close()

@@ -48,9 +48,14 @@ def step_of(folder: str) -> int:
 
 def survey(checkpoints: Location) -> dict[str, bool]:
     """Each folder, newest first, and whether it has a manifest."""
-    files = checkpoints.files()
+    files = set(checkpoints.files())
     folders = {name.partition("/")[0] for name in files}
     return {name: f"{name}/{MANIFEST}" in files for name in sorted(folders, reverse=True) if _FOLDER.fullmatch(name)}
+
+
+def newest_step(checkpoints: Location) -> int:
+    """That of the newest folder that has a manifest, or 0."""
+    return next((step_of(name) for name, whole in survey(checkpoints).items() if whole), 0)
 
 
 def publish(checkpoints: Location, draft: Draft) -> None:

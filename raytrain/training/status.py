@@ -3,10 +3,14 @@
 import dataclasses
 import time
 from dataclasses import dataclass, field
+from typing import Any
 
 from raytrain.errors import InputError
 from raytrain.storage import Location
-from raytrain.storage.layout import STAGES, STATUS
+from raytrain.storage.layout import JOB, RESULT, STAGES, STATUS, SWEEP
+from raytrain.training import manifest
+from raytrain.training.lines import last_line
+from raytrain.training.logs import METRICS
 
 FORMAT_VERSION = 1
 SILENT_AFTER_SECONDS = 60
@@ -28,7 +32,7 @@ class Status:
     """The share of the GPUs' peak arithmetic that recent steps have put to use."""
     seconds_left: float | None = None
     dev: dict[str, float | None] = field(default_factory=dict)
-    """The latest evaluation."""
+    """The latest evaluation or, once the run has finished, that of its model."""
     preemptions: int = 0
     steps_redone: int = 0
     goodput: float | None = None
@@ -49,7 +53,7 @@ def read_status(run: Location) -> Status:
         return _read_one(run)
     found = {
         stage: _read_one(run / stage)
-        if (run / stage / STATUS).is_file()
+        if (run / stage / STATUS).is_file() or (run / stage / JOB).is_file()
         else Status(f"{run.name}/{stage}", 0, "pending")
         for stage in stages
     }
@@ -57,12 +61,37 @@ def read_status(run: Location) -> Status:
     return dataclasses.replace(current, stages={stage: each.state for stage, each in found.items()})
 
 
+def _finished(status: Status, result: dict[str, Any]) -> Status:
+    """`result` is the content of `result.json`, which alone decides whether a run has finished."""
+    counts = {key: result[key] for key in ("steps_redone", "preemptions", "goodput") if key in result}
+    counts |= {"step": result["steps"], "total_steps": status.total_steps or result["steps"]}
+    dev = result["metrics"].get("dev", {})
+    return dataclasses.replace(status, state="finished", message="", workers=0, dev=dev, **counts)
+
+
 def _read_one(run: Location) -> Status:
-    stored = (run / STATUS).read_json()
-    if stored is None:
-        raise InputError(f"There is no run at {run}.")
+    stored = (run / STATUS).read_json() or _from_other_files(run)
     status = Status(**{key.name: stored[key.name] for key in dataclasses.fields(Status) if key.name in stored})
-    if status.state not in ("finished", "stopped", "failed") and time.time() - status.updated > SILENT_AFTER_SECONDS:
-        message = "its driver has gone silent; repeat the command to resume"
-        return dataclasses.replace(status, state="interrupted", message=message, workers=0, seconds_left=None)
+    if result := (run / RESULT).read_json():
+        return _finished(status, result) if "steps" in result else status
+    if status.state == "finished":
+        return _interrupted(status, f"its {RESULT} is damaged or gone")
+    if status.state not in ("stopped", "failed") and time.time() - status.updated > SILENT_AFTER_SECONDS:
+        return _interrupted(status, "its driver has gone silent" if status.updated else f"it has no whole {STATUS}")
     return status
+
+
+def _from_other_files(run: Location) -> dict[str, Any]:
+    for name in (STAGES, SWEEP):
+        if (run / name).is_file():
+            raise InputError(f"{run / name} is damaged. Repeat the command that made it, which writes it again.")
+    if not ((run / JOB).is_file() or (run / STATUS).is_file()):
+        raise InputError(f"There is no run at {run}.")
+    last = last_line(run / METRICS) or {"step": 0, "loss": None}
+    found = {"name": run.name, "total_steps": 0, "step": last["step"], "loss": last["loss"]}
+    return found | {"checkpoint_step": manifest.newest_step(run / "checkpoints")}
+
+
+def _interrupted(status: Status, reason: str) -> Status:
+    message = f"{reason}; repeat the command to resume"
+    return dataclasses.replace(status, state="interrupted", message=message, workers=0, seconds_left=None)
