@@ -42,9 +42,9 @@ class SweepFollower(Follower, SweepWatcher):
         self._drawn = time.monotonic()
 
     def _say_changes(self, record: Record, stages: dict[str, Status]) -> None:
-        now = {trial.name: (trial.status, _line(setting, trial)) for setting, trial in record.trials()}
+        now = {trial.name: (trial.state, _line(setting, trial)) for setting, trial in record.trials()}
         for name, (state, line) in (now | {name: ("running", f"{name}: running") for name in stages}).items():
-            if self._states.get(name, "pending") != state and (self._drawn or state == "running"):
+            if self._states.get(name, "pending") != state and (self._drawn or state in ("running", "waiting")):
                 self.say(plain(line))
             self._states[name] = state
 
@@ -55,7 +55,7 @@ class SweepFollower(Follower, SweepWatcher):
         names = list(pairs[0][0].values) if pairs else []
         rows = [[name, *[""] * len(names), it.state, _progress(it), "", *_pace(it)] for name, it in stages.items()]
         for setting, trial in pairs:
-            figures = [trial.status, _progress(trial), _dev(trial), *_pace(running.get(trial.name))]
+            figures = [trial.state, _progress(trial), _dev(trial), *_pace(running.get(trial.name))]
             rows.append([trial.name, *map(shown, setting.values.values()), *figures])
         headings, room = ["trial", *names, "status", "step", "dev", "loss", "workers"], max(self._screen.height - 6, 3)
         return Group(table(headings, rows[:room]), plain(record.tally(), "bold"))
@@ -92,7 +92,9 @@ def _standing(setting: Setting) -> list[str]:
 
 
 def _line(setting: Setting, trial: Trial) -> str:
-    if trial.status == "running":
+    if trial.state == "waiting":
+        return f"{trial.name}: waiting for room on the cluster"
+    if trial.state == "running":
         return f"{trial.name}: running with {_values(setting.values)}"
     ending = f": {trial.error.splitlines()[0]}" if trial.error else f", dev {_dev(trial)}" * (trial.dev is not None)
     return f"{trial.name}: {trial.status} at step {trial.step:,}{ending}"

@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import tempfile
 import warnings
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from onnxruntime.transformers.optimizer import optimize_model
 from raytrain.errors import ExportError
 from raytrain.inference.quantization import quantize
 from raytrain.inference.trained import Trained
+from raytrain.storage.local import lack_of_room, scratch_folder
 from raytrain.tasks.base import Task
 
 
@@ -32,14 +32,16 @@ def convert(trained: Trained, file: Path, int8: bool) -> int:
     config, options = trained.config, FusionOptions("bert")
     options.use_multi_head_attention = True  # this leaves the projections as products that can be quantized
     options.enable_embed_layer_norm = not int8  # and this, the embeddings
-    with tempfile.TemporaryDirectory(prefix="raytrain-") as folder:
-        traced = Path(folder, file.name)
+    with scratch_folder() as folder:
+        traced = folder / file.name
         logging.disable(logging.WARNING)  # it warns of each pattern that it does not find
         try:
             _trace(trained, traced)
             heads, width = getattr(config, "num_attention_heads", 0), getattr(config, "hidden_size", 0)
             fused = optimize_model(str(traced), "bert", heads, width, options, opt_level=0)
         except Exception as error:  # tracing runs the model's own code, which may fail in any way
+            if lack_of_room(error):
+                raise
             reason = (str(error) or type(error).__name__).splitlines()[0]
             raise ExportError(f"This {config.model_type} model cannot be converted to ONNX: {reason}") from error
         finally:

@@ -7,6 +7,7 @@ from raytrain.data.corpus import pieces_of
 from raytrain.errors import InputError
 from raytrain.pipeline.cautions import about_leftovers
 from raytrain.pipeline.chores import at_work, finish
+from raytrain.pipeline.mending import discard_damaged_notes
 from raytrain.pipeline.spreading import spread_for
 from raytrain.pipeline.texts import reading_of
 from raytrain.storage.layout import DRAFTS
@@ -21,6 +22,7 @@ def corpus_here(workload: Workload, journal: Journal, stopping: Callable[[], boo
     assert settings
     pieces = [piece for own in pieces_of(job.data).values() for piece in own]
     notes = workload.run / DRAFTS / digest([settings.model_dump(), reading_of(job)])
+    discard_damaged_notes(notes)
     cleaning, topics = Cleaning(settings, job.data.split.group, notes, notes / "output"), None
 
     def heard(what: str) -> None:

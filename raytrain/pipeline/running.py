@@ -8,12 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 from raytrain.config.job import Job
 from raytrain.data.corpus import Effort
-from raytrain.errors import RaytrainError, Stopped, StorageError
-from raytrain.pipeline import identity
+from raytrain.errors import RaytrainError, Stopped
+from raytrain.pipeline import identity, mending, outages
 from raytrain.pipeline.results import Result, provenance_of, read_result
 from raytrain.pipeline.spreading import spread_for
 from raytrain.pipeline.stopping import StopSignal
+from raytrain.storage import locate
 from raytrain.storage.lease import Lease
+from raytrain.storage.notices import warnings_to
+from raytrain.storage.retries import briefly
 from raytrain.training.journal import Journal, Watcher
 from raytrain.training.workload import Workload, total_steps
 
@@ -69,9 +72,10 @@ def _with_no_workers(job: Job, show_worker_output: bool) -> Iterator[tuple[Job, 
 
 
 def run_job(job: Job, watcher: Watcher, venue: Venue = on_ray) -> Result:
-    stop = StopSignal()
-    with stop.handled(at_once=True):
+    stop, run = StopSignal(), locate(job.storage) / job.path
+    with stop.handled(at_once=True), warnings_to(watcher.warn), outages.explaining_a_full_disk(run):
         watcher.note(f"{job.path}: reading the model and the data")
+        mending.discard_damaged_records(run)
         from raytrain.pipeline.plan import plan_for  # these bring torch in, which takes seconds
         from raytrain.pipeline.supplies import lay_in
 
@@ -90,13 +94,20 @@ def carry_out(workload: Workload, inputs: dict[str, Any], watcher: Watcher, venu
     """The part of a run that needs only the storage."""
     job, run = workload.job, workload.run
     steps, venue = (total_steps(job, workload.data), venue) if job.trains else (0, _with_no_workers)
-    with Lease(run, on_wait=watcher.note) as lease:
+    with (
+        outages.explaining_a_full_disk(run),
+        outages.giving_up_after_a_stop(stop.received),
+        Lease(run, on_wait=watcher.note) as lease,
+        lease.guarding_retries(),
+    ):
         identity.refuse_another_job(run, job, inputs)  # its last driver may have moved on while this one waited
         if result := read_result(run):
             return result
         with closing(Journal(job, run, steps, watcher, lease.check)) as journal, _recording_failure(journal):
             identity.remember(run, job, inputs)
             journal.update("starting", 0)
+            if workload.teacher and workload.teacher.labelled:
+                mending.discard_damaged_labels(workload.teacher.labelled)
             with venue(job, watcher.divert(journal.ray_log)) as (fitted, train), stop.handled(at_once=False):
                 job = job.with_values("cluster", threads=fitted.cluster.threads)
                 identity.remember(run, job, inputs)
@@ -115,13 +126,13 @@ def _recording_failure(journal: Journal) -> Iterator[None]:
         yield
     except BaseException as error:
         stopped = isinstance(error, Stopped | KeyboardInterrupt)
-        reason = "repeat the command to resume" if stopped else (str(error) or type(error).__name__).splitlines()[0]
-        with suppress(RaytrainError):  # storage may be what failed
-            journal.abandon("stopped" if stopped else "failed", reason)
         saved = journal.status.checkpoint_step
-        standing = f"The last checkpoint is at step {saved:,}" if saved else "There is no checkpoint yet"
+        failure = outages.explained(error, saved) or error
+        reason = "repeat the command to resume" if stopped else (str(failure) or type(error).__name__).splitlines()[0]
+        with briefly(), suppress(RaytrainError):  # storage may be what failed
+            journal.abandon("stopped" if stopped else "failed", reason)
         if stopped:
-            raise Stopped(f"Stopped. {standing}; {reason}.") from None
-        if isinstance(error, StorageError) and "\n" not in str(error):
-            raise StorageError(f"{error}\n{standing}. When storage works again, repeat the command.") from error
+            raise Stopped(f"Stopped. {outages.standing(saved)}; {reason}.") from None
+        if failure is not error:
+            raise failure from error
         raise

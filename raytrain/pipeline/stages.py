@@ -1,7 +1,6 @@
 """A job with stages: each is an ordinary run in a folder of its own, and all are checked before the first starts."""
 
 import dataclasses
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,13 +10,15 @@ from raytrain.config.job import Job
 from raytrain.config.stages import references, with_models
 from raytrain.data.corpus import Effort
 from raytrain.errors import InputError
-from raytrain.pipeline import identity
+from raytrain.pipeline import identity, mending, outages
 from raytrain.pipeline.results import Result, read_result
 from raytrain.pipeline.running import Venue, on_one_cluster, on_ray, run_job
 from raytrain.pipeline.spreading import spread_for
 from raytrain.pipeline.stopping import StopSignal
 from raytrain.storage import locate
 from raytrain.storage.layout import JOB, RESULT, STAGES
+from raytrain.storage.local import scratch_folder
+from raytrain.storage.notices import warnings_to
 from raytrain.training.journal import RESULT_FORMAT, Watcher
 from raytrain.training.status import FORMAT_VERSION
 
@@ -32,12 +33,19 @@ def run_jobs(jobs: Job | list[Job], watcher: Watcher, venue: Venue | None = None
     if venue is None:
         with on_one_cluster(jobs) as venue:
             return run_jobs(jobs, watcher, venue)
+    with warnings_to(watcher.warn), outages.explaining_a_full_disk():
+        return _run_stages(jobs, watcher, venue)
+
+
+def _run_stages(jobs: list[Job], watcher: Watcher, venue: Venue) -> Result:
     run = locate(jobs[0].storage) / jobs[0].name
     identity.refuse_a_sweep(run)
     if (run / JOB).is_file():
         raise InputError(f"{run} holds a job with no stages. Give this one another name (name=...).")
     with StopSignal().handled(at_once=True):
         watcher.note("Checking every stage")
+        for job in jobs:
+            mending.discard_damaged_records(locate(job.storage) / job.path)
         _refuse_changed_stages(jobs, Effort(spread_for(jobs[0]), watcher.note))
     (run / RESULT).delete()
     (run / STAGES).write_json({"format_version": FORMAT_VERSION, "stages": [job.stage for job in jobs]})
@@ -64,7 +72,7 @@ def plans_of(jobs: list[Job], effort: Effort = Effort()) -> Iterator[tuple["Plan
 
     models: dict[str, str] = {}
     finished: set[str] = set()
-    with tempfile.TemporaryDirectory(prefix="raytrain-") as scratch:
+    with scratch_folder() as scratch:
         for job in jobs:
             stage, ready = str(job.stage), finished.issuperset(references(job))
             with _naming_stages(job.stage, scratch):
@@ -72,7 +80,7 @@ def plans_of(jobs: list[Job], effort: Effort = Effort()) -> Iterator[tuple["Plan
             yield plan, ready
             if result := read_result(locate(job.storage) / job.path):
                 finished.add(stage)
-            models[stage] = result.output if result else _stand_in(plan, Path(scratch, stage))
+            models[stage] = result.output if result else _stand_in(plan, scratch / stage)
 
 
 def _refuse_changed_stages(jobs: list[Job], effort: Effort) -> None:
@@ -101,8 +109,9 @@ def _stand_in(plan: "Plan | TextPlan", folder: Path) -> str:
 
 
 @contextmanager
-def _naming_stages(stage: str | None, scratch: str) -> Iterator[None]:
+def _naming_stages(stage: str | None, scratch: Path) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"Stage {stage}: " * bool(stage) + str(error).replace(f"{scratch}/", "@")) from None
+        message = str(error).replace(f"{scratch}/", "@")
+        raise InputError(f"Stage {stage}: {message}" if stage else message) from None

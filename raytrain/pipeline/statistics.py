@@ -1,7 +1,5 @@
 """`raytrain statistics`: what a merge needs to know of a model's data."""
 
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +9,7 @@ from raytrain.errors import InputError
 from raytrain.inference.trained import Trained
 from raytrain.merging import origins, statistics
 from raytrain.storage import Location, locate
+from raytrain.storage.local import scratch_folder
 
 
 def write_statistics(name: str, file: str | None, overrides: Overrides, method: str, count: int, output: str) -> int:
@@ -24,11 +23,11 @@ def write_statistics(name: str, file: str | None, overrides: Overrides, method: 
     model = Trained.find(name)
     statistics.refuse_unsuitable(method, model.task)
     module = model.torch_module("cuda" if torch.cuda.is_available() else "cpu")
-    with tempfile.TemporaryDirectory(prefix="raytrain-") as scratch:
+    with scratch_folder() as scratch:
         if file:
             sample = origins.file_sample(model, count, file, overrides)
         else:
-            sample = own_sample(model, count, locate(Path(scratch)), "Name a file of its training data.")
+            sample = own_sample(model, count, locate(scratch), "Name a file of its training data.")
         locate(output).write(statistics.as_file(statistics.measure(method, model.task, module, sample), method, model))
     return len(sample)
 

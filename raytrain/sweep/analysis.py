@@ -5,22 +5,23 @@ reads it back.
 """
 
 import json
-import tempfile
 
 from ray.tune.experiment import Trial as TuneTrial
 
 from raytrain.cluster.ray_internals import trial_on_paper
 from raytrain.storage import Location
 from raytrain.storage.layout import RESULT
+from raytrain.storage.local import scratch_folder
 from raytrain.sweep.record import TRIALS, Record, Setting, Trial
-from raytrain.training.logs import EVENTS, read_lines
+from raytrain.training.lines import each_line
+from raytrain.training.logs import EVENTS
 
 _STATES = {"finished": TuneTrial.TERMINATED, "pruned": TuneTrial.TERMINATED, "failed": TuneTrial.ERROR}
 
 
 def publish(record: Record, folder: Location) -> None:
-    with tempfile.TemporaryDirectory(prefix="raytrain-") as scratch:
-        states = [_for_tune(record, *pair, folder, scratch).get_json_state() for pair in record.trials()]
+    with scratch_folder() as scratch:
+        states = [_for_tune(record, *pair, folder, str(scratch)).get_json_state() for pair in record.trials()]
     (folder / "experiment_state-sweep.json").write(json.dumps({"trial_data": states}).encode())
 
 
@@ -29,7 +30,7 @@ def _for_tune(record: Record, setting: Setting, trial: Trial, folder: Location, 
     shown = trial_on_paper(trial.name, config, record.name, scratch)
     run = folder / TRIALS / trial.name
     results = [
-        line["metrics"] | {"step": line["step"]} for line in read_lines(run / EVENTS) if line["event"] == "evaluated"
+        line["metrics"] | {"step": line["step"]} for line in each_line(run / EVENTS) if line["event"] == "evaluated"
     ]
     if trial.status == "finished" and (final := (run / RESULT).read_json()):
         results.append(final["metrics"]["dev"] | {"step": trial.step})  # so that Tune's "last" is the model's score

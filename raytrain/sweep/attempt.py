@@ -7,7 +7,8 @@ import traceback
 from dataclasses import dataclass
 from typing import Any
 
-from raytrain.errors import RaytrainError, Stopped
+from raytrain.errors import RaytrainError, Stopped, StorageError
+from raytrain.pipeline import outages
 from raytrain.pipeline.running import Venue, carry_out
 from raytrain.pipeline.stopping import StopSignal
 from raytrain.sweep.orders import Order
@@ -25,6 +26,7 @@ class Report:
     ending: str | None = None
     """`finished`, `stopped` or `failed`."""
     error: str | None = None
+    """Why it failed, or the fault of the storage that stopped it."""
 
 
 class Attempt(Watcher):
@@ -70,7 +72,8 @@ class Attempt(Watcher):
         except Stopped:
             report = Report(order.name, ending="stopped")
         except RaytrainError as error:
-            report = Report(order.name, ending="failed", error=str(error))
+            outage = isinstance(error, StorageError) and outages.will_pass(error)
+            report = Report(order.name, ending="stopped" if outage else "failed", error=str(error))
         except Exception as error:  # noqa: BLE001 - one trial's bug must not end the others
             report = Report(order.name, ending="failed", error=f"{error!r}\n\n{traceback.format_exc()}")
         self._reports.put(report)

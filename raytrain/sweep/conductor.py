@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 
-from raytrain.errors import InputError
+from raytrain.errors import InputError, StorageError
 from raytrain.sweep import racing
 from raytrain.sweep.attempt import Report
 from raytrain.sweep.hyperparameters import label_for_tensorboard
@@ -16,6 +16,9 @@ from raytrain.sweep.search import next_values
 from raytrain.training import manifest
 from raytrain.training.logs import EVENTS, METRICS
 from raytrain.training.status import Status
+
+SILENT_AFTER_SECONDS = 20
+"""An actor reports every few seconds, so a trial that is silent for this long is waiting for a new one."""
 
 
 class Conductor:
@@ -28,10 +31,11 @@ class Conductor:
         self._recipes, self._orders, self._may_write = recipes, orders, may_write
         self._ready: dict[str, Order] = {}
         self._broken_stages: dict[str, str] = {}
+        self._heard: dict[str, float] = {}
         self._clock = time.monotonic()
         (self.folder / HALTS).delete()
         for _, trial in record.trials():
-            trial.status = "pending" if trial.status == "running" else trial.status
+            trial.status, trial.idle = "pending" if trial.status == "running" else trial.status, None
         if self.sweep.search != "optuna" and not self.sweep.time:
             while self._draw():
                 pass
@@ -57,7 +61,7 @@ class Conductor:
                 self._move_on()
                 continue
             if order.name == trial.name:
-                trial.status = "running"
+                trial.status, trial.idle = "running", "waiting"
                 values = order.values | ({"variant": setting.variant} if setting.variant else {})
                 label_for_tensorboard(order.workload.run, values, self.record.goals[setting.variant].metric)
             order.halt.delete()
@@ -67,18 +71,31 @@ class Conductor:
         return None
 
     def hear(self, report: Report) -> None:
+        """A fault of the storage is raised, since it would fail each trial in turn and leave a false winner."""
+        self._heard[report.name] = time.monotonic()
         if report.status:
             self.statuses[report.name] = report.status
         found = next((pair for pair in self.record.trials() if pair[1].name == report.name), None)
         if found:
             self._hear_of_trial(*found, report)
-        elif report.error:
+        elif report.error and report.ending == "failed":
             self._broken_stages[report.name] = report.error
         if report.ending:
             del self.out[report.name]
             self.statuses.pop(report.name, None)
+            del self._heard[report.name]
             self._ready = {name: order for name, order in self._ready.items() if order.name != report.name}
             self._move_on()
+        if report.ending == "stopped" and report.error:
+            raise StorageError(f"{report.name}: {report.error}")
+
+    def notice_silence(self) -> None:
+        for name in self.out:
+            if time.monotonic() - self._heard.get(name, math.inf) > SILENT_AFTER_SECONDS:
+                del self._heard[name]
+                for _, trial in self.record.trials():
+                    if trial.name == name:
+                        self._set_waiting(trial, True)
 
     def stop(self) -> None:
         """Ask every run to save and stop."""
@@ -116,6 +133,7 @@ class Conductor:
     def _hear_of_trial(self, setting: Setting, trial: Trial, report: Report) -> None:
         if report.status:
             trial.step, trial.total_steps = report.status.step, report.status.total_steps
+        self._set_waiting(trial, bool(report.status and report.status.state == "waiting" and not report.ending))
         if report.dev:
             # A model that outputs NaN still picks some label, and could score well by luck.
             sound = all(value is not None and math.isfinite(value) for value in report.dev.values())
@@ -128,6 +146,11 @@ class Conductor:
             trial.status, trial.error = "failed", report.error
         elif report.ending and trial.status == "running":
             trial.status = "pending"
+
+    def _set_waiting(self, trial: Trial, waiting: bool) -> None:
+        if waiting != bool(trial.idle):
+            trial.idle = "waiting" if waiting else None
+            self._save()
 
     def _race(self, setting: Setting, trial: Trial, step: int) -> None:
         scheduler = self.sweep.scheduler

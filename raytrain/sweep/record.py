@@ -11,13 +11,15 @@ from pydantic import TypeAdapter
 from raytrain.errors import InputError
 from raytrain.storage import Location
 from raytrain.storage.layout import SWEEP
+from raytrain.storage.lease import seconds_since_renewal
 from raytrain.storage.location import without_nan
+from raytrain.training.status import SILENT_AFTER_SECONDS
 
 FORMAT_VERSION = 1
 TRIALS = "trials"
 
 State = Literal["pending", "running", "paused", "finished", "pruned", "failed"]
-_FIRST_TO_TELL: tuple[State, ...] = ("running", "failed", "pending", "paused", "pruned", "finished")
+_FIRST_TO_TELL = ("running", "waiting", "interrupted", "failed", "pending", "paused", "pruned", "finished")
 
 
 @dataclass
@@ -34,6 +36,13 @@ class Trial:
     dev: float | None = None
     """The latest score or, once it has finished, that of its model."""
     error: str | None = None
+    idle: Literal["waiting", "interrupted"] | None = None
+    """Why a trial that has been given out does no work: it lacks a node or workers, or its sweep's driver is gone."""
+
+    @property
+    def state(self) -> str:
+        """What users are told. `status` is what the sweep decides by, and holds only what any release can read."""
+        return self.idle if self.idle and self.status == "running" else self.status
 
     @property
     def over(self) -> bool:
@@ -74,8 +83,8 @@ class Setting:
         return sum(trial.step - self.parent_step for trial in self.trials)
 
     @property
-    def status(self) -> State:
-        found = {trial.status for trial in self.trials}
+    def status(self) -> str:
+        found = {trial.state for trial in self.trials}
         return next(state for state in _FIRST_TO_TELL if state in found)
 
 
@@ -112,9 +121,17 @@ class Record:
     @classmethod
     def read(cls, folder: Location) -> "Record | None":
         stored = (folder / SWEEP).read_json()
-        if stored is not None and stored["format_version"] != FORMAT_VERSION:
+        if stored is None:
+            return None
+        if stored["format_version"] != FORMAT_VERSION:
             raise InputError(f"{folder} was written by a newer raytrain. Upgrade to read it.")
-        return None if stored is None else TypeAdapter(cls).validate_python(stored)
+        record: Record = TypeAdapter(cls).validate_python(stored)
+        if running := [trial for _, trial in record.trials() if trial.status == "running"]:
+            silence = seconds_since_renewal(folder)
+            if silence is None or silence > SILENT_AFTER_SECONDS:
+                for trial in running:
+                    trial.idle = "interrupted"
+        return record
 
     def write(self, folder: Location) -> None:
         (folder / SWEEP).write_json(without_nan(dataclasses.asdict(self)))
@@ -129,7 +146,7 @@ class Record:
         """The trials, as users are given them."""
         return [
             {"name": trial.name, "variant": setting.variant, "values": setting.values, "seed": trial.seed}
-            | {"status": trial.status, "steps": trial.step, "dev": trial.dev, "error": trial.error}
+            | {"status": trial.state, "steps": trial.step, "dev": trial.dev, "error": trial.error}
             | {"parent": setting.parent}
             for setting, trial in self.trials()
         ]
@@ -140,7 +157,7 @@ class Record:
         return self.settings[-1]
 
     def counts(self, variant: str | None = None) -> Counter[str]:
-        return Counter(trial.status for _, trial in self.trials(variant))
+        return Counter(trial.state for _, trial in self.trials(variant))
 
     def tally(self, variant: str | None = None) -> str:
         return ", ".join(f"{count:,} {status}" for status, count in self.counts(variant).items()) or "no trial yet"

@@ -5,11 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 from raytrain.config.sweep import Sweep
 from raytrain.errors import InputError, Stopped, TrainingError
+from raytrain.pipeline import mending, outages
 from raytrain.pipeline.stopping import StopSignal
-from raytrain.storage.layout import JOB, RESULT, STAGES
+from raytrain.storage import Location
+from raytrain.storage.layout import JOB, RESULT, STAGES, SWEEP
 from raytrain.storage.lease import Lease
+from raytrain.storage.notices import warn, warnings_to
+from raytrain.storage.retries import in_parallel
 from raytrain.sweep.recipes import Recipes
-from raytrain.sweep.record import Record
+from raytrain.sweep.record import TRIALS, Record
 from raytrain.sweep.results import SweepResult, conclude
 from raytrain.training.journal import Watcher
 from raytrain.training.status import Status
@@ -36,15 +40,20 @@ def on_ray_tune(recipes: Recipes, conductor: "Conductor", watcher: SweepWatcher,
 def run_sweep(recipes: Recipes, watcher: SweepWatcher, pool: Pool = on_ray_tune, retry: bool = False) -> SweepResult:
     """With `retry`, trials that failed before are tried again."""
     folder, stop = recipes.folder, StopSignal()
-    with stop.handled(at_once=True):
+    with stop.handled(at_once=True), warnings_to(watcher.warn), outages.explaining_a_full_disk():
         watcher.note(f"{recipes.sweep.name}: reading the models and the data")
         from raytrain.sweep.analysis import publish  # these bring torch and Ray in, which takes seconds
         from raytrain.sweep.conductor import Conductor
         from raytrain.sweep.orders import HALTS, Orders
 
         _record_of(recipes)  # a different sweep is refused without waiting for the lease
-        with Lease(folder, on_wait=watcher.note) as lease:
+        with (
+            outages.giving_up_after_a_stop(stop.received),
+            Lease(folder, on_wait=watcher.note) as lease,
+            lease.guarding_retries(),
+        ):
             record = _record_of(recipes)
+            _reopen_damaged_trials(record, folder)
             orders = Orders(recipes, record, watcher.warn)
             orders.check()
             orders.refuse_changes()
@@ -52,10 +61,16 @@ def run_sweep(recipes: Recipes, watcher: SweepWatcher, pool: Pool = on_ray_tune,
                 if retry and trial.status == "failed":
                     trial.status, trial.error = "pending", None
             conductor = Conductor(recipes, record, orders, lease.check)
+
+            def stopping() -> bool:
+                """A pool asks this all the time, even when no trial reports."""
+                conductor.notice_silence()
+                return stop.received()
+
             if not conductor.finished:
                 (folder / RESULT).delete()
                 with stop.handled(at_once=False):
-                    pool(recipes, conductor, watcher, stop.received)
+                    pool(recipes, conductor, watcher, stopping)
             (folder / HALTS).delete()
             publish(record, folder)
             watcher.trials(record, {})
@@ -68,11 +83,27 @@ def run_sweep(recipes: Recipes, watcher: SweepWatcher, pool: Pool = on_ray_tune,
     return result
 
 
+def _reopen_damaged_trials(record: Record, folder: Location) -> None:
+    """A finished trial runs again if its result is damaged. One whose result is gone does so only if it has won."""
+    trials = folder / TRIALS
+    runs = [trials / name for name in sorted({file.partition("/")[0] for file in trials.files()})]
+    found = in_parallel(mending.discard_damaged_records, runs, threads=16)
+    again = {run.name for run, damaged in zip(runs, found, strict=True) if RESULT in damaged}
+    for variant in record.goals:
+        for winner in map(record.best_trial, record.ranked(variant)[:1]):
+            if winner.name not in again and not (trials / winner.name / RESULT).is_file():
+                warn(f"{trials / winner.name} has lost its {RESULT}, so that trial finishes again.")
+                again.add(winner.name)
+    for _, trial in record.trials():
+        if trial.name in again and trial.status == "finished":
+            trial.status = "pending"
+
+
 def _record_of(recipes: Recipes) -> Record:
     """A sweep may grow, by seeds, trials, time, variants and options of its grid. Nothing else may change."""
     sweep, folder = recipes.sweep, recipes.folder
     record = Record.read(folder)
-    if record is None and ((folder / JOB).is_file() or (folder / STAGES).is_file()):
+    if not (folder / SWEEP).is_file() and ((folder / JOB).is_file() or (folder / STAGES).is_file()):
         raise InputError(f"{folder} holds a run. Give the sweep another name (name=...).")
     if record is None or all(trial.status in ("pending", "failed") and not trial.step for _, trial in record.trials()):
         return Record(sweep.name, _definition(sweep))
