@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -78,6 +79,7 @@ def export_here(workload: Workload, journal: Journal, stopping: Callable[[], boo
 
 
 def _write_export(source: Trained, folder: Path, int8: bool) -> int:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or ONNX Runtime reports to its maker, from its import on
     from raytrain.inference.conversion import convert
 
     source.copy_to(folder)

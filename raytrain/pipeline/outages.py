@@ -26,7 +26,7 @@ def standing(checkpoint_step: int) -> str:
 
 
 def explained(error: BaseException, checkpoint_step: int | None) -> StorageError | None:
-    """The error to show if storage is what failed. One of several lines already says what to do."""
+    """The error to show if storage is what failed. A failure of several lines already says what to do."""
     failure = _storage_failure(error)
     if failure is None or "\n" in str(failure):
         return failure

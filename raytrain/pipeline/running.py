@@ -73,7 +73,11 @@ def _with_no_workers(job: Job, show_worker_output: bool) -> Iterator[tuple[Job, 
 
 def run_job(job: Job, watcher: Watcher, venue: Venue = on_ray) -> Result:
     stop, run = StopSignal(), locate(job.storage) / job.path
-    with stop.handled(at_once=True), warnings_to(watcher.warn), outages.explaining_a_full_disk(run):
+    with (
+        stop.handled(at_once=True),
+        warnings_to(watcher.warn),
+        outages.explaining_a_full_disk(run if job.trains else None),
+    ):
         watcher.note(f"{job.path}: reading the model and the data")
         mending.discard_damaged_records(run)
         from raytrain.pipeline.plan import plan_for  # these bring torch in, which takes seconds
@@ -95,7 +99,7 @@ def carry_out(workload: Workload, inputs: dict[str, Any], watcher: Watcher, venu
     job, run = workload.job, workload.run
     steps, venue = (total_steps(job, workload.data), venue) if job.trains else (0, _with_no_workers)
     with (
-        outages.explaining_a_full_disk(run),
+        outages.explaining_a_full_disk(run if job.trains else None),
         outages.giving_up_after_a_stop(stop.received),
         Lease(run, on_wait=watcher.note) as lease,
         lease.guarding_retries(),
@@ -127,7 +131,7 @@ def _recording_failure(journal: Journal) -> Iterator[None]:
     except BaseException as error:
         stopped = isinstance(error, Stopped | KeyboardInterrupt)
         saved = journal.status.checkpoint_step
-        failure = outages.explained(error, saved) or error
+        failure = outages.explained(error, saved if journal.status.total_steps else None) or error
         reason = "repeat the command to resume" if stopped else (str(failure) or type(error).__name__).splitlines()[0]
         with briefly(), suppress(RaytrainError):  # storage may be what failed
             journal.abandon("stopped" if stopped else "failed", reason)

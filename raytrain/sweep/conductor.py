@@ -32,7 +32,7 @@ class Conductor:
         self._ready: dict[str, Order] = {}
         self._broken_stages: dict[str, str] = {}
         self._heard: dict[str, float] = {}
-        self._clock = time.monotonic()
+        self._clock = self._listened = time.monotonic()
         (self.folder / HALTS).delete()
         for _, trial in record.trials():
             trial.status, trial.idle = "pending" if trial.status == "running" else trial.status, None
@@ -90,8 +90,12 @@ class Conductor:
             raise StorageError(f"{report.name}: {report.error}")
 
     def notice_silence(self) -> None:
+        """Call this often. While the driver was busy with something else, it could not have heard anyone."""
+        before, self._listened = self._listened, time.monotonic()
+        if self._listened - before > SILENT_AFTER_SECONDS / 2:
+            self._heard = dict.fromkeys(self._heard, self._listened)
         for name in self.out:
-            if time.monotonic() - self._heard.get(name, math.inf) > SILENT_AFTER_SECONDS:
+            if self._listened - self._heard.get(name, math.inf) > SILENT_AFTER_SECONDS:
                 del self._heard[name]
                 for _, trial in self.record.trials():
                     if trial.name == name:

@@ -3,6 +3,7 @@
 One process holds the namespace and forks each command, which saves importing torch for every one.
 """
 
+import gc
 import json
 import os
 import subprocess
@@ -67,6 +68,7 @@ def small_disk(folder, megabytes):
         pytest.skip("a small disk: this user may not mount a tmpfs")
     command = [*unshare, "sh", "-c", mount, path, sys.executable, "-m", __name__]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TMPDIR": str(path / "tmp")}
+    environment["ORT_DISABLE_TELEMETRY"] = "1"  # it would use the network, and its thread does not survive a fork
     environment.pop("PYTHONUNBUFFERED", None)
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment) as holder:
         assert holder.stdout.readline() == "ready\n"
@@ -80,9 +82,11 @@ def _serve():
     import raytrain.pipeline.supplies
     import raytrain.training.solo  # noqa: F401
     from raytrain.cli.app import main
-    from raytrain.pipeline import running, stages
+    from raytrain.pipeline import measuring, running, stages
 
     assert transformers.BertForSequenceClassification
+    measuring.TIMED_SECONDS = 0.01
+    gc.freeze()  # or each command spends seconds on these modules as it exits
     print("ready", flush=True)
     while order := sys.stdin.readline():
         arguments, on_ray, output = json.loads(order)

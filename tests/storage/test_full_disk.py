@@ -18,6 +18,12 @@ from tests.rigs.sweeps import sweep_of, tune
 UNLIMITED = resource.getrlimit(resource.RLIMIT_FSIZE)
 
 
+@pytest.fixture(autouse=True)
+def _no_bytecode(monkeypatch):
+    """Under the limit, Python 3.11 would store the cut-off bytecode of whatever it imports."""
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+
 def limit_files_to(size):
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, UNLIMITED[1]))
 

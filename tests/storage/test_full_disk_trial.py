@@ -17,9 +17,9 @@ pytestmark = pytest.mark.trial
 # Each phase lasts from when its first pattern is matched in the storage until its second is.
 PHASES = {
     "preparation": (".cache", "run/tuned/job.yaml"),
-    "training": ("run/tuned/tensorboard", "run/tuned/checkpoints/step-*060-*"),
-    "saving": ("run/tuned/checkpoints/step-*040-*", "run/tuned/checkpoints/step-*040-*/manifest.json"),
-    "the final model": ("run/tuned/checkpoints/step-*060-*", "run/tuned/result.json"),
+    "training": ("run/tuned/tensorboard", "run/tuned/checkpoints/step-*030-*"),
+    "saving": ("run/tuned/checkpoints/step-*020-*", "run/tuned/checkpoints/step-*020-*/manifest.json"),
+    "the final model": ("run/tuned/checkpoints/step-*030-*", "run/tuned/result.json"),
     "the export": ("run/release/job.yaml", "run/release/result.json"),
 }
 OUTPUTS = ("tuned/model/model.safetensors", "release/model/model.safetensors", "release/model/model.onnx")
@@ -30,8 +30,8 @@ class Rehearsal:
 
     def __init__(self, disk, project):
         self.disk, self.storage = disk, disk.seen / "runs"
-        train = {"steps": 60, "batch_size": 8, "micro_batch": 2, "lr": 3e-3, "eval_every": 20, "exact": True}
-        job = project.job(rows=(4000, 60, 60), storage=str(disk.path / "runs"), train=train, checkpoint__every=20)
+        train = {"steps": 30, "batch_size": 8, "micro_batch": 2, "lr": 3e-3, "eval_every": 10, "exact": True}
+        job = project.job(rows=(2000, 30, 30), storage=str(disk.path / "runs"), train=train, checkpoint__every=10)
         tree = project.staged(job, tuned={}, release={"export": {"max_drop": 1}})
         tree["task"] = "tests.rigs.small_disk:Chatty"
         self.command, seen = ["run", str(project.write("job.yaml", json.dumps(tree)))], {}
@@ -67,6 +67,7 @@ class Rehearsal:
                 time.sleep(0.001)
             time.sleep(max(share * self.seconds[phase], 0))
             self.disk.fill()
+            self.came_late = self.has(PHASES[phase][1])
             while stays_full and not is_over():
                 self.disk.fill()
                 time.sleep(0.001)
@@ -85,10 +86,12 @@ def rehearsal(tmp_path_factory, models):
 
 def check_an_instant(rehearsal, phase, seed, on_ray):
     share, stays_full = random.Random(seed).random(), seed % 2 == 1
-    while (ending := rehearsal.fill_during(phase, share, stays_full, on_ray))[0] == 0:
-        assert rehearsal.made() == rehearsal.expected and share > 0.01  # this run outran the instant
-        share /= 2
-    status, output = ending
+    for _ in range(1 if on_ray else 6):  # a run that is quicker than the first may have left the phase by then
+        status, output = rehearsal.fill_during(phase, share, stays_full, on_ray)
+        assert "Traceback" not in output, output
+        if not rehearsal.came_late:
+            break
+        share /= 3
     assert status == 1 and output.count("Error: ") == 1 and "Traceback" not in output, output
     error = output[output.index("Error: ") :]
     print(f"{phase}, {share:.0%} in: {error}")
