@@ -33,8 +33,9 @@ def step_ends(workload: Any, task: Any, kernels: bool, half: bool) -> list[float
     optimizer = torch.optim.AdamW(model.parameters(), job.train.lr, fused=True)
     feed, ends = Feed(task, stretches_of(workload, task, workload.data.open()["train"]), job.train.seed), []
     for step in range(1, job.train.steps + 1):
-        batch = feed.get(step, dist.get_rank(), 2)
-        share = share_out(batch.costs, 2)[dist.get_rank()]
+        batch = feed.get(step, dist.get_rank(), [1, 1])
+        batch = batch.assigned(share_out(batch.costs, 2), targets=())
+        share = batch.shares[dist.get_rank()]
         for number in reversed(share):
             with nullcontext() if number == share[0] else wrapped.no_sync():
                 (task.loss(wrapped, batch.micro_batch(number)) * 2 / batch.targets).backward()

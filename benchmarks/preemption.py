@@ -22,15 +22,16 @@ def kill_nodes(cluster: LocalCluster, run: Any, kills: int, every: float, then_f
     with preemptor.preempting(run.workers):
         wait_until(run.workers)
         end = time.monotonic() + kills * every
-        wait_until(lambda: len(preemptor.killed_at) == kills, seconds=600 * kills)
+        wait_until(lambda: len(preemptor.faults) == kills, seconds=600 * kills)
         wait_until(lambda: run.workers() < 2)
         run.wait_for_steps(2)
         time.sleep(max(end - time.monotonic(), 0))
+    killed_at = [fault.time for fault in preemptor.faults]
     if then_for_good:
-        preemptor.killed_at.append(time.time())
+        killed_at.append(time.time())
         cluster.nodes[-1].kill()
         run.wait_for_steps(1)
-    return preemptor.killed_at
+    return killed_at
 
 
 def ours(data: Path, kills: int, every: float, exact: bool) -> str:

@@ -4,6 +4,9 @@ import gc
 import os
 from pathlib import Path
 
+DRILL_FOLDER = "RAYTRAIN_DRILL_FOLDER"
+"""This variable is set on the nodes of a drill, and tells their workers where to look for orders to fail."""
+
 
 def collect_less_often() -> None:
     """At Python's default of 700 objects, a sixth of the time that it takes to import torch goes on the collector."""

@@ -247,18 +247,19 @@ def drill(
     job: JobFile,
     overrides: Overrides = None,
     nodes: Annotated[int, typer.Option(min=2, max=16, help="Local Ray nodes, with one worker each.")] = 2,
-    kills: Annotated[int, typer.Option(min=1, help="The most nodes to kill.")] = 3,
-    every: Annotated[float, typer.Option(min=0, help="Seconds between kills, on average.")] = 30,
+    faults: Annotated[str, typer.Option(help="Any of kill,freeze,hang,slow,corrupt; or all.")] = "kill",
+    kills: Annotated[int, typer.Option("--count", "--kills", min=1, help="The most faults to cause.")] = 3,
+    every: Annotated[float, typer.Option(min=0, help="Seconds between faults, on average.")] = 30,
 ) -> None:
-    """Kill nodes under a job, and compare its weights with those of an undisturbed run."""
+    """Kill nodes and spoil workers under a job, and compare its weights with those of an undisturbed run."""
     from raytrain.cli import tables
     from raytrain.cli.live import Follower, watching
     from raytrain.config.loading import job_from
-    from raytrain.pipeline.drill import run_drill
+    from raytrain.pipeline.drill import kinds_from, run_drill
 
     parsed = job_from(job, overrides or ())
     with watching(functools.partial(Follower, brief=True)) as watcher:
-        outcome = run_drill(parsed, watcher, nodes, kills, every)
+        outcome = run_drill(parsed, watcher, nodes, kills, every, kinds_from(faults))
     tables.show_drill(outcome)
     if not outcome.same_weights:
         raise typer.Exit(1)

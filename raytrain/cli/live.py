@@ -22,7 +22,14 @@ from raytrain.training.status import Status
 Kind = TypeVar("Kind", bound="Follower")
 
 _LINE_SECONDS = 10
-_STYLES = {"killed": "bold red", "lost": "red", "error": "red", "left": "yellow", "joined": "green", "resumed": "cyan"}
+_STYLES = {"killed": "bold red", "injected": "bold red", "lost": "red", "error": "red", "hung": "red"}
+_STYLES |= {"left": "yellow", "spike": "yellow", "joined": "green", "resumed": "cyan"}
+_INJECTED = {
+    "freeze": "froze a worker with SIGSTOP for a few seconds",
+    "hang": "made a worker hang in the middle of a step",
+    "slow": "slowed a worker to a fifth of its speed for a while",
+    "corrupt": "flipped a bit in a worker's weights",
+}
 
 
 @contextmanager
@@ -116,7 +123,8 @@ def _describe(line: dict[str, Any]) -> str | None:
             scores = ", ".join(f"{name} {number(value)}" for name, value in line["metrics"].items())
             return f"dev {scores}" + " (best so far)" * line["best"]
         case "resumed":
-            return "resumed from a checkpoint" + (f"; {counted(line['redone'], 'step')} to redo" * bool(line["redone"]))
+            resumed = "resumed from a checkpoint" if line["step"] else "started again"
+            return f"{resumed}; {counted(line['redone'], 'step')} to redo" if line["redone"] else resumed
         case "joined" if not line.get("founding"):
             return f"{who} joined"
         case "labelled":
@@ -125,6 +133,13 @@ def _describe(line: dict[str, Any]) -> str | None:
             )
         case "killed":
             return "killed a node with SIGKILL, and started a new one"
+        case "injected":
+            return _INJECTED[line["fault"]]
+        case "hung":
+            return f"{who} hung, and is being replaced"
+        case "spike":
+            outcome = "; the step was skipped" if line["skipped"] else ""
+            return f"the loss spiked to {number(line['loss'])}, from about {number(line['usual'])}{outcome}"
         case "lost":
             return f"{who} was lost"
         case "left":

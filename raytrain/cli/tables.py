@@ -1,5 +1,6 @@
 """What the commands print when they are done."""
 
+import statistics
 import time
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
@@ -14,6 +15,13 @@ if TYPE_CHECKING:
     from raytrain.pipeline.results import Result
     from raytrain.training.status import Status
 
+_FAULTS = {
+    "kill": "nodes killed",
+    "freeze": "workers frozen",
+    "hang": "workers hung",
+    "slow": "workers slowed",
+    "corrupt": "workers corrupted",
+}
 _LABELS_SHOWN = 20
 
 
@@ -190,10 +198,12 @@ def show_status(status: "Status") -> None:
 
 def show_drill(drill: "Drill") -> None:
     runs = (drill.undisturbed, drill.preempted)
-    stalls = ", ".join(f"{seconds:.1f} s" for seconds in drill.stalls[:8]) + ", ..." * (len(drill.stalls) > 8)
-    rows = [
-        ["nodes killed", "0", f"{len(drill.stalls):,}"],
-        ["pause after a kill", "", stalls],
+    rows = []
+    for kind, name in _FAULTS.items():
+        if kind in drill.stalls:
+            rows.append([name, "0", f"{len(drill.stalls[kind]):,}"])
+            rows.append(["  pause after each", "", _pauses([each for each in drill.stalls[kind] if each is not None])])
+    rows += [
         ["steps", *(f"{run.steps:,}" for run in runs)],
         ["steps redone", *(f"{run.steps_redone:,}" for run in runs)],
     ]
@@ -207,6 +217,12 @@ def show_drill(drill: "Drill") -> None:
     else:
         print_line("The two models differ.", "bold red")
     print_line(f"Model: {drill.preempted.model}")
+
+
+def _pauses(seconds: list[float]) -> str:
+    if len(seconds) > 4:
+        return f"median {statistics.median(seconds):.1f} s, longest {max(seconds):.1f} s"
+    return ", ".join(f"{each:.1f} s" for each in seconds) or "none"
 
 
 def _show_metrics(metrics: Mapping[str, Mapping[str, float | None]], scoring: str | None) -> None:

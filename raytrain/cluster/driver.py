@@ -11,6 +11,7 @@ from raytrain.cluster.faults import EXPLAINED
 from raytrain.cluster.messages import NO_STATE, Failure, News, Poll
 from raytrain.cluster.sharing import Surroundings, leave_marker
 from raytrain.cluster.spreading import spread
+from raytrain.cluster.troubles import Stall, Warnings
 from raytrain.config.job import is_users_own
 from raytrain.storage.layout import DRAFTS
 from raytrain.training.journal import Journal
@@ -45,6 +46,7 @@ def follow(crew: Crew, least: int, journal: Journal, stopping: Callable[[], bool
     taken, draining, giving_way, pause = NO_STATE, frozenset[str](), False, News.interval
     began = drains_seen = time.monotonic()
     give_way_at = began + random.uniform(*_STARVED_SECONDS)
+    avoided, stall, warnings = frozenset[str](), Stall(began), Warnings(journal.watcher.warn)
     while not journal.finished:
         time.sleep(pause)
         now = time.monotonic()
@@ -57,6 +59,9 @@ def follow(crew: Crew, least: int, journal: Journal, stopping: Callable[[], bool
         pause = news.interval
         for event in news.events:
             journal.record(event)
+            warnings.about(event, now)
+        if news.avoided != avoided:
+            crew.avoid(avoided := news.avoided)
         for taken, line in news.reports:  # noqa: B007 - the next poll sends the last stamp
             journal.record(line)
         for draft in news.drafts:
@@ -65,16 +70,17 @@ def follow(crew: Crew, least: int, journal: Journal, stopping: Callable[[], bool
             raise _as_error(news.failure)
         if news.state == "stopped":
             return
-        journal.update(*_describe(news, least, slow=now - began > _STARTING_SECONDS))
+        stalled = stall.describe(journal.status.step, news, now)
+        journal.update(*_describe(news, least, stalled, slow=now - began > _STARTING_SECONDS))
         if not 0 < news.placed < least or now > give_way_at:
             giving_way |= 0 < news.placed < least and crew.another_run_is_starved()
             give_way_at = now + random.uniform(*_STARVED_SECONDS)
 
 
-def _describe(news: News, least: int, slow: bool) -> tuple[str, int, str]:
+def _describe(news: News, least: int, stalled: str, slow: bool) -> tuple[str, int, str]:
     if news.state == "waiting" or (news.state == "starting" and slow and news.placed < least):
-        return "waiting", news.workers, f"need {least}, have {news.placed}"
-    return news.state, news.workers, ""
+        return "waiting", news.workers, news.message or f"need {least}, have {news.placed}"
+    return news.state, news.workers, stalled or news.message
 
 
 def _as_error(failure: Failure) -> errors.RaytrainError:

@@ -8,9 +8,12 @@ from typing import Any
 
 from raytrain.cluster.faults import Faults
 from raytrain.cluster.ledger import Ledger
+from raytrain.cluster.liveness import UNHURRIED_SECONDS
 from raytrain.cluster.messages import Beat, Directive, News, Poll, RunState
 
 SILENCE_SECONDS = 30.0
+HUNG_SECONDS = 120.0
+"""The least time for which no worker must have finished a pass for the gang to count as hung."""
 _ALIVE_AFTER_SECONDS = 1.0
 
 
@@ -22,7 +25,8 @@ class Gang:
         self._generation = 0
         self._beats: dict[str, tuple[Beat, float]] = {}
         self._failed_at: float | None = None
-        self._over = False
+        self._over, self._patience = False, 1.0
+        self._hung: set[str] = set()
         self._poll = Poll()
         self._events: list[dict[str, Any]] = []
         self._ledger, self._faults = Ledger(), Faults()
@@ -56,6 +60,18 @@ class Gang:
             self._end(None if self._poll.stopping else "left")
         elif now - quietest > SILENCE_SECONDS:
             self._end("lost")
+        elif self._is_hung(beats):
+            self._hung.update(self._beats)
+            self._patience *= 2  # it may be the job that is so slow
+            self._end("hung")
+
+    def _is_hung(self, beats: list[Beat]) -> bool:
+        """DeepSpeed's collectives are inside the passes, so those who wait look just like the one that hangs."""
+        longest = max((seconds for beat in beats for seconds in beat.longest_passes.values()), default=0.0)
+        limit = max(HUNG_SECONDS, 10 * longest)
+        if any(beat.activity == "storage" or beat.activity not in beat.longest_passes for beat in beats):
+            limit = max(limit, UNHURRIED_SECONDS)
+        return all(beat.phase == "working" and beat.computing > limit * self._patience for beat in beats)
 
     def poll(self, poll: Poll) -> News:
         self._poll = poll
@@ -66,11 +82,12 @@ class Gang:
         state: RunState = "training" if working else "waiting" if self._generation and not beats else "starting"
         if poll.stopping:
             state = "stopping" if working else "stopped"
-        return News(reports, events, drafts, state, working, len(beats), self._faults.verdict)
+        evaluating = any(beat.activity == "evaluation" for beat in beats)
+        return News(reports, events, drafts, state, working, len(beats), self._faults.verdict, evaluating=evaluating)
 
     def direct(self, name: str) -> Directive:
         if self._over or name not in self._beats:
-            return Directive(release=True)
+            return Directive(release=True, kill=name in self._hung)
         beats = (beat for beat, _ in self._beats.values())
         ending = self._poll.stopping or any(beat.leaving or beat.node in self._poll.draining for beat in beats)
         return Directive(end="boundary" if ending else "", taken=self._ledger.taken, interval=0.25)
@@ -79,8 +96,8 @@ class Gang:
         if self._over or not self._beats:
             return
         self._over = True
-        if event == "lost":
+        if event in ("lost", "hung"):
             for beat, _ in self._beats.values():
-                self._faults.vanished(beat.member, beat.node)
+                self._faults.vanished(beat.member, beat.node, hung=event == "hung")
         if event:
             self._events.append({"event": event, "workers": len(self._beats)})

@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from raytrain.cluster.messages import Beat, Directive
 from raytrain.cluster.seat import Seat
@@ -15,11 +16,13 @@ _HURRIED_SECONDS = 0.02
 
 
 class Heartbeat:
-    def __init__(self, first: Beat, send: Send) -> None:
+    def __init__(self, first: Beat, send: Send, kill: Callable[[], None] = lambda: None) -> None:
+        """`kill` ends the worker at the coordinator's word. It is called from here, as the worker may be hung."""
         self.seat = Seat(first)
         """Read it freely; change it inside `changing`."""
-        self.waiting: Callable[[], float] = lambda: 0.0
-        self._send = send
+        self.vitals: Callable[[], dict[str, Any]] = dict
+        """Gives the fields of a beat that change by the moment."""
+        self._send, self._kill = send, kill
         self._answered = self._hurry_until = time.monotonic()
         self._lock = threading.Condition()
         self._wake, self._closed = threading.Event(), False
@@ -47,9 +50,11 @@ class Heartbeat:
     def _run(self) -> None:
         while not self._closed:
             with self._lock:
-                self.seat.set(waiting=self.waiting())
+                self.seat.set(**self.vitals())
                 beat = self.seat.beat()
             directive = self._send(beat)
+            if directive and directive.kill:
+                self._kill()
             with self._lock:
                 if directive is not None:
                     self.seat.obey(directive)

@@ -1,23 +1,21 @@
 """Collectives among the members of one view, over gloo or NCCL, that can be given up at any instant."""
 
 import json
-import os
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
-from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from raytrain.cluster.backends import Backend, Gloo, Nccl
 from raytrain.cluster.meeting import open_store
 from raytrain.training.group import Regroup
 
-_CONNECT_TIMEOUT = timedelta(seconds=60)
 _GLANCE_SECONDS = 0.02
 
 
@@ -41,119 +39,174 @@ def gather_by_sum(value: Any, rank: int, size: int, sum_: Callable[[torch.Tensor
 class Link:
     """Blocking calls run in a thread of the link's own, while the caller watches for the end of the view.
 
-    A call that waits on a frozen peer cannot be cancelled. It is left behind with its thread until it times out.
+    A gloo call that waits on a frozen peer cannot be cancelled. It is left behind with its thread until it times out.
     """
 
     def __init__(self, backend: str, device: torch.device, host: str, check: Callable[[], None]) -> None:
-        """`check` is called while waiting, and raises `Broken` to give up."""
-        self.device = device if backend == "nccl" else torch.device("cpu")
+        """`check` is called while waiting, from any thread, and raises `Broken` to give up."""
+        self._backend: Backend = Nccl(device, self._is_given_up) if backend == "nccl" else Gloo(host)
+        self.device = self._backend.device
         self.timeout = timedelta(minutes=10)
-        self.waiting_since: float | None = None
-        self._backend, self._host, self._check = backend, host, check
-        self._group: Any = None
-        self._stream: Any = None
+        self.connecting = False
+        self._check = check
+        self._store: Any = None
+        self._waiting_since: float | None = None
+        self._size = self._rank = self._messages = 0
         self._over = False
-        self._size = self._rank = 0
+        self._writing = threading.Lock()
+        self._harmless: set[Future[None]] = set()
+        """Calls that can be made to write nothing more. The others have handed the caller's tensor to gloo."""
         self._calls: queue.SimpleQueue[tuple[Callable[[], None], Future[None]] | None] = queue.SimpleQueue()
         threading.Thread(target=self._serve, daemon=True, name="collectives").start()
 
+    @property
+    def waiting(self) -> float:
+        """For how long the caller has waited for other workers. While its own card is behind, it waits for none."""
+        since = self._waiting_since
+        return 0.0 if since is None or self._backend.card_is_behind() else time.monotonic() - since
+
     def connect(self, address: str, generation: int, rank: int, size: int) -> None:
         self._rank, self._size = rank, size
+        limit = self._backend.connect_limit(size)
 
         def meet() -> None:
-            store = dist.PrefixStore(str(generation), open_store(address, _CONNECT_TIMEOUT))
-            self._group = (self._nccl if self._backend == "nccl" else self._gloo)(store)
+            self._store = dist.PrefixStore(str(generation), open_store(address, limit))
+            self._backend.connect(self._store, rank, size)
 
-        self.wait_for([self._start(meet)])
+        self.connecting = True
+        try:
+            self._wait([self._start(meet)], limit, f"the workers did not connect in {limit.total_seconds():.0f} s")
+        finally:
+            self.connecting = False
 
     def sum(self, tensor: torch.Tensor) -> None:
         self.wait_for([self.start_sum(tensor)])
 
     def start_sum(self, tensor: torch.Tensor, wire: torch.dtype | None = None) -> Future[None]:
         """On a card it has a stream of its own, or the kernels that the caller goes on to launch would wait for it."""
-        written = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
+        after_the_caller = self._backend.after_pending_work(tensor)
 
         def add_up() -> None:
-            with self._own_stream(tensor.device, written) if written else nullcontext():
+            with after_the_caller:
                 staged = tensor.to(wire or tensor.dtype).to(self.device)
-                self._group.allreduce(staged, dist.ReduceOp.SUM, self.timeout).wait()
+                if staged is tensor and not tensor.is_cuda:
+                    self._hand_over(call)
+                self._backend.all_reduce(staged, self.timeout)
                 if staged is not tensor:
-                    tensor.copy_(staged)
+                    self._backend.finish_before_the_host_reads(tensor)
+                    with self._writing:
+                        self._raise_if_over()
+                        tensor.copy_(staged)
 
-        return self._start(add_up)
+        call: Future[None] = Future()
+        return self._start(add_up, call)
 
     def wait_for(self, calls: Sequence[Future[None]]) -> None:
+        """On a card the calls were only queued, and this is the one wait for all of them."""
+        self._wait([*calls, self._start(self._backend.synchronize)], self.timeout, "a collective timed out")
+
+    def broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Rank 0's tensor, on the link's device. The others pass one of the same shape, which may be overwritten."""
+        staged = tensor.to(self.device).contiguous()
+        after_the_caller = self._backend.after_pending_work(staged)
+
+        def send() -> None:
+            with after_the_caller:
+                self._backend.broadcast(staged, self.timeout)
+
+        self.wait_for([self._start(send)])
+        return staged
+
+    def gather(self, value: Any) -> list[Any]:
+        return gather_by_sum(value, self._rank, self._size, self.sum)
+
+    def from_rank_zero(self, work: Callable[[], Any]) -> Any:
+        """The value goes through the store, where the others can look for it for as long as it takes."""
+        self._messages += 1
+        key, found = f"message-{self._messages}", []
+
+        def look() -> None:
+            while not self._store.check([key]):
+                self._raise_if_over()
+                time.sleep(2 * _GLANCE_SECONDS)
+            found.append(json.loads(self._store.get(key)))
+
+        if self._rank == 0:
+            found.append(work())
+            self._store.set(key, json.dumps(found[0]))
+        else:
+            self._wait([self._start(look)], timedelta.max, "")
+        return found[0]
+
+    def close(self, broken: bool = False) -> None:
+        """After this, a sum that is done writes no more."""
+        with self._writing:
+            self._over = True
+            for call in self._harmless:
+                call.set_exception(RuntimeError("the link is closed"))
+            self._harmless.clear()
+        if broken:
+            self._backend.abort()
+        self._calls.put(None)
+
+    def _wait(self, calls: Sequence[Future[None]], limit: timedelta, too_late: str) -> None:
         try:
             for call in calls:
-                self.waiting_since = time.monotonic()
+                self._waiting_since = began = time.monotonic()
                 while wait([call], _GLANCE_SECONDS).not_done:
                     self._check()
+                    if time.monotonic() - began > limit.total_seconds():
+                        raise Broken(too_late)
                 call.result()
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:  # what both backends raise when a peer is gone
             raise Broken(str(error)) from error
         finally:
-            self.waiting_since = None
+            self._waiting_since = None
 
-    def broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Rank 0's tensor, on the link's device. The others pass one of the same shape, which may be overwritten."""
-        staged = tensor.to(self.device).contiguous()
-        self.wait_for([self._start(lambda: self._group.broadcast(staged, 0, self.timeout).wait())])
-        return staged
+    def _is_given_up(self) -> bool:
+        try:
+            self._check()
+        except Broken:
+            return True
+        return False
 
-    def gather(self, value: Any) -> list[Any]:
-        return gather_by_sum(value, self._rank, self._size, self.sum)
+    def _raise_if_over(self) -> None:
+        if self._over:
+            raise RuntimeError("the link is closed")
 
-    def close(self) -> None:
-        self._over = True
-        if self._backend == "nccl" and self._group is not None:
-            self._group.abort()  # or its kernel would block the card
-        self._calls.put(None)
+    def _hand_over(self, call: Future[None]) -> None:
+        with self._writing:
+            self._raise_if_over()
+            self._harmless.remove(call)
 
-    def _gloo(self, store: Any) -> Any:
-        gloo: Any = dist.ProcessGroupGloo  # its stubs leave out most of what it has
-        options = gloo._Options()
-        interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
-        where = {"interface": interface} if interface else {"hostname": self._host}
-        options._devices = [gloo.create_device(**where)]
-        options._timeout = _CONNECT_TIMEOUT
-        return gloo(store, self._rank, self._size, options)
-
-    def _nccl(self, store: Any) -> Any:
-        # A failed collective must raise here. By default a watchdog would end the process, and its state with it.
-        os.environ.update(TORCH_NCCL_BLOCKING_WAIT="1", TORCH_NCCL_ASYNC_ERROR_HANDLING="0")
-        torch.cuda.set_device(self.device)
-        options = dist.ProcessGroupNCCL.Options()
-        options._timeout = self.timeout
-        group: Any = dist.ProcessGroupNCCL(store, self._rank, self._size, options)
-        group.allreduce([torch.zeros(1, device=self.device)]).wait()  # NCCL connects at the first collective
-        return group
-
-    @contextmanager
-    def _own_stream(self, card: torch.device, after: Any) -> Iterator[None]:
-        self._stream = self._stream or torch.cuda.Stream(card)
-        self._stream.wait_event(after)
-        with torch.cuda.stream(self._stream):
-            yield
-        self._stream.synchronize()
-
-    def _start(self, function: Callable[[], None]) -> Future[None]:
-        done: Future[None] = Future()
-        self._calls.put((function, done))
-        return done
+    def _start(self, function: Callable[[], None], call: Future[None] | None = None) -> Future[None]:
+        call = call or Future()
+        with self._writing:
+            self._harmless.add(call)
+        self._calls.put((function, call))
+        return call
 
     def _serve(self) -> None:
         """Once a call has failed, none is made: the peers would take it for the one that they still wait for."""
-        while call := self._calls.get():
-            function, done = call
-            try:
-                if self._over:
-                    raise RuntimeError("the link is closed")
-                function()
-            except Exception as error:  # noqa: BLE001 - raised again in the caller's thread
-                self._over = True
-                done.set_exception(error.with_traceback(None))
+        while queued := self._calls.get():
+            self._make(*queued)
+            del queued  # it holds a tensor
+        self._backend.shut_down()  # this can block, so it happens here
+
+    def _make(self, function: Callable[[], None], call: Future[None]) -> None:
+        failure = None
+        try:
+            self._raise_if_over()
+            function()
+        except Exception as error:  # noqa: BLE001 - raised again in the caller's thread
+            self._over, failure = True, error.with_traceback(None)
+        with self._writing:
+            self._harmless.discard(call)
+            if call.done():
+                return
+            if failure:
+                call.set_exception(failure)
             else:
-                done.set_result(None)
-        self._group = None  # closing its sockets can block, so it happens here
+                call.set_result(None)

@@ -1,6 +1,16 @@
-"""How long a worker may be silent, or a group stuck, before it is given up on."""
+"""How long a worker may be silent or hung, or a group stuck, before it is given up on."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
+
+from raytrain.cluster.messages import Beat
+
+HUNG_SECONDS = 10.0
+"""The least time for which one worker must hold the others up to count as hung."""
+UNHURRIED_SECONDS = 1800.0
+"""The same for work on storage, and for a worker that nobody waits for."""
+CONNECTING_SECONDS = 200.0
+"""Each backend gives up by itself before this."""
 
 _LONGEST_SILENCE = 120.0
 _MOST_LENIENT = 16.0
@@ -16,6 +26,7 @@ class Liveness:
     members: int = 1
     step_seconds: float = 0.0
     leniency: float = 1.0
+    unhurried: float = UNHURRIED_SECONDS
     lone: bool = False
     """Whether the run can have but one worker, for which nobody ever waits."""
 
@@ -40,6 +51,28 @@ class Liveness:
     def stuck(self) -> float:
         """For every member at once to wait in a collective, or for one to notice that its view is over."""
         return max(10.0, 5 * self.step_seconds) * self.leniency
+
+    def is_hung(self, beat: Beat, group: Collection[Beat], left_behind: bool) -> bool:
+        """A worker is hung if it is far into one pass while others wait for it, or have gone on without it.
+
+        The limit follows the longest pass that any worker has finished. So if the pass was only long, the worker that
+        takes it over finishes it, and the same mistake is not made again.
+        """
+        if beat.computing < HUNG_SECONDS:
+            return False
+        if beat.computing > self.unhurried:
+            self.unhurried *= 2  # it may be the job that is so slow
+            return True
+        if beat.activity == "storage":
+            return False
+        longest = {
+            activity: max(each.longest_passes.get(activity, 0.0) for each in group)
+            for activity in ("step", beat.activity)
+        }
+        # Until a pass of an evaluation has been timed, it may be one that writes hundreds of tokens.
+        usual = longest[beat.activity] or 40 * longest["step"] or 12.0
+        limit = max(HUNG_SECONDS, 5 * usual, 3 * self.step_seconds)
+        return beat.computing > limit and (left_behind or any(each.waiting > 0.9 * limit for each in group))
 
     def mistaken(self) -> None:
         self.leniency = min(2 * self.leniency, _MOST_LENIENT)

@@ -5,8 +5,9 @@ import logging
 import statistics
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from typing import Any
 
@@ -15,9 +16,9 @@ import torch
 from raytrain.cluster.heartbeat import Heartbeat
 from raytrain.cluster.link import Broken, Link
 from raytrain.cluster.meeting import MeetingPoint
-from raytrain.cluster.messages import Report, View
-from raytrain.training.checkpoints import Snapshot
-from raytrain.training.group import Group, Regroup
+from raytrain.cluster.messages import NO_STATE, Divergence, Report, View
+from raytrain.cluster.pass_timer import PassTimer
+from raytrain.training.group import Activity, Diverged, Group, Regroup
 from raytrain.training.loop import Trainer
 from raytrain.training.manifest import Draft
 from raytrain.training.progress import Progress
@@ -26,40 +27,48 @@ log = logging.getLogger(__name__)
 
 UNANSWERED_SECONDS = 30.0
 """A view outlives its coordinator by this long. A worker cut off for longer stops, since it has been replaced."""
+COLLECTIVE_SECONDS = 600.0
+
+_ENDED = "the coordinator ended the view"
 
 
 class Member(Group):
-    def __init__(self, trainer: Trainer, heartbeat: Heartbeat, host: str, backend: str) -> None:
+    def __init__(self, trainer: Trainer, heartbeat: Heartbeat, host: str, backend: str, compiled: bool = False) -> None:
         self.rank, self.size = 0, 1
         self._trainer, self._state, self._heartbeat, self._backend = trainer, trainer.state, heartbeat, backend
-        self._seat, self._meeting = heartbeat.seat, MeetingPoint(host)
+        self._seat, self._meeting, self._passes = heartbeat.seat, MeetingPoint(host), PassTimer(compiled)
         self._link: Link | None = None
         self._step_seconds: deque[float] = deque(maxlen=21)
         self._last_report = 0.0
         self._finished = False
-        heartbeat.waiting = self._waiting
+        heartbeat.vitals = self._vitals
 
     def serve(self) -> None:
         """Until the coordinator releases this worker."""
         with self._heartbeat.changing(urgent=True) as seat:
             seat.set(phase="ready", address=self._meeting.address)
         while view := self._next_view():
-            broke = False
+            broke, reason, divergence = True, "", None
             try:
                 self._assemble(view)
                 self._hold() if view.hold else self._train()
+                broke = False
             except Regroup as ending:
-                broke = isinstance(ending, Broken)
+                broke, reason = isinstance(ending, Broken), str(ending)
                 log.info("View %d ended at step %d: %s", view.generation, self._state.progress.step, ending)
+            except Diverged as found:
+                suspects = tuple(view.members[rank] for rank in found.suspects)
+                broke, divergence = False, Divergence(found.cause, suspects, found.go_back, view.generation)
             finally:
                 if self._link:
-                    self._link.close()
+                    self._link.close(broke)
                 self._link = None
             with self._heartbeat.changing(urgent=True) as seat:
-                seat.exit(broke)
+                seat.exit(broke, "" if reason == _ENDED else reason, divergence)
 
     def _next_view(self) -> View | None:
         while not self._seat.directive.release:
+            self._passes.end_a_pass()
             with self._heartbeat.changing() as seat:
                 if view := seat.enter():
                     return view
@@ -68,67 +77,80 @@ class Member(Group):
 
     def _assemble(self, view: View) -> None:
         self.rank, self.size = view.members.index(self._seat.now.member), len(view.members)
-        self.check()
+        self._raise_if_ended()
         if self.size > 1:
-            self._link = Link(self._backend, self._state.engine.device, self._meeting.host, self.check)
-            self._link.timeout = timedelta(seconds=max(600, 20 * self._seat.now.step_seconds))
+            self._link = Link(self._backend, self._state.engine.device, self._meeting.host, self._raise_if_ended)
+            self._link.timeout = timedelta(seconds=max(COLLECTIVE_SECONDS, 20 * self._seat.now.step_seconds))
             self._link.connect(view.address, view.generation, self.rank, self.size)
-        if view.restore and self.rank == 0:
-            with self._heartbeat.changing() as seat:
-                seat.forget_state()
-            self._finished = False
-            resumed = [((view.generation, -1), self._state.restore())]
-        else:
-            resumed = []
-        outbox = resumed or list(self._seat.outbox)
-        if self._link and view.behind:
-            outbox = self._share_state(self._link, outbox, needed=self._seat.now.member in view.behind)
+        outbox = self.from_rank_zero(lambda: self._restore(view)) if view.restore else list(self._seat.outbox)
+        if self._link:
+            outbox = self._share_state(self._link, outbox, view)
         with self._heartbeat.changing(urgent=True) as seat:
             seat.synced(outbox, self._state.progress.step)
+        self._trainer.join(self)
         self._last_report = 0.0
 
-    def _share_state(self, link: Link, outbox: list[Report], needed: bool) -> list[Report]:
-        """Nothing is loaded until everything has arrived, so a worker keeps what it had if rank 0 dies meanwhile."""
-        sending = self.rank == 0
-        mine = {kind: dict(named) for kind, named in self._state.tensors().items()}
-        about = [dataclasses.asdict(self._state.progress), list(mine), outbox, self._finished] if sending else None
+    def _restore(self, view: View) -> list[Report]:
+        with self._heartbeat.changing() as seat:
+            seat.forget_state()
+        self._finished = False
+        return [((view.generation, -1), self._state.restore(self))]
+
+    def _share_state(self, link: Link, outbox: list[Report], view: View) -> list[Report]:
+        """Even workers that are level take rank 0's progress: a save may have been noted by some and not by others."""
+        kinds = list(self._state.tensors())
+        about = [dataclasses.asdict(self._state.progress), kinds, outbox, self._finished] if self.rank == 0 else None
         progress, kinds, reports, finished = link.gather(about)[0]
-        received: dict[str, dict[str, torch.Tensor]] = {kind: {} for kind in kinds}
-        for kind in kinds:
-            for name, like in mine["weights"].items():
-                tensor = link.broadcast(mine[kind][name] if sending else torch.empty_like(like, device=link.device))
-                if needed:
-                    received[kind][name] = tensor.cpu()
-        if needed:
-            self._state.load(Snapshot(Progress(**progress), received))
-            self._finished = finished
+        if view.behind:
+            self._transfer(link, kinds, Progress(**progress), needed=self._seat.now.member in view.behind)
+        self._state.progress, self._finished = Progress(**progress), finished
         return [((generation, count), line) for (generation, count), line in reports]
+
+    def _transfer(self, link: Link, kinds: list[str], progress: Progress, needed: bool) -> None:
+        """A worker that holds an earlier state keeps it until all has arrived, since rank 0 may die meanwhile."""
+        mine = {kind: dict(named) for kind, named in self._state.tensors().items()}
+        in_place = self._seat.now.stamp == NO_STATE
+        with self._state.receiving(progress, in_place) if needed else nullcontext() as take:
+            for kind in kinds:
+                for name, like in mine["weights"].items():
+                    own = mine[kind][name] if self.rank == 0 else torch.empty_like(like, device=link.device)
+                    tensor = link.broadcast(own)
+                    self._passes.end_a_pass()
+                    if take:
+                        take(kind, name, tensor)
 
     def _train(self) -> None:
         lost_save = self._state.progress.saved_step > self._seat.directive.saved_step
         mine = any(draft.step >= self._state.progress.saved_step for draft in self._seat.now.drafts)
-        if self.rank == 0 and lost_save and not (self._state.saver.busy or mine):
-            self._state.write(self)  # whoever was writing it is gone
+        if self.gather(lost_save and not (self._state.saver.busy or mine))[0]:
+            self._trainer.save(self)  # whoever was writing it is gone
         if not self._finished:
             self._trainer.run(self)
             self._finished = True
-        self._heartbeat.wait_until(lambda seat: seat.must_abort or seat.directive.end)
+        with self.busy_with("storage"):
+            self._heartbeat.wait_until(lambda seat: seat.must_abort or seat.directive.end)
 
     def _hold(self) -> None:
-        self._state.save(self)
-        self._state.saver.wait()
-        self.gather(None)  # nobody calls the state saved before rank 0 has written it
+        self._trainer.save(self)
+        self.from_rank_zero(self._state.saver.wait)  # nobody calls the state saved before rank 0 has written it
         with self._heartbeat.changing() as seat:
             seat.set(saved=True)
 
-    def _waiting(self) -> float:
-        since = self._link.waiting_since if self._link else None
-        return 0.0 if since is None else time.monotonic() - since
+    def _vitals(self) -> dict[str, Any]:
+        link = self._link
+        return self._passes.vitals(link.waiting if link else 0.0) | {"connecting": bool(link and link.connecting)}
+
+    def _raise_if_ended(self) -> None:
+        if self._seat.must_abort:
+            raise Broken(_ENDED)
+        if self._heartbeat.unanswered_seconds > UNANSWERED_SECONDS:
+            raise Broken("the coordinator cannot be reached")
 
     # Group
 
     def sum(self, tensor: torch.Tensor) -> None:
         if self._link:
+            self._passes.end_a_pass()
             self._link.sum(tensor)
 
     def start_sum(self, tensor: torch.Tensor, wire: torch.dtype | None = None) -> Future[None]:
@@ -137,14 +159,23 @@ class Member(Group):
 
     def wait_for(self, sums: Sequence[Future[None]]) -> None:
         assert self._link
+        self._passes.end_a_pass()
         self._link.wait_for(sums)
 
     def gather(self, value: Any) -> list[Any]:
+        self._passes.end_a_pass()
         return self._link.gather(value) if self._link else [value]
 
+    def from_rank_zero(self, work: Callable[[], Any]) -> Any:
+        with self.busy_with("storage"):
+            return self._link.from_rank_zero(work) if self._link else work()
+
+    def busy_with(self, activity: Activity) -> AbstractContextManager[None]:
+        return self._passes.busy_with(activity)
+
     def check(self, urgent_only: bool = True) -> None:
-        if self._seat.must_abort or self._heartbeat.unanswered_seconds > UNANSWERED_SECONDS:
-            raise Broken("the coordinator ended the view, or cannot be reached")
+        self._passes.begin_a_pass()
+        self._raise_if_ended()
         if not urgent_only and self._seat.directive.leave:
             raise Broken("this worker has to leave")
 
@@ -156,6 +187,7 @@ class Member(Group):
         if self._last_report and "event" not in line:
             self._step_seconds.append(now - self._last_report)
         self._last_report = now
+        self._passes.end_a_pass()
         with self._heartbeat.changing() as seat:
             seat.report(line)
             seat.set(step_seconds=statistics.median(self._step_seconds or [0.0]))

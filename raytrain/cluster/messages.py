@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from raytrain.training.group import Activity
 from raytrain.training.manifest import Draft
 
 Stamp = tuple[int, int]
@@ -41,6 +42,18 @@ class Failure:
 
 
 @dataclass(frozen=True)
+class Divergence:
+    """The members of a view have found that they disagree."""
+
+    cause: Literal["weights", "audit"]
+    suspects: tuple[str, ...]
+    """Those that were outvoted. With no majority there are none."""
+    go_back: bool
+    """No state of that view can be trusted, so the run must go back to its checkpoint."""
+    generation: int
+
+
+@dataclass(frozen=True)
 class Beat:
     """All that the coordinator knows about a worker. Each replaces the last, so any may be lost or repeated."""
 
@@ -55,6 +68,8 @@ class Beat:
     """In a ZeRO run, how many workers its gang has."""
     broke: bool = False
     """That view ended for it other than at an agreed step boundary."""
+    reason: str = ""
+    """Why it did, if the worker saw that for itself."""
     stamp: Stamp = NO_STATE
     step: int = 0
     saved: bool = False
@@ -63,10 +78,17 @@ class Beat:
     step_seconds: float = 0.0
     """Its recent step time, or 0 before its first."""
     waiting: float = 0.0
-    """How long it has been in one collective."""
+    """How long it has waited for the others, in one collective or to connect."""
+    connecting: bool = False
+    computing: float = 0.0
+    """How long it has been at its own work since it last finished a pass or a collective."""
+    activity: Activity = "step"
+    longest_passes: dict[Activity, float] = field(default_factory=dict)
+    """The longest recent pass of each activity, in seconds."""
     reports: tuple[Report, ...] = ()
     drafts: tuple[Draft, ...] = ()
     failure: Failure | None = None
+    divergence: Divergence | None = None
 
 
 @dataclass(frozen=True)
@@ -80,6 +102,8 @@ class Directive:
     leave: bool = False
     release: bool = False
     """This worker is no longer needed, and should exit."""
+    kill: bool = False
+    """It is hung or cannot be trusted, so its process must end whatever it is doing."""
     received: Stamp = NO_STATE
     """Reports up to here need not be sent again, for now."""
     taken: Stamp = NO_STATE
@@ -118,3 +142,8 @@ class News:
     failure: Failure | None = None
     interval: float = 0.1
     """Until the next poll."""
+    message: str = ""
+    """What holds the run up, or why it has fewer workers than it could."""
+    evaluating: bool = False
+    avoided: frozenset[str] = frozenset()
+    """Nodes on which no new worker should be placed."""

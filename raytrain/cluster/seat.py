@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from raytrain.cluster.messages import NO_STATE, Beat, Directive, Report, View
+from raytrain.cluster.messages import NO_STATE, Beat, Directive, Divergence, Report, View
 from raytrain.training.manifest import Draft
 
 _DRAFTS_REPEATED = 8
@@ -35,7 +35,7 @@ class Seat:
         view = self.directive.view
         if view is None or not self.has_new_view:
             return None
-        self.set(phase="working", view=view.generation, broke=False)
+        self.set(phase="working", view=view.generation, broke=False, reason="")
         return view
 
     def forget_state(self) -> None:
@@ -57,8 +57,8 @@ class Seat:
     def submit(self, draft: Draft) -> None:
         self.set(drafts=(*self.now.drafts, draft)[-_DRAFTS_REPEATED:])
 
-    def exit(self, broke: bool) -> None:
-        self.set(phase="ready", broke=broke, waiting=0.0)
+    def exit(self, broke: bool, reason: str = "", divergence: Divergence | None = None) -> None:
+        self.set(phase="ready", broke=broke, reason=reason, divergence=divergence, waiting=0.0, connecting=False)
 
     @property
     def has_new_view(self) -> bool:

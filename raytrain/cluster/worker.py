@@ -1,12 +1,16 @@
 """The function that Ray Train runs on each worker."""
 
+import faulthandler
+import os
 import signal
+import sys
 import time
 import traceback
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -14,6 +18,7 @@ import ray
 from raytrain.cluster.heartbeat import Heartbeat
 from raytrain.cluster.messages import Beat, Directive, Failure
 from raytrain.cluster.sharing import Surroundings
+from raytrain.process import DRILL_FOLDER
 from raytrain.training.workload import Workload
 
 _ANSWER_SECONDS = 1.0
@@ -32,7 +37,7 @@ def work(assignment: Assignment) -> None:
     context = ray.get_runtime_context()
     first = Beat(uuid.uuid4().hex[:8], context.get_node_id(), context.get_placement_group_id())
     gang = assignment.workload.job.train.zero > 0
-    heartbeat = Heartbeat(_numbered(first) if gang else first, _Line(assignment.coordinator).send)
+    heartbeat = Heartbeat(_numbered(first) if gang else first, _Line(assignment.coordinator).send, _end_the_process)
     _Running.heartbeat = heartbeat
     with reporting_failure(heartbeat):
         # Only an actor's main thread may set a signal handler, and that is not this one.
@@ -59,9 +64,14 @@ def _serve_replica(workload: Workload, heartbeat: Heartbeat) -> None:
     from raytrain.cluster.member import Member
     from raytrain.training.loop import Trainer
 
+    if folder := os.environ.get(DRILL_FOLDER):
+        from raytrain.cluster.sabotage import obey_the_drill
+
+        obey_the_drill(Path(folder))
     trainer = Trainer(workload, _device(workload))
     trainer.warm_up()
-    Member(trainer, heartbeat, ray.util.get_node_ip_address(), workload.job.cluster.backend).serve()
+    job = workload.job
+    Member(trainer, heartbeat, ray.util.get_node_ip_address(), job.cluster.backend, bool(job.train.compile)).serve()
 
 
 def _serve_gang(workload: Workload, heartbeat: Heartbeat) -> None:
@@ -72,8 +82,15 @@ def _serve_gang(workload: Workload, heartbeat: Heartbeat) -> None:
 
     context, meeting = ray.train.get_context(), MeetingPoint(ray.util.get_node_ip_address())
     address = broadcast_from_rank_zero(meeting.address)
-    join_gang(workload.job.cluster.backend, address, context.get_world_rank(), context.get_world_size())
-    GangMember(heartbeat, _device(workload)).serve(workload)
+    store = join_gang(workload.job.cluster.backend, address, context.get_world_rank(), context.get_world_size())
+    GangMember(heartbeat, _device(workload), store).serve(workload)
+
+
+def _end_the_process() -> None:
+    """Nothing gentler can stop a thread that is hung. Ray Train then starts a new worker."""
+    print("The coordinator has given this worker up. Its threads were here:", file=sys.stderr, flush=True)
+    faulthandler.dump_traceback(2)
+    os._exit(1)
 
 
 def _numbered(first: Beat) -> Beat:

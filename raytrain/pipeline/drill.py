@@ -1,28 +1,34 @@
-"""A rehearsal of preemption on this machine: one job run undisturbed, and again while its nodes are killed."""
+"""A rehearsal on this machine: one job run undisturbed, and again while its nodes are killed and its workers fail."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from raytrain.config.job import Job
 from raytrain.config.loading import job_from
+from raytrain.config.validation import suggest
 from raytrain.errors import InputError
 from raytrain.pipeline.results import Result
 from raytrain.pipeline.running import Train, in_this_process, run_job
 from raytrain.storage import locate
 from raytrain.storage.location import file_digest
 from raytrain.training.journal import Journal, Watcher
-from raytrain.training.logs import METRICS, read_lines
+from raytrain.training.lines import each_line
+from raytrain.training.logs import METRICS
 from raytrain.training.workload import Workload
+
+FAULTS = ("kill", "freeze", "hang", "slow", "corrupt")
+
+_SAVES_UNDER_CORRUPTION = "10s"
 
 
 @dataclass(frozen=True)
 class Drill:
     undisturbed: Result
     preempted: Result
-    stalls: list[float]
-    """Seconds from each kill to the first step that the survivors committed."""
+    stalls: dict[str, list[float | None]]
+    """By kind, the seconds from each fault to the first step of the next group. None if the group went on."""
     digests: tuple[str, str]
     """The SHA-256 of each run's weights."""
 
@@ -33,25 +39,35 @@ class Drill:
 
 @dataclass
 class Preempting:
-    """A venue: a head node with no workers, and `nodes` nodes that are killed on a schedule."""
+    """A venue: a head node with no workers, and `nodes` nodes that meet `count` faults on a schedule."""
 
     nodes: int
-    kills: int
+    count: int
     every: float
-    killed_at: list[float] = field(default_factory=list)
+    kinds: Sequence[str]
+    stalls: dict[str, list[float | None]] = field(default_factory=dict)
 
     @contextmanager
     def __call__(self, job: Job, show_worker_output: bool) -> Iterator[tuple[Job, Train]]:
         from raytrain.cluster.connection import attached
         from raytrain.cluster.driver import drive
-        from raytrain.cluster.local import LocalCluster
-        from raytrain.cluster.preemptor import Preemptor
+        from raytrain.cluster.preemptor import Fault, Preemptor, drill_cluster
 
         def train(workload: Workload, journal: Journal, stopping: Callable[[], bool]) -> None:
+            recorded: list[Fault] = []
+
+            def measure_the_last() -> None:
+                """It is measured before the next fault, which could have its steps redone."""
+                for fault in recorded[-1:]:
+                    found = stalls_after([fault.time], str(workload.run))
+                    self.stalls.setdefault(fault.kind, []).append(found[0] if found else None)
+
             def between_polls() -> bool:  # only the driver's thread may write to the journal
-                for instant in preemptor.killed_at[len(self.killed_at) :]:
-                    self.killed_at.append(instant)
-                    journal.record({"event": "killed", "time": instant})
+                for fault in preemptor.faults[len(recorded) :]:
+                    measure_the_last()
+                    recorded.append(fault)
+                    event = {"event": "killed"} if fault.kind == "kill" else {"event": "injected", "fault": fault.kind}
+                    journal.record(event | {"time": fault.time})
                 return stopping()
 
             def workers() -> int:
@@ -60,20 +76,34 @@ class Preempting:
 
             with preemptor.preempting(workers):
                 drive(workload, journal, between_polls)
+            measure_the_last()
 
-        with LocalCluster(cpus=0) as cluster:
-            preemptor = Preemptor(cluster, self.nodes, self.kills, self.every, job.train.seed)
+        with drill_cluster() as cluster:
+            preemptor = Preemptor(cluster, self.nodes, self.count, self.every, job.train.seed, self.kinds)
             with attached(cluster.address, show_worker_output):
                 yield job.with_values("cluster", gpus=0, threads=1, backend="gloo"), train
 
 
-def run_drill(job: Job, watcher: Watcher, nodes: int, kills: int, every: float) -> Drill:
+def kinds_from(text: str) -> list[str]:
+    kinds = FAULTS if text.strip().lower() == "all" else text.lower().replace(",", " ").split()
+    for kind in kinds or [""]:
+        if kind not in FAULTS:
+            raise InputError(f"--faults: there is no {kind!r}.{suggest(kind, FAULTS)} Use all, or {','.join(FAULTS)}.")
+    return list(dict.fromkeys(kinds))
+
+
+def run_drill(
+    job: Job, watcher: Watcher, nodes: int, kills: int, every: float, kinds: Sequence[str] = ("kill",)
+) -> Drill:
+    """`kills` is the most faults of all `kinds` together."""
     if not job.trains:
         raise InputError(f"This job only makes its {job.chore}, and has no workers to kill. Drill one that trains.")
     if job.train.zero:
         raise InputError("A drill needs train.exact, which cannot hold under train.zero. Add train.zero=0.")
     cluster = {"workers": [1, nodes], "gpus": 0, "threads": 1}
     job = job_from(job, {"train.exact": True, "cluster": cluster})
+    if "corrupt" in kinds and "every" not in job.checkpoint.model_fields_set:  # a drill may be over in five minutes
+        job = job_from(job, {"checkpoint.every": _SAVES_UNDER_CORRUPTION})
     watcher.note("Reading the model and the data")
     from raytrain.pipeline.plan import make_plan  # this brings torch in, which takes seconds
 
@@ -81,20 +111,18 @@ def run_drill(job: Job, watcher: Watcher, nodes: int, kills: int, every: float) 
         raise InputError(f"A step has work for only {most} of the {nodes} nodes. Lower train.micro_batch.")
     names = (f"{job.name[:100]}-drill-{number}" for number in itertools.count(1))
     name = next(name for name in names if not (locate(job.storage) / name).files())
-    venue = Preempting(nodes, kills, every)
+    venue = Preempting(nodes, kills, every, kinds)
     preempted = run_job(job_from(job, {"name": name}), watcher, venue)
-    stalls = stalls_after(venue.killed_at, preempted.folder)
-    if not stalls:
-        raise InputError("The run ended before a node was killed. Give it more steps, or lower --every.")
+    if not venue.stalls:
+        raise InputError("The run ended before its first fault. Give it more steps, or lower --every.")
     alone = job_from(job, {"name": f"{name}-undisturbed", "cluster.workers": 1})
     undisturbed = run_job(alone, watcher, in_this_process)
-    return Drill(undisturbed, preempted, stalls, (weights_digest(undisturbed), weights_digest(preempted)))
+    return Drill(undisturbed, preempted, venue.stalls, (weights_digest(undisturbed), weights_digest(preempted)))
 
 
 def stalls_after(kills: list[float], run: str) -> list[float]:
     """A step that the old group finished just after a kill does not end the stall; the new group's first does."""
-    lines = read_lines(locate(run) / METRICS)
-    restarts = [line["time"] for line in lines if "paused" in line]
+    restarts = [line["time"] for line in each_line(locate(run) / METRICS) if "paused" in line]
     return [min(later) - kill for kill in kills if (later := [time for time in restarts if time > kill])]
 
 

@@ -21,6 +21,7 @@ from raytrain.storage.location import digest, file_digest
 from raytrain.tasks import layers, pretrained, t_fixup, task_class
 from raytrain.tasks.adapters import add_adapters, refuse_unknown_parts
 from raytrain.tasks.base import Task
+from raytrain.tasks.buffers import refuse_running_statistics
 
 DEFAULT_MAX_LENGTH = 512
 
@@ -92,6 +93,8 @@ def draw_up(job: Job) -> Blueprint:
     with torch.device("meta"):
         _add_own_head(task, model)
     refuse_unknown_parts(model, job)
+    if job.trains:
+        refuse_running_statistics(model)
     return Blueprint(whole, task, model.num_parameters(), warnings, stack, grafted=whole is not config)
 
 

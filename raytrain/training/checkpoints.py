@@ -17,6 +17,7 @@ from raytrain.storage import Location
 from raytrain.storage.layout import STATUS
 from raytrain.storage.location import file_digest
 from raytrain.training import manifest
+from raytrain.training.host_memory import HostMemory
 from raytrain.training.progress import Progress
 
 _PROGRESS = "progress.json"
@@ -34,8 +35,8 @@ class Snapshot:
 class Saver:
     """Training stands still only for a copy into memory that is reused. One save is written at a time."""
 
-    def __init__(self, run: Location) -> None:
-        self._checkpoints = run / "checkpoints"
+    def __init__(self, run: Location, memory: HostMemory) -> None:
+        self._checkpoints, self._memory = run / "checkpoints", memory
         self._pool = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._writing: Future[None] | None = None
         self._copies: dict[str, dict[str, torch.Tensor]] = {}
@@ -55,7 +56,7 @@ class Saver:
             copies = self._copies.setdefault(kind, {})
             for name, tensor in named:
                 if name not in copies:
-                    copies[name] = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
+                    copies[name] = self._memory.empty_like(tensor)
                 copies[name].copy_(tensor)
         snapshot = Snapshot(progress, {kind: self._copies[kind] for kind in tensors})
         held = time.monotonic() - began

@@ -1,6 +1,6 @@
 """A model with its optimizer: gradients in, updates out. The default kind keeps a whole copy on each worker."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -8,7 +8,6 @@ from typing import Any, Protocol
 import torch
 
 from raytrain.config.train import Train
-from raytrain.data.batches import share_out
 from raytrain.tasks.base import Objective
 from raytrain.tasks.batch import Batch
 from raytrain.training.device import compute_dtype, place_model, speed_up_on_cpu, tune_model
@@ -19,6 +18,8 @@ from raytrain.training.rates import Rates
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 Tensors = Mapping[str, torch.Tensor]
+Accept = Callable[[float, list[float]], bool]
+"""Given a step's loss and its summed signals, whether to apply it."""
 
 
 @dataclass(frozen=True)
@@ -27,9 +28,9 @@ class Update:
 
     loss: float
     grad_norm: float
-    applied: bool
+    finite: bool
     targets: float
-    riders: list[float]
+    signals: list[float]
 
 
 class Engine(Protocol):
@@ -48,8 +49,8 @@ class Engine(Protocol):
     def accumulate(self, batch: Batch, weight: float) -> None:
         """Call for each of those in turn."""
 
-    def update(self, group: Group, riders: Sequence[float]) -> Update:
-        """Sum the gradient and `riders` over the group. Apply its clipped mean over targets, if that is finite."""
+    def update(self, group: Group, signals: torch.Tensor, accept: Accept) -> Update:
+        """Sum the gradient and `signals` over the group. Apply its clipped mean, if that is finite and accepted."""
 
     def autocast(self) -> AbstractContextManager[Any]: ...
 
@@ -93,7 +94,7 @@ class ReplicatedEngine:
 
     def begin(self, step: StepBatch, group: Group, loss_scale: float) -> list[tuple[int, float]]:
         """If nobody knows all the targets, the tokens stand in, and the count rides on the gradient to put it right."""
-        share = share_out(step.costs, group.size)[group.rank]
+        share = step.shares[group.rank]
         self._gradients.clear(len(step.costs))
         self._group, self._loss_scale, self._passes_left = group, loss_scale, len(share)
         self._divisor, self._counted = (step.tokens, 0) if step.targets is None else (step.targets or 1, None)
@@ -112,21 +113,28 @@ class ReplicatedEngine:
         (loss * self._loss_scale if self.scales_loss else loss).backward()
         self._gradients.add_loss(loss.detach())
 
-    def update(self, group: Group, riders: Sequence[float]) -> Update:
-        totals = self._gradients.exchange(group, [self._counted or 0, *riders])
-        flat = self._gradients.flat
+    def update(self, group: Group, signals: torch.Tensor, accept: Accept) -> Update:
+        totals = self._gradients.exchange(group, torch.cat([signals.new_full([1], self._counted or 0), signals]))
         # The step's one wait for the device: whether to apply it must be known here.
-        norm, loss, counted, *summed = torch.cat([flat.dot(flat).sqrt()[None], totals]).tolist()
+        norm, loss, counted, *summed = torch.cat([self._gradients.norm().double()[None], totals]).tolist()
         correction = self._divisor / counted if counted else 1.0
         factor = correction / self._loss_scale
         norm, loss = norm * factor, loss * correction
         finite = abs(norm + loss) < float("inf")
-        if finite:
+        if finite and accept(loss, summed):
             factor *= min(1.0, self._clip / (norm + 1e-6)) if self._clip else 1.0
             if factor != 1:
-                flat.mul_(factor)
+                self._gradients.flat.mul_(factor)
             self._optimizer.step()
         return Update(loss, norm, finite, counted or self._divisor, summed)
+
+    def gradient_of(self, batch: Batch, loss_scale: float) -> torch.Tensor:
+        """The flat gradient of one micro-batch on this worker alone. It lasts until the next step begins."""
+        self._gradients.clear(1)
+        self._group, self._loss_scale, self._divisor, self._counted = None, loss_scale, batch.targets or 1, None
+        self.accumulate(batch, 1.0)
+        self._gradients.exchange(None, torch.zeros(0, dtype=torch.float64, device=self.device))
+        return self._gradients.flat
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, self._dtype, enabled=self._dtype != torch.float32)

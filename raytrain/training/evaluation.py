@@ -25,8 +25,8 @@ class Evaluator:
         left = [chunk for chunk in range(shards.chunks) if chunk not in finished]
         self._engine.model.eval()
         try:
-            for chunk in left if self._engine.lockstep else left[group.rank :: group.size]:
-                with self._engine.autocast():
+            with group.busy_with("evaluation"), self._engine.autocast():
+                for chunk in left if self._engine.lockstep else left[group.rank :: group.size]:
                     done[chunk] = outcomes_for(
                         self._task,
                         self._engine.model,

@@ -1,5 +1,6 @@
 """The micro-batches of each step, made ahead of time. They do not depend on which worker makes them."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -7,11 +8,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from raytrain.data.batches import Mixture, Order, by_length, derive_seed, share_out
+from raytrain.data.batches import Mixture, Order, by_length, derive_seed
 from raytrain.data.blocks import Blocks
 from raytrain.data.shards import Shards
 from raytrain.tasks.base import Objective, Task
 from raytrain.tasks.batch import Batch
+from raytrain.training.load_balancing import shares_for
 from raytrain.training.workload import Workload, order_of, total_steps
 
 _STEPS_AHEAD = 2
@@ -34,8 +36,20 @@ class StepBatch:
     examples: int
     tokens: int
     epoch: float
-    targets: float | None
-    """None if each worker reads only its own share, as it does of a corpus."""
+    of_corpus: bool
+    targets: float | None = None
+    """Over all micro-batches. On a corpus they are counted only as the step is computed."""
+    shares: Sequence[Sequence[int]] = ()
+    """The micro-batches of each worker."""
+
+    def targets_in(self, numbers: Sequence[int]) -> dict[int, float]:
+        return {number: self.micro_batch(number).targets for number in numbers}
+
+    def assigned(self, shares: Sequence[Sequence[int]], targets: Sequence[float]) -> "StepBatch":
+        """`targets` are those of each micro-batch. If nobody has counted them yet, this worker collates them all."""
+        if not (self.of_corpus or targets):
+            targets = list(self.targets_in(range(len(self.costs))).values())
+        return dataclasses.replace(self, shares=shares, targets=None if self.of_corpus else sum(targets))
 
 
 class Feed:
@@ -44,13 +58,23 @@ class Feed:
         self._pool = ThreadPoolExecutor(1, thread_name_prefix="prefetch")
         self._ahead: dict[int, Future[StepBatch]] = {}
 
-    def get(self, step: int, rank: int, workers: int) -> StepBatch:
-        """The worker's place only tells what is worth making ahead."""
+    def get(self, step: int, rank: int, paces: Sequence[float]) -> StepBatch:
+        """The worker's rank and the pace of each worker only tell which micro-batches are worth making ahead."""
         self._ahead = {
-            number: self._ahead.get(number) or self._pool.submit(self._with_its_share, number, rank, workers)
+            number: self._ahead.get(number) or self._pool.submit(self._with_its_share, number, rank, paces)
             for number in range(step, min(step + _STEPS_AHEAD + 1, self._stretches[-1].steps.stop))
         }
         return self._ahead[step].result()
+
+    def count_ahead(self, step: int, rank: int, paces: Sequence[float]) -> tuple[dict[int, float], int]:
+        """The targets in this worker's likely share of a coming step, and how many micro-batches that step has.
+
+        Workers pool these counts a step early, so that none has to collate the others' micro-batches.
+        """
+        if step not in self._ahead or isinstance(self._stretches[0].examples, Blocks):
+            return {}, 0
+        batch = self._ahead[step].result()
+        return batch.targets_in(shares_for(batch.costs, paces)[rank]), len(batch.costs)
 
     def make(self, step: int) -> StepBatch:
         stretch = next(each for each in self._stretches if step in each.steps)
@@ -69,20 +93,16 @@ class Feed:
             )
             return self._objective.collate(own, np.random.default_rng(derive_seed(self._seed, "collate", step, number)))
 
-        if examples:
-            batches = [*map(micro_batch, range(len(groups)))]
-            costs, targets = [each.cost for each in batches], sum(each.targets for each in batches)
-        else:
-            costs, targets = [len(group) * lengths[group[0]] for group in groups], None
+        costs = [len(group) * lengths[group[0]] for group in groups]
         done = (
             len(range(each.steps.start, min(step + 1, each.steps.stop))) / each.order.steps_per_epoch
             for each in self._stretches
         )
-        return StepBatch(micro_batch, costs, len(indices), sum(lengths), sum(done), targets)
+        return StepBatch(micro_batch, costs, len(indices), sum(lengths), sum(done), of_corpus=examples is None)
 
-    def _with_its_share(self, step: int, rank: int, workers: int) -> StepBatch:
+    def _with_its_share(self, step: int, rank: int, paces: Sequence[float]) -> StepBatch:
         batch = self.make(step)
-        for number in share_out(batch.costs, workers)[rank]:
+        for number in shares_for(batch.costs, paces)[rank]:
             batch.micro_batch(number)
         return batch
 

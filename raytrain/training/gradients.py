@@ -15,7 +15,7 @@ FIXED_POINT = 2.0**36
 BUCKET_VALUES = 1 << 21
 """8 MB: enough to fill a link, and little to wait for once the backward pass is over."""
 
-_TAIL = 8
+_DOT_VALUES = 1 << 30  # CUDA's dot product refuses 2^31 values
 _CPU_SLICE = 1 << 18
 
 
@@ -36,7 +36,7 @@ def buckets_of(sizes: Sequence[int]) -> list[Bucket]:
 
 
 class Gradients:
-    """Micro-batches add up in float32, in whatever order they come. A few numbers ride in a tail behind them.
+    """Micro-batches add up in float32, in whatever order they come. The loss and a few signals follow them.
 
     Every worker sends the same buckets in the same order, whichever parameters its own micro-batches reached.
     """
@@ -50,42 +50,39 @@ class Gradients:
         self._eager: Group | None = None
         self._finished: set[int] = set()
         self._sent: list[Future[None]] = []
-        self._allocate()
+        self._allocate_sums()
+        self._loss = self._sums.new_zeros(())
         for number, parameter in enumerate(parameters):
             parameter.register_post_accumulate_grad_hook(functools.partial(self._arrived, number))
 
-    @property
-    def flat(self) -> torch.Tensor:
-        return self._buffer[: self._size]
-
     def clear(self, micro_batches: int) -> None:
         """Start a step that has this many, over all workers."""
-        if self._sent:  # an exchange was given up, and may still write
-            self._allocate()
+        if not all(each.done() for each in self._sent):  # gloo still waits on a frozen peer, and may yet write
+            self._allocate_sums()
         self._micro_batches, self._eager, self._finished, self._sent = micro_batches, None, set(), []
         self._sums.zero_()
+        self._loss.zero_()
 
     def send_when_ready(self, group: Group) -> None:
         """Call before this worker's last backward pass of the step."""
         self._eager = group if group.size > 1 else None
 
     def add_loss(self, loss: torch.Tensor) -> None:
-        self._sums[self._size] += loss
+        self._loss += loss
 
-    def exchange(self, group: Group, riders: Sequence[float]) -> torch.Tensor:
-        """Leave the sum over all workers in `flat`. Returns the summed loss, followed by the summed riders."""
-        tail = self._sums[self._size : self._size + 1 + len(riders)]
-        tail[1:].copy_(self._encoded(torch.tensor(riders, dtype=torch.float32)), non_blocking=True)
-        if group.size > 1:
+    def exchange(self, group: Group | None, signals: torch.Tensor) -> torch.Tensor:
+        """Leave the sum over the group in `flat`. Returns the summed loss and the summed signals, in float64."""
+        tail = torch.cat([self._loss.double()[None], signals])
+        if group and group.size > 1:
             self._finished.update(range(len(self._parameters)))
             self._send_finished(group)
-            self._sent.append(group.start_sum(self._sums[self._size :]))
+            self._sent.append(group.start_sum(tail))
             group.wait_for(self._sent)
         self._eager, self._sent = None, []
-        return self._buffer[self._size : self._size + 1 + len(riders)]
+        return tail
 
-    def _encoded(self, values: torch.Tensor) -> torch.Tensor:
-        return values
+    def norm(self) -> torch.Tensor:
+        return torch.stack([piece.dot(piece) for piece in self.flat.split(_DOT_VALUES)]).sum().sqrt()
 
     def _arrived(self, number: int, parameter: torch.Tensor) -> None:
         if self._eager:
@@ -98,8 +95,8 @@ class Gradients:
                 return
             self._sent.append(group.start_sum(self._sums[bucket.values], self._wire))
 
-    def _allocate(self) -> None:
-        self._sums = self._buffer = torch.zeros(self._size + _TAIL, device=self._parameters[0].device)
+    def _allocate_sums(self) -> None:
+        self._sums = self.flat = torch.zeros(self._size, device=self._parameters[0].device)
         self._attach()
 
     def _attach(self) -> None:
@@ -114,6 +111,11 @@ class ExactGradients(Gradients):
     that were used. NaN, infinity and overflow all round to one integer, two of which cancel, so they are counted apart.
     """
 
+    def __init__(self, parameters: Sequence[torch.nn.Parameter], wire: torch.dtype | None = None) -> None:
+        super().__init__(parameters, wire)
+        self.flat = torch.zeros(self._size, device=parameters[0].device)
+        self._extremes: list[torch.Tensor] = []
+
     def clear(self, micro_batches: int) -> None:
         super().clear(micro_batches)
         self._extremes.clear()
@@ -124,19 +126,20 @@ class ExactGradients(Gradients):
         self._note_range(loss)
         super().add_loss(self._encoded(loss.clone()))
 
-    def exchange(self, group: Group, riders: Sequence[float]) -> torch.Tensor:
+    def exchange(self, group: Group | None, signals: torch.Tensor) -> torch.Tensor:
+        overflows = signals.new_zeros(1)
         if self._extremes:
             limit = 2.0**62 / FIXED_POINT / self._micro_batches
-            self._sums[-1] += ~(torch.stack(self._extremes).abs() < limit).all()
-        tail = super().exchange(group, riders)
-        for part, total in zip(*map(self._sliced, (self._buffer, self._sums)), strict=True):
+            overflows += ~(torch.stack(self._extremes).abs() < limit).all()
+        tail = super().exchange(group, torch.cat([signals, overflows]))
+        for part, total in zip(*map(self._sliced, (self.flat, self._sums)), strict=True):
             part.copy_(total).div_(FIXED_POINT)
-        tail[0].masked_fill_(self._sums[-1] > 0, torch.nan)
+        tail[0].copy_(tail[0].float() / FIXED_POINT).masked_fill_(tail[-1] > 0, torch.nan)
         self._attach()
-        return tail
+        return tail[:-1]
 
     def _encoded(self, values: torch.Tensor) -> torch.Tensor:
-        """Overwrites them."""
+        """The values in fixed point. The tensor that is given is overwritten."""
         return values.mul_(FIXED_POINT).round_().long()
 
     def _note_range(self, values: torch.Tensor) -> None:
@@ -159,8 +162,6 @@ class ExactGradients(Gradients):
         """In slices that stay in the cache, a CPU goes through the memory once rather than five times."""
         return values.split(_CPU_SLICE) if values.is_cpu else [values]
 
-    def _allocate(self) -> None:
-        self._buffer = torch.zeros(self._size + _TAIL, device=self._parameters[0].device)
-        self._sums = torch.zeros_like(self._buffer, dtype=torch.int64)
-        self._totals = self._sums[: self._size].split(self._sizes)
-        self._extremes: list[torch.Tensor] = []
+    def _allocate_sums(self) -> None:
+        self._sums = torch.zeros(self._size, dtype=torch.int64, device=self._parameters[0].device)
+        self._totals = self._sums.split(self._sizes)

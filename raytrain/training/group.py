@@ -1,17 +1,30 @@
 """What the loop needs from the workers around it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, Protocol
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 if TYPE_CHECKING:
     import torch
 
     from raytrain.training.manifest import Draft
 
+Activity = Literal["step", "evaluation", "storage"]
+"""What a worker is busy with, which decides how long it may take before it counts as hung."""
+
 
 class Regroup(Exception):
     """The group is over. The worker's state is whole, as of its last finished step or evaluation."""
+
+
+class Diverged(Exception):
+    """Workers that should agree do not. Every worker that took part in the comparison raises the same one."""
+
+    def __init__(self, cause: Literal["weights", "audit"], suspects: Sequence[int], go_back: bool) -> None:
+        """`suspects` are the ranks that were outvoted. With `go_back`, no live state can be trusted."""
+        super().__init__(cause)
+        self.cause, self.suspects, self.go_back = cause, suspects, go_back
 
 
 class Group(Protocol):
@@ -22,7 +35,10 @@ class Group(Protocol):
         """Sum over all workers, in place. After `Regroup`, something may still write to the tensor: drop it."""
 
     def start_sum(self, tensor: "torch.Tensor", wire: "torch.dtype | None" = None) -> Future[None]:
-        """The same, rounded to `wire` on the way. A group may leave it to the background, in the order of the calls."""
+        """The same, rounded to `wire` on the way. A group may leave it to the background, in the order of the calls.
+
+        When the group is over, a sum that is done writes no more.
+        """
         staged = tensor.to(wire or tensor.dtype)
         self.sum(staged)
         tensor.copy_(staged)
@@ -37,8 +53,16 @@ class Group(Protocol):
     def gather(self, value: Any) -> list[Any]:
         """Every worker's JSON value, by rank."""
 
+    def from_rank_zero(self, work: Callable[[], Any]) -> Any:
+        """Rank 0 calls `work`, and all get its JSON value. Unlike a collective, this may take any time."""
+        return work()
+
+    def busy_with(self, activity: Activity) -> AbstractContextManager[None]:
+        """Outside such a block, a worker is taken to be in a step."""
+        return nullcontext()
+
     def check(self, urgent_only: bool = True) -> None:
-        """Raise `Regroup` if a worker is gone or, unless `urgent_only`, if this one has to leave."""
+        """Call before each pass. Raises `Regroup` if a worker is gone or, unless `urgent_only`, this one must leave."""
 
     def wants_change(self) -> bool:
         """Whether this worker has heard that the group should end at a step boundary."""

@@ -22,6 +22,8 @@ from raytrain.training.logs import EVENTS, METRICS, Logs
 from raytrain.training.status import Status
 
 RESULT_FORMAT = 1
+STALLED = "no step for"
+"""How the message of a run that has stalled begins. Its last speed is then no longer shown."""
 
 _UPLOAD_BYTES_PER_SECOND = 200_000  # each upload rewrites a log, so the longer it is, the less often that is done
 _RECENT_STEPS = 50
@@ -117,6 +119,8 @@ class Journal:
         """Call often. Stores the status every second or so, and shows it."""
         now, changed = time.monotonic(), (state, message) != (self.status.state, self.status.message)
         self._set(state=state, workers=workers, message=message, updated=time.time(), **self._pace())
+        if message.startswith(STALLED):
+            self._set(tokens_per_second=None, mfu=None, seconds_left=None)
         if changed or now - self._status_written > (1 if self._run.path else 5):
             self._may_write()
             (self._run / STATUS).write_json(without_nan(dataclasses.asdict(self.status)))

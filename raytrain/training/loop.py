@@ -6,6 +6,7 @@ over from any other, and `Regroup` may interrupt at any point: the state changes
 
 import dataclasses
 import math
+import random
 import time
 from collections.abc import Callable
 from typing import Any
@@ -18,15 +19,20 @@ from raytrain.errors import TrainingError
 from raytrain.tasks.base import Objective, Scores
 from raytrain.tasks.batch import Batch
 from raytrain.tasks.blueprint import build_model, open_task
+from raytrain.tasks.buffers import BufferGuard
 from raytrain.tasks.coupled import Coupled
-from raytrain.training.device import dropout_seeded, set_up_process
-from raytrain.training.engine import Engine, ReplicatedEngine
+from raytrain.training.device import compute_dtype, dropout_seeded, set_up_process
+from raytrain.training.engine import Engine, ReplicatedEngine, Update
 from raytrain.training.evaluation import Evaluator
 from raytrain.training.export import export, leave_outcomes, reported
-from raytrain.training.feed import Feed, stretches_of
+from raytrain.training.feed import Feed, StepBatch, stretches_of
 from raytrain.training.group import Group, Regroup
-from raytrain.training.progress import MAX_SKIPPED_IN_A_ROW
+from raytrain.training.integrity import Integrity
+from raytrain.training.load_balancing import LoadBalancer, Stopwatch
+from raytrain.training.precision import with_settled_precision
+from raytrain.training.progress import MAX_SKIPPED_IN_A_ROW, REPORTED_SPIKE
 from raytrain.training.rates import learning_rate
+from raytrain.training.signals import StepSignals, pack_signals
 from raytrain.training.state import State
 from raytrain.training.teaching import objective_of, training_examples
 from raytrain.training.utilisation import Arithmetic, peak_of
@@ -37,8 +43,9 @@ MakeEngine = Callable[[Any, Objective, Train, torch.device], Engine]
 
 class Trainer:
     def __init__(self, workload: Workload, device: torch.device, engine: MakeEngine = ReplicatedEngine) -> None:
-        job, folder = workload.job, workload.model.fetch()
-        set_up_process(job, device)
+        set_up_process(workload.job, device)
+        job, folder = with_settled_precision(workload.job, workload.run, device), workload.model.fetch()
+        workload = dataclasses.replace(workload, job=job)
         self._workload, self._train, self._saves = workload, job.train, job.checkpoint.interval
         self._task = open_task(job, folder).with_labels(workload.data.summary.label_counts)
         if terms := workload.data.terms():
@@ -52,59 +59,137 @@ class Trainer:
         stretches = stretches_of(workload, self._task, training_examples(workload, self._data))
         self._feed = Feed(objective, stretches, job.train.seed)
         self._evaluator = Evaluator(self._task, self._engine, self._data, 2 * micro_batch)
-        self._clock = time.monotonic()
-        self.state = State(self._engine, workload.run)
+        self._integrity = Integrity(self._engine, job.train.exact, compute_dtype(job.train, device) != torch.float32)
+        self._buffers, self._stopwatch = BufferGuard(model), Stopwatch(device)
+        self.state = State(self._engine, workload.run, lambda: build_model(job, self._task, folder).state_dict())
+        self._forget_the_last_group(workers=1)
+
+    def join(self, group: Group) -> None:
+        """Call when all the workers of a new group hold the same state."""
+        self._forget_the_last_group(group.size)
+        self._integrity.join(group)
+
+    def _forget_the_last_group(self, workers: int) -> None:
+        self._balancer, self._clock = LoadBalancer(workers), time.monotonic()
+        self._pace, self._verified_step = 0.0, -1
+        self._next_targets: list[float] = []
 
     def run(self, group: Group) -> None:
-        """Train to the end, or raise `Regroup`."""
+        """Train to the end, or raise `Regroup` or `Diverged`."""
         state, train = self.state, self._train
-        self._clock = time.monotonic()
         while True:
             if "dev" in self._data and state.progress.evaluation_due(train.eval_every or self._total, self._total):
                 self._evaluate(group)
             if state.progress.step >= self._total or state.progress.out_of_patience(train.patience):
                 return self._finish(group)
             if state.progress.save_due(self._saves):
-                state.save(group)
+                self.save(group)
+            if self._audit_due():
+                self._audit(group)
             self._step(group)
+
+    def save(self, group: Group) -> None:
+        self._verify(group)
+        self.state.save(group)
 
     def _step(self, group: Group) -> None:
         state, engine, train = self.state, self._engine, self._train
-        step = state.progress.step + 1
-        batch = self._feed.get(step, group.rank, group.size)
+        step, paces = state.progress.step + 1, self._balancer.paces()
+        batch = self._feed.get(step, group.rank, paces)
+        batch = batch.assigned(self._balancer.assign(batch.costs), self._next_targets)
         engine.rates.set_for(step, self._total, state.progress.updates)
-        share, micro_batch = engine.begin(batch, group, state.progress.loss_scale), batch.micro_batch
+        self._accumulate(batch, step, group)
+
+        now, spike_above = time.monotonic(), state.progress.spike_above(train.skip_spikes or REPORTED_SPIKE)
+        own = group.wants_change(), now - self._clock, self._integrity.checksum(group), self._pace
+        packed = pack_signals(group.rank, group.size, *own, *self._feed.count_ahead(step + 1, group.rank, paces))
+
+        def accept(loss: float, summed: list[float]) -> bool:
+            agreed = self._integrity.agree(StepSignals.unpack(summed, group.size).checksums)
+            return agreed and not (train.skip_spikes and loss > spike_above)
+
+        update = engine.update(group, packed, accept)
+        signals = StepSignals.unpack(update.signals, group.size)
+        self._integrity.raise_if_they_differ(signals.checksums)
+        self._balancer.observe(signals.paces)
+        self._clock, self._next_targets = now, signals.next_targets
+        self._pace = 0.0 if engine.sharded else self._stopwatch.seconds_per_token()  # shards move in step anyway
+        self._conclude(batch, update, signals.seconds, update.finite and update.loss > spike_above, group)
+        if signals.regroup:
+            self._verify(group)  # before a newcomer copies this state, or a worker that could vouch for it leaves
+            raise Regroup
+
+    def _accumulate(self, batch: StepBatch, step: int, group: Group) -> None:
+        """Compute this worker's share of the gradient."""
+        engine = self._engine
+        share, micro_batch = engine.begin(batch, group, self.state.progress.loss_scale), batch.micro_batch
         if isinstance(self._objective, Coupled):
             every = [*map(micro_batch, range(len(batch.costs)))]
             micro_batch = self._coupled(self._objective, every, share, step, group).__getitem__
-        for number, weight in share:
-            group.check()
-            with dropout_seeded(derive_seed(train.seed, "dropout", step, number), engine.device):
-                engine.accumulate(micro_batch(number), weight)
+        with self._stopwatch.timing(sum(batch.costs[number] for number, _ in share)):
+            for number, weight in share:
+                group.check()
+                with dropout_seeded(derive_seed(self._train.seed, "dropout", step, number), engine.device):
+                    engine.accumulate(micro_batch(number), weight)
+        self._buffers.raise_if_changed()
 
-        # Two numbers ride on the gradient, so that all workers agree on them without a round trip of their own:
-        # whether anyone has heard of a change in the group, and how much time has passed.
-        now, lr = time.monotonic(), learning_rate(train, step, self._total)
-        update = engine.update(group, riders=[group.wants_change(), (now - self._clock) * (group.rank == 0)])
-        change, seconds = update.riders
-        self._clock = now
-        state.progress = state.progress.after_step(update.applied, seconds, engine.scales_loss)
-
-        line = {"step": step, "loss": update.loss, "time": time.time(), "workers": group.size, "lr": lr}
-        line |= {"grad_norm": update.grad_norm, "epoch": batch.epoch}
-        line |= {"examples": batch.examples, "tokens": batch.tokens} | ({} if update.applied else {"skipped": True})
+    def _conclude(self, batch: StepBatch, update: Update, seconds: float, spike: bool, group: Group) -> None:
+        """Count a step whose exchange has succeeded, and report it."""
+        state, usual_loss = self.state, self.state.progress.loss_mean
+        skipped_spike = spike and bool(self._train.skip_spikes)
+        state.progress = state.progress.after_step(update.finite, seconds, self._engine.scales_loss)
+        if update.finite:
+            state.progress = state.progress.after_loss(update.loss, spike, skipped_spike)
+        step = state.progress.step
+        line = {"step": step, "loss": update.loss, "time": time.time(), "workers": group.size}
+        line |= {"lr": learning_rate(self._train, step, self._total), "grad_norm": update.grad_norm}
+        line |= {"epoch": batch.epoch, "examples": batch.examples, "tokens": batch.tokens}
+        if skipped_spike or not update.finite:
+            line["skipped"] = True
         if self._peak_flops:
             flops = self._arithmetic.flops(batch.examples, batch.tokens, update.targets)
             line["ideal_seconds"] = flops / (self._peak_flops * group.size)
         group.report(line)
+        if spike:
+            group.report(
+                {"event": "spike", "step": step, "loss": update.loss, "usual": usual_loss, "skipped": skipped_spike}
+            )
         state.saver.raise_if_failed()
         if state.progress.skipped_in_a_row >= min(MAX_SKIPPED_IN_A_ROW, self._total):
             raise TrainingError(
                 f"The loss or its gradient was not finite in {state.progress.skipped_in_a_row} steps in a row, up to "
                 f"step {step}. Lower train.lr, lengthen train.warmup, or scale a regression's targets down."
             )
-        if change:
-            raise Regroup
+
+    def _verify(self, group: Group) -> None:
+        """Compare the workers' whole states. With audits on, nothing is saved or scored that has not passed one."""
+        if not self._has_copies(group) or self._verified_step == self.state.progress.step:
+            return
+        self._integrity.compare_states(group, (each for named in self.state.tensors().values() for _, each in named))
+        if self._workload.job.cluster.audit:
+            self._audit(group)
+        self._verified_step = self.state.progress.step
+
+    def _has_copies(self, group: Group) -> bool:
+        return group.size > 1 and not self._engine.sharded
+
+    def _audit_due(self) -> bool:
+        share, step = self._workload.job.cluster.audit, self.state.progress.step
+        return (
+            bool(share) and step != self._verified_step and random.Random(derive_seed("audit", step)).random() < share
+        )
+
+    def _audit(self, group: Group) -> None:
+        """Every worker computes one and the same micro-batch, which is then thrown away."""
+        engine, progress = self._engine, self.state.progress
+        if group.size == 1 or not isinstance(engine, ReplicatedEngine):
+            return
+        batch = self._feed.make(max(progress.step, 1))
+        micro_batch = batch.micro_batch(progress.step % len(batch.costs))
+        group.check()
+        with dropout_seeded(derive_seed("audit", progress.step), engine.device):
+            gradient = engine.gradient_of(micro_batch, progress.loss_scale)
+        self._integrity.compare_gradients(group, gradient)
 
     def _coupled(
         self, objective: Coupled, batches: list[Batch], share: list[tuple[int, float]], step: int, group: Group
@@ -124,7 +209,9 @@ class Trainer:
     def _evaluate(self, group: Group) -> None:
         state, metric = self.state, self._train.metric or self._task.metrics[0]
         step = state.progress.step
-        scores = self._task.score(self._evaluator.outcomes("dev", step, group))
+        outcomes, self._verified_step = self._evaluator.outcomes("dev", step, group), -1
+        self._verify(group)  # afterwards, so that it vouches for the score as well
+        scores = self._task.score(outcomes)
         # A model that outputs NaN still picks some label, and could score well by luck.
         value = scores.metrics[metric] if all(map(math.isfinite, scores.metrics.values())) else math.nan
         state.progress = state.progress.after_evaluation(
@@ -132,25 +219,32 @@ class Trainer:
         )
         best = state.progress.best_step == step
         if best and self._train.keep_best and step < self._total:
-            state.remember_as_best()
+            state.remember_as_best(group)
         group.report({"event": "evaluated", "step": step, "metrics": scores.metrics, "best": best})
 
     def _finish(self, group: Group) -> None:
         state = self.state
+        self._verify(group)
         if state.progress.saved_step < state.progress.step:
             state.save(group)
         progress = state.progress
         step = (progress.best_step if self._train.keep_best else None) or progress.step
         scores = {"dev": Scores(**progress.dev)} if progress.dev else {}
-        with state.best_weights(wanted=step < progress.step) as weights:
+        with state.final_weights(group, best=step < progress.step) as weights:
             held_out = [split for split in self._data if split != "train"]
             outcomes = {split: self._evaluator.outcomes(split, step, group) for split in held_out}
             if "test" in outcomes:
                 scores["test"] = self._task.score(outcomes["test"])
-            folder = export(self._workload, self._task, weights, step, scores) if group.rank == 0 else None
-            if folder:
+            if self._has_copies(group):
+                self._integrity.compare_states(group, weights.values())
+
+            def write_the_model() -> str:
+                folder = export(self._workload, self._task, weights, step, scores)
                 leave_outcomes(self._workload, folder, self._task, outcomes)
-        state.saver.wait()
+                state.saver.wait()
+                return folder
+
+            folder = group.from_rank_zero(write_the_model)
         result: dict[str, Any] = {
             "steps": progress.step,
             "best_step": step,
@@ -158,7 +252,7 @@ class Trainer:
             "steps_skipped": progress.skipped,
             **reported(scores, outcomes, self._task),
         }
-        group.report({"event": "finished", "step": progress.step, "model": group.gather(folder)[0], "result": result})
+        group.report({"event": "finished", "step": progress.step, "model": folder, "result": result})
 
     def warm_up(self) -> None:
         """One forward and backward pass that is thrown away, so that no group waits for this worker's first."""

@@ -9,6 +9,14 @@ from raytrain.config.job import Interval
 MAX_SKIPPED_IN_A_ROW = 25
 _LOSS_SCALE_GROWS_AFTER = 1000
 
+REPORTED_SPIKE = 6.0
+"""In standard deviations, for a run that skips none."""
+_MAX_SPIKES_IN_A_ROW = 5
+_RECENT_STEPS = 50
+_LEAST_STEPS_FOR_A_SPIKE = 20
+_LEAST_DEVIATION = 0.03
+"""As a share of the highest level that the loss has had. Near 0, any hard batch would otherwise be a spike."""
+
 
 @dataclass(frozen=True)
 class Progress:
@@ -16,8 +24,9 @@ class Progress:
 
     step: int = 0
     skipped: int = 0
-    """Steps whose gradient was not finite, and which changed nothing."""
+    """Steps that changed nothing, since their gradient was not finite or their loss was a spike."""
     skipped_in_a_row: int = 0
+    """Of those that were not finite."""
     loss_scale: float = 1.0
     """Above 1 only under fp16."""
     evaluated_step: int = 0
@@ -28,6 +37,12 @@ class Progress:
     """Dev scores of the weights that would be exported now."""
     saved_step: int = 0
     unsaved_seconds: float = 0.0
+    losses_seen: int = 0
+    loss_mean: float = 0.0
+    """A moving average over recent steps, like `loss_variance`."""
+    loss_variance: float = 0.0
+    highest_loss_mean: float = 0.0
+    spikes_in_a_row: int = 0
 
     @property
     def updates(self) -> int:
@@ -47,6 +62,28 @@ class Progress:
             skipped_in_a_row=0 if finite else self.skipped_in_a_row + 1,
             loss_scale=scale,
             unsaved_seconds=self.unsaved_seconds + seconds,
+        )
+
+    def spike_above(self, deviations: float) -> float:
+        """The loss above which the next step is a spike. A rise that lasts is the new level, and no spike."""
+        if self.losses_seen < _LEAST_STEPS_FOR_A_SPIKE or self.spikes_in_a_row >= _MAX_SPIKES_IN_A_ROW:
+            return math.inf
+        deviation = max(math.sqrt(self.loss_variance), _LEAST_DEVIATION * self.highest_loss_mean)
+        return self.loss_mean + deviations * deviation
+
+    def after_loss(self, loss: float, spike: bool, skipped: bool) -> "Progress":
+        """Take in a finite loss. A spike stays out of the averages, so that it does not hide the next one."""
+        if spike:
+            return replace(self, spikes_in_a_row=self.spikes_in_a_row + 1, skipped=self.skipped + skipped)
+        weight, difference = 1 / min(self.losses_seen + 1, _RECENT_STEPS), loss - self.loss_mean
+        mean = self.loss_mean + weight * difference
+        return replace(
+            self,
+            losses_seen=self.losses_seen + 1,
+            loss_mean=mean,
+            loss_variance=(1 - weight) * (self.loss_variance + weight * difference**2),
+            highest_loss_mean=max(self.highest_loss_mean, abs(mean)),
+            spikes_in_a_row=0,
         )
 
     def after_evaluation(self, value: float, lower_is_better: bool, scores: Any, keep_best: bool) -> "Progress":

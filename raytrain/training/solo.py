@@ -56,7 +56,8 @@ def train_here(workload: Workload, journal: Journal, stopping: Callable[[], bool
     label_texts(workload, journal, stopping, one_by_one)
     on_gpu = workload.job.cluster.gpus != 0 and torch.cuda.is_available()
     trainer, group = Trainer(workload, torch.device("cuda:0" if on_gpu else "cpu")), Solo(journal, stopping)
-    group.report(trainer.state.restore())
+    group.report(trainer.state.restore(group))
+    trainer.join(group)
     try:
         trainer.run(group)
     except Regroup:

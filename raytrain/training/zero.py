@@ -5,7 +5,7 @@ It uses torch's default process group. Checkpoints hold whole tensors, so DeepSp
 
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -13,11 +13,10 @@ import torch
 import torch.distributed as dist
 
 from raytrain.config.train import Train
-from raytrain.data.batches import share_out
 from raytrain.tasks.base import Objective
 from raytrain.tasks.batch import Batch
 from raytrain.training.device import compute_dtype, tune_model
-from raytrain.training.engine import MOMENTS, Tensors, Update
+from raytrain.training.engine import MOMENTS, Accept, Tensors, Update
 from raytrain.training.feed import StepBatch
 from raytrain.training.group import Group
 from raytrain.training.rates import Rates
@@ -62,7 +61,7 @@ class ZeroEngine:
     def begin(self, step: StepBatch, group: Group, loss_scale: float) -> list[tuple[int, float]]:
         """Every backward pass is a collective, so short shares are filled up with a micro-batch that weighs nothing."""
         self._loss.zero_()
-        shares = share_out(step.costs, group.size)
+        shares = step.shares
         mine, cheapest = shares[group.rank], min(range(len(step.costs)), key=step.costs.__getitem__)
         if (targets := step.targets) is None:  # DeepSpeed clips by itself, so the divisor cannot be put right later
             own = sum(step.micro_batch(number).targets for number in mine)
@@ -77,9 +76,10 @@ class ZeroEngine:
         self._engine.backward(loss)
         self._loss += loss.detach() / self._size
 
-    def update(self, group: Group, riders: Sequence[float]) -> Update:
+    def update(self, group: Group, signals: torch.Tensor, accept: Accept) -> Update:
+        """DeepSpeed updates before the loss is known, so `accept` is not asked."""
         self._engine.step()
-        totals = torch.cat([self._loss[None], torch.tensor(riders, device=self.device)])
+        totals = torch.cat([self._loss.double()[None], signals])
         group.sum(totals)
         loss, *summed = totals.tolist()
         applied = self._engine.was_step_applied()

@@ -10,7 +10,7 @@ from raytrain.training.journal import Watcher
 from tests.rigs import corpora, models
 from tests.rigs.project import assert_undisturbed, changed, events, folder_of, lines, losses, run, sizes
 from tests.rigs.scripted import scripted
-from tests.rigs.threads import ThreadCluster, Worker, once, together
+from tests.rigs.threads import ThreadCluster, Worker, once, together, until_someone_joins
 
 
 @pytest.fixture
@@ -18,16 +18,6 @@ def job(project, monkeypatch):
     monkeypatch.setattr("raytrain.data.encoding.EVALUATION_CHUNK", (12, 10_000))  # so that each worker has some
     train = {"steps": 24, "batch_size": 10, "micro_batch": 3, "lr": 3e-3, "exact": True, "eval_every": 8}
     return project.job(rows=(51, 30, 5), train=train, cluster__workers=[1, 4], checkpoint__every=6)
-
-
-def until_someone_joins(step):
-    """A script that adds a worker after `step` and holds the others there until it has been heard of."""
-
-    def add(worker):
-        worker.cluster.add()
-        worker.heartbeat.wait_until(lambda seat: seat.directive.end, 30)
-
-    return once("work", add, step=step)
 
 
 @pytest.mark.parametrize(

@@ -78,7 +78,7 @@ def test_below_the_minimum_the_run_saves_and_waits():
     world.run(30)
     assert (world.news.state, world.news.placed, world.checkpoint[0]) == ("waiting", 1, len(world.log))
     world.remove(world.workers[0])
-    world.arrivals.append(world.now)
+    world.arrivals.append((world.now, None))
     assert world.run(60, lambda: len(world.log) > 30) and world.redone == 0
 
 

@@ -137,7 +137,7 @@ def test_from_s3_to_s3_a_worker_reads_only_its_own_blocks(project, bucket, monke
     plan, read, read_part = make_plan(changed(remote, train__steps=1)), [], S3Location.read_part
     monkeypatch.setattr(S3Location, "read_part", lambda *given: read.append(given) or read_part(*given))
     monkeypatch.setattr("raytrain.data.blocks.Tokens.copy_in_background", lambda _: None)
-    feed_of(plan).get(1, rank=0, workers=4)
+    feed_of(plan).get(1, rank=0, paces=[1] * 4)
     assert [end - start for _, start, end in read] == [60, 60]
 
 

@@ -3,20 +3,54 @@ import sys
 
 import pytest
 
+from raytrain import InputError
+from raytrain.pipeline.drill import kinds_from
 from tests.rigs.background import Command
 from tests.rigs.scripted import scripted
+from tests.rigs.servers import wait_for
+
+
+def drill(project, *options, steps, until):
+    """The run crawls until `until(output)` holds, so that it outlasts its faults."""
+    slow = project.write("slow", "")
+    file = project.job_file(scripted(project.job(train__steps=steps, train__eval_every=20), slow_while=str(slow)))
+    command = [sys.executable, "-m", "raytrain", "drill", file, "--every=0", *options]
+    with Command(*command, folder=project.folder) as running:
+        wait_for(lambda: running.process.poll() is not None or until(running.output), seconds=3600)
+        slow.unlink()
+        output = running.ends_with(0)
+        assert not running.survivors()
+    print(output)
+    assert "The two models are the same, byte for byte." in output and "Traceback" not in output
+    return output
 
 
 @pytest.mark.own_cluster
 def test_the_drill_kills_a_node_and_shows_the_same_weights(project):
-    slow = project.write("slow", "")
-    file = project.job_file(scripted(project.job(train__steps=300), slow_while=str(slow)))
-    with Command(
-        sys.executable, "-m", "raytrain", "drill", file, "--kills=1", "--every=0", folder=project.folder
-    ) as drill:
-        drill.until(lambda: "was lost" in drill.output)
-        slow.unlink()
-        output = drill.ends_with(0)
-        assert not drill.survivors()
+    output = drill(project, "--kills=1", steps=300, until=lambda output: "was lost" in output)
     assert re.search(r"nodes killed +0 +1\b", output) and re.search(r"steps redone +0 +0\b", output)
-    assert "The two models are the same, byte for byte." in output
+
+
+@pytest.mark.trial
+def test_two_workers_go_back_to_their_checkpoint_when_one_is_corrupted(project):
+    output = drill(project, "--faults=corrupt", "--count=1", steps=300, until=lambda output: "to redo" in output)
+    assert "There is no majority" in output and re.search(r"workers corrupted +0 +1\b", output)
+
+
+@pytest.mark.trial
+def test_a_storm_of_fifty_faults_of_every_kind(project):
+    def all_were_caused_and_overcome(output):
+        causes = list(re.finditer(r"killed a node|froze a|made a worker hang|slowed a|flipped a", output))
+        return len(causes) == 50 and "3 workers" in output[causes[-1].end() :]
+
+    output = drill(project, "--faults=all", "--count=50", "--nodes=3", steps=4000, until=all_were_caused_and_overcome)
+    for what in ("nodes killed", "workers frozen", "workers hung", "workers slowed", "workers corrupted"):
+        assert re.search(rf"{what} +0 +10\b", output)
+    assert output.count("hung, and is being replaced") == output.count("was outvoted") == 10
+    assert re.search(r"steps redone +0 +0\b", output)
+
+
+def test_an_unknown_fault_is_named():
+    assert kinds_from("Hang, kill") == ["hang", "kill"] and len(kinds_from("all")) == 5
+    with pytest.raises(InputError, match=r"no 'frezee'.*freeze"):
+        kinds_from("kill,frezee")

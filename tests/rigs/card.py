@@ -84,8 +84,6 @@ class _Placement(TorchFunctionMode):
             return func(*args, **kwargs)
         if name == "__get__":
             return self._attribute(func, args[0])
-        if name == "record_stream":
-            return None
         if name == "pin_memory":
             return args[0].clone()
         nccl.current_stream().catch_up()
@@ -223,6 +221,7 @@ def simulated_card(bf16=True):
         mock.patch.multiple(torch.cuda, **_as_cuda(card, bf16)),
         mock.patch.object(torch.distributed, "ProcessGroupNCCL", nccl.ProcessGroupNCCL, create=True),
         mock.patch.object(nccl, "card", card),
+        mock.patch.object(torch.Tensor, "record_stream", lambda tensor, stream: None),
         mock.patch.dict(os.environ),
         *_autocast_on_the_host(),
         *_in_threads_and_hooks(card),

@@ -11,6 +11,7 @@ from raytrain.errors import Stopped
 class LocalCrew:
     def __init__(self):
         self.stopping, self.over, self.lock = False, False, threading.RLock()
+        self.avoided = frozenset()
 
     def launch(self):
         raise NotImplementedError
@@ -39,6 +40,9 @@ class LocalCrew:
 
     def poll(self, poll):
         return self.ask("poll", poll)
+
+    def avoid(self, nodes):
+        self.avoided = nodes
 
     def draining_nodes(self):
         return frozenset()

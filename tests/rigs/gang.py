@@ -22,8 +22,8 @@ def _work(workload, pipe, address, rank, size):
 
     heartbeat = Heartbeat(Beat(f"w{rank}", view=1, size=size), send)
     with reporting_failure(heartbeat):
-        join_gang("gloo", address, rank, size)
-        GangMember(heartbeat, torch.device("cpu")).serve(workload)
+        store = join_gang("gloo", address, rank, size)
+        GangMember(heartbeat, torch.device("cpu"), store).serve(workload)
 
 
 class Gang(LocalCrew):

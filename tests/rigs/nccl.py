@@ -9,6 +9,7 @@ import contextlib
 import os
 import queue
 import threading
+import time
 from datetime import timedelta
 from types import SimpleNamespace
 
@@ -54,7 +55,10 @@ class Event:
         self.behind = []
 
     def record(self, stream=None):
-        self.behind = list((stream or current_stream()).behind)
+        self.behind, self._recorded = list((stream or current_stream()).behind), time.perf_counter()
+
+    def elapsed_time(self, end):
+        return (end._recorded - self._recorded) * 1000
 
     def wait(self, stream=None):
         (stream or current_stream()).wait_event(self)
@@ -143,6 +147,9 @@ class ProcessGroupNCCL:
     def broadcast(self, tensors, root=0, timeout=None):
         root = getattr(root, "rootRank", root)
         return self._queue(tensors, timeout, lambda gloo, tensor, limit: gloo.broadcast(tensor, root, limit))
+
+    def get_error(self):
+        return torch._C._distributed_c10d.ErrorType.SUCCESS
 
     def abort(self):
         self.ending = self.ending or "aborted"

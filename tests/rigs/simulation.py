@@ -1,20 +1,27 @@
 """The real `Membership` and `Seat` in simulated time, with workers whose whole state is the name of their last step.
 
 Each step gets a new name and records its parent's, so the driver sees at once if a step that it was told is committed
-is later dropped, repeated or replaced.
+is later dropped, repeated or replaced. As under Ray Train, a replica is placed on one node, and is restarted as a whole
+when one of its workers fails.
 """
 
 import itertools
 import random
+from collections import Counter
 from dataclasses import dataclass, field
 
 from raytrain.cluster.member import UNANSWERED_SECONDS
 from raytrain.cluster.membership import Membership
-from raytrain.cluster.messages import NO_STATE, Beat, Poll
+from raytrain.cluster.messages import NO_STATE, Beat, Divergence, Failure, Poll
+from raytrain.cluster.pass_timer import PassTimer
 from raytrain.cluster.seat import Seat
+from raytrain.training.group import Diverged
+from raytrain.training.integrity import outvoted
 from raytrain.training.manifest import Draft
 
 TICK = 0.1
+CLEAN_FAULTS = ["kill", "kill", "vanish", "freeze", "cut", "notice", "coordinator"]
+DIRTY_FAULTS = ["hang", "slow", "corrupt", "raise", "full disk", "wrong interface"]
 
 
 class Broken(Exception):
@@ -32,74 +39,123 @@ class Collective:
 class Worker:
     """`Member.serve`, as a generator that yields once a tick."""
 
-    def __init__(self, world, name, loading):
-        self.world, self.name, self.seat = world, name, Seat(Beat(name, node=name, replica=name))
+    def __init__(self, world, name, node, replica, loading):
+        self.world, self.name, self.node, self.replica = world, name, node, replica
+        self.seat, self.passes = Seat(Beat(name, node, replica)), PassTimer(False, lambda: world.now)
         self.step, self.state, self.saved_step = 0, "start", 0
-        self.frozen_until = self.cut_until = self.next_beat = 0.0
-        self.answered, self.dead = world.now, False
-        self.life = self._serve(world.now + loading)
+        self.frozen_until = self.cut_until = self.next_beat = self.slow_until = self.unreachable_until = 0.0
+        self.answered, self.hung, self.dies_at = world.now, False, float("inf")
+        self.flaw = self.error = self._waiting_since = None
+        self.life = self._live(world.now + loading)
 
     def tick(self):
         world = self.world
+        if world.now >= self.dies_at:
+            return world.remove(self, failed=True)
         if world.now < self.frozen_until:
-            return
+            return None
         if world.now >= max(self.next_beat, self.cut_until):
             self.next_beat = world.now + self.seat.directive.interval - 1e-6
+            self.seat.set(**self.passes.vitals(0.0 if self._waiting_since is None else world.now - self._waiting_since))
             world.machine.hear(self.seat.beat(), world.now)
             if world.random.random() >= world.lost_answers:
                 self.seat.obey(world.machine.direct(self.name))
                 self.answered = world.now
-        if next(self.life, "over") == "over":
-            world.remove(self)
+        if self.seat.directive.kill or next(self.life, "over") == "over":
+            world.remove(self, failed=self.seat.directive.kill or bool(self.seat.now.failure))
+        return None
 
-    def _serve(self, loaded):
-        while self.world.now < loaded:
-            yield
+    def _live(self, loaded):
+        try:
+            while self.world.now < loaded:
+                yield
+            if self.node in self.world.full_disks:
+                raise OSError("no space left")
+            yield from self._serve()
+        except (OSError, ArithmeticError) as error:
+            self.world.closed.add(self.name)
+            kind = "StorageError" if isinstance(error, OSError) else str(error)
+            self.seat.set(failure=Failure(kind, str(error), self.seat.now.step))
+            while not self.seat.directive.release:
+                yield
+
+    def _serve(self):
         self.seat.set(phase="ready")
         while not self.seat.directive.release:
+            self.passes.end_a_pass()
             if view := self.seat.enter():
                 self._view, self._calls = view, itertools.count()
                 try:
                     yield from self._assemble(view)
                     yield from self._hold() if view.hold else self._train()
                     self.seat.exit(broke=False)
-                except Broken:
-                    self.seat.exit(broke=True)
+                except Broken as reason:
+                    self.seat.exit(broke=True, reason=str(reason))
+                except Diverged as found:
+                    suspects = tuple(view.members[rank] for rank in found.suspects)
+                    self.seat.exit(False, divergence=Divergence(found.cause, suspects, found.go_back, view.generation))
+                self._waiting_since = None
                 self.world.closed.add((view.generation, self.name))
             yield
 
-    def _assemble(self, view):
+    def _connect(self, view):
+        self.world.connections += view.members[0] == self.name
+        if len(view.members) > 1 and self.world.now < self.unreachable_until:
+            raise Broken("no such interface")
+        self.seat.set(connecting=True)
+        self._waiting_since = began = self.world.now
+        while len(view.members) > 1 and self.world.now < began + self.world.connect_seconds:
+            self._check()
+            yield
         yield from self._gather(None)
+        self.seat.set(connecting=False)
+
+    def _assemble(self, view):
+        yield from self._connect(view)
         outbox = list(self.seat.outbox)
         if view.restore and view.members[0] == self.name:
             self.seat.forget_state()
             if self.world.checkpoint[0] >= self.step:
-                self.step, self.state = self.world.checkpoint
+                (self.step, self.state), self.flaw = self.world.checkpoint, None
                 self.saved_step = self.step
             outbox = [((view.generation, -1), {"event": "resumed", "step": self.step, "state": self.state})]
         if view.behind:
-            *state, outbox = (yield from self._gather((self.step, self.state, self.saved_step, outbox)))[
-                view.members[0]
-            ]
+            shared = yield from self._gather((self.step, self.state, self.saved_step, self.flaw, outbox))
+            *state, outbox = shared[view.members[0]]
             if self.name in view.behind:
-                self.step, self.state, self.saved_step = state
+                self.step, self.state, self.saved_step, self.flaw = state
         self.seat.synced(list(outbox), self.step)
 
     def _train(self):
         while self.step < self.world.steps:
             if self.step % 10 == 0 and self.saved_step < self.step:
                 self._save()
-            yield
-            self._check()
-            shares = yield from self._gather((self.state, bool(self.seat.directive.end)))
-            assert len({state for state, _ in shares.values()}) == 1, "workers with different states shared a step"
+            yield from self._compute()
+            shares = yield from self._gather((self.state, self.flaw, bool(self.seat.directive.end)))
+            states, flaws, changes = zip(*(shares[name] for name in self._view.members), strict=True)
+            assert len(set(states)) == 1, "workers with different states shared a step"
+            if len(set(flaws)) > 1:
+                suspects = outvoted(flaws, lambda first, second: first == second)
+                raise Diverged("weights", suspects, go_back=not suspects)
             self.step, parent, self.state = self.step + 1, self.state, f"{self.step + 1}@{self._view.generation}"
-            self.seat.report({"step": self.step, "state": self.state, "parent": parent, "workers": len(shares)})
+            line = {"step": self.step, "state": self.state, "parent": parent, "workers": len(shares), "flaw": flaws[0]}
+            self.seat.report(line)
             self.seat.set(step_seconds=2 * TICK)
-            if any(change for _, change in shares.values()):
+            if any(changes):
                 return
-        while not (self.seat.must_abort or self.seat.directive.end):
+        with self.passes.busy_with("storage"):
+            while not (self.seat.must_abort or self.seat.directive.end):
+                yield
+
+    def _compute(self):
+        self.passes.begin_a_pass()
+        for _ in range(10 if self.world.now < self.slow_until else 1):
             yield
+        while self.hung:
+            yield
+        if self.error:
+            raise ArithmeticError(self.error)
+        self._check()
 
     def _hold(self):
         self._save()
@@ -118,7 +174,9 @@ class Worker:
             raise Broken
 
     def _gather(self, value):
-        world, view, began = self.world, self._view, self.world.now
+        world, view = self.world, self._view
+        self.passes.end_a_pass()
+        self._waiting_since = world.now
         call = world.collectives.setdefault((view.generation, next(self._calls)), Collective(len(view.members)))
         call.values[self.name] = value
         if len(call.values) == call.size:
@@ -128,33 +186,34 @@ class Worker:
             self._check()
             if {(view.generation, neighbour), neighbour} & world.closed:
                 raise Broken
-            self.seat.set(waiting=world.now - began)
             yield
-        self.seat.set(waiting=0.0)
+        self._waiting_since = None
         if self.name in call.failed:
             raise Broken
         return call.values
 
 
 class World:
-    def __init__(self, seed, least, most, steps, spare_a_holder):
+    def __init__(self, seed, least, most, steps, spare_a_holder, replica=1):
         """With `spare_a_holder`, no fault is allowed to touch the last sound worker that holds the committed state."""
         self.random, self.least, self.most, self.steps = random.Random(seed), least, most, steps
-        self.now, self._spare_a_holder, self._names = 0.0, spare_a_holder, itertools.count()
-        self.fault_rate = self.lost_answers = 0.0
-        self.workers, self.arrivals = [], [0.0] * most
+        self.now, self._spare_a_holder, self._names, self._replica = 0.0, spare_a_holder, itertools.count(), replica
+        self.fault_rate = self.lost_answers = self.connect_seconds = 0.0
+        self.kinds, self.struck, self.full_disks, self.connections = CLEAN_FAULTS, Counter(), set(), 0
+        self.workers, self.arrivals = [], [(0.0, None)] * (most // replica)
+        """When each missing replica comes, and the node that it was on if that is still there."""
         self.collectives, self.closed, self.written, self.checkpoint = {}, set(), {}, (0, "start")
         self.log, self.head, self.redone, self.taken, self.faults = [], "start", 0, NO_STATE, 0
-        self.events, self.stopping, self.news = [], False, None
+        self.events, self.stopping, self.news, self.may_fail = [], False, None, False
         self.restart_coordinator()
 
     def run(self, seconds, until=None):
         deadline, until = self.now + seconds, until or (lambda: len(self.log) >= self.steps)
         while self.now < deadline and not until():
             self.now += TICK
-            for due in [due for due in self.arrivals if due <= self.now]:
-                self.arrivals.remove(due)
-                self.workers.append(Worker(self, f"w{next(self._names)}", self.random.uniform(0, 2)))
+            for arrival in [arrival for arrival in self.arrivals if arrival[0] <= self.now]:
+                self.arrivals.remove(arrival)
+                self._place(arrival[1])
             if self.random.random() < self.fault_rate * TICK and self.workers:
                 self._strike()
             for worker in self.random.sample(self.workers, len(self.workers)):
@@ -166,11 +225,15 @@ class World:
     def restart_coordinator(self):
         self.machine = Membership(self.least, self.most, self.now, first_generation=round(self.now * 1000))
 
-    def remove(self, worker, replace=True, noticed=True):
+    def remove(self, worker, replace=True, noticed=True, failed=False):
         """A machine that loses power closes no socket, so its peers hang rather than fail."""
         self.workers.remove(worker)
         self.closed |= {worker.name} if noticed else set()
-        self.arrivals += [self.now + self.random.uniform(0, 6)] * replace
+        siblings = [each for each in self.workers if each.replica == worker.replica]
+        for sibling in siblings if failed else ():
+            sibling.dies_at = min(sibling.dies_at, self.now + 1)
+        if replace and not siblings:
+            self.arrivals.append((self.now + self.random.uniform(0, 6), worker.node if failed else None))
 
     def spoil(self, view):
         """A collective can succeed on some workers and fail on the others."""
@@ -178,39 +241,68 @@ class World:
             return set()
         return {name for name in view.members if self.random.random() < 0.5}
 
+    def events_of(self, kind):
+        return [event for event in self.events if event["event"] == kind]
+
+    def _place(self, node):
+        replica = f"r{next(self._names)}"
+        if node is None or node in self.news.avoided:
+            node = f"node-{replica}"
+        for number in range(self._replica):
+            self.workers.append(Worker(self, f"{replica}w{number}", node, replica, self.random.uniform(0, 2)))
+
     def _strike(self):
         self.faults += 1
-        kind = self.random.choice(["kill", "kill", "vanish", "freeze", "cut", "notice", "coordinator"])
+        kind = self.random.choice(self.kinds)
         if kind == "coordinator":
             return self.restart_coordinator()
         count = self.random.choice([1, 1, 1, 2, len(self.workers) // 2, len(self.workers)])
-        victims = self.random.sample(self.workers, min(count, len(self.workers)))
-        if self._spare_a_holder and not self._has_sound_holder(besides=victims):
+        victims = self.random.sample(self.workers, 1 if kind in DIRTY_FAULTS else min(count, len(self.workers)))
+        replicas = {victim.replica for victim in victims}
+        whole_replicas = [worker for worker in self.workers if worker.replica in replicas]
+        needs_a_witness = self._spare_a_holder or kind in DIRTY_FAULTS
+        if needs_a_witness and not self._has_sound_holder(besides=whole_replicas):
             return None
-        for worker in victims:
-            until = self.now + self.random.choice([0.3, 1, 3, 12, 40])
-            if kind in ("kill", "vanish"):
-                self.remove(worker, noticed=kind == "kill")
-            elif kind == "notice":
-                worker.seat.set(leaving=True)
-            else:
-                setattr(worker, "frozen_until" if kind == "freeze" else "cut_until", until)
+        self.struck[kind] += 1
+        for worker in whole_replicas if kind in ("kill", "vanish", "full disk") else victims:
+            self._befall(worker, kind, until=self.now + self.random.choice([0.3, 1, 3, 12, 40]))
         return None
+
+    def _befall(self, worker, kind, until):
+        match kind:
+            case "kill" | "vanish":
+                self.remove(worker, noticed=kind == "kill")
+            case "full disk":
+                self.full_disks.add(worker.node)
+                self.remove(worker, failed=True)
+            case "notice":
+                worker.seat.set(leaving=True)
+            case "hang":
+                worker.hung = True
+            case "corrupt":
+                worker.flaw = f"flaw-{self.faults}"
+            case "raise":
+                worker.error = f"Error{self.faults}"
+            case _:
+                name = {"freeze": "frozen", "wrong interface": "unreachable"}.get(kind, kind)
+                setattr(worker, f"{name}_until", until)
 
     def _has_sound_holder(self, besides):
         latest = max((worker.seat.now.stamp[0] for worker in self.workers), default=0)
         given = max(worker.seat.now.view for worker in self.workers)
+        doomed = {each.replica for each in self.workers if each.hung or each.flaw or each.error}
         return any(
             worker not in besides
             and worker.seat.now.stamp[0] == latest == given
-            and not worker.seat.now.leaving
+            and not (worker.seat.now.leaving or worker.seat.directive.leave or worker.replica in doomed)
             and max(worker.frozen_until, worker.cut_until) < self.now - 1
+            and worker.dies_at == float("inf")
             for worker in self.workers
         )
 
     def _drive(self):
         self.news = self.machine.poll(Poll(self.taken, self.checkpoint[0], self.stopping, step=len(self.log)))
-        assert not self.news.failure
+        assert self.may_fail or not self.news.failure
         self.events += self.news.events
         for self.taken, line in self.news.reports:  # noqa: B020
             if line.get("event") == "resumed":

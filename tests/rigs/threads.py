@@ -15,6 +15,7 @@ from raytrain.cluster.member import Member
 from raytrain.cluster.messages import Beat, Directive
 from raytrain.cluster.worker import reporting_failure
 from raytrain.training import loop
+from raytrain.training.load_balancing import Stopwatch
 from tests.rigs.crew import LocalCrew
 
 _GENERATOR = threading.RLock()
@@ -32,13 +33,28 @@ def _taking_turns(seed, device):
         yield
 
 
+class _Stopwatch:
+    """Threads that take turns cannot be timed, so a worker is as slow as the test says."""
+
+    def __init__(self, device):
+        self.slowness, self.tokens = 1.0, []
+
+    @contextmanager
+    def timing(self, tokens):
+        yield
+        self.tokens.append(tokens)
+
+    def seconds_per_token(self):
+        return 1e-4 * self.slowness if self.tokens[-1] else 0.0
+
+
 class Worker(Member):
     """`cluster.script(worker, point)` is called at each point at which a worker can be lost."""
 
     def __init__(self, cluster, workload):
         self.name, self.cluster = f"w{len(cluster.workers)}", cluster
         self.connected, self.dead = True, False
-        self.heartbeat = Heartbeat(Beat(self.name, f"node-{self.name}", self.name), self._send)
+        self.heartbeat = Heartbeat(Beat(self.name, f"node-{self.name}", self.name), self._send, self._be_killed)
         self.thread = threading.Thread(target=self._live, args=[workload], daemon=True)
 
     @property
@@ -49,6 +65,28 @@ class Worker(Member):
         self.dead, self.connected = True, False
         if threading.current_thread() is self.thread:
             raise _Death
+
+    def hang(self):
+        """It beats on, and gets no further."""
+        held = _GENERATOR._release_save() if _GENERATOR._is_owned() else None
+        while not self.dead:
+            time.sleep(0.01)
+        if held:
+            _GENERATOR._acquire_restore(held)
+        raise _Death
+
+    def corrupt(self, kind="weights"):
+        """One bit of one value flips."""
+        tensor = max(dict(self._state.tensors()[kind]).values(), key=lambda each: each.abs().max()).view(-1)
+        tensor.view(torch.int32)[tensor.abs().argmax()] ^= 1 << 12
+
+    @property
+    def model(self):
+        return self._state.engine.model
+
+    @property
+    def stopwatch(self):
+        return self._trainer._stopwatch
 
     def break_off(self):
         raise Broken("scripted")
@@ -89,7 +127,17 @@ class Worker(Member):
         if not self.dead:
             super().submit(draft)
 
-    def _share_state(self, link, outbox, needed):
+    def _raise_if_ended(self):
+        if self.dead and threading.current_thread() is self.thread:
+            raise _Death
+        super()._raise_if_ended()
+
+    def _be_killed(self):
+        self.die()
+        self.heartbeat.close()
+        self.cluster.add()
+
+    def _transfer(self, link, *arguments, **more):
         broadcast, sent = link.broadcast, []
 
         def interrupted(tensor):
@@ -99,7 +147,7 @@ class Worker(Member):
             return broadcast(tensor)
 
         link.broadcast = interrupted
-        return super()._share_state(link, outbox, needed)
+        return super()._transfer(link, *arguments, **more)
 
     def _send(self, beat):
         if self.cluster.over:
@@ -109,9 +157,11 @@ class Worker(Member):
     def _live(self, workload):
         try:
             with reporting_failure(self.heartbeat):
+                self.cluster.loading(self)
                 with _GENERATOR:
-                    trainer = loop.Trainer(workload, torch.device("cpu"))
-                Member.__init__(self, trainer, self.heartbeat, "127.0.0.1", "gloo")
+                    trainer = loop.Trainer(workload, self.cluster.device)
+                backend = "nccl" if self.cluster.device.type == "cuda" else "gloo"
+                Member.__init__(self, trainer, self.heartbeat, "127.0.0.1", backend)
                 self.serve()
         except _Death:
             pass
@@ -122,10 +172,11 @@ class Worker(Member):
 class ThreadCluster(LocalCrew):
     """A venue for `run_job`."""
 
-    def __init__(self, workers, script=lambda worker, point: None, pace=0.0, stop_at=None):
+    def __init__(self, workers, script=lambda worker, point: None, pace=0.0, stop_at=None, device="cpu"):
         """`pace` is added to each step, so that a run lasts long enough for workers to come and go."""
         super().__init__()
         self.script, self.pace, self._first, self.workers = script, pace, workers, []
+        self.device, self.loading = torch.device(device), lambda worker: None
         if stop_at is not None:
             self.script = together(script, once("work", self._stop, step=stop_at))
 
@@ -135,7 +186,7 @@ class ThreadCluster(LocalCrew):
 
     @contextmanager
     def __call__(self, job, show_worker_output):
-        loop.dropout_seeded = _taking_turns
+        loop.dropout_seeded, loop.Stopwatch = _taking_turns, _Stopwatch
         try:
             yield job.with_values("cluster", threads=1), self.train
         finally:
@@ -144,7 +195,7 @@ class ThreadCluster(LocalCrew):
                 worker.dead = True
             for worker in self.workers:
                 worker.thread.join(30)
-            loop.dropout_seeded = _dropout_seeded
+            loop.dropout_seeded, loop.Stopwatch = _dropout_seeded, Stopwatch
 
     def add(self):
         with self.lock:
@@ -167,6 +218,16 @@ def once(point, action, rank=None, step=0, size=None):
             action(worker)
 
     return script
+
+
+def until_someone_joins(step):
+    """A script that adds a worker after `step` and holds the others there until it has been heard of."""
+
+    def add(worker):
+        worker.cluster.add()
+        worker.heartbeat.wait_until(lambda seat: seat.directive.end, 30)
+
+    return once("work", add, step=step)
 
 
 def together(*scripts):

@@ -1,5 +1,5 @@
 import itertools
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import pytest
 import torch
@@ -9,7 +9,8 @@ from raytrain.cluster.meeting import MeetingPoint
 from raytrain.training import gradients as module
 from raytrain.training.gradients import ExactGradients, Gradients, buckets_of
 from raytrain.training.group import Regroup
-from raytrain.training.solo import Solo
+
+NO_SIGNALS = torch.zeros(0, dtype=torch.float64)
 
 
 def total(micro_batches):
@@ -19,7 +20,7 @@ def total(micro_batches):
     for values in micro_batches:
         parameter.backward(torch.as_tensor(values).clone())
         gradients.add_loss(torch.tensor(1.0))
-    [loss] = gradients.exchange(Solo(None), []).tolist()
+    [loss] = gradients.exchange(None, NO_SIGNALS).tolist()
     return gradients.flat.tolist(), loss
 
 
@@ -41,7 +42,7 @@ def test_two_parameters_that_are_handed_one_gradient_are_each_rounded_once():
     gradients = ExactGradients([first, second])
     gradients.clear(1)
     ((first + second) * torch.arange(3)).sum().backward()
-    gradients.exchange(Solo(None), [])
+    gradients.exchange(None, NO_SIGNALS)
     assert gradients.flat.tolist() == [0, 1, 2] * 2
 
 
@@ -97,7 +98,7 @@ def test_buckets_leave_during_the_backward_pass_and_both_workers_get_the_sum(kin
         (loss := loss_of(rank, models[rank])).backward()
         early = peer.started
         gradients.add_loss(loss.detach())
-        tail = gradients.exchange(peer, [1001 + rank]).tolist()
+        tail = gradients.exchange(peer, torch.tensor([1001.0 + rank]).double()).tolist()
         peer.link.close()
         return early, tail, gradients.flat
 
@@ -110,7 +111,9 @@ def test_buckets_leave_during_the_backward_pass_and_both_workers_get_the_sum(kin
     assert flats[0].equal(flats[0].bfloat16().float()) == bool(wire)
 
 
-def test_an_exchange_that_was_given_up_cannot_write_into_the_next_step():
+@pytest.mark.parametrize("kind", [Gradients, ExactGradients])
+@pytest.mark.parametrize("frozen", [True, False], ids=["frozen peer", "dead peer"])
+def test_after_a_broken_exchange_the_buffer_is_replaced_only_if_gloo_may_still_write_to_it(kind, frozen):
     held = []
 
     class Gone:
@@ -118,16 +121,31 @@ def test_an_exchange_that_was_given_up_cannot_write_into_the_next_step():
 
         def start_sum(self, tensor, wire=None):
             held.append(tensor)
+            call = Future()
+            if not frozen:
+                call.set_exception(RuntimeError("connection closed by peer"))
+            return call
 
         def wait_for(self, sums):
             raise Regroup
 
     parameter = torch.nn.Parameter(torch.zeros(3))
-    gradients = Gradients([parameter])
+    gradients = kind([parameter])
     with pytest.raises(Regroup):
-        gradients.exchange(Gone(), [])
+        gradients.exchange(Gone(), NO_SIGNALS)
     gradients.clear(1)
     parameter.backward(torch.ones(3))
-    for tensor in held:
+    assert held[0].any() != frozen, "the old buffer is used again exactly if that is safe"
+    for tensor in held if frozen else ():
         tensor.fill_(9)
-    assert gradients.exchange(Solo(None), []).tolist() == [0] and gradients.flat.tolist() == [1, 1, 1]
+    assert gradients.exchange(None, NO_SIGNALS).tolist() == [0] and gradients.flat.tolist() == [1, 1, 1]
+
+
+def test_the_norm_is_taken_in_pieces_that_a_card_accepts(monkeypatch):
+    dot = torch.Tensor.dot
+    monkeypatch.setattr(module, "_DOT_VALUES", 16)
+    monkeypatch.setattr(torch.Tensor, "dot", lambda a, b: dot(a, b) if len(a) <= 16 else pytest.fail("too long"))
+    parameter, values = torch.nn.Parameter(torch.zeros(100)), torch.arange(100.0)
+    gradients = Gradients([parameter])
+    parameter.backward(values)
+    assert gradients.norm().item() == pytest.approx(values.norm().item())

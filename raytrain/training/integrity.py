@@ -1,0 +1,118 @@
+"""Whether the workers still hold the same model, and compute the same things with it.
+
+Workers on one kind of hardware agree to the bit. Different kinds round an update differently, so once a state has
+passed through a mixed group its copies are compared by their norms, within a tolerance.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+import xxhash
+
+from raytrain.training.engine import Engine
+from raytrain.training.group import Diverged, Group
+
+Same = Callable[[Any, Any], bool]
+
+_DRIFT = 1e-3
+"""How far norms may differ between kinds of hardware."""
+_AUDIT_TOLERANCE = {False: 1e-3, True: 5e-2}
+"""How far two cards' gradients may differ when their sums have no fixed order, by whether they compute in 16 bits."""
+_AUDIT_PIECES = 64
+
+
+class Integrity:
+    def __init__(self, engine: Engine, exact: bool, half_precision: bool) -> None:
+        self._engine, self._exact, self._half_precision = engine, exact, half_precision
+        self._hardware: list[str] = []
+        self.mixed = False
+        """Whether this state has been updated on several kinds of hardware since all its copies were equal."""
+
+    def join(self, group: Group) -> None:
+        """Learn what the other workers compute on. Call it first in each new group."""
+        hardware, mixed = zip(*group.gather([hardware_of(self._engine.device), self.mixed]), strict=True)
+        self._hardware, self.mixed = list(hardware), group.size > 1 and (any(mixed) or len(set(hardware)) > 1)
+
+    def checksum(self, group: Group) -> torch.Tensor:
+        """One float64 for the weights that learn. It is cheap enough for each step, and does not wait for a card."""
+        device = self._engine.device
+        if group.size == 1 or self._engine.sharded:
+            return torch.zeros((), dtype=torch.float64, device=device)
+        weights = [tensor for _, tensor in self._engine.tensors("weights")]
+        if device.type == "cpu" and not self.mixed:
+            return torch.tensor(_digest(weights) >> 12, dtype=torch.float64)
+        return torch.stack(torch._foreach_norm(weights)).double().sum()
+
+    def agree(self, checksums: Sequence[float]) -> bool:
+        return all(self._same([checksums[0]], [other]) for other in checksums)
+
+    def raise_if_they_differ(self, checksums: Sequence[float]) -> None:
+        """The step was not applied, so a majority that agrees holds a sound state and can go on."""
+        if not self.agree(checksums):
+            suspects = outvoted([[each] for each in checksums], self._same)
+            raise Diverged("weights", suspects, go_back=not suspects)
+
+    def compare_states(self, group: Group, tensors: Iterable[torch.Tensor]) -> None:
+        """Compare all of `tensors` and the frozen weights. A fault that shows only here may have reached everyone."""
+        learning = dict(self._engine.tensors("weights"))
+        frozen = (each.detach() for name, each in self._engine.model.named_parameters() if name not in learning)
+        tensors = itertools.chain(tensors, frozen)
+        own = [each.float().norm().item() for each in tensors] if self.mixed else [_digest(tensors)]
+        found = group.gather(own)
+        if not all(self._same(found[0], other) for other in found):
+            raise Diverged("weights", outvoted(found, self._same), go_back=True)
+
+    def compare_gradients(self, group: Group, gradient: torch.Tensor) -> None:
+        """Compare one micro-batch's gradient. Dropout differs by hardware, so like is compared only with like."""
+        to_the_bit = self._exact and not self.mixed
+        pieces = gradient.tensor_split(_AUDIT_PIECES)
+        found = group.gather([_digest([gradient])] if to_the_bit else torch.stack([p.norm() for p in pieces]).tolist())
+
+        def same(first: list[float], second: list[float]) -> bool:
+            return first == second if to_the_bit else _close(first, second, _AUDIT_TOLERANCE[self._half_precision])
+
+        for kind in dict.fromkeys(self._hardware):
+            ranks = [rank for rank, hardware in enumerate(self._hardware) if hardware == kind]
+            if not all(same(found[ranks[0]], found[rank]) for rank in ranks):
+                suspects = outvoted([found[rank] for rank in ranks], same)
+                raise Diverged("audit", [ranks[position] for position in suspects], go_back=True)
+
+    def _same(self, first: Sequence[float], second: Sequence[float]) -> bool:
+        tolerance = _DRIFT if self.mixed else 0.0
+        return all(_close([a], [b], tolerance) for a, b in zip(first, second, strict=True))
+
+
+def outvoted(values: Sequence[Any], same: Same) -> list[int]:
+    """The positions of the values that differ from the majority's. With no majority, nobody can be blamed."""
+    for candidate in values:
+        others = [position for position, value in enumerate(values) if not same(candidate, value)]
+        if 2 * len(others) < len(values):
+            return others
+    return []
+
+
+def hardware_of(device: torch.device) -> str:
+    """Workers with the same value here round in the same way."""
+    # The host counts for a card too, since it draws the new weights.
+    host = f"{torch.backends.cpu.get_cpu_capability()}, torch {torch.__version__}"
+    if device.type == "cuda":
+        return f"{torch.cuda.get_device_name(device)}, {host}"
+    return f"{torch.cpu.get_capabilities().get('cpu_name')}, {torch.get_num_threads()} threads, {host}"
+
+
+def _close(first: Sequence[float], second: Sequence[float], tolerance: float) -> bool:
+    """Values that are not finite on both sides are the job's own doing, and count as equal."""
+    finite = [all(map(math.isfinite, values)) for values in (first, second)]
+    if not all(finite):
+        return not any(finite)
+    return list(first) == list(second) or math.dist(first, second) < tolerance * math.hypot(*first)
+
+
+def _digest(tensors: Iterable[torch.Tensor]) -> int:
+    digest = xxhash.xxh3_64()
+    for tensor in tensors:
+        digest.update(tensor.cpu().reshape(-1).view(torch.uint8).numpy().data)
+    return digest.intdigest()

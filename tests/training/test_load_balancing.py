@@ -1,0 +1,42 @@
+import itertools
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from raytrain.data.batches import share_out
+from raytrain.training.load_balancing import LoadBalancer, shares_for
+
+
+def seconds(shares, costs, paces):
+    return max(sum(costs[item] for item in share) * pace for share, pace in zip(shares, paces, strict=True))
+
+
+@given(st.lists(st.integers(1, 500), min_size=1, max_size=6), st.lists(st.floats(1, 20), min_size=1, max_size=3))
+def test_shares_cover_everything_and_are_near_the_best_possible(costs, paces):
+    shares = shares_for(costs, paces)
+    assert sorted(item for share in shares for item in share) == list(range(len(costs)))
+    every = itertools.product(range(len(paces)), repeat=len(costs))
+    best = min(
+        seconds([[n for n, owner in enumerate(owners) if owner == w] for w in range(len(paces))], costs, paces)
+        for owners in every
+    )
+    assert seconds(shares, costs, paces) <= min(1.7 * best, seconds(share_out(costs, len(paces)), costs, paces))
+
+
+def test_noise_leaves_the_shares_even():
+    assert shares_for([40, 30, 20, 10], [1.0, 1.15]) == share_out([40, 30, 20, 10], 2)
+
+
+@pytest.mark.parametrize("slowness", [5, 10, 100])
+def test_a_straggler_costs_next_to_nothing_and_gets_its_share_back_when_it_recovers(slowness):
+    balancer, costs = LoadBalancer(2), [100, 90, 80, 70]
+
+    def step(paces):
+        shares = balancer.assign(costs)
+        balancer.observe([pace if share else 0 for pace, share in zip(paces, shares, strict=True)])
+        return seconds(shares, costs, paces)
+
+    step([1, slowness])
+    assert sum(step([1, slowness]) for _ in range(3000)) < 1.03 * 3000 * sum(costs)
+    assert [step([1, 1]) for _ in range(12 * slowness + 5)][-1] == sum(costs) / 2
