@@ -13,7 +13,8 @@ from raytrain.cluster import ray_internals
 from raytrain.cluster.worker import Assignment, work
 
 _RELAUNCH_SECONDS = 0.5
-_GLANCE_SECONDS = 0.2
+_GLANCE_SECONDS = 0.1
+_REPORT_MILLISECONDS = 200
 _STRAGGLER_SECONDS = 30.0
 """For this long after a change, a controller that had not heard of it may still ask for a placement group."""
 
@@ -29,6 +30,8 @@ def train_settings(gang: bool) -> dict[str, str]:
         "RAY_TRAIN_ENABLE_STATE_TRACKING": "0",
         "RAY_TRAIN_METRICS_ENABLED": "0",
         "RAY_CHDIR_TO_TRIAL_DIR": "0",
+        # A task counts as failed unless its caller has reported its end within a second of its actor's exit.
+        "RAY_task_events_report_interval_ms": str(_REPORT_MILLISECONDS),
     }
 
 
@@ -100,6 +103,8 @@ class Replicas:
             if time.monotonic() > deadline:
                 break
             time.sleep(_GLANCE_SECONDS)
+        if unhurried:
+            time.sleep(2 * _REPORT_MILLISECONDS / 1000)  # this actor is killed next, and its last report would be lost
         return dict(self._controllers)
 
     def _cancel_outdated_groups(self) -> None:
