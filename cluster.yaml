@@ -1,5 +1,5 @@
 # A Ray cluster on AWS: a small on-demand head, and spot GPU workers that scale from zero.
-# It fits Ray's schema, but has not been launched on AWS. docs/clusters.md has the steps.
+# It fits Ray's schema, but has not been launched on AWS. docs/autoscaling.md has the steps.
 cluster_name: raytrain
 max_workers: 8
 upscaling_speed: 10
@@ -21,6 +21,7 @@ docker:
   run_options:
     - --ulimit nofile=65536:65536
     - --env RAY_AUTH_MODE=token
+    - --env RAY_JOB_STOP_WAIT_TIME_S=120  # time to save: by default `ray job stop` kills a driver after 3 s
     - --env RAY_USAGE_STATS_ENABLED=0
     - --env RAY_USAGE_STATS_REPORT_URL=nowhere  # or Ray posts one report to say that statistics are off
 
@@ -31,6 +32,11 @@ available_node_types:
     resources: {CPU: 0}
     node_config:
       InstanceType: m6i.xlarge
+      # Fill this in. Ray's default is Ubuntu 18.04, whose NVIDIA driver is too old for PyTorch. This prints the id of
+      # AWS's current image with the driver, Docker and the container toolkit:
+      #   aws ssm get-parameter --region us-west-2 --query Parameter.Value --output text \
+      #     --name /aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
+      ImageId: &image ami-FILL-THIS-IN
       BlockDeviceMappings:
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 200, VolumeType: gp3, Encrypted: true}}
   spot_gpu:
@@ -39,6 +45,7 @@ available_node_types:
     resources: {CPU: 4, GPU: 1}
     node_config:
       InstanceType: g5.xlarge
+      ImageId: *image
       InstanceMarketOptions: {MarketType: spot}
       # The profile that Ray makes for the head, which can reach S3. Prefer one of your own, limited to one bucket.
       IamInstanceProfile: {Name: ray-autoscaler-v1}
@@ -66,13 +73,6 @@ worker_start_ray_commands:
   - ray start --address=$RAY_HEAD_IP:6379
   # AWS gives two minutes' notice. As a drain, it lets this node's workers leave at a step boundary.
   - |
-    nohup setsid sh -c '
-      metadata=http://169.254.169.254/latest
-      while sleep 2; do
-        token=$(curl -sf -m 2 -X PUT -H "X-aws-ec2-metadata-token-ttl-seconds: 60" $metadata/api/token)
-        curl -sf -m 2 -H "X-aws-ec2-metadata-token: $token" $metadata/meta-data/spot/instance-action &&
-          RAY_ADDRESS="$1" ray drain-node --address="$1" --reason=DRAIN_NODE_REASON_PREEMPTION \
-            --reason-message="spot notice" --deadline-remaining-seconds=110 &&
-          break
-      done' notice "$RAY_HEAD_IP:6379" >~/spot-notice.log 2>&1 </dev/null &
+    nohup setsid python -m raytrain.cluster.spot_notice --metadata http://169.254.169.254 \
+      --address "$RAY_HEAD_IP:6379" >~/spot-notice.log 2>&1 </dev/null &
     true

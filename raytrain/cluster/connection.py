@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 import ray
 
 from raytrain.cluster import ray_internals
+from raytrain.cluster.capacity import Capacity, cluster_capacity
 from raytrain.cluster.local import LOOPBACK, LocalCluster
 from raytrain.config.job import Cluster
 from raytrain.errors import InputError, RaytrainError
@@ -100,14 +101,19 @@ def fitted_to_machine(cluster: Cluster, exact: bool, runs: int = 1) -> Cluster:
     return _filled_in(cluster, gpus, threads=1 if exact else cores_here() // most)
 
 
-def fitted_to_cluster(cluster: Cluster, exact: bool) -> Cluster:
-    limits = ray_internals.autoscaler_limits()
-    gpus = cluster.gpus
-    if gpus == "auto":
-        gpus = 1 if ray.cluster_resources().get("GPU") or (limits or {}).get("GPU") else 0
-    if limits:
-        _refuse_the_impossible(cluster.workers[0], {"CPU": cluster.cpus, "GPU": gpus}, limits)
-    return _filled_in(cluster, gpus, threads=1 if exact else int(cluster.cpus))
+def fitted_to_cluster(cluster: Cluster, exact: bool, capacity: Capacity | None = None) -> Cluster:
+    """Where someone may add nodes by hand, or the autoscaler's limits are unknown, no number of workers is refused."""
+    capacity = capacity or cluster_capacity(await_a_worker=cluster.gpus == "auto")
+    if cluster.gpus == "auto" and capacity.has_gpus is None:
+        raise InputError(
+            "cluster.gpus is auto, but no node with a GPU is up, and the autoscaler's config cannot be read to see "
+            "whether it can start one. Set cluster.gpus=1 to ask for GPUs, or cluster.gpus=0 to train on CPUs."
+        )
+    gpus = int(bool(capacity.has_gpus)) if cluster.gpus == "auto" else cluster.gpus
+    fitted = _filled_in(cluster, gpus, threads=1 if exact else int(cluster.cpus))
+    if capacity.growth == "limited":
+        capacity.refuse_the_impossible(fitted, "The run")
+    return fitted
 
 
 def _filled_in(cluster: Cluster, gpus: float, threads: int) -> Cluster:
@@ -115,12 +121,3 @@ def _filled_in(cluster: Cluster, gpus: float, threads: int) -> Cluster:
         raise InputError("cluster.backend: nccl needs a whole GPU for each worker. Use gloo, or fewer workers.")
     backend = ("nccl" if gpus == 1 else "gloo") if cluster.backend == "auto" else cluster.backend
     return cluster.model_copy(update={"gpus": gpus, "threads": cluster.threads or max(threads, 1), "backend": backend})
-
-
-def _refuse_the_impossible(least: int, each: dict[str, float], limits: dict[str, float]) -> None:
-    for resource, amount in each.items():
-        if least * amount > limits.get(resource, 0):
-            raise InputError(
-                f"The run needs {least * amount:g} {resource}s for its {least} workers, but the cluster can grow to "
-                f"only {limits.get(resource, 0):g}. Lower cluster.workers or raise the autoscaler's max_workers."
-            )

@@ -1,15 +1,28 @@
 """Every use of a private part of Ray Core and Tune. `pyproject.toml` holds Ray to one minor version for their sake."""
 
+import os
 import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import psutil
 import ray
 from ray._private import ray_constants, services, state, utils, worker
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
+from ray._private.authentication.authentication_utils import is_token_auth_enabled
+from ray.core.generated.autoscaler_pb2 import GetClusterResourceStateReply
 from ray.core.generated.gcs_pb2 import ActorTableData, PlacementGroupTableData, WorkerTableData
 from ray.util.placement_group import PlacementGroup
+from ruamel.yaml import YAML, YAMLError
+
+HEAD = "node:__internal_head__"
+"""A resource that only the head node has."""
 
 _DEATH_SECONDS = 15.0
+_HEAD_SECONDS = 60.0
+_LIMITS = ("available_node_types", "head_node_type", "max_workers")
 
 
 def usable_cores() -> int:
@@ -34,10 +47,57 @@ def draining_nodes() -> frozenset[str]:
     return frozenset(state.state.get_draining_nodes())
 
 
-def autoscaler_limits() -> dict[str, float] | None:
-    """The most of each resource that the cluster can grow to, if it can grow."""
-    limits: dict[str, float] | None = state.state.get_max_resources_from_cluster_config()
-    return limits
+@dataclass(frozen=True)
+class LiveNode:
+    resources: dict[str, float]
+    node_type: str = ""
+    """Its name in the autoscaler's config."""
+
+    @property
+    def is_head(self) -> bool:
+        return HEAD in self.resources
+
+
+def live_nodes() -> list[LiveNode]:
+    reply = GetClusterResourceStateReply.FromString(worker.global_worker.gcs_client.get_cluster_resource_state())
+    types = {node.node_id.hex(): node.ray_node_type_name for node in reply.cluster_resource_state.node_states}
+    return [LiveNode(node["Resources"], types.get(node["NodeID"], "")) for node in ray.nodes() if node["Alive"]]
+
+
+def autoscaler_config() -> dict[str, Any] | None:
+    """The node types and limits in it. Empty if the cluster has no autoscaler, and None if that cannot be told."""
+    if reported := state.state.get_cluster_config():  # a hosted cluster reports this, and open-source Ray does not
+        types = {
+            group.name: {"resources": dict(group.resources)}
+            | ({"max_workers": group.max_count} if group.max_count >= 0 else {})
+            for group in reported.node_group_configs
+        }
+        return {"available_node_types": types}
+    if (found := _config_of_the_monitor()) is not None:
+        return found
+    ask = ray.remote(num_cpus=0, resources={HEAD: 0.001}, max_calls=1, scheduling_strategy="DEFAULT")
+    try:
+        found = ray.get(ask(_config_of_the_monitor).remote(), timeout=_HEAD_SECONDS)
+    except ray.exceptions.RayError:
+        return None
+    return found
+
+
+def _config_of_the_monitor() -> dict[str, Any] | None:
+    """Every head but KubeRay's runs the autoscaler as `monitor.py`, which only watches unless it is given a config."""
+    logs = f"--logs-dir={worker._global_node.get_logs_dir_path()}"
+    for process in psutil.process_iter(["cmdline"]):
+        command = process.info["cmdline"] or []
+        if logs not in command or not any(Path(word).name == "monitor.py" for word in command):
+            continue
+        files = [word.partition("=")[2] for word in command if word.startswith("--autoscaling-config=")]
+        if not files:
+            return {}
+        with suppress(OSError, psutil.Error, YAMLError):
+            config = YAML(typ="safe").load(Path(process.cwd(), Path(files[0]).expanduser()))
+            if isinstance(config, dict) and "available_node_types" in config:
+                return {key: config[key] for key in _LIMITS if key in config}  # the rest may hold secrets
+    return None
 
 
 def free_resources() -> dict[str, dict[str, float]]:
@@ -102,6 +162,15 @@ def withdraw_demand(run_ids: list[str]) -> None:
 def dashboard_address() -> str | None:
     address = worker._global_node.webui_url
     return f"http://{address}" if address else None
+
+
+def token_whereabouts() -> str | None:
+    """Where this process has the token that the dashboard asks for, if it asks for one."""
+    if not is_token_auth_enabled():
+        return None
+    if os.environ.get("RAY_AUTH_TOKEN"):
+        return "$RAY_AUTH_TOKEN"
+    return os.environ.get("RAY_AUTH_TOKEN_PATH") or "~/.ray/auth_token"
 
 
 def trial_on_paper(name: str, config: dict[str, Any], experiment: str, scratch: str) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 
 import ray
 
+from raytrain.cluster.devices import missing_gpu
 from raytrain.cluster.faults import Faults
 from raytrain.cluster.sharing import Surroundings
 from raytrain.config.job import Cluster
@@ -25,16 +26,17 @@ def spread(
     """Each worker calls `make` once, and what that returns on its items. Yields results in order, and None in a wait.
 
     Only a worker that has started is given an item, so none waits on a node that may never come. The item of a worker
-    that is lost goes to another.
+    that is lost goes to another. No more workers are asked for than there are items, as each may cost a node.
     """
     hands, fresh = _Hands(cluster, surroundings, make), enumerate(items)
     taken = given = 0
     exhausted = False
     try:
         while not exhausted or given < taken:
-            if not (exhausted or hands.waiting) and taken - given < _AHEAD_FOR_EACH_WORKER * cluster.workers[1]:
+            hungry = not hands.waiting or hands.unfinished < cluster.workers[1]
+            if hungry and not exhausted and taken - given < _AHEAD_FOR_EACH_WORKER * cluster.workers[1]:
                 if piece := next(fresh, None):
-                    hands.waiting.append(piece)
+                    heapq.heappush(hands.waiting, piece)
                     taken += 1
                 exhausted = piece is None
             elif given in hands.results:
@@ -50,9 +52,11 @@ class _Worker:
     def node(self) -> str:
         return str(ray.get_runtime_context().get_node_id())
 
-    def start(self, surroundings: Surroundings, make: bytes) -> None:
+    def start(self, surroundings: Surroundings, make: bytes, gpus: float) -> None:
         surroundings.adopt()  # unpickling `make` may need the import paths
         self._work = ray.cloudpickle.loads(make)()
+        if gpus and (reason := missing_gpu()):
+            raise RaytrainError(reason)
 
     def do(self, item: Any) -> Any:
         return self._work(item)
@@ -71,14 +75,18 @@ class _Hands:
         self.waiting: list[tuple[int, Any]] = []
         self.results: dict[int, Any] = {}
         self._actor = ray.remote(num_cpus=cluster.cpus, num_gpus=cluster.gpus)(_Worker)
-        self._start, self._most = (surroundings, ray.cloudpickle.dumps(make)), cluster.workers[1]
+        self._start, self._most = (surroundings, ray.cloudpickle.dumps(make), cluster.gpus), cluster.workers[1]
         self._calls: dict[Any, _Hand] = {}
         self._idle: list[_Hand] = []
         self._faults, self._done = Faults(), 0
 
+    @property
+    def unfinished(self) -> int:
+        return len(self.waiting) + sum(hand.piece is not None for hand in self._calls.values())
+
     def move_on(self) -> bool:
         """Give an item out or take an answer in. False if there was neither to do for a while."""
-        while len(self._calls) + len(self._idle) < self._most:
+        while len(self._calls) + len(self._idle) < min(self._most, self.unfinished):
             hand = _Hand(self._actor.remote())
             self._calls[hand.actor.node.remote()] = hand
         if self.waiting and self._idle:

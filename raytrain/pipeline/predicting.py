@@ -2,10 +2,12 @@
 
 import functools
 import itertools
+import logging
+import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -20,11 +22,16 @@ from raytrain.inference.trained import Trained
 from raytrain.process import cluster_address
 from raytrain.tasks.pretrained import model_location
 
+if TYPE_CHECKING:
+    from raytrain.cluster.capacity import Capacity
+
+_WORKERS_WITHOUT_A_LIMIT = 8
+
 
 def answers_for(
     model: str, file: str, overrides: Overrides, keep: Sequence[str], workers: int | None
 ) -> Iterator[Answer]:
-    """With no `workers`, as many as the cluster has GPUs or CPUs."""
+    """With no `workers`, as many as the cluster has, or can start, GPUs or CPUs."""
     use, reading = use_and_reading(overrides)
     if workers == 1 or (workers is None and not cluster_address()):
         return Model(model, overrides=use).stream(file, reading, keep)
@@ -35,9 +42,8 @@ def answers_for(
 def _on_workers(
     trained: Trained, use: dict[str, Any], workers: int | None, chunks: Iterator[list[Record]]
 ) -> Iterator[list[Answer]]:
-    import ray
-
-    from raytrain.cluster.connection import connect
+    from raytrain.cluster.capacity import cluster_capacity
+    from raytrain.cluster.connection import connect, has_a_cluster, joined
     from raytrain.cluster.sharing import Surroundings
     from raytrain.cluster.spreading import spread
 
@@ -45,16 +51,29 @@ def _on_workers(
     if first is None:
         return
     wanted = Cluster(workers=(1, workers or 1), gpus=0 if trained.description.onnx else "auto")
-    with connect(wanted, show_worker_output=False) as cluster:
-        if workers is None:
-            room = int(ray.cluster_resources().get("GPU" if cluster.gpus else "CPU", 0))
-            cluster = cluster.model_copy(update={"workers": (1, max(room, 1))})
+    with ExitStack() as stack:
+        if has_a_cluster():
+            stack.enter_context(joined(show_worker_output=False))
+            wanted = sized_for(cluster_capacity(await_a_worker=True), wanted, workers)
+        cluster = stack.enter_context(connect(wanted, show_worker_output=False))
         source = str(model_location(trained.name) or trained.name)
         surroundings = Surroundings.here(is_users_own(trained.description.task), uses_s3=source.startswith("s3://"))
         make = functools.partial(_answerer, source, use, cluster.threads or 1)
         results = spread(cluster, surroundings, make, itertools.chain([first], chunks))
         with closing(results):
             yield from (answers for answers in results if answers is not None)
+
+
+def sized_for(capacity: "Capacity", wanted: Cluster, workers: int | None) -> Cluster:
+    gpus = int(wanted.gpus == "auto" and bool(capacity.has_gpus))
+    if wanted.gpus == "auto" and capacity.has_gpus is None:
+        logging.getLogger("raytrain").warning(
+            "Predicting on CPUs: no node with a GPU is up, and the autoscaler's config cannot be read."
+        )
+    room = capacity.room_for({"CPU": 1, "GPU": gpus})
+    if capacity.growth == "unknown" or math.isinf(room):
+        room = max(sum(node.holds({"CPU": 1, "GPU": gpus}) for node in capacity.standing), _WORKERS_WITHOUT_A_LIMIT)
+    return wanted.model_copy(update={"gpus": gpus, "workers": (1, workers or max(int(room), 1))})
 
 
 def _answerer(source: str, use: dict[str, Any], threads: int) -> Callable[[list[Record]], list[Answer]]:

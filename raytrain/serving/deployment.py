@@ -1,5 +1,6 @@
 """The endpoint as a Ray Serve application."""
 
+import logging
 import os
 import uuid
 from collections.abc import Mapping
@@ -9,10 +10,12 @@ from typing import Any
 import ray
 from ray import serve
 
+from raytrain.cluster.capacity import cluster_capacity
+from raytrain.cluster.devices import missing_gpu
 from raytrain.cluster.serve_internals import Board
 from raytrain.cluster.sharing import Surroundings
 from raytrain.config.service import TOKEN_VARIABLE, Service, service_from
-from raytrain.errors import InputError
+from raytrain.errors import InputError, RaytrainError
 
 _SPARE_REQUESTS = 64  # room for the 429s themselves, and for /health
 
@@ -27,8 +30,10 @@ def build(args: Mapping[str, Any]) -> Any:
 def application(service: Service, own_tasks: bool = False) -> Any:
     least, most = service.replicas
     if service.gpus is None:
-        has_gpu = ray.is_initialized() and bool(ray.cluster_resources().get("GPU"))
-        service = service.model_copy(update={"gpus": float(has_gpu)})
+        has_gpus = ray.is_initialized() and cluster_capacity().has_gpus
+        if has_gpus is None:
+            logging.getLogger("raytrain").warning("Serving on CPUs, as no GPU is in sight. Set gpus to wait for one.")
+        service = service.model_copy(update={"gpus": float(bool(has_gpus))})
     scaling = {"min_replicas": least, "max_replicas": most, "target_ongoing_requests": min(16, service.max_queue / 2)}
     scaling |= {"upscale_delay_s": 5, "look_back_period_s": 15, "downscale_delay_s": 300}
     deployment = serve.deployment(
@@ -55,6 +60,8 @@ class Models:
 
         from raytrain.serving.endpoint import Endpoint
 
+        if service.gpus and (reason := missing_gpu()):
+            raise RaytrainError(f"{reason} To serve on CPUs, set gpus to 0.")
         service = service.model_copy(update={"threads": service.threads or max(int(service.cpus), 1)})
         torch.set_num_threads(service.threads or 1)
         context = serve.get_replica_context()

@@ -12,6 +12,7 @@ from ray import tune
 
 from raytrain.cluster import ray_internals
 from raytrain.cluster.dashboard import announce
+from raytrain.cluster.devices import worker_device
 from raytrain.cluster.sharing import Surroundings
 from raytrain.config.job import Cluster, Job
 from raytrain.errors import InputError
@@ -20,7 +21,6 @@ from raytrain.sweep.attempt import Attempt, Report
 from raytrain.sweep.orders import Order
 
 _REPORT_SECONDS = 2
-_HEAD = "node:__internal_head__"
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class TrialActor(tune.Trainable):
         """One that drives workers keeps off their CPUs, and on the node that is not preempted."""
         parcel = config["parcel"]
         own = {"CPU": parcel.cluster.cpus, "GPU": parcel.cluster.gpus}
-        return tune.PlacementGroupFactory([own if parcel.alone else {_HEAD: 0.001}])
+        return tune.PlacementGroupFactory([own if parcel.alone else {ray_internals.HEAD: 0.001}])
 
     def setup(self, config: dict[str, Any]) -> None:
         self._parcel: Parcel = config["parcel"]
@@ -85,5 +85,7 @@ class TrialActor(tune.Trainable):
     @contextmanager
     def _venue(self, job: Job, show_worker_output: bool) -> Iterator[tuple[Job, Train]]:
         fitted = job.model_copy(update={"cluster": self._parcel.cluster})
+        if self._parcel.alone:
+            worker_device(fitted.cluster)  # raises, where the trial would quietly train on the CPU
         with (in_this_process if self._parcel.alone else on_ray)(fitted, show_worker_output) as found:
             yield found

@@ -14,7 +14,7 @@ from pydantic import TypeAdapter
 from ray import tune
 from ray.tune.search import Searcher
 
-from raytrain.cluster import ray_internals
+from raytrain.cluster.dashboard import dashboard_link
 from raytrain.cluster.faults import Faults
 from raytrain.cluster.sharing import Surroundings, leave_marker
 from raytrain.config.job import is_users_own
@@ -56,7 +56,7 @@ def run_trials(recipes: Recipes, conductor: Conductor, watcher: SweepWatcher, st
         with room_for(jobs, sweep.parallel) as room:
             own_task = any(is_users_own(job.task) or job.distill for job in jobs)
             surroundings = Surroundings.here(own_task, folder.path is None, leave_marker(folder / HALTS))
-            watcher.links(ray_internals.dashboard_address(), str(folder / TRIALS))
+            watcher.links(dashboard_link(), str(folder / TRIALS))
             listener = _Listener(conductor, watcher, stopping, trackers)
             logging.getLogger("ray.tune").setLevel(logging.ERROR)
             settings = tune.TuneConfig(

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
-import ray
 import torch
 
 from raytrain.cluster import ray_internals
+from raytrain.cluster.capacity import Capacity, capacity_of, cluster_capacity, demand
 from raytrain.cluster.connection import (
     attached,
     cores_here,
@@ -19,7 +19,6 @@ from raytrain.cluster.connection import (
 )
 from raytrain.cluster.local import LocalCluster
 from raytrain.config.job import Cluster, Job
-from raytrain.errors import InputError
 
 _AT_ONCE_ON_A_MACHINE = 4  # each holds a model, its optimizer and a copy of torch
 
@@ -27,35 +26,34 @@ _AT_ONCE_ON_A_MACHINE = 4  # each holds a model, its optimizer and a copy of tor
 @dataclass(frozen=True)
 class Room:
     parallel: float
-    embedded: bool
+    capacity: Capacity | None
+    """As it was at the start, so that trials go on asking for GPUs when those nodes are lost. None if embedded."""
 
     def fit(self, job: Job) -> Cluster:
-        if self.embedded:
+        if self.capacity is None:
             return fitted_to_machine(job.cluster, job.train.exact, int(self.parallel))
-        return fitted_to_cluster(job.cluster, job.train.exact)
+        return fitted_to_cluster(job.cluster, job.train.exact, self.capacity)
 
     def takes(self, new: Job, running: Iterable[Job]) -> bool:
         """Each is charged for its most workers, so none waits on another. One alone is always taken."""
-        clusters, capacity = [self.fit(job) for job in (new, *running)], _capacity()
-        demands = [_demand(cluster, cluster.workers[1]) for cluster in clusters]
-        fits = all(sum(each[name] for each in demands) <= capacity.get(name, 0) + 1e-6 for name in ("CPU", "GPU"))
-        return len(clusters) == 1 or (len(clusters) <= self.parallel and fits)
+        clusters, capacity = [self.fit(job) for job in (new, *running)], self._now()
+        if len(clusters) == 1 or len(clusters) > self.parallel:
+            return len(clusters) == 1
+        if capacity.growth == "unknown":  # one trial more than fits is demand, and the next follows if a node comes
+            return math.isfinite(self.parallel) or _fit_together(clusters[1:], capacity)
+        return _fit_together(clusters, capacity)
 
     def refuse_the_impossible(self, job: Job) -> None:
-        cluster, capacity = self.fit(job), _capacity()
-        for name, amount in _demand(cluster, cluster.workers[0]).items():
-            if amount > capacity.get(name, 0):
-                raise InputError(
-                    f"A trial needs {amount:g} {name}s, and the cluster has {capacity.get(name, 0):g} at most. "
-                    "Lower cluster.workers, cluster.cpus or cluster.gpus."
-                )
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        together = _demand(cluster, cluster.replica)
-        if not ray_internals.autoscaler_limits() and not any(
-            all(node.get(name, 0) >= amount for name, amount in together.items()) for node in nodes
-        ):
-            wanted = " and ".join(f"{amount:g} {name}s" for name, amount in together.items() if amount)
-            raise InputError(f"A trial needs {wanted} on one node, and no node has them.")
+        """A run waits for nodes that someone may add. A sweep would wait with its other trials behind that one."""
+        cluster, capacity = self.fit(job), self._now()
+        if capacity.growth == "none" and not capacity.is_empty:
+            capacity.refuse_the_impossible(cluster, "A trial")
+
+    def _now(self) -> Capacity:
+        if self.capacity and self.capacity.growth == "limited":
+            return self.capacity
+        unknown = self.capacity and self.capacity.growth == "unknown"
+        return capacity_of(None if unknown else {}, ray_internals.live_nodes())
 
 
 @contextmanager
@@ -64,12 +62,13 @@ def room_for(jobs: Sequence[Job], parallel: int | None) -> Iterator[Room]:
     with ExitStack() as stack:
         if has_a_cluster():
             stack.enter_context(joined(show_worker_output=False))
-            room = Room(parallel or math.inf, embedded=False)
+            capacity = cluster_capacity(await_a_worker=any(job.cluster.gpus == "auto" for job in jobs))
+            room = Room(parallel or math.inf, capacity)
         else:
             widest = max(job.cluster.workers[1] * job.cluster.cpus for job in jobs)
             cards = torch.cuda.device_count() * any(job.cluster.gpus for job in jobs)
             room = Room(
-                parallel or max(min((cards or cores_here()) // widest, cards or _AT_ONCE_ON_A_MACHINE), 1), True
+                parallel or max(min((cards or cores_here()) // widest, cards or _AT_ONCE_ON_A_MACHINE), 1), None
             )
             gpus = None if any([room.fit(job).gpus for job in jobs]) else 0  # noqa: C419 - each may be refused
             local = stack.enter_context(LocalCluster(math.ceil(room.parallel * widest), gpus, dashboard=True))
@@ -79,9 +78,6 @@ def room_for(jobs: Sequence[Job], parallel: int | None) -> Iterator[Room]:
         yield room
 
 
-def _capacity() -> dict[str, float]:
-    return ray_internals.autoscaler_limits() or ray.cluster_resources()
-
-
-def _demand(cluster: Cluster, workers: int) -> dict[str, float]:
-    return {"CPU": workers * cluster.cpus, "GPU": workers * float(cluster.gpus)}
+def _fit_together(clusters: list[Cluster], capacity: Capacity) -> bool:
+    demands = [demand(cluster, cluster.workers[1]) for cluster in clusters]
+    return all(sum(each[name] for each in demands) <= capacity.total(name) + 1e-6 for name in ("CPU", "GPU"))

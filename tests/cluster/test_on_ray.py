@@ -20,6 +20,7 @@ from ray.util import state
 
 import raytrain
 from raytrain import InputError, Stopped
+from raytrain.cluster import spot_notice
 from raytrain.cluster.connection import attached
 from raytrain.cluster.coordinator import NAMESPACE
 from raytrain.cluster.crew import Crew
@@ -34,6 +35,7 @@ from raytrain.sweep.recipes import Recipes
 from raytrain.sweep.running import SweepWatcher, run_sweep
 from tests.rigs import corpora
 from tests.rigs.background import Command, RayRun
+from tests.rigs.metadata import metadata_service
 from tests.rigs.project import assert_undisturbed, changed, events, folder_of, lines, losses, run, sizes, weights
 from tests.rigs.scripted import gated, scripted
 from tests.rigs.servers import wait_for
@@ -93,8 +95,12 @@ def node_id(node):
 
 
 def drain(cluster, node, folder):
-    notice = ["--reason=DRAIN_NODE_REASON_PREEMPTION", "--reason-message=notice", f"--node-id={node_id(node)}"]
-    with Command(RAY, "drain-node", f"--address={cluster.address}", *notice, folder=folder, **LOOPBACK) as command:
+    """As on AWS, by a spot notice."""
+    watch = [sys.executable, "-m", spot_notice.__name__, f"--address={cluster.address}", f"--node-id={node_id(node)}"]
+    with (
+        metadata_service(["notice"]) as (url, _),
+        Command(*watch, f"--metadata={url}", folder=folder, **LOOPBACK) as command,
+    ):
         command.ends_with(0)
     return node
 
@@ -267,7 +273,9 @@ def test_a_sweep_through_ray_job_submit_outlives_a_node_and_its_driver(project, 
         warned.kill()
         cluster.add_node()
         first.until(lambda: any(events(trial, "resumed") for trial in trials[:2]))
-        dashboard = re.search(r"dashboard: (\S+)", first.output)[1]
+        dashboard, token = re.search(r"dashboard: (\S+) \(it asks for the token in (\S+)\)", first.output).groups()
+        bearer = {"Authorization": f"Bearer {Path(token).expanduser().read_text().strip()}"}
+        assert [requests.get(f"{dashboard}/api/jobs/", headers=each).ok for each in ({}, bearer)] == [False, True]
         assert requests.get(dashboard).ok
         assert "002-s0 train.lr=0.002 seed=0" in {task.name for task in state.list_tasks(dashboard, limit=10_000)}
         psutil.Process(holder(folder)).kill()

@@ -13,7 +13,11 @@ import pytest
 from ruamel.yaml import YAML
 
 import raytrain
-from raytrain.config.job import Job
+from raytrain.cluster import spot_notice
+from raytrain.cluster.capacity import capacity_of
+from raytrain.cluster.connection import fitted_to_cluster
+from raytrain.cluster.ray_internals import HEAD, LiveNode
+from raytrain.config.job import Cluster, Job
 from raytrain.config.stages import jobs_from
 from raytrain.config.sweep import Sweep
 from raytrain.config.validation import keys
@@ -105,31 +109,31 @@ def test_the_cluster_config_fits_rays_schema(cluster):
     assert all(f":{pinned}-" in cluster["docker"][image] for image in ("head_image", "worker_image"))
 
 
-def test_the_spot_notice_becomes_a_drain(cluster, tmp_path):
-    """The real curl is not on the path, so nothing is asked of any address."""
+def test_the_cluster_config_names_an_image_and_gives_a_stopped_job_time_to_save(cluster):
+    assert len({kind["node_config"]["ImageId"] for kind in cluster["available_node_types"].values()}) == 1
+    assert "--env RAY_JOB_STOP_WAIT_TIME_S=120" in cluster["docker"]["run_options"]
+
+
+def test_with_only_its_head_up_the_cluster_config_gives_a_run_gpus(cluster):
+    capacity = capacity_of(cluster, [LiveNode({HEAD: 1}, cluster["head_node_type"])])
+    assert fitted_to_cluster(Cluster(workers=8), False, capacity).gpus == 1
+
+
+def test_each_worker_node_waits_for_its_spot_notice_in_the_background(cluster, tmp_path):
+    """The only `python` on the path writes its arguments down, so nothing is asked of any address."""
     if not shutil.which("setsid"):
         pytest.skip("needs setsid")
-    stand_ins = {
-        "curl": 'case "$*" in *api/token) echo secret;; *"token: secret"*) echo >>"$HOME/asked"; '
-        '{ read a && read b; } <"$HOME/asked";; *) exit 22;; esac',
-        "ray": 'printf "%s\\n" "$@" >"$HOME/drained"',
-        "sleep": ":",
-    }
-    for name, body in stand_ins.items():
-        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
-        (tmp_path / name).chmod(0o755)
-    for name in ("sh", "nohup", "setsid"):
+    (tmp_path / "python").write_text('#!/bin/sh\nprintf "%s\\n" "$@" >"$HOME/arguments"\n')
+    (tmp_path / "python").chmod(0o755)
+    for name in ("nohup", "setsid"):
         (tmp_path / name).symlink_to(shutil.which(name))
     environment = {"PATH": str(tmp_path), "HOME": str(tmp_path), "RAY_HEAD_IP": "127.0.0.1"}
-    subprocess.run(["/bin/bash", "-c", cluster["worker_start_ray_commands"][-1]], env=environment, check=True)
-    drained = tmp_path / "drained"
-    command, *arguments = wait_for(lambda: drained.exists() and drained.read_text(), 20).splitlines()
-    assert (tmp_path / "asked").read_text() == "\n\n", "it drains at the notice, not before"
-
-    from ray.scripts.scripts import cli
-
-    options = cli.commands[command].make_context(command, arguments).params
-    assert (options["address"], options["reason"]) == ("127.0.0.1:6379", "DRAIN_NODE_REASON_PREEMPTION")
+    script = cluster["worker_start_ray_commands"][-1]
+    subprocess.run(["/bin/bash", "--norc", "-c", script], env=environment, stdin=subprocess.DEVNULL, check=True)
+    written = tmp_path / "arguments"
+    flag, module, *arguments = wait_for(lambda: written.exists() and written.read_text(), 20).splitlines()
+    assert (flag, module) == ("-m", spot_notice.__name__)
+    assert spot_notice.parse(arguments).address == "127.0.0.1:6379"
 
 
 def test_the_manual_has_every_public_name():
