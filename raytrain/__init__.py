@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 from raytrain.errors import ExportError, InputError, RaytrainError, Stopped, StorageError, TrainingError
 
 if TYPE_CHECKING:
-    from raytrain.api import check, index, load, run, serve, status, tune
+    from raytrain.api import check, doctor, index, load, run, serve, status, tune
     from raytrain.config.job import Job
     from raytrain.config.section import Section
     from raytrain.data.records import BadRow, Column, Encoded, Record
     from raytrain.inference.model import Evaluation, Model
     from raytrain.pipeline.checking import Check
+    from raytrain.pipeline.doctor import Diagnosis
     from raytrain.pipeline.indexing import Index
     from raytrain.pipeline.results import Result
     from raytrain.report.comparing import Cell, Comparison, compare
@@ -29,6 +30,7 @@ __all__ = [
     "Check",
     "Column",
     "Comparison",
+    "Diagnosis",
     "Encoded",
     "Evaluation",
     "ExportError",
@@ -51,6 +53,7 @@ __all__ = [
     "Winner",
     "check",
     "compare",
+    "doctor",
     "index",
     "load",
     "run",
@@ -62,12 +65,13 @@ __all__ = [
 
 # Imported on first use: most of them bring torch, which takes seconds.
 _HOMES = {
-    **dict.fromkeys(("check", "index", "load", "run", "serve", "status", "tune"), "api"),
+    **dict.fromkeys(("check", "doctor", "index", "load", "run", "serve", "status", "tune"), "api"),
     "Job": "config.job",
     "Section": "config.section",
     **dict.fromkeys(("BadRow", "Column", "Encoded", "Record"), "data.records"),
     **dict.fromkeys(("Evaluation", "Model"), "inference.model"),
     "Check": "pipeline.checking",
+    "Diagnosis": "pipeline.doctor",
     "Index": "pipeline.indexing",
     "Result": "pipeline.results",
     **dict.fromkeys(("Cell", "Comparison", "compare"), "report.comparing"),

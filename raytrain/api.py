@@ -17,6 +17,7 @@ from raytrain.training.status import Status, read_status
 if TYPE_CHECKING:
     from raytrain.inference.model import Model
     from raytrain.pipeline.checking import Check
+    from raytrain.pipeline.doctor import Diagnosis
     from raytrain.pipeline.indexing import Index
     from raytrain.pipeline.results import Result
     from raytrain.sweep.results import SweepResult
@@ -37,6 +38,13 @@ def check(job: JobSource, overrides: Overrides = ()) -> "Check":
     from raytrain.pipeline.checking import check_jobs
 
     return check_jobs(parsed)
+
+
+def doctor(job: JobSource | None = None, overrides: Overrides = (), timeout: float = 45) -> "Diagnosis":
+    """Check the cluster that `run` would use, waiting `timeout` seconds for each answer. A fault is not raised."""
+    from raytrain.pipeline.doctor import examine
+
+    return examine(job, overrides, timeout)
 
 
 def status(run: str | os.PathLike[str]) -> Status | SweepStatus:

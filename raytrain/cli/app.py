@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import os
 import sys
 import traceback
 from pathlib import Path
@@ -66,6 +67,29 @@ def check(job: JobFile, overrides: Overrides = None, as_json: AsJson = False) ->
     from raytrain.pipeline.checking import check_jobs
 
     (_print_json if as_json else tables.show_check)(check_jobs(parsed, Effort(note=console(stderr=True).print)))
+
+
+@app.command()
+def doctor(
+    job: Annotated[str | None, typer.Argument(metavar="JOB", help="A YAML job file; by default none.")] = None,
+    overrides: Overrides = None,
+    timeout: Annotated[float, typer.Option(min=1, max=3600, help="Seconds to wait for each answer of a node.")] = 45,
+    as_json: AsJson = False,
+) -> None:
+    """Check the cluster: versions, GPUs, storage, the network and the head's memory."""
+    from raytrain.cli.doctor import show_conclusion, show_finding
+    from raytrain.pipeline.doctor import examine
+
+    keys = overrides or []
+    if job and "=" in job and not os.path.isfile(job):  # noqa: PTH113 - Path's raises for a long value
+        keys, job = [job, *keys], None
+    with StopSignal().handled(at_once=True):
+        found = examine(job, keys, timeout) if as_json else examine(job, keys, timeout, show_finding)
+    (_print_json if as_json else show_conclusion)(found)
+    if not found.complete:
+        sys.stdout.flush()
+        os._exit(1)  # Ray's handler at exit would wait for the head too
+    raise typer.Exit(0 if found.passed else 1)
 
 
 @app.command()

@@ -4,7 +4,9 @@ import sys
 
 import pytest
 
+import raytrain
 from raytrain.cli.app import main
+from raytrain.cluster.local import free_port
 from tests.rigs import corpora
 from tests.rigs.project import folder_of, run
 from tests.rigs.sweeps import sweep_of, tune
@@ -26,7 +28,8 @@ def test_help_imports_nothing_heavy():
     )
     imported = {line.rpartition("|")[2].strip() for line in said.stderr.splitlines()}
     assert "typer" in imported and not imported & {"torch", "ray", "transformers", "pydantic", "boto3", "numpy"}
-    assert all(name in said.stdout for name in ("run", "check", "status", "evaluate", "predict", "drill", "slurm"))
+    commands = ("run", "check", "doctor", "status", "evaluate", "predict", "drill", "slurm")
+    assert all(name in said.stdout for name in commands)
 
 
 def test_check_as_json(project, command):
@@ -104,3 +107,14 @@ def test_checking_a_large_corpus_shows_its_progress(project, command, monkeypatc
     monkeypatch.setattr("raytrain.data.pieces.PIECE_BYTES", 1000)
     _, out, error = command("check", project.job_file(project.job("mlm")), "--json")
     assert "Tokenizing: 1 of" in error and json.loads(out)["task"] == "mlm"
+
+
+def test_the_doctor_says_why_it_cannot_join_a_cluster(project, command, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", f"127.0.0.1:{free_port()}")
+    monkeypatch.setattr("ray.is_initialized", lambda: False)  # another test's cluster may be up
+    status, out, _ = command("doctor", "cluster.workers=2")
+    assert status == 1 and "Cannot join" in out and "To do: " in out and "1 fault" in out
+    found = raytrain.doctor(project.job())
+    assert not found.passed and [(each.check, each.verdict) for each in found.findings] == [("cluster", "failed")]
+    status, _, error = command("doctor", "cluster.wrkers=2")
+    assert status == 2 and "cluster.workers" in error

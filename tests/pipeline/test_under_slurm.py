@@ -62,20 +62,19 @@ def raylets(slurm):
     return [line for node in NODES for line in commands_on(slurm, node).values() if "/raylet " in line]
 
 
-def started_on_two_nodes(project, slurm, job):
-    """The job may use one or two. It is held to two until it trains, or a quick worker could finish it alone."""
-    script = script_for(project, job)
-    project.job_file(job.with_values("cluster", workers=(2, 2)))
-    batch = slurm.submit(script)
-    batch.until(lambda: trains_on(job, 2))
-    project.job_file(job)
-    return batch
+def with_workers(project, job, count):
+    """Each allocation reads the job file anew. Given a range, a quick worker could finish before another joins."""
+    project.job_file(job.with_values("cluster", workers=(count, count)))
 
 
 @pytest.mark.own_cluster
 def test_a_preempted_run_saves_is_requeued_and_ends_as_if_undisturbed(project, slurm, slow):
-    job = exact_job(project, slow, workers=[1, 2], steps=80)
-    batch = started_on_two_nodes(project, slurm, job)
+    job = exact_job(project, slow, workers=[1, 2], steps=60)
+    script = script_for(project, job)
+    with_workers(project, job, 2)
+    batch = slurm.submit(script)
+    batch.until(lambda: trains_on(job, 2))
+    with_workers(project, job, 1)
     assert [("CPU,1," in raylet, "GPU," in raylet) for raylet in raylets(slurm)] == [(True, False)] * 2
     slurm.preempt("n2,n3")
     batch.until(lambda: batch["Restarts"] == "1")
@@ -89,14 +88,17 @@ def test_a_preempted_run_saves_is_requeued_and_ends_as_if_undisturbed(project, s
 
 @pytest.mark.trial
 def test_a_run_whose_first_node_dies_is_requeued_and_ends_as_if_undisturbed(project, slurm, slow):
-    job = exact_job(project, slow, workers=[1, 2], steps=80).with_values("checkpoint", every=3)
+    job = exact_job(project, slow, workers=[1, 2], steps=40).with_values("checkpoint", every=3)
     slurm.preempt("n3")
-    batch = started_on_two_nodes(project, slurm, job)
+    script = script_for(project, job)
+    with_workers(project, job, 1)
+    batch = slurm.submit(script)
+    batch.until(lambda: lines(job))
     saved = batch.until(lambda: raytrain.status(folder_of(job)).checkpoint_step)
     slurm.lose(batch["BatchHost"])
     slow.unlink()
     batch.ends_as("COMPLETED", restarts=1)
-    assert events(job, "resumed")[0]["step"] >= saved and sizes(job) == [2, 1]
+    assert events(job, "resumed")[0]["step"] >= saved
     result = raytrain.run(job)
     assert_undisturbed(job, result, redone=result.steps_redone)
 

@@ -1,0 +1,30 @@
+import sys
+
+import pytest
+from ray.job_submission import JobSubmissionClient
+
+from raytrain.cluster.local import LocalCluster
+from tests.rigs.servers import wait_for
+
+SLOW_TO_SAVE = """
+import pathlib, signal, time
+
+here = pathlib.Path(__file__).parent
+signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+(here / "started").touch()
+signal.sigwait({signal.SIGTERM})
+time.sleep(6)
+(here / "saved").touch()
+"""
+
+
+@pytest.mark.trial
+def test_ray_job_stop_leaves_a_driver_time_to_save(project):
+    driver = project.write("driver.py", SLOW_TO_SAVE)
+    with LocalCluster(cpus=0, dashboard=True) as cluster:
+        client = JobSubmissionClient(cluster.dashboard)
+        job = client.submit_job(entrypoint=f"exec {sys.executable} {driver}")
+        wait_for((project.folder / "started").exists)
+        client.stop_job(job)
+        wait_for(lambda: client.get_job_status(job).is_terminal())
+    assert (project.folder / "saved").exists()
