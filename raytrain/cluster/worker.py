@@ -15,6 +15,7 @@ from typing import Any
 
 import ray
 
+from raytrain.cluster.devices import worker_device
 from raytrain.cluster.heartbeat import Heartbeat
 from raytrain.cluster.messages import Beat, Directive, Failure
 from raytrain.cluster.sharing import Surroundings
@@ -68,7 +69,7 @@ def _serve_replica(workload: Workload, heartbeat: Heartbeat) -> None:
         from raytrain.cluster.sabotage import obey_the_drill
 
         obey_the_drill(Path(folder))
-    trainer = Trainer(workload, _device(workload))
+    trainer = Trainer(workload, worker_device(workload.job.cluster))
     trainer.warm_up()
     job = workload.job
     Member(trainer, heartbeat, ray.util.get_node_ip_address(), job.cluster.backend, bool(job.train.compile)).serve()
@@ -83,7 +84,7 @@ def _serve_gang(workload: Workload, heartbeat: Heartbeat) -> None:
     context, meeting = ray.train.get_context(), MeetingPoint(ray.util.get_node_ip_address())
     address = broadcast_from_rank_zero(meeting.address)
     store = join_gang(workload.job.cluster.backend, address, context.get_world_rank(), context.get_world_size())
-    GangMember(heartbeat, _device(workload), store).serve(workload)
+    GangMember(heartbeat, worker_device(workload.job.cluster), store).serve(workload)
 
 
 def _end_the_process() -> None:
@@ -99,16 +100,6 @@ def _numbered(first: Beat) -> Beat:
     generation = broadcast_from_rank_zero(time.time_ns() // 1_000_000)
     size = ray.train.get_context().get_world_size()
     return Beat(first.member, first.node, first.replica, view=generation, size=size)
-
-
-def _device(workload: Workload) -> Any:
-    import torch
-
-    if not workload.job.cluster.gpus:
-        return torch.device("cpu")
-    from ray.train.torch import get_device
-
-    return get_device()
 
 
 class _Running:

@@ -1,5 +1,6 @@
 """Dotted keys, as `key=value` or in a mapping, set in a tree of keys."""
 
+import copy
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -23,7 +24,7 @@ def change(tree: dict[str, Any], changes: Mapping[str, Any]) -> None:
         stage = key.split(".")[1] if key.startswith("stages.") and key.count(".") > 1 else None
         if stage and stage not in (stages := list(map(str, tree.get("stages") or ()))):
             raise InputError(f"Cannot set {key}: there is no stage {stage}.{suggest(stage, stages)}")
-        set_key(tree, key, value)
+        set_key(tree, key, copy.deepcopy(value))  # or a later key would change the caller's own mapping
 
 
 def parse_overrides(overrides: Overrides) -> dict[str, Any]:

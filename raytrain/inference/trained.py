@@ -15,6 +15,7 @@ from raytrain.data.records import BadRow, Record
 from raytrain.data.tokenizer import Tokenizer
 from raytrain.errors import InputError
 from raytrain.inference.folder import ONNX_FILE, Description, describe
+from raytrain.kernels.attention import avoid_cudnn_attention
 from raytrain.storage import locate
 from raytrain.storage.layout import PROVENANCE
 from raytrain.storage.location import digest, file_digest
@@ -104,6 +105,8 @@ class Trained:
         if fresh:
             task = self.description.task
             raise InputError(f"{self.name} is not trained for {task}: it has no weights for {fresh[0]}.")
+        if torch.device(device).type == "cuda":
+            avoid_cudnn_attention()
         return module.to(device).eval()
 
     def record(self, number: int, item: Input) -> Record:

@@ -1,4 +1,4 @@
-"""Attention for training on a CPU, where torch's fused kernel cannot drop weights out and its fallback is slow."""
+"""Which attention runs. On a CPU torch's fused kernel cannot drop weights out, and its fallback is slow."""
 
 from typing import Any
 
@@ -13,6 +13,11 @@ from raytrain.kernels.packing import ENCODERS, Packing, pack_while_training
 MODEL_TYPES = (*ENCODERS, "bart", "gpt2", "t5")
 
 _NAME = "raytrain"
+
+
+def avoid_cudnn_attention() -> None:
+    """Recent GPUs prefer it, but it takes about a second to plan for each new shape, and batches have many."""
+    torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def use_fast_attention(model: torch.nn.Module) -> None:

@@ -1,24 +1,48 @@
 """The keys that a job may leave to its plan. A run that has begun keeps the values that it began with."""
 
 import math
-from typing import Any
 
 from raytrain.config.job import Job
+from raytrain.errors import InputError
 from raytrain.pipeline import identity
 from raytrain.storage import Location
+from raytrain.tasks.blueprint import Blueprint
 
 EPOCHS = 3
-MICRO_BATCHES = 4
 
-# Tokens x layers x width in one forward pass. In float32 that is about 5 GB of activations.
-_ACTIVATION_CELLS = 80_000_000
+_MICRO_BATCHES = 4
+_MICRO_BATCHES_ON_GPUS = 8
+_ACTIVATION_BYTES = 5e9
+_BYTES_IN_A_CELL = 62.5
+"""Of float32 activations, for each token, layer and unit of width."""
+_BUSY_CELLS = 2048 * 768
+"""Tokens times width in a pass. With fewer, a GPU spends most of its time waiting for kernels to be launched."""
 
 
-def micro_batch_for(job: Job, batch_size: int, max_length: int, config: Any) -> int:
-    """Never a function of the cluster, since it decides which examples share a dropout seed."""
-    cells = max_length * getattr(config, "num_hidden_layers", 12) * getattr(config, "hidden_size", 768)
-    fits = 1 << max(_ACTIVATION_CELLS // cells, 1).bit_length() - 1
-    return min(math.ceil(batch_size / MICRO_BATCHES), fits)
+def micro_batch_for(job: Job, blueprint: Blueprint, batch_size: int, max_length: int, usual_length: int) -> int:
+    """It decides which examples share a dropout seed, so it follows from what the job says and from the data.
+
+    It never depends on the number of workers, or on the hardware that they turn out to have.
+    """
+    cluster, width = job.cluster, getattr(blueprint.config, "hidden_size", 768)
+    on_gpus = cluster.backend == "nccl" or cluster.gpus not in ("auto", 0)
+    size = math.ceil(batch_size / _MICRO_BATCHES)
+    if on_gpus:
+        size = max(math.ceil(batch_size / _MICRO_BATCHES_ON_GPUS), _BUSY_CELLS // (usual_length * width))
+    # The workers of a replica come and go together, so each should have as many passes as the others.
+    passes = math.ceil(math.ceil(batch_size / size) / cluster.replica) * cluster.replica
+    return min(math.ceil(batch_size / passes), _most_that_fit(job, blueprint, max_length * width, on_gpus))
+
+
+def _most_that_fit(job: Job, blueprint: Blueprint, cells_in_a_layer: int, on_gpus: bool) -> int:
+    """A power of two."""
+    room = _ACTIVATION_BYTES
+    needed = cells_in_a_layer * getattr(blueprint.config, "num_hidden_layers", 12) * _BYTES_IN_A_CELL
+    if job.train.precision in ("bf16", "fp16") or (on_gpus and job.train.precision == "auto"):
+        needed /= 2
+    if on_gpus:
+        room = min(max(room, 1.25 * blueprint.parameters), 4 * room)  # only a large card holds a large model
+    return 1 << max(int(room // needed), 1).bit_length() - 1
 
 
 def left_open(job: Job) -> list[str]:
@@ -33,7 +57,11 @@ def left_open(job: Job) -> list[str]:
 
 def as_settled_in(run: Location, job: Job) -> Job:
     """The job with the values that the run in this folder was given for the keys that both left open."""
-    if not job.trains or (stored := identity.stored_run(run)) is None:
+    try:
+        stored = identity.stored_run(run) if job.trains else None
+    except InputError:  # its job.yaml is damaged, which is dealt with when it is run
+        return job
+    if stored is None:
         return job
     before, inputs = stored
     if before.task != job.task:

@@ -6,7 +6,7 @@ from raytrain.config.first_keys import stable_dump
 from raytrain.config.job import CHORES, Job
 from raytrain.config.loading import dump_job, parse_job
 from raytrain.errors import InputError
-from raytrain.storage import Location
+from raytrain.storage import Location, locate
 from raytrain.storage.layout import INPUTS, JOB, RESULT, STAGES, STATUS, SWEEP
 from raytrain.storage.location import digest
 from raytrain.training import manifest
@@ -17,7 +17,9 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 DEFAULTS = "defaults"
 """The entry of a run's inputs that lists the keys which its job left open."""
-_NOTES = (DEFAULTS,)
+COMMITS = "commits"
+"""The entry that has the commit of each model from the hub, by its name in the job."""
+_NOTES = (DEFAULTS, COMMITS)
 """Entries of the inputs that say how a run came about, and not what it is."""
 
 # How a step is computed, not what it computes. Under `train.exact` these count too, since they change the rounding.
@@ -57,7 +59,8 @@ def refuse_another_job(run: Location, job: Job, inputs: dict[str, Any]) -> None:
         return
     before, stored_inputs = stored
     # A run that ran out of memory has no other way on.
-    free = ("train.micro_batch",) if _status(run).get("state") == "failed" and not job.train.exact else ()
+    failed = ((run / STATUS).read_json() or {}).get("state") == "failed"
+    free = ("train.micro_batch",) if failed and not job.train.exact else ()
     differences = _changed_keys(before, job, free) + _changed_inputs(stored_inputs, inputs, before, job)
     if differences:
         rename = "this stage another name" if job.stage else "this job another name (name=...)"
@@ -71,21 +74,29 @@ def refuse_another_job(run: Location, job: Job, inputs: dict[str, Any]) -> None:
 def stored_run(run: Location) -> tuple[Job, dict[str, Any]] | None:
     """The job and the inputs of the run in this folder, if it has anything that is worth keeping."""
     job, inputs = (run / JOB).read(), (run / INPUTS).read_json()
-    if job is None or inputs is None:
+    if job is None or inputs is None or not _is_worth_keeping(run):
         return None
-    status = _status(run)
-    under_way = status.get("step") and status.get("state") != "failed"
-    if under_way or (run / RESULT).is_file() or any(manifest.survey(run / "checkpoints").values()):
-        return parse_job(job.decode(), str(run / JOB)), inputs
-    return None
+    return parse_job(job.decode(errors="replace"), str(run / JOB)), inputs
 
 
-def _status(run: Location) -> dict[str, Any]:
-    """A damaged file says nothing. The checkpoints and the result still tell whether there is a run."""
-    try:
-        return (run / STATUS).read_json() or {}
-    except ValueError:
-        return {}
+def _is_worth_keeping(run: Location) -> bool:
+    status = (run / STATUS).read_json() or {}
+    under_way = bool(status.get("step")) and status.get("state") != "failed"
+    return under_way or (run / RESULT).is_file() or any(manifest.survey(run / "checkpoints").values())
+
+
+def commits_in(run: Location) -> dict[str, str]:
+    """Of the hub's models that the run in this folder began with."""
+    commits = ((run / INPUTS).read_json() or {}).get(COMMITS)
+    return dict(commits) if commits and _is_worth_keeping(run) else {}
+
+
+def commits_for(job: Job, run: Location | None = None) -> dict[str, str]:
+    """Those of its own run, which may be elsewhere than usual, or else those of the job's other stages."""
+    whole, commits = locate(job.storage) / job.name, {}
+    for stage in ((whole / STAGES).read_json() or {}).get("stages", ()) if job.stage else ():
+        commits |= commits_in(whole / stage)
+    return commits | commits_in(run or locate(job.storage) / job.path)
 
 
 def refuse_a_sweep(run: Location) -> None:
@@ -144,6 +155,8 @@ def _changed_inputs(old: dict[str, Any], new: dict[str, Any], before: Job, now: 
         differences.append("the models to merge, or the files for them, are not the same")
     elif any(old[key] != new[key] for key in ("weights", "architecture", "parameters")):
         how = f"was {before.model} and is now {now.model}" if before.model != now.model else f"{now.model} has changed"
+        if before.model == now.model and now.model in new.get(COMMITS, {}) and COMMITS not in old:
+            how += f" (name the commit that the run began with, as {now.model}@COMMIT)"
         differences.append(f"model {how}")
     elif before.data.max_length == now.data.max_length:  # or the data differs for a reason already given
         for name in old["data"] | new["data"]:

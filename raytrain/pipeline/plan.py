@@ -12,11 +12,12 @@ from raytrain.data.prepare import prepare
 from raytrain.data.prepared import Prepared
 from raytrain.errors import InputError
 from raytrain.inference.trained import Trained
-from raytrain.pipeline import defaults, exporting, merging, teachers
+from raytrain.pipeline import defaults, exporting, identity, merging, teachers
 from raytrain.pipeline.cautions import about_data
 from raytrain.pipeline.texts import TextPlan, plan_text
 from raytrain.pipeline.uploads import refuse_temporary_storage
 from raytrain.storage import Location, locate
+from raytrain.tasks import hub, pretrained
 from raytrain.tasks.blueprint import Blueprint, draw_up
 from raytrain.training.workload import order_of, total_steps
 
@@ -31,6 +32,8 @@ class Plan:
     teacher: Trained | None
     left_open: list[str] = field(default_factory=list)
     """The keys that the job left to their defaults."""
+    commits: dict[str, str] = field(default_factory=dict)
+    """Of the models that it names on the hub."""
 
     @property
     def steps(self) -> int:
@@ -40,12 +43,22 @@ class Plan:
 def plan_for(job: Job, effort: Effort = Effort(), run: Location | None = None) -> Plan | TextPlan:
     """`run` is the job's folder, if that is not the usual one. A run that is already there keeps its defaults."""
     refuse_temporary_storage(job)
-    return plan_text(job) if job.vocabulary or job.corpus else make_plan(job, effort, run)
+    if not (job.vocabulary or job.corpus):
+        return make_plan(job, effort, run)
+    with hub.pinned(identity.commits_for(job, run)):
+        if job.vocabulary and job.weights == "pretrained":
+            pretrained.refuse_pickled_weights(job.model)
+        return plan_text(job)
 
 
 def make_plan(job: Job, effort: Effort = Effort(), run: Location | None = None) -> Plan:
     """Of a job that has a task."""
-    left_open, job = defaults.left_open(job), defaults.as_settled_in(run or locate(job.storage) / job.path, job)
+    with hub.pinned(identity.commits_for(job, run)) as commits:
+        plan = _plan(defaults.as_settled_in(run or locate(job.storage) / job.path, job), effort)
+    return dataclasses.replace(plan, left_open=defaults.left_open(job), commits=commits)
+
+
+def _plan(job: Job, effort: Effort) -> Plan:
     if job.export:
         job = exporting.fitted_to_its_model(job)
     job, blueprint = merging.fitted_to_its_models(job) if job.merge else (job, draw_up(job))
@@ -83,8 +96,7 @@ def make_plan(job: Job, effort: Effort = Effort(), run: Location | None = None) 
     job = job.with_values(
         "train",
         epochs=train.epochs or (None if train.steps else defaults.EPOCHS),
-        micro_batch=train.micro_batch
-        or defaults.micro_batch_for(job, train.batch_size, task.tokenizer.max_length, blueprint.config),
+        micro_batch=train.micro_batch or _default_micro_batch(job, blueprint, data),
         eval_every=train.eval_every or order_of(job, data).steps_per_epoch,
         unfreeze=order_of(job, data).steps_per_epoch if train.unfreeze == "epoch" else train.unfreeze,
         metric=metric,
@@ -93,7 +105,14 @@ def make_plan(job: Job, effort: Effort = Effort(), run: Location | None = None) 
         raise InputError(f"The {job.task} task needs a train.micro_batch of at least {task.least_micro_batch}.")
     job, capped = _cap_workers(job, data.summary.splits["train"].examples)
     warnings = [] if job.export else blueprint.warnings + about_data(job, data.summary) + capped
-    return Plan(job, dataclasses.replace(blueprint, task=task), data, warnings, teacher, left_open)
+    return Plan(job, dataclasses.replace(blueprint, task=task), data, warnings, teacher)
+
+
+def _default_micro_batch(job: Job, blueprint: Blueprint, data: Prepared) -> int:
+    task, longest = blueprint.task, blueprint.task.tokenizer.max_length
+    usual = longest if task.spelling else min(data.summary.splits["train"].lengths["median"], longest)
+    size = defaults.micro_batch_for(job, blueprint, job.train.batch_size, longest, max(usual, 1))
+    return max(size, min(task.least_micro_batch, job.train.batch_size))
 
 
 def _settled_phases(job: Job, blueprint: Blueprint) -> tuple[Phase, ...]:
@@ -105,7 +124,7 @@ def _settled_phases(job: Job, blueprint: Blueprint) -> tuple[Phase, ...]:
         if length > longest:
             raise InputError(f"A phase has a max_length of {length}, and data.max_length is only {longest}.")
         micro_batch = phase.micro_batch or job.train.micro_batch
-        micro_batch = micro_batch or defaults.micro_batch_for(job, batch, length, blueprint.config)
+        micro_batch = micro_batch or defaults.micro_batch_for(job, blueprint, batch, length, length)
         settled.append(phase.model_copy(update={"max_length": length, "batch_size": batch, "micro_batch": micro_batch}))
     return tuple(settled)
 

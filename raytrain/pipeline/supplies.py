@@ -8,12 +8,21 @@ from raytrain.pipeline.plan import Plan
 from raytrain.pipeline.teachers import stage_teacher
 from raytrain.pipeline.texts import TextPlan
 from raytrain.storage import locate
+from raytrain.tasks import hub
 from raytrain.tasks.blueprint import stage
 from raytrain.training.workload import Workload
 
 
 def lay_in(plan: Plan | TextPlan) -> tuple[Workload, dict[str, Any]]:
-    """Also returns the hashes by which the run is known."""
+    """Also returns the hashes by which the run is known, with the commits of its models from the hub."""
+    planned = plan.commits if isinstance(plan, Plan) else identity.commits_for(plan.job)
+    with hub.pinned(planned) as used:
+        workload, inputs = _lay_in(plan)
+    commits = planned if isinstance(plan, Plan) else used
+    return workload, inputs | ({identity.COMMITS: commits} if commits else {})
+
+
+def _lay_in(plan: Plan | TextPlan) -> tuple[Workload, dict[str, Any]]:
     if isinstance(plan, TextPlan):
         return plan.lay_in()
     job, storage = plan.job, locate(plan.job.storage)

@@ -1,8 +1,8 @@
 """Making a trial ready on the driver, which alone has to see the data and the models."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,7 @@ from raytrain.storage.location import digest
 from raytrain.sweep.racing import rung_steps
 from raytrain.sweep.recipes import Recipes
 from raytrain.sweep.record import TRIALS, Goal, Record, Setting, Trial
+from raytrain.tasks import hub
 from raytrain.training.workload import Workload
 
 HALTS = ".halts"
@@ -47,6 +48,11 @@ class Orders:
         self._recipes, self._record, self._warn = recipes, record, warn
         self._stages: dict[str, Order] = {}
         self._warned: set[str] = set()
+        trials = recipes.folder / TRIALS
+        self._stored_runs = [file.partition("/")[0] for file in trials.files() if file.endswith(f"/{JOB}")]
+        self._commits = {
+            model: commit for name in self._stored_runs for model, commit in identity.commits_in(trials / name).items()
+        }
 
     def check(self) -> None:
         """Set each variant's goal. One option that cannot be planned fails only its own trials."""
@@ -58,7 +64,8 @@ class Orders:
             if (ingredients := (variant, _ingredients(chain))) not in planned:
                 planned.add(ingredients)
                 try:
-                    plans = [plan for plan, _ in plans_of(chain)]
+                    with self._with_the_same_models():
+                        plans = [plan for plan, _ in plans_of(chain)]
                 except InputError as error:
                     problems.setdefault(variant, error)
                 else:
@@ -87,6 +94,10 @@ class Orders:
 
     def next_for(self, setting: Setting, trial: Trial) -> Order:
         """The first of the trial's stages that has yet to be done."""
+        with self._with_the_same_models():
+            return self._next_for(setting, trial)
+
+    def _next_for(self, setting: Setting, trial: Trial) -> Order:
         *earlier, last = self._recipes.chain(setting.variant, setting.values, trial.seed)
         models: dict[str, str] = {}
         for job in earlier:
@@ -125,9 +136,12 @@ class Orders:
                     return orders[key]
         return None
 
-    @functools.cached_property
-    def _stored_runs(self) -> list[str]:
-        return [file.partition("/")[0] for file in (self._recipes.folder / TRIALS).files() if file.endswith(f"/{JOB}")]
+    @contextmanager
+    def _with_the_same_models(self) -> Iterator[None]:
+        """Every trial starts from the same commit of a model on the hub, however long the sweep takes."""
+        with hub.pinned(self._commits) as used:
+            yield
+        self._commits = used | self._commits
 
     def _order(self, name: str, workload: Workload, inputs: dict[str, Any]) -> Order:
         job, folder = workload.job.model_copy(update={"name": name, "stage": None}), self._recipes.folder

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from raytrain.data.records import Example
+from raytrain.kernels.masks import note_no_padding
 
 IGNORE = -100
 """The label of a position that has none."""
@@ -24,7 +25,11 @@ class Batch:
 
     def to(self, device: torch.device) -> "Batch":
         def moved(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-            return {name: tensor.to(device, non_blocking=True) for name, tensor in tensors.items()}
+            there = {name: tensor.to(device, non_blocking=True) for name, tensor in tensors.items()}
+            for name, tensor in tensors.items():
+                if name.endswith("attention_mask") and tensor.is_cpu and there[name].is_cuda and tensor.all():
+                    note_no_padding(there[name])
+            return there
 
         return Batch(moved(self.inputs), moved(self.answers), self.targets)
 

@@ -19,9 +19,10 @@ from raytrain.storage import Location
 from raytrain.storage.cache import cached
 from raytrain.storage.location import digest, file_digest
 from raytrain.tasks import layers, pretrained, t_fixup, task_class
-from raytrain.tasks.adapters import add_adapters, refuse_unknown_parts
+from raytrain.tasks.adapters import add_adapters, is_in_body, refuse_unknown_parts
 from raytrain.tasks.base import Task
 from raytrain.tasks.buffers import refuse_running_statistics
+from raytrain.tasks.frozen import PRECISIONS, matrices_of
 
 DEFAULT_MAX_LENGTH = 512
 
@@ -50,6 +51,8 @@ def draw_up(job: Job) -> Blueprint:
         raise InputError(f"model: {job.model} is only an architecture. Name a model or folder in `tokenizer` too.")
     tokenizer, warnings = tokenizer_of(job)
     folder = None if by_type else pretrained.find_folder(job.model, weights=False)
+    if job.weights == "pretrained":
+        pretrained.refuse_pickled_weights(job.model)
     options = cls.Options.model_validate((cls.implied_options(folder) if folder else {}) | job.options)
 
     def skeleton(config: Any) -> Any:
@@ -132,8 +135,11 @@ def open_task(job: Job, folder: Path) -> Task:
     return cls(tokenizer, cls.Options.model_validate(job.options))
 
 
-def build_model(job: Job, task: Task, folder: Path) -> Any:
-    """The model at step 0, which is the same on every worker."""
+def build_model(job: Job, task: Task, folder: Path, frozen: torch.dtype | None = None) -> Any:
+    """The model at step 0, which is the same on every worker.
+
+    The matrices that LoRA freezes are read straight into `frozen`, which by default is the job's precision.
+    """
     config = pretrained.load_config(folder, job.model, **task.head_config())
     torch.manual_seed(derive_seed(job.train.seed, "weights"))
     if job.weights == "random":
@@ -142,7 +148,9 @@ def build_model(job: Job, task: Task, folder: Path) -> Any:
             t_fixup.initialise(model.encoder if pretrained.has_decoder(config) else model.base_model)
         _add_own_head(task, model)
     else:
-        model, fresh = load_model(task, folder, config)
+        frozen = frozen or PRECISIONS.get(job.train.precision, torch.float32)
+        names = _frozen_matrices(task, config) if job.lora and frozen != torch.float32 else []
+        model, fresh = load_model(task, folder, config, dtypes=dict.fromkeys(names, frozen))
     body = (
         f"{model.base_model_prefix}." if model.base_model is not model else "encoder." * pretrained.has_decoder(config)
     )
@@ -156,6 +164,12 @@ def build_model(job: Job, task: Task, folder: Path) -> Any:
         if "pooler" in name and not task.uses_pooler:
             parameter.requires_grad_(False)
     return model
+
+
+def _frozen_matrices(task: Task, config: Any) -> list[str]:
+    with torch.random.fork_rng([]):
+        model = pretrained.skeleton(task.head, copy.deepcopy(config))
+    return [name for name in matrices_of(model) if is_in_body(model, name)]
 
 
 def load_model(task: Task, folder: Path, config: Any, **settings: Any) -> tuple[Any, list[str]]:

@@ -69,8 +69,10 @@ class Distillation:
         if self._teacher is None:
             wanted = batch.answers["soft"].view(logits.shape)
         else:
+            if self._teacher.device != logits.device:
+                self._teacher.to(logits.device)
             with torch.no_grad():
-                wanted, wanted_states = self._forward(self._teacher.to(logits.device), batch)
+                wanted, wanted_states = self._forward(self._teacher, batch)
             wanted = wanted if self._columns is None else in_students_order(wanted, self._columns)
         if settings.loss == "mse":
             soft = (logits - wanted).square().mean(dim=1)
@@ -93,12 +95,16 @@ class Distillation:
 
 
 def in_students_order(logits: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
-    """Outputs of the teacher that share a column are pooled, and those of column -1 are dropped."""
-    columns = columns.to(logits.device)
-    counts = columns[columns >= 0].bincount()
-    if int(counts.max()) == 1:
-        return logits[:, columns.argsort()[len(columns) - len(counts) :]]
-    return torch.stack([logits[:, columns == column].logsumexp(dim=1) for column in range(len(counts))], dim=1)
+    """Outputs of the teacher that share a column are pooled, and those of column -1 are dropped.
+
+    `columns` is on the host, so that no size has to be read back from a GPU.
+    """
+    counts = columns[columns >= 0].bincount().tolist()
+    order = columns.argsort(stable=True)[len(columns) - sum(counts) :]
+    ordered = logits[:, order.to(logits.device, non_blocking=True)]
+    if max(counts) == 1:
+        return ordered
+    return torch.stack([part.contiguous().logsumexp(dim=1) for part in ordered.split(counts, dim=1)], dim=1)
 
 
 def hidden_distances(

@@ -85,7 +85,7 @@ class Electra(MaskedLanguageModel):
     @torch.no_grad()
     def filled(self, logits: torch.Tensor, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
         """The rows with the generator's samples in, and where those differ from the text."""
-        ordinary = torch.from_numpy(self.tokenizer.is_ordinary).to(logits.device)
+        ordinary = torch.from_numpy(self.tokenizer.is_ordinary).to(logits.device, non_blocking=True)
         sums = logits[:, : len(ordinary)].masked_fill(~ordinary, NEVER).softmax(dim=1).cumsum(dim=1)
         samples = (sums < (1 - batch.answers["draws"][:, None]) * sums[:, -1:]).sum(dim=1)
         ids, positions = batch.inputs["input_ids"], batch.answers["positions"]

@@ -47,8 +47,8 @@ class SentenceHead(nn.Module):
         self.lstm = nn.LSTM(width, width // 2, batch_first=True, bidirectional=True) if kind == "lstm" else None
         self.output = nn.Linear(width, 1)
 
-    def forward(self, states: torch.Tensor, present: torch.Tensor) -> torch.Tensor:
-        """A logit for each sentence that is present."""
+    def forward(self, states: torch.Tensor, present: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        """A logit for each sentence that is present. `positions` are their flat indices."""
         if self.layers:
             places, width = torch.arange(states.shape[1], device=states.device), states.shape[2]
             angles = places[:, None] / 10_000 ** (torch.arange(0, width, 2, device=states.device) / width)
@@ -60,7 +60,7 @@ class SentenceHead(nn.Module):
             with torch.autocast(states.device.type, enabled=False):  # not every CPU has an LSTM in 16 bits
                 packed = self.lstm(packed.to(self.output.weight.dtype))[0]
             states = pad_packed_sequence(packed, batch_first=True)[0]
-        logits: torch.Tensor = self.output(states[present])[:, 0].float()
+        logits: torch.Tensor = self.output(states.flatten(0, 1)[positions])[:, 0].float()
         return logits
 
 
@@ -123,12 +123,14 @@ class ExtractiveSummarization(Task):
 
     def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
         labels = torch.from_numpy(np.concatenate([example["labels"] for example in examples]))
-        answers = {"labels": labels, "at": pad([example["at"] for example in examples], -1)}
+        at = pad([example["at"] for example in examples], -1)
+        answers = {"labels": labels, "at": at, "positions": (at >= 0).flatten().nonzero()[:, 0]}
         return Batch(self.inputs(examples), answers, len(labels))
 
     def _logits(self, model: Any, batch: Batch) -> torch.Tensor:
         states, at = model(**batch.inputs).last_hidden_state, batch.answers["at"]
-        logits: torch.Tensor = model.own_head(states.take_along_dim(at.clamp(min=0)[:, :, None], dim=1), at >= 0)
+        sentences = states.take_along_dim(at.clamp(min=0)[:, :, None], dim=1)
+        logits: torch.Tensor = model.own_head(sentences, at >= 0, batch.answers["positions"])
         return logits
 
     def loss(self, model: Any, batch: Batch) -> torch.Tensor:

@@ -9,13 +9,12 @@ import numpy as np
 import torch
 from scipy.special import log_softmax
 from torch.nn.functional import cross_entropy
-from torch.nn.utils.rnn import pad_sequence
 
 from raytrain.config.data import Reading
 from raytrain.config.section import Section
 from raytrain.data.records import BadRow, Column, Encoded, Example, Record, as_text
 from raytrain.tasks.base import NEVER, Scores, Task
-from raytrain.tasks.batch import Batch, bundle
+from raytrain.tasks.batch import Batch, bundle, pad
 from raytrain.tasks.sequence import flag_truncation, truncate
 
 MAX_CHOICES = 26
@@ -97,15 +96,16 @@ class MultipleChoice(Task):
     def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
         labels = torch.tensor([int(example["labels"][0]) for example in examples])
         counts = torch.tensor([len(example["lengths"]) for example in examples])
-        return Batch(self.inputs(examples), {"labels": labels, "counts": counts}, len(examples))
+        rows = pad([each.numpy() for each in torch.arange(int(counts.sum())).split(counts.tolist())], -1)
+        return Batch(self.inputs(examples), {"labels": labels, "counts": counts, "rows": rows}, len(examples))
 
     def forward(self, model: Any, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
         """Each choice goes in as a question of its own, so that questions may have different numbers of them."""
         return super().forward(model, {name: values[:, None] for name, values in inputs.items()})
 
     def loss(self, model: Any, batch: Batch) -> torch.Tensor:
-        rows = self.forward(model, batch.inputs)[:, 0].float().split(batch.answers["counts"].tolist())
-        logits = pad_sequence(list(rows), batch_first=True, padding_value=NEVER)
+        rows = batch.answers["rows"]
+        logits = self.forward(model, batch.inputs)[:, 0].float()[rows.clamp(min=0)].masked_fill(rows < 0, NEVER)
         return cross_entropy(logits, batch.answers["labels"], reduction="sum")
 
     def decode(self, item: Encoded, outputs: Sequence[np.ndarray]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """XLNet's permutation LM (Yang et al., 2019): predict the last tokens of a random order, each from those before it."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -56,5 +57,7 @@ class PermutationLanguageModel(LanguageModel):
         unseen = (turns[:, None, :] > 0) & (turns[:, None, :] >= turns[:, :, None])
         mapping = wanted[:, :, None] == torch.arange(turns.shape[1], device=turns.device)
         masks = {"perm_mask": unseen.to(model.dtype), "target_mapping": mapping.to(model.dtype)}
-        logits: torch.Tensor = model(**batch.inputs, **masks, use_mems=False).logits
+        # With weights in 16 bits, as under ZeRO, XLNet's two streams would meet positions that are in float32.
+        with nullcontext() if model.dtype == torch.float32 else torch.autocast(turns.device.type, model.dtype):
+            logits: torch.Tensor = model(**batch.inputs, **masks, use_mems=False).logits
         return logits.flatten(0, 1)[batch.answers["positions"]].float()

@@ -1,6 +1,10 @@
 """Hugging Face folders: finding one, and loading it without running its code or unpickling its files."""
 
+import fnmatch
+import re
 import warnings
+from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -8,18 +12,19 @@ from unittest import mock
 import huggingface_hub
 import torch
 import transformers
-from huggingface_hub.errors import HFValidationError
 from safetensors import SafetensorError, safe_open
 
 from raytrain.data.tokenizer import Tokenizer
 from raytrain.errors import InputError, StorageError
 from raytrain.storage import Location, locate
 from raytrain.storage.layout import STAGES
+from raytrain.tasks import hub
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 SUBFOLDERS = ("1_Pooling", "library")
 """Those that are part of a model: how sentence-transformers pools, and what a search looks through."""
 WEIGHT_FILES = ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]
+_OTHER_WEIGHTS = (".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack")
 
 
 def quiet() -> None:
@@ -48,25 +53,35 @@ def find_folder(name: str, weights: bool) -> Path:
         if not location.files():
             raise InputError(f"There is no model folder at {name}.")
         return location.fetch()
-    try:
-        patterns = _SMALL_FILES + WEIGHT_FILES * weights
-        subfolders = ["[!1]*/*"]  # all but 1_Pooling
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns=subfolders))
-    except (OSError, HFValidationError) as error:
-        raise InputError(
-            f"{name} is not a folder, and the Hugging Face hub did not supply it ({type(error).__name__}). "
-            "Check the name and the network; a private model needs HF_TOKEN. Name a run by its folder."
-        ) from error
+    return hub.download(name, _SMALL_FILES + WEIGHT_FILES if weights else _SMALL_FILES)
+
+
+def refuse_pickled_weights(name: str) -> None:
+    """No weights are downloaded for this. A folder that has none at all passes: it may stand in for a stage's."""
+    folder = find_folder(name, weights=False)
+    if model_location(name):
+        files = [file.name for file in folder.iterdir()]
+        should_have_them = any(file.endswith(_OTHER_WEIGHTS) for file in files)
+    else:
+        files = hub.files_of(name, folder) or []
+        should_have_them = bool(files)
+    if should_have_them and not any(fnmatch.filter(files, pattern) for pattern in WEIGHT_FILES):
+        raise _no_safetensors(name)
 
 
 def weight_files(folder: Path, name: str) -> list[Path]:
     files = sorted(file for pattern in WEIGHT_FILES for file in folder.glob(pattern))
     if not files:
-        raise InputError(
-            f"{name} has no model.safetensors, and raytrain loads no pickled weights. "
-            "If you trust them, convert them with from_pretrained and save_pretrained."
-        )
+        raise _no_safetensors(name)
     return files
+
+
+def _no_safetensors(name: str) -> InputError:
+    on_the_hub = "" if model_location(name) else " The hub may have a converted copy, named as NAME@refs/pr/NUMBER."
+    return InputError(
+        f"{name} has no model.safetensors, and raytrain loads no pickled weights. "
+        f"If you trust them, convert them with from_pretrained and save_pretrained.{on_the_hub}"
+    )
 
 
 def load_config(folder: Path, name: str, **changes: Any) -> Any:
@@ -76,6 +91,11 @@ def load_config(folder: Path, name: str, **changes: Any) -> Any:
         stored, _ = transformers.PreTrainedConfig.get_config_dict(folder)
     except OSError as error:
         raise InputError(f"Cannot read the config of {name}: {error}") from error
+    if not stored.get("model_type"):
+        raise InputError(
+            f"The config.json of {name} has no model_type, as in some older models, so its architecture is unknown. "
+            'Add one to a copy of the folder, such as "model_type": "bert".'
+        )
     return make_config(**(stored | changes))
 
 
@@ -83,34 +103,51 @@ def make_config(model_type: str = "", **values: Any) -> Any:
     if model_type not in transformers.CONFIG_MAPPING:
         raise InputError(f"transformers does not know the model type {model_type!r}, and raytrain runs no remote code.")
     try:
-        return transformers.AutoConfig.for_model(model_type, **values)
+        return transformers.AutoConfig.for_model(model_type, **_without_hub_kernels(values))
     except Exception as error:  # each config class validates in a way of its own
         raise InputError(f"config: {' '.join(str(error).split())}") from error
+
+
+def _without_hub_kernels(values: dict[str, Any]) -> dict[str, Any]:
+    """A config may name an implementation that transformers would fetch from the hub and run."""
+    return {
+        key: _without_hub_kernels(value) if isinstance(value, dict) and "model_type" in value else value
+        for key, value in values.items()
+        if not re.fullmatch(r"_?(attn|experts)_implementation(_internal)?", key) or value in ("eager", "sdpa")
+    }
 
 
 def load_tokenizer(folder: Path, name: str, **changes: Any) -> Any:
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **changes)
     except (OSError, ValueError) as error:
+        if (folder / "config.json").is_file():
+            load_config(folder, name)  # which may be the real cause
         raise InputError(f"Cannot load a tokenizer from {name}: {str(error).splitlines()[0]}") from error
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # what transformers makes when it finds no vocabulary
         raise InputError(f"{name} has no vocabulary. Name a model or folder that has one in `tokenizer`.")
     return tokenizer
 
 
-def load_weights(head: str, folder: Path, config: Any, **settings: Any) -> tuple[Any, list[str]]:
-    """A float32 model, and the names of the parameters that the folder could not fill."""
+def load_weights(
+    head: str, folder: Path, config: Any, dtypes: Mapping[str, torch.dtype] | None = None, **settings: Any
+) -> tuple[Any, list[str]]:
+    """A model in float32 but for the weights in `dtypes`, and the names of those that the folder could not fill."""
+    # transformers converts each tensor as it reads it, by a plan that it takes only from the model's class.
+    plan = {f"^{name}$": dtype for name, dtype in (dtypes or {}).items()}
+    planned = mock.patch.object(transformers.PreTrainedModel, "_get_dtype_plan", lambda *_: plan)
     try:
-        model, report = getattr(transformers, head).from_pretrained(
-            folder,
-            config=config,
-            dtype=torch.float32,
-            use_safetensors=True,
-            use_kernels=False,  # or, on a GPU, transformers fetches code from the hub and runs it
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-            **settings,
-        )
+        with planned if plan else nullcontext():
+            model, report = getattr(transformers, head).from_pretrained(
+                folder,
+                config=config,
+                dtype=torch.float32,
+                use_safetensors=True,
+                use_kernels=False,  # or, on a GPU, transformers fetches code from the hub and runs it
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+                **settings,
+            )
     except (OSError, SafetensorError) as error:
         raise InputError(f"Cannot load the weights in {folder}: {error}") from error
     return model, sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])])

@@ -98,16 +98,13 @@ class Prompted(Classification):
         return super().inputs([{"input_ids": row} for row in rows])
 
     def forward(self, model: Any, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
-        mask, starts = inputs["attention_mask"], self._starts
-        tokens = pad([np.array(pieces) for pieces in self._pieces], -1).to(mask.device)
-        own_rows = torch.tensor([starts.index(pieces[:-1]) for pieces in self._pieces], device=mask.device)
-        rows = torch.arange(0, len(mask), len(starts), device=mask.device)[:, None] + own_rows
-        # A label's last token is predicted at its row's last position, and the others just before.
-        back = (tokens >= 0).sum(dim=1, keepdim=True) - torch.arange(tokens.shape[1], device=mask.device)
-        places = (rows * mask.shape[1] + mask.sum(dim=1)[rows])[:, :, None] - back.clamp(min=1)
-        positions, which = places.unique(return_inverse=True)
-        logs = logits_at(model, inputs, positions).log_softmax(dim=1)
-        return (logs[which, tokens.clamp(min=0)] * (tokens >= 0)).sum(dim=2)
+        mask, rows_in_a_text = inputs["attention_mask"], len(self._starts)
+        tokens, places, which = (each.to(mask.device, non_blocking=True) for each in self._layout)
+        texts = torch.arange(len(mask) // rows_in_a_text, device=mask.device)
+        rows = texts[:, None] * rows_in_a_text + places[:, 0]
+        positions = rows * mask.shape[1] + mask.sum(dim=1)[rows] + places[:, 1]
+        logs = logits_at(model, inputs, positions.flatten()).log_softmax(dim=1)
+        return (logs[texts[:, None, None] * len(places) + which, tokens.clamp(min=0)] * (tokens >= 0)).sum(dim=2)
 
     def logits(self, model: Any, batch: Batch) -> torch.Tensor:
         return self.forward(model, batch.inputs)
@@ -127,6 +124,17 @@ class Prompted(Classification):
         if len(set(pieces)) < len(pieces) or not all(pieces):
             raise InputError("options.labels: each label needs words of its own.")
         return pieces or [(self.tokenizer.end_id,)]
+
+    @functools.cached_property
+    def _layout(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """The labels' tokens, the places that predict them (a row and an offset from its end), and each one's place."""
+        tokens = pad([np.array(pieces) for pieces in self._pieces], -1)
+        rows = torch.tensor([self._starts.index(pieces[:-1]) for pieces in self._pieces])
+        # A label's last token is predicted at its row's last position, and the others just before.
+        offsets = (torch.arange(tokens.shape[1]) - (tokens >= 0).sum(dim=1, keepdim=True)).clamp(max=-1)
+        pairs = torch.stack([rows[:, None].expand_as(tokens), offsets], dim=2).flatten(0, 1)
+        places, which = pairs.unique(dim=0, return_inverse=True)
+        return tokens, places, which.view_as(tokens)
 
     @functools.cached_property
     def _starts(self) -> list[tuple[int, ...]]:

@@ -6,19 +6,23 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+import transformers
 
 from raytrain.config.job import Job
 from raytrain.config.train import Train
 from raytrain.errors import InputError
 from raytrain.kernels import onednn
-from raytrain.kernels.attention import use_fast_attention
+from raytrain.kernels.attention import avoid_cudnn_attention, use_fast_attention
 from raytrain.kernels.dropout import use_fast_dropout
+from raytrain.kernels.masks import make_masks_without_waiting
+from raytrain.tasks.frozen import PRECISIONS, round_frozen_matrices
 
 
 def set_up_process(job: Job, device: torch.device) -> None:
     torch.set_num_threads(job.cluster.threads or 1)
     if device.type == "cuda":
         torch.cuda.set_device(device)
+        avoid_cudnn_attention()
         if job.train.exact:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True)
@@ -26,7 +30,7 @@ def set_up_process(job: Job, device: torch.device) -> None:
 
 def compute_dtype(train: Train, device: torch.device) -> torch.dtype:
     if train.precision != "auto":
-        return {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[train.precision]
+        return PRECISIONS[train.precision]
     if device.type != "cuda":
         return torch.float32
     return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
@@ -47,11 +51,24 @@ def speed_up_on_cpu(model: Any) -> None:
 
 
 def place_model(model: Any, train: Train, device: torch.device) -> None:
-    """Move a whole model to the device on which it will train."""
+    """Move a whole model to the device on which it will train, under autocast."""
+    round_frozen_matrices(model, compute_dtype(train, device))
     model.to(device)
 
 
+def tune_passes(model: Any, device: torch.device) -> None:
+    """For any model that is run at each step."""
+    # A decoder would keep every layer's keys for a next token, and be compiled again for each layer. `generate` goes by
+    # the generation config, and still has its cache.
+    for part in model.modules():
+        if isinstance(part, transformers.PreTrainedModel) and getattr(part.config, "use_cache", False):
+            part.config.use_cache = False
+    if device.type == "cuda":
+        make_masks_without_waiting(model)
+
+
 def tune_model(model: Any, train: Train, device: torch.device) -> None:
+    tune_passes(model, device)
     if device.type == "cpu" and not train.compile:
         use_fast_dropout(model)
         use_fast_attention(model)

@@ -17,6 +17,7 @@ from raytrain.storage.location import without_nan
 from raytrain.tasks.adapters import fold_adapters
 from raytrain.tasks.base import Scores, Task
 from raytrain.tasks.blueprint import build_model
+from raytrain.tasks.frozen import stored_dtype
 from raytrain.tasks.pretrained import save_model
 from raytrain.training.journal import RESULT_FORMAT
 from raytrain.training.workload import Workload
@@ -27,12 +28,14 @@ def export(
 ) -> str:
     """Write to a folder of this worker's own and return its path in the run. The driver makes it `model/`."""
     # A model of its own: the one in training may be sharded, compiled or in half precision.
-    model = build_model(workload.job, task, workload.model.fetch())
-    with torch.no_grad():
-        for name, tensor in weights.items():
-            model.get_parameter(name).copy_(tensor)
+    start = workload.model.fetch()
+    dtype = stored_dtype(start) if workload.job.lora else torch.float32
+    model = build_model(workload.job, task, start, frozen=dtype)
+    state = model.state_dict()
+    for name, tensor in weights.items():
+        state[name].copy_(tensor.detach())
     if workload.job.lora:
-        fold_adapters(model)
+        fold_adapters(model, dtype)
     name = new_draft()
     with (workload.run / name).writing() as folder:
         save_model(model, folder)

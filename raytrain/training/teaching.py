@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from raytrain.config.job import Job
 from raytrain.data.records import Encoded, Example
 from raytrain.data.shards import Shard, Shards, ShardWriter
 from raytrain.data.spreading import Spread
@@ -17,7 +18,8 @@ from raytrain.inference.running import outputs_for
 from raytrain.inference.trained import Trained
 from raytrain.tasks.base import Objective, Task
 from raytrain.tasks.blueprint import open_task
-from raytrain.training.device import set_up_process, speed_up_on_cpu
+from raytrain.tasks.frozen import PRECISIONS, round_frozen_matrices
+from raytrain.training.device import set_up_process, speed_up_on_cpu, tune_passes
 from raytrain.training.journal import Journal
 from raytrain.training.workload import Workload
 
@@ -32,7 +34,15 @@ def objective_of(workload: Workload, task: Task) -> Objective:
     if teacher.labelled:
         return task.distillation(settings)
     module = Trained.open(teacher.model.fetch(), settings.teacher).torch_module("cpu").requires_grad_(False)
+    job = workload.job
+    if not job.train.zero:  # which has no autocast
+        round_frozen_matrices(module, PRECISIONS.get(job.train.precision, torch.float32))
+    tune_passes(module, _device_of(job))
     return task.distillation(settings).learning_from(teacher.columns, module)
+
+
+def _device_of(job: Job) -> torch.device:
+    return torch.device("cuda:0" if job.cluster.gpus and torch.cuda.is_available() else "cpu")
 
 
 def training_examples(workload: Workload, data: dict[str, Shards]) -> Shards | None:
@@ -73,7 +83,7 @@ class _Labeller:
     def __init__(self, workload: Workload) -> None:
         job, teacher = workload.job, workload.teacher
         assert job.distill and teacher and teacher.labelled
-        device = torch.device("cuda:0" if job.cluster.gpus and torch.cuda.is_available() else "cpu")
+        device = _device_of(job)
         set_up_process(job, device)
         self._teacher = Trained.open(teacher.model.fetch(), job.distill.teacher)
         self._module = self._teacher.torch_module(device)

@@ -5,9 +5,11 @@ It uses torch's default process group. Checkpoints hold whole tensors, so DeepSp
 
 import math
 import os
+import socket
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -20,6 +22,9 @@ from raytrain.training.engine import MOMENTS, Accept, Tensors, Update
 from raytrain.training.feed import StepBatch
 from raytrain.training.group import Group
 from raytrain.training.rates import Rates
+
+_ZERO = "zero_optimization"
+_MOST_THREADS = 16
 
 
 class _Wrapper(torch.nn.Module):
@@ -47,12 +52,16 @@ class ZeroEngine:
         whole = {name: value.detach() for name, value in self._parameters.items()} if dtype != torch.float32 else None
         self.rates = Rates(model, train)
         self._adam = self.rates.optimizer
-        self._engine, self._zero, _, _ = self._deepspeed.initialize(
-            model=_Wrapper(model, objective),
-            optimizer=self._adam,
-            config=_config(train, dtype),
-            dist_init_required=False,
-        )
+        wrapper, config = _Wrapper(model, objective), _config(train, dtype)
+        if self.lockstep:
+            self._shard(wrapper, config, dtype)
+        # For stage 1 with bf16 and float32 sums, DeepSpeed would choose another optimizer, which cannot skip a step.
+        with mock.patch.object(self._deepspeed.DeepSpeedEngine, "_do_optimizer_sanity_check", lambda *_: _ZERO):
+            self._engine, self._zero, _, _ = self._deepspeed.initialize(
+                model=wrapper, optimizer=self._adam, config=config, dist_init_required=False
+            )
+        if train.offload != "none" and device.type == "cuda":
+            torch.set_num_threads(max(torch.get_num_threads(), _share_of_the_cores()))
         self._make_adam_state()
         if whole:
             self.load("weights", whole)
@@ -121,6 +130,14 @@ class ZeroEngine:
         for state in self._adam.state.values():
             state["step"].fill_(count)
 
+    def _shard(self, wrapper: _Wrapper, config: dict[str, Any], dtype: torch.dtype) -> None:
+        """One weight at a time. Left to itself, DeepSpeed would first move the whole model to the device."""
+        for parameter in wrapper.parameters():
+            parameter.data = parameter.data.to(dtype)
+        self._deepspeed.zero.Init(module=wrapper, config_dict_or_path=config, dtype=dtype)
+        for buffer in wrapper.buffers():
+            buffer.data = buffer.data.to(self.device)
+
     def _own_part(self, whole: torch.Tensor, length: int) -> torch.Tensor:
         part = whole.flatten()[dist.get_rank() * length :][:length]
         return torch.nn.functional.pad(part, (0, length - len(part)))
@@ -142,7 +159,9 @@ def _config(train: Train, dtype: torch.dtype) -> dict[str, Any]:
     if train.offload == "all":
         zero["offload_param"] = {"device": "cpu"}
     return {
-        "zero_optimization": zero,
+        _ZERO: zero,
+        "data_types": {"grad_accum_dtype": "fp32"},  # over micro-batches
+        "communication_data_type": "fp32",  # and over workers
         "train_micro_batch_size_per_gpu": 1,  # unused: the loop makes the batches and says where a step ends
         "managed_gradient_accumulation": False,
         "gradient_clipping": train.clip,
@@ -150,6 +169,13 @@ def _config(train: Train, dtype: torch.dtype) -> dict[str, Any]:
         "fp16": {"enabled": dtype == torch.float16, "initial_scale_power": 14, "hysteresis": 1},
         "zero_force_ds_cpu_optimizer": False,  # DeepSpeed's own needs a compiler on every node
     }
+
+
+def _share_of_the_cores() -> int:
+    """For Adam on the host. A worker with a GPU usually reserves one core, and its card idles while Adam runs."""
+    hosts = [""] * dist.get_world_size()
+    dist.all_gather_object(hosts, socket.gethostname())
+    return min(len(os.sched_getaffinity(0)) // hosts.count(socket.gethostname()), _MOST_THREADS)
 
 
 def _import_deepspeed(device: torch.device) -> Any:

@@ -67,11 +67,34 @@ def test_a_checkpoint_of_the_default_mode_resumes_under_zero(project):
     assert_as_by_default(job, run(job, venue=Gang(2)))
 
 
-@pytest.mark.parametrize("stage", [2, 3])
-def test_nan_on_one_worker_skips_the_step_on_all(project, stage):
-    job = scripted(project.job(train=TRAIN | {"zero": stage}, cluster__workers=2), nan_at=[7])
+@pytest.mark.parametrize(("stage", "precision"), [(1, "bf16"), (2, "fp32"), (3, "fp32")])
+def test_nan_on_one_worker_skips_the_step_on_all(project, stage, precision):
+    train = TRAIN | {"zero": stage, "precision": precision}
+    job = scripted(project.job(train=train, cluster__workers=2), nan_at=[7])
     result = run(job, venue=Gang(2))
     assert result.steps_skipped == 1 and all(losses(job)[3:]) and result.metrics["test"]["loss"] < 2
+
+
+@pytest.mark.parametrize(("stage", "offload"), [(1, "none"), (2, "none"), (2, "optimizer"), (3, "none")])
+def test_gradients_of_bf16_weights_are_summed_in_float32(project, stage, offload):
+    """With these betas and no clipping, Adam's first moment is the gradient itself."""
+    train = TRAIN | {"steps": 1, "betas": [0, 0.9], "clip": 0, "precision": "bf16"}
+    job = project.job(rows=[31], train=train | {"zero": stage, "offload": offload}, cluster__workers=2)
+    run(job, venue=Gang(2))
+    run(plain := project.job(rows=[31], name="plain", train=train))
+    ours, theirs = (
+        torch.cat([each.flatten() for each in read_newest(locate(folder_of(own)))[0].tensors["exp_avg"].values()])
+        for own in (job, plain)
+    )
+    assert (ours - theirs).norm() < 0.05 * theirs.norm()
+    assert (ours.bfloat16() == ours)[ours != 0].float().mean() < 0.5
+
+
+def test_lora_on_a_sharded_base_in_bf16(project):
+    job = project.job("completion", (31, 5), lora={}, train=TRAIN | {"zero": 3, "precision": "bf16"})
+    run(changed(job, cluster__workers=2), venue=Gang(2))
+    run(plain := changed(job, name="plain", train__zero=0))
+    assert losses(job) == pytest.approx(losses(plain), abs=0.05)
 
 
 def test_an_explained_error_stops_the_gang(project):

@@ -8,6 +8,8 @@ import torch.distributed as dist
 
 from tests.rigs.card import DEVICE, simulated_card
 
+pytestmark = pytest.mark.usefixtures("no_real_card")
+
 
 def test_devices_do_not_mix_and_waits_are_counted():
     with simulated_card() as card:

@@ -1,17 +1,20 @@
 """Each against the same model as transformers and torch run it."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
 import transformers
 from torch.nn.functional import cross_entropy
 
-from raytrain.kernels import attention
+from raytrain.kernels import attention, masks
 from raytrain.kernels import cross_entropy as chunked
 from raytrain.kernels.dropout import dropout
 from raytrain.kernels.packing import ENCODERS
 from raytrain.tasks.base import logits_at
+from raytrain.tasks.batch import Batch
+from tests.rigs.card import DEVICE, simulated_card
 
 SIZE = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "pad_token_id": 0}
 OWN = {
@@ -76,6 +79,32 @@ def test_attention_and_packing_change_no_loss_or_gradient(kind, lengths):
     torch.testing.assert_close(plain(fast, *batch), plain(model, *batch), rtol=1e-3, atol=1e-5)
     assert rows[0] == (9 * len(lengths) if kind in ("bart", "gpt2", "t5") else sum(lengths))
     assert "raytrain" not in fast.config.to_json_string()
+
+
+@pytest.mark.parametrize("lengths", [(9, 5, 2), (9, 9)])
+@pytest.mark.parametrize("kind", [*masks.MODEL_TYPES, "encoder-decoder"])
+def test_masks_made_without_waiting_change_no_loss_or_gradient(kind, lengths):
+    model, twin = model_of(kind), model_of(kind)
+    inputs, *answers = batch_for(model, lengths)
+    masks.make_masks_without_waiting(twin)
+    fused = mock.Mock(wraps=torch.nn.functional.scaled_dot_product_attention)
+    with simulated_card() as card, mock.patch("torch.nn.functional.scaled_dot_product_attention", fused):
+        twin.to(DEVICE), card.waits.clear()
+        batch = Batch(inputs, dict(zip("ab", answers, strict=True))).to(DEVICE)
+        found = plain(twin, batch.inputs, *batch.answers.values())
+    assert not card.waits
+    torch.testing.assert_close(found, plain(model, inputs, *answers), rtol=1e-3, atol=1e-5)
+    if kind != "t5":  # whose positions come as a mask
+        assert (fused.call_args_list[0].kwargs["attn_mask"] is None) == (lengths == (9, 9))
+
+
+def test_a_mask_that_is_written_to_is_no_longer_taken_for_all_ones():
+    model, twin = model_of("bert"), model_of("bert")
+    masks.make_masks_without_waiting(twin)
+    inputs, *answers = batch_for(model, (9, 9))
+    masks.note_no_padding(inputs["attention_mask"])
+    inputs["attention_mask"][0, 4:] = 0
+    torch.testing.assert_close(plain(twin, inputs, *answers), plain(model, inputs, *answers), rtol=1e-3, atol=1e-5)
 
 
 def test_hidden_states_come_out_padded():

@@ -1,9 +1,12 @@
+from types import SimpleNamespace
+
 import pytest
 
 import raytrain
 from raytrain import InputError
-from raytrain.pipeline import uploads
+from raytrain.pipeline import defaults, uploads
 from tests.rigs import corpora
+from tests.rigs.project import changed, run
 
 
 def warnings(job):
@@ -33,6 +36,40 @@ def test_workers_are_capped_at_the_micro_batches(project):
 def test_the_default_micro_batch_ignores_the_cluster(project):
     jobs = [project.job(train={"batch_size": 64}, cluster__workers=workers) for workers in (1, 3, 16)]
     assert {raytrain.check(job).micro_batch for job in jobs} == {16}
+
+
+BASE = {"hidden_size": 768, "num_hidden_layers": 12}, 110e6
+LARGE = {"hidden_size": 4096, "num_hidden_layers": 32}, 7e9
+
+
+@pytest.mark.parametrize(
+    ("model", "keys", "usual_length", "expected"),
+    [
+        (BASE, {}, 40, 8),
+        (BASE, {"cluster__gpus": 1}, 40, 32),
+        (BASE, {"cluster__gpus": 1}, 512, 4),
+        (BASE, {"cluster__gpus": 1, "train__batch_size": 256}, 128, 32),
+        (BASE, {"cluster__replica": 8}, 40, 4),
+        (BASE, {"cluster__replica": 8, "cluster__gpus": 1}, 40, 4),
+        (LARGE, {}, 512, 1),
+        (LARGE, {"cluster__gpus": 1}, 512, 4),
+        (LARGE, {"cluster__gpus": 1, "train__precision": "fp32"}, 512, 2),
+        (LARGE, {"train__precision": "bf16"}, 512, 2),
+    ],
+)
+def test_the_default_micro_batch_suits_what_the_job_says_of_its_hardware(project, model, keys, usual_length, expected):
+    blueprint = SimpleNamespace(config=SimpleNamespace(**model[0]), parameters=model[1])
+    for workers in (8, 64):
+        job = project.job(train={"batch_size": 32}, cluster__workers=workers, **keys)
+        assert defaults.micro_batch_for(job, blueprint, job.train.batch_size, 512, usual_length) == expected
+
+
+def test_a_run_that_moves_to_gpus_keeps_its_micro_batch(project):
+    job = project.job(train={"batch_size": 16, "steps": 2})
+    on_gpus = changed(job, cluster__gpus=1)
+    assert (raytrain.check(job).micro_batch, raytrain.check(on_gpus).micro_batch) == (4, 16)
+    run(job)
+    assert raytrain.check(on_gpus).micro_batch == 4
 
 
 def test_data_that_a_submitted_job_would_not_get(project, monkeypatch):

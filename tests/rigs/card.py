@@ -15,6 +15,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
+import torch.utils.checkpoint
 from torch.overrides import TorchFunctionMode
 
 from tests.rigs import nccl
@@ -223,6 +224,8 @@ def simulated_card(bf16=True):
         mock.patch.object(nccl, "card", card),
         mock.patch.object(torch.Tensor, "record_stream", lambda tensor, stream: None),
         mock.patch.dict(os.environ),
+        # Activation checkpointing compares devices, and its first pass notes them where no mark can be seen.
+        mock.patch.dict(torch.utils.checkpoint._allowed_determinism_checks_to_fns, default=lambda each: each.shape),
         *_autocast_on_the_host(),
         *_in_threads_and_hooks(card),
     ]

@@ -1,31 +1,20 @@
-"""The CUDA path. `make test` hides every card; `make test-cuda` runs these."""
+"""What a simulated card cannot show: CUDA's kernels, the compiler, NCCL and DeepSpeed."""
 
 import psutil
 import pytest
 import torch
 
 import raytrain
-from raytrain import Stopped
 from raytrain.cluster.link import Link
 from raytrain.cluster.meeting import MeetingPoint
-from raytrain.pipeline.plan import make_plan
 from raytrain.pipeline.running import on_ray
-from raytrain.pipeline.supplies import lay_in
-from raytrain.training.loop import Trainer
-from raytrain.training.solo import Solo
 from tests.rigs.background import RayRun
-from tests.rigs.project import assert_undisturbed, changed, lines, losses, run, sizes, stopping_when
+from tests.rigs.project import assert_undisturbed, changed, lines, losses, run, sizes
 from tests.rigs.scripted import scripted
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU is visible; see make test-cuda")
+pytestmark = pytest.mark.usefixtures("real_card")
 
 NO_DROPOUT = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
-
-
-@pytest.fixture(autouse=True)
-def _usual_algorithms():
-    yield
-    torch.use_deterministic_algorithms(False)
 
 
 def on_cpu(job):
@@ -56,14 +45,6 @@ def test_compiled(project, how):
     job = project.job(config=NO_DROPOUT, train__compile=how, train__precision="fp32")
     run(job)
     assert losses(job) == pytest.approx(on_cpu(job), abs=1e-3)
-
-
-@pytest.mark.parametrize("task", ["classification", "ner", "mlm", "clm"])
-def test_an_exact_run_resumes_to_the_same_bytes(project, task):
-    job = project.job(task, train__exact=True)
-    with pytest.raises(Stopped):
-        run(job, venue=stopping_when(lambda status: status.step >= 5))
-    assert_undisturbed(job, run(job))
 
 
 def test_an_nccl_link_is_made_used_and_given_up_twice():
@@ -100,18 +81,3 @@ def test_zero_on_ray(project, zero, offload, precision, workers):
     job = project.job(config=NO_DROPOUT, train=train, cluster__workers=workers)
     assert run(job, venue=on_ray).provenance["gpus"] == 1 / workers
     assert losses(job) == pytest.approx(on_cpu(job), abs=0.1)
-
-
-@pytest.mark.parametrize("task", ["mlm", "clm"])
-def test_a_step_on_a_corpus_waits_for_the_card_once(project, task):
-    trainer = Trainer(lay_in(make_plan(project.job(task, [48])))[0], torch.device("cuda:0"))
-    trainer.warm_up()
-    group = Solo(None)
-    group.report = lambda line: None
-    torch.cuda.set_sync_debug_mode("warn")
-    try:
-        with pytest.warns(UserWarning, match="synchronizing") as waits:
-            trainer._step(group)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert len(waits) == 1
