@@ -2,9 +2,12 @@
 
 import math
 
-from raytrain.config.job import Job
+import torch
+
+from raytrain.config.job import Cluster, Job
 from raytrain.errors import InputError
 from raytrain.pipeline import identity
+from raytrain.process import cluster_address
 from raytrain.storage import Location
 from raytrain.tasks.blueprint import Blueprint
 
@@ -20,18 +23,25 @@ _BUSY_CELLS = 2048 * 768
 
 
 def micro_batch_for(job: Job, blueprint: Blueprint, batch_size: int, max_length: int, usual_length: int) -> int:
-    """It decides which examples share a dropout seed, so it follows from what the job says and from the data.
-
-    It never depends on the number of workers, or on the hardware that they turn out to have.
-    """
+    """It decides which examples share a dropout seed, so it never depends on the number of workers."""
     cluster, width = job.cluster, getattr(blueprint.config, "hidden_size", 768)
-    on_gpus = cluster.backend == "nccl" or cluster.gpus not in ("auto", 0)
+    on_gpus = is_meant_for_gpus(cluster)
     size = math.ceil(batch_size / _MICRO_BATCHES)
     if on_gpus:
         size = max(math.ceil(batch_size / _MICRO_BATCHES_ON_GPUS), _BUSY_CELLS // (usual_length * width))
     # The workers of a replica come and go together, so each should have as many passes as the others.
     passes = math.ceil(math.ceil(batch_size / size) / cluster.replica) * cluster.replica
     return min(math.ceil(batch_size / passes), _most_that_fit(job, blueprint, max_length * width, on_gpus))
+
+
+def is_meant_for_gpus(cluster: Cluster) -> bool:
+    """A plan is made before any cluster is joined, so `auto` counts only on a machine with a single card.
+
+    With several cards, fewer passes in a step could leave some of them idle.
+    """
+    if cluster.gpus == "auto" and cluster.backend != "nccl":
+        return not cluster_address() and torch.cuda.device_count() == 1
+    return bool(cluster.gpus)
 
 
 def _most_that_fit(job: Job, blueprint: Blueprint, cells_in_a_layer: int, on_gpus: bool) -> int:

@@ -93,7 +93,8 @@ def commits_in(run: Location) -> dict[str, str]:
 
 def commits_for(job: Job, run: Location | None = None) -> dict[str, str]:
     """Those of its own run, which may be elsewhere than usual, or else those of the job's other stages."""
-    whole, commits = locate(job.storage) / job.name, {}
+    whole = locate(job.storage) / job.name
+    commits: dict[str, str] = {}
     for stage in ((whole / STAGES).read_json() or {}).get("stages", ()) if job.stage else ():
         commits |= commits_in(whole / stage)
     return commits | commits_in(run or locate(job.storage) / job.path)

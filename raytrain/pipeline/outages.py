@@ -47,7 +47,7 @@ def explaining_a_full_disk(run: Location | None = None) -> Iterator[None]:
     except Exception as error:
         failure = _storage_failure(error)
         if failure and "\n" not in str(failure) and lack_of_room(failure):
-            failure = explained(error, run and manifest.newest_step(run / "checkpoints"))
+            failure = explained(error, manifest.newest_step(run / "checkpoints") if run else None)
         if failure is None or failure is error:
             raise
         raise failure from error

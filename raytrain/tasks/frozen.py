@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def matrices_of(model: Any) -> dict[str, torch.nn.Parameter]:
+def matrices_of(model: Any) -> dict[str, torch.Tensor]:
     """The weights of the linear layers by name, but for one that is also a table of embeddings."""
     tables = {id(each.weight) for each in model.modules() if isinstance(each, torch.nn.Embedding)}
     layers = ((name, each) for name, each in model.named_modules() if isinstance(each, torch.nn.Linear | Conv1D))

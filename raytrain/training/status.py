@@ -63,8 +63,8 @@ def read_status(run: Location) -> Status:
 
 def _finished(status: Status, result: dict[str, Any]) -> Status:
     """`result` is the content of `result.json`, which alone decides whether a run has finished."""
-    counts = {key: result[key] for key in ("steps_redone", "preemptions", "goodput") if key in result}
-    counts |= {"step": result["steps"], "total_steps": status.total_steps or result["steps"]}
+    counts: dict[str, Any] = {"step": result["steps"], "total_steps": status.total_steps or result["steps"]}
+    counts |= {key: result[key] for key in ("steps_redone", "preemptions", "goodput") if key in result}
     dev = result["metrics"].get("dev", {})
     return dataclasses.replace(status, state="finished", message="", workers=0, dev=dev, **counts)
 

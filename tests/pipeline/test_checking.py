@@ -64,6 +64,14 @@ def test_the_default_micro_batch_suits_what_the_job_says_of_its_hardware(project
         assert defaults.micro_batch_for(job, blueprint, job.train.batch_size, 512, usual_length) == expected
 
 
+@pytest.mark.parametrize(("cards", "address", "expected"), [(1, "", 16), (0, "", 4), (8, "", 4), (1, "head:6379", 4)])
+def test_a_job_that_names_no_hardware_suits_a_machines_only_card(project, monkeypatch, cards, address, expected):
+    job = project.job(train={"batch_size": 16}, cluster__gpus="auto")
+    monkeypatch.setattr("torch.cuda.device_count", lambda: cards)
+    monkeypatch.setenv("RAY_ADDRESS", address)
+    assert raytrain.check(job).micro_batch == expected
+
+
 def test_a_run_that_moves_to_gpus_keeps_its_micro_batch(project):
     job = project.job(train={"batch_size": 16, "steps": 2})
     on_gpus = changed(job, cluster__gpus=1)
