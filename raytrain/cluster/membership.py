@@ -73,6 +73,8 @@ class Membership:
         if self._view and beat.view == beat.stamp[0] == self._view.generation:
             self._ledger.receive(beat.reports)
             self._ledger.offer(beat.drafts)
+            if beat.divergence:  # it was found in a collective, so every member had come this far
+                self._ledger.commit(beat.stamp, beat.step)
         if beat.divergence:
             self._diverged(beat.divergence)
         if name in self._members and beat.failure:
@@ -243,7 +245,7 @@ class Membership:
         took_part = [each.beat for each in self._members.values() if each.beat.view == found.generation]
         nodes = sorted({beat.node[:12] for beat in suspects or took_part})
         details = {"cause": found.cause, "nodes": nodes, "outvoted": bool(suspects), "went_back": found.go_back}
-        self._events.append({"event": "diverged"} | details)
+        self._events.append({"event": "diverged", "step": self._ledger.step} | details)
         for beat in suspects:
             self._expel(beat.member, kill=True)
             self._strike(beat.node, "it computes wrongly", at_once=found.cause == "audit")

@@ -29,7 +29,7 @@ class Result:
     stopped_early: bool
     steps_redone: int
     steps_skipped: int
-    """Steps whose gradient was not finite, and which changed nothing."""
+    """Steps that changed nothing, because their gradient was not finite or `train.skip_spikes` passed them over."""
     preemptions: int
     goodput: float | None
     metrics: dict[str, dict[str, float | None]]

@@ -26,6 +26,7 @@ _TO_PYTHON = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__",
 _SIZED_BY_VALUES = {"nonzero", "argwhere", "bincount", "unique", "unique_consecutive", "masked_select"}
 _ONLY_LOOK_AT_THE_OTHER = {"__set__", "view_as", "expand_as", "reshape_as", "_has_compatible_shallow_copy_type"}
 _TAKE_LENGTHS_FROM_THE_HOST = {"lstm", "_pack_padded_sequence", "_pad_packed_sequence"}
+_READ_NO_VALUES = {"is_contiguous", "size", "numel", "dim", "stride"}
 _INDEXING = {"__getitem__", "__setitem__", "index_put", "index_put_"}
 _TORCH = str(Path(torch.__file__).parent)
 
@@ -87,9 +88,10 @@ class _Placement(TorchFunctionMode):
             return self._attribute(func, args[0])
         if name == "pin_memory":
             return args[0].clone()
-        nccl.current_stream().catch_up()
         if name in ("to", "cuda", "cpu", "type_as"):
             return self._moved(name, args[0], args[1:], kwargs)
+        if name not in _READ_NO_VALUES:
+            nccl.current_stream().catch_up()
         kwargs.pop("pin_memory", None)
         if kwargs.get("device") is not None:
             return self._made(func, name, args, kwargs)
@@ -128,6 +130,8 @@ class _Placement(TorchFunctionMode):
         else:
             device, dtype, non_blocking = name, None, kwargs.get("non_blocking")
         there = was_there if device is None else _names_the_card(device)
+        if copy or there != was_there or dtype not in (None, tensor.dtype):  # otherwise no kernel is launched
+            nccl.current_stream().catch_up()
         if there != was_there and not non_blocking:
             self._card.note_a_wait()
         result = tensor.to("cpu" if there else device, dtype, copy=copy or there != was_there)

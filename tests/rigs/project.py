@@ -123,7 +123,7 @@ def weights(job):
 
 def assert_undisturbed(job, result, redone=0):
     """An exact run, whatever befell it, is the same as one on a single worker that was left alone."""
-    alone = changed(job, name="alone", cluster__workers=1)
+    alone = changed(job, name="alone", cluster__workers=1, cluster__replica=1)
     expected = run(alone)
     assert (result.metrics, result.steps_redone) == (expected.metrics, redone)
     for key in ("step", "loss", "lr", "tokens"):

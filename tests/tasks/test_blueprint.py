@@ -24,7 +24,7 @@ def own_model(project):
         ({"options": {"class_weight": "balanced"}}, r"Did you mean options\.class_weights"),
         ({"options": {"class_weights": {"helth": 2}}}, "Did you mean health"),
         ({"model": "./nowhere"}, "no model folder"),
-        ({"model": "nobody/nothing"}, "hub did not supply"),
+        ({"model": "nobody/nothing"}, "hub was not asked"),
         ({"config": {"hiden_size": 8}}, "Did you mean hidden_size"),
         ({"config": {"hidden_size": 8}}, "Set weights: random"),
         ({"config": {"hidden_size": 9}, "weights": "random"}, "config"),

@@ -39,7 +39,7 @@ def test_a_task_learns_and_answers_with_bf16_weights_and_no_autocast(project, na
     (loss := task.loss(model, batch)).backward()
     assert loss.dtype == torch.float32 and loss.item() == pytest.approx(expected, rel=0.05)
     outcomes = outcomes_for(task, model, workload.data.open()["dev"].chunk(0), 4)
-    assert set(task.score(task.settle(outcomes)).metrics) <= set(task.metrics)
+    assert task.metrics[0] in task.score(task.settle(outcomes)).metrics
 
 
 @pytest.mark.parametrize("name", ["classification", "completion", "translation"])
