@@ -56,11 +56,11 @@ def from_zero(cluster, cards):
 
 
 def test_a_run_scales_the_cluster_from_zero_and_back(project, cluster, slow):
-    job = scripted(project.job(train__steps=200, cluster__workers=2), slow_while=str(slow))
     with from_zero(cluster, cards=True):
         with pytest.raises(InputError, match="needs 50 CPUs, and the cluster can grow to only 2"):
-            run(project.job(name="greedy", cluster__workers=50), venue=on_ray)
+            run(project.job(rows=[100], name="greedy", train__batch_size=100, cluster__workers=50), venue=on_ray)
         assert not demand()
+        job = scripted(project.job(train__steps=200, cluster__workers=2), slow_while=str(slow))
         with RayRun(job) as running:
             running.steps_on(2)
             running.until(lambda _: gpus_in_use() == len(worker_nodes()) == 2)

@@ -129,7 +129,10 @@ def assert_undisturbed(job, result, redone=0):
     for key in ("step", "loss", "lr", "tokens"):
         assert [line[key] for line in lines(job)] == [line[key] for line in lines(alone)]
     assert weights(job) == weights(alone)
-    assert [line["step"] for line in events(job, "evaluated")] == [line["step"] for line in events(alone, "evaluated")]
+    evaluated = [line["step"] for line in events(job, "evaluated")]
+    if redone:  # an evaluation after the checkpoint is made again too
+        evaluated = list(dict.fromkeys(evaluated))
+    assert evaluated == [line["step"] for line in events(alone, "evaluated")]
 
 
 def sizes(job):
