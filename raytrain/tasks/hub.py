@@ -42,7 +42,7 @@ def download(name: str, patterns: list[str]) -> Path:
     subfolders = ["[!1]*/*"]  # all but 1_Pooling
     try:
         found = huggingface_hub.snapshot_download(
-            repository, revision=revision or None, allow_patterns=patterns, ignore_patterns=subfolders
+            repository, revision=_commit_of(repository, revision), allow_patterns=patterns, ignore_patterns=subfolders
         )
     except Exception as error:  # its HTTP client and its Xet client each raise their own
         raise _explained(error, name, revision) from error
@@ -50,6 +50,14 @@ def download(name: str, patterns: list[str]) -> Path:
         pins.used[name] = Path(found).name
         pins.known.setdefault(name, Path(found).name)
     return Path(found)
+
+
+def _commit_of(repository: str, revision: str) -> str | None:
+    """It is taken from the config, as transformers does. A mirror's index may name a commit whose files it lacks."""
+    try:
+        return Path(huggingface_hub.hf_hub_download(repository, "config.json", revision=revision or None)).parent.name
+    except errors.EntryNotFoundError:  # it may hold only a tokenizer
+        return revision or None
 
 
 def files_of(name: str, folder: Path) -> list[str] | None:

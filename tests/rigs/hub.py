@@ -22,6 +22,8 @@ class Hub:
     def __init__(self):
         self.revisions, self.files = {}, {}
         self.gated, self.cut, self.sent = set(), set(), []
+        self.stale_index = None
+        """A commit that the index names, whatever is served."""
 
     def push(self, repo, files, branch="main"):
         """`files` has the content of each, by name. Returns the commit."""
@@ -40,7 +42,7 @@ class Hub:
             return 404, {"X-Error-Code": "RevisionNotFound"}, b"", None
         files = self.files[commit]
         if route == "info":
-            return 200, {}, json.dumps({"id": asked["repo"], "sha": commit}).encode(), None
+            return 200, {}, json.dumps({"id": asked["repo"], "sha": self.stale_index or commit}).encode(), None
         if route == "tree":
             tree = [
                 {"type": "file", "path": name, "size": len(each), "oid": _hash(each)} for name, each in files.items()
@@ -48,7 +50,8 @@ class Hub:
             return 200, {}, json.dumps(tree).encode(), None
         if asked["repo"] in self.gated:  # anyone may list such a model's files
             return 401, {"X-Error-Code": "GatedRepo"}, b"", None
-        content = files[name := unquote(asked["file"])]
+        if (content := files.get(name := unquote(asked["file"]))) is None:
+            return 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}, b"", None
         return 200, {"X-Repo-Commit": commit, "ETag": f'"{_hash(content)}"'}, content, name
 
 

@@ -53,6 +53,11 @@ def test_a_run_resumes_with_the_commit_that_it_began_with(hub, files, job):
     assert weights(job) == weights(pinned) != weights(latest)
 
 
+def test_a_mirror_whose_index_names_a_commit_that_it_lacks_still_serves(hub, files, job):
+    commit, hub.stale_index = hub.push(NAME, files), "e" * 40
+    assert make_plan(job).commits == {NAME: commit}
+
+
 def test_a_run_that_recorded_no_commit_is_told_how_to_go_on(hub, files, job):
     first = hub.push(NAME, files)
     run(job)
