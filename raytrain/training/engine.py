@@ -80,7 +80,10 @@ class ReplicatedEngine:
                 speed_up_on_cpu(model)
         self._parameters = {name: value for name, value in model.named_parameters() if value.requires_grad}
         wire = torch.bfloat16 if train.exchange == "bf16" else None
-        self._gradients = (ExactGradients if train.exact else Gradients)(list(self._parameters.values()), wire)
+        learning = list(self._parameters.values())
+        self._gradients = (ExactGradients if train.exact else Gradients)(
+            learning, wire, _sparse_tables(model, learning)
+        )
         self._graphs = train.compile == "graphs" and device.type == "cuda"
         self.rates = Rates(model, train)
         self._optimizer = self.rates.optimizer
@@ -150,3 +153,10 @@ class ReplicatedEngine:
     def set_updates(self, count: int) -> None:
         for state in self._optimizer.state.values():
             state["step"].fill_(count)
+
+
+def _sparse_tables(model: Any, parameters: list[torch.nn.Parameter]) -> list[int]:
+    """The places of the embeddings with sparse gradients. One that is also an output layer has a dense one."""
+    tables = {id(each.weight) for each in model.modules() if isinstance(each, torch.nn.Embedding) and each.sparse}
+    tables -= {id(each.weight) for each in model.modules() if isinstance(each, torch.nn.Linear)}
+    return [place for place, parameter in enumerate(parameters) if id(parameter) in tables]

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 
@@ -41,11 +41,18 @@ class Gradients:
     Every worker sends the same buckets in the same order, whichever parameters its own micro-batches reached.
     """
 
-    def __init__(self, parameters: Sequence[torch.nn.Parameter], wire: torch.dtype | None = None) -> None:
-        """`wire` is what the gradient is rounded to for the exchange."""
+    def __init__(
+        self, parameters: Sequence[torch.nn.Parameter], wire: torch.dtype | None = None, tables: Collection[int] = ()
+    ) -> None:
+        """`wire` is what the gradient is rounded to for the exchange.
+
+        `tables` are the places in `parameters` of embeddings, of which a step uses few rows. Only those are exchanged.
+        """
         self._parameters, self._wire = parameters, wire
         self._sizes = [parameter.numel() for parameter in parameters]
-        self._size, self._buckets = sum(self._sizes), buckets_of(self._sizes)
+        self._size, buckets = sum(self._sizes), buckets_of(self._sizes)
+        self._tables = [each for each in buckets if len(each.parameters) == 1 and each.parameters[0] in tables]
+        self._buckets = [each for each in buckets if each not in self._tables]
         self._micro_batches = 1
         self._eager: Group | None = None
         self._finished: set[int] = set()
@@ -76,10 +83,25 @@ class Gradients:
         if group and group.size > 1:
             self._finished.update(range(len(self._parameters)))
             self._send_finished(group)
+            tables = self._send_used_rows(group)
             self._sent.append(group.start_sum(tail))
             group.wait_for(self._sent)
+            for table, rows, values in tables:
+                table.index_copy_(0, rows, values)
         self._eager, self._sent = None, []
         return tail
+
+    def _send_used_rows(self, group: Group) -> list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
+        """Returns each table with the rows that any worker has used, and the values that are being summed for them."""
+        sent = []
+        for bucket in self._tables:
+            table = self._sums[bucket.values].view_as(self._parameters[bucket.parameters[0]])
+            users = (table.amax(dim=1).ne(0) | table.amin(dim=1).ne(0)).int()
+            group.sum(users)
+            rows = users.nonzero()[:, 0]
+            sent.append((table, rows, values := table[rows]))
+            self._sent.append(group.start_sum(values, self._wire))
+        return sent
 
     def norm(self) -> torch.Tensor:
         return torch.stack([piece.dot(piece) for piece in self.flat.split(_DOT_VALUES)]).sum().sqrt()
@@ -111,8 +133,10 @@ class ExactGradients(Gradients):
     that were used. NaN, infinity and overflow all round to one integer, two of which cancel, so they are counted apart.
     """
 
-    def __init__(self, parameters: Sequence[torch.nn.Parameter], wire: torch.dtype | None = None) -> None:
-        super().__init__(parameters, wire)
+    def __init__(
+        self, parameters: Sequence[torch.nn.Parameter], wire: torch.dtype | None = None, tables: Collection[int] = ()
+    ) -> None:
+        super().__init__(parameters, wire, tables)
         self.flat = torch.zeros(self._size, device=parameters[0].device)
         self._extremes: list[torch.Tensor] = []
 

@@ -13,8 +13,8 @@ from raytrain.data.batches import share_out
 _TIMINGS_KEPT = 5
 _WORTHWHILE = 0.85
 """Shares stay even unless uneven ones would take less than this share of the time."""
-_STRAGGLER_MARGIN = 1.25
-"""A straggler is slow at its update too, and everyone waits if it runs late, so it is taken to be this much slower."""
+_UPDATE_TOKENS = 256
+"""A straggler is slow at its exchange and its update too. Whatever the model, those cost about this many tokens."""
 _PROBE_BUDGET = 0.02
 """The share of the time that may go on finding out whether an idle straggler has recovered."""
 
@@ -52,7 +52,7 @@ class LoadBalancer:
         for worker, share in enumerate(shares):
             self._idle_seconds[worker] = 0.0 if share else self._idle_seconds[worker] + seconds
         longest_idle = max(range(len(shares)), key=self._idle_seconds.__getitem__)
-        if self._idle_seconds[longest_idle] * _PROBE_BUDGET > costs[cheapest] * paces[longest_idle]:
+        if self._idle_seconds[longest_idle] * _PROBE_BUDGET > (_UPDATE_TOKENS + costs[cheapest]) * paces[longest_idle]:
             next(share for share in shares if cheapest in share).remove(cheapest)
             shares[longest_idle].append(cheapest)
             self._idle_seconds[longest_idle] = 0.0
@@ -65,11 +65,10 @@ def shares_for(costs: Sequence[int], paces: Sequence[float]) -> list[list[int]]:
     even, fastest = share_out(costs, len(paces)), min(paces)
     if max(paces) * _WORTHWHILE <= fastest:
         return even
-    cautious = [pace * _STRAGGLER_MARGIN if pace > 2 * fastest else pace for pace in paces]
     uneven: list[list[int]] = [[] for _ in paces]
-    loads = [0] * len(paces)
+    loads = [_UPDATE_TOKENS] * len(paces)
     for item in sorted(range(len(costs)), key=lambda item: -costs[item]):
-        finishes = [(load + costs[item]) * pace for load, pace in zip(loads, cautious, strict=True)]
+        finishes = [(load + costs[item]) * pace for load, pace in zip(loads, paces, strict=True)]
         worker = finishes.index(min(finishes))
         uneven[worker].append(item)
         loads[worker] += costs[item]
@@ -77,7 +76,9 @@ def shares_for(costs: Sequence[int], paces: Sequence[float]) -> list[list[int]]:
 
 
 def _seconds_for(shares: Sequence[Sequence[int]], costs: Sequence[int], paces: Sequence[float]) -> float:
-    return max(sum(costs[item] for item in share) * pace for share, pace in zip(shares, paces, strict=True))
+    """A worker with no share makes its update while the others compute."""
+    working = ((share, pace) for share, pace in zip(shares, paces, strict=True) if share)
+    return max((_UPDATE_TOKENS + sum(costs[item] for item in share)) * pace for share, pace in working)
 
 
 class Stopwatch:

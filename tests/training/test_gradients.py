@@ -60,10 +60,10 @@ class Peer:
     def __init__(self, meeting, rank):
         self.link, self.started = Link("gloo", torch.device("cpu"), meeting.host, lambda: None), 0
         self.link.connect(meeting.address, 1, rank, 2)
-        self.wait_for = self.link.wait_for
+        self.sum, self.wait_for, self.values_sent = self.link.sum, self.link.wait_for, 0
 
     def start_sum(self, tensor, wire=None):
-        self.started += 1
+        self.started, self.values_sent = self.started + 1, self.values_sent + tensor.numel()
         return self.link.start_sum(tensor, wire)
 
 
@@ -109,6 +109,30 @@ def test_buckets_leave_during_the_backward_pass_and_both_workers_get_the_sum(kin
     assert early == (4, 2) and tails[0] == tails[1] == pytest.approx([loss.item(), 2003]) and flats[0].equal(flats[1])
     assert (flats[0] - expected).norm() < tolerance * expected.norm()
     assert flats[0].equal(flats[0].bfloat16().float()) == bool(wire)
+
+
+@pytest.mark.parametrize("kind", [Gradients, ExactGradients])
+@pytest.mark.parametrize("ranks_that_compute", [(0, 1), (1,), ()])
+def test_of_an_embedding_only_the_rows_that_were_used_are_exchanged(kind, ranks_that_compute, monkeypatch):
+    monkeypatch.setattr(module, "BUCKET_VALUES", 20)
+    meeting = MeetingPoint("127.0.0.1")
+
+    def work(rank, model, tables):
+        peer, gradients = Peer(meeting, rank), kind(list(model.parameters()), tables=tables)
+        gradients.clear(2)
+        if rank in ranks_that_compute:
+            gradients.send_when_ready(peer)
+            loss_of(rank, model).backward()
+        gradients.exchange(peer, NO_SIGNALS)
+        peer.link.close()
+        return peer.values_sent, gradients.flat.tolist()
+
+    with ThreadPoolExecutor(2) as pool:
+        whole = list(pool.map(work, range(2), stacks(2), [(), ()]))
+        meeting = MeetingPoint("127.0.0.1")
+        sparse = list(pool.map(work, range(2), stacks(2), [[0], [0]]))
+    unused = 9 - len({*ranks_that_compute, 2} if ranks_that_compute else ())
+    assert sparse == [(sent - 4 * unused, flat) for sent, flat in whole]
 
 
 @pytest.mark.parametrize("kind", [Gradients, ExactGradients])
