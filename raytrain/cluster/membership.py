@@ -248,7 +248,8 @@ class Membership:
         self._events.append({"event": "diverged", "step": self._ledger.step} | details)
         for beat in suspects:
             self._expel(beat.member, kill=True)
-            self._strike(beat.node, "it computes wrongly", at_once=found.cause == "audit")
+            audit = found.cause == "audit"
+            self._strike(beat.node, "it computes wrongly" if audit else "weights keep going wrong there", at_once=audit)
         if found.go_back:
             self._distrusted = self._generation
             self._faults.went_back(self._ledger.saved_step, nodes)

@@ -1,5 +1,6 @@
 """A local cluster that behaves like a bad spot market: its nodes are killed without notice, and its workers fail."""
 
+import math
 import random
 import threading
 import time
@@ -18,6 +19,7 @@ from raytrain.storage import locate
 SLOW_SECONDS = 10.0
 
 _LONGEST_FREEZE_SECONDS = 30.0
+_AVOIDED_SECONDS = 90.0
 _SLICE_SECONDS = 0.005
 
 
@@ -73,12 +75,22 @@ class Preemptor:
         began = time.monotonic()
         for number, kind in enumerate(self._schedule):
             due = began + (number + self._random.uniform(0.25, 0.75)) * self._every
-            self._wait_until(all_in)
+            self._refill(all_in)
             if self._over.wait(max(due - time.monotonic(), self._random.uniform(1, 2))):
                 return
-            self._wait_until(all_in)
+            self._refill(all_in)
             with suppress(psutil.NoSuchProcess):  # the run has just ended
                 self._cause(kind, self._random.choice(self._nodes), noticed=lambda: not all_in())
+
+    def _refill(self, all_in: Callable[[], bool]) -> None:
+        """Wait for every node to train. One that the run goes on avoiding is replaced, as an autoscaler would."""
+        while not (all_in() or self._over.is_set()):
+            self._wait_until(all_in, _AVOIDED_SECONDS)
+            for node in list(self._nodes) if not (all_in() or self._over.is_set()) else ():
+                try:
+                    worker_on(node)
+                except psutil.NoSuchProcess:
+                    self._replace(node)
 
     def _cause(self, kind: str, node: Node, noticed: Callable[[], bool]) -> None:
         worker = worker_on(node)
@@ -87,9 +99,8 @@ class Preemptor:
             self._replace(node)
             self._wait_until(noticed)
         elif kind == "freeze":
-            deadline = time.monotonic() + _LONGEST_FREEZE_SECONDS
             worker.suspend()
-            self._wait_until(lambda: noticed() or time.monotonic() > deadline)
+            self._wait_until(noticed, _LONGEST_FREEZE_SECONDS)
             self._over.wait(self._random.uniform(1, 3))
             worker.resume()
         elif kind == "slow":
@@ -106,8 +117,9 @@ class Preemptor:
         node.kill()
         self._nodes[self._nodes.index(node)] = self._cluster.add_node()
 
-    def _wait_until(self, condition: Callable[[], bool]) -> None:
-        while not condition() and not self._over.wait(0.05):
+    def _wait_until(self, condition: Callable[[], bool], seconds: float = math.inf) -> None:
+        deadline = time.monotonic() + seconds
+        while not condition() and time.monotonic() < deadline and not self._over.wait(0.05):
             pass
 
 

@@ -46,6 +46,16 @@ def test_a_hung_worker_is_replaced_within_seconds():
     assert [event["worker"] for event in world.events_of("hung")] == [hung.name]
 
 
+def test_a_worker_that_wakes_from_a_long_freeze_is_not_taken_for_hung():
+    world = training(1, 2)
+    frozen = world.workers[0]
+    assert world.run(5, lambda: frozen.passes._in_a_pass)
+    frozen.frozen_until = world.now + 40
+    assert steps_on(world, 1, within=20) and steps_on(world, 2, within=60)
+    assert frozen in world.workers and not world.events_of("hung")
+    assert max(frozen.passes.vitals()["longest_passes"].values()) < 1, "a later hang is found as soon as ever"
+
+
 def test_a_stop_saves_although_a_worker_hangs():
     world = training(1, 2)
     world.workers[0].hung = world.stopping = True

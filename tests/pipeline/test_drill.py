@@ -43,7 +43,7 @@ def test_a_storm_of_fifty_faults_of_every_kind(project):
         causes = list(re.finditer(r"killed a node|froze a|made a worker hang|slowed a|flipped a", output))
         return len(causes) == 50 and "3 workers" in output[causes[-1].end() :]
 
-    output = drill(project, "--faults=all", "--count=50", "--nodes=3", steps=4000, until=all_were_caused_and_overcome)
+    output = drill(project, "--faults=all", "--count=50", "--nodes=3", steps=3000, until=all_were_caused_and_overcome)
     for what in ("nodes killed", "workers frozen", "workers hung", "workers slowed", "workers corrupted"):
         assert re.search(rf"{what} +0 +10\b", output)
     assert output.count("hung, and is being replaced") == output.count("was outvoted") == 10
