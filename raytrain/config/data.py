@@ -16,6 +16,9 @@ from raytrain.config.section import Fraction, Section, Strings
 
 Format = Literal["csv", "tsv", "jsonl", "json", "parquet", "text", "conll", "squad", "smart"]
 
+RULES = 2
+"""The present value of `data.rules`."""
+
 _PATH_KEYS = ("train", "dev", "test", "terms")
 
 
@@ -80,6 +83,12 @@ class Reading(Section):
     """One record of plain text. By default a file inside a folder or glob, otherwise a line."""
     bad_rows: Literal["error", "skip"] = "error"
     """Whether a row that cannot be used stops the job, or is left out and counted."""
+    labels: tuple[str, ...] = ()
+    """The names of labels that a file gives as numbers from 0, or as places in a vector of 0s and 1s."""
+    label_columns: Strings = ()
+    """For `multi_label`, columns of 0 and 1 that are each named after a label."""
+    rules: Literal[1, 2] | None = None
+    """With 1, data is read, encoded and scored as in the first release. By default 2, unless a run began with 1."""
 
     @field_validator("separator", mode="before")
     @classmethod
@@ -102,7 +111,8 @@ class Reading(Section):
     def carried_over(self, same_kind: bool) -> dict[str, Any]:
         """The keys that hold for another file: column names and, if it has the same extension, the layout."""
         layout = {"format", "separator", "quoting", "columns", "records", "unit"} if same_kind else set()
-        return self.model_dump(include={"text", "text_pair", "label", "target", "choices", "domain"} | layout)
+        names = {"text", "text_pair", "label", "target", "choices", "domain", "labels", "label_columns"}
+        return self.model_dump(include=names | layout)
 
 
 class Ingredient(Reading):

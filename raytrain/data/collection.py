@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from raytrain.config.data import Data, Reading
-from raytrain.data.formats import FORMAT_OF_SUFFIX, naming_faults, read_rows
+from raytrain.data.formats import FORMAT_OF_SUFFIX, read_rows
+from raytrain.data.formats.faults import naming_faults
 from raytrain.data.records import BadRow, Column, Record, Row, as_text
 from raytrain.data.sources import Source, find_sources
 from raytrain.errors import InputError

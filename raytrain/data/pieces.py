@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from raytrain.config.data import Reading, Split
+from raytrain.config.first_keys import stable_dump
 from raytrain.data.formats import FORMAT_OF_SUFFIX
 from raytrain.data.reading import Leftovers, PlainText, read_records
 from raytrain.data.records import Column
@@ -77,7 +78,8 @@ class Piece:
             [PurePosixPath(part.source.name).parts[-2:], part.source.listed, part.content, part.start, part.end]
             for part in self.parts
         ]
-        return digest([named, self.reading.model_dump(mode="json", include=set(Reading.model_fields) - {"bad_rows"})])
+        deciding = set(Reading.model_fields) - {"bad_rows", "rules"}
+        return digest([named, {key: value for key, value in stable_dump(self.reading).items() if key in deciding}])
 
     @property
     def size(self) -> int:

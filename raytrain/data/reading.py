@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from raytrain.config.data import Reading
+from raytrain.config.data import RULES, Reading
 from raytrain.data.collection import read_judgements
 from raytrain.data.formats import FORMAT_OF_SUFFIX, read_rows
 from raytrain.data.records import BadRow, Column, Parser, Record, Row, as_text
@@ -60,6 +60,8 @@ class Leftovers:
 class PlainText:
     """A `Parser` of documents."""
 
+    rules: int = RULES
+
     def default_format(self, suffix: str) -> str | None:
         return FORMAT_OF_SUFFIX.get(suffix)
 
@@ -82,7 +84,7 @@ def read_records(
 ) -> Iterator[tuple[Record, list[object]]]:
     """Each good row as a record, with the cells of the columns in `also`."""
     for source in sources:
-        own = Reading() if source.is_ours else reading
+        own = (Reading() if source.is_ours else reading).model_copy(update={"rules": task.rules})
         columns = task.columns(own, labelled)
         wanted = [*columns.values(), *also]
         if own.collection:

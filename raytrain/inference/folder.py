@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from pydantic import Field, JsonValue
 
-from raytrain.config.data import Reading
+from raytrain.config.data import RULES, Reading
 from raytrain.config.job import Job
 from raytrain.config.overrides import change
 from raytrain.config.section import Section
@@ -53,7 +53,12 @@ class Description(Section):
         return cls(task=job.task, options=job.options, max_length=job.data.max_length, reading=reading, suffix=suffix)
 
     def write(self, folder: Path) -> None:
-        (folder / FILE).write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")
+        (folder / FILE).write_text(self.with_rules(RULES).model_dump_json(indent=2) + "\n", encoding="utf-8")
+
+    def with_rules(self, default: int) -> "Description":
+        """The first release wrote no `rules`, so every later description has to."""
+        reading = self.reading.model_copy(update={"rules": self.reading.rules or default})
+        return self.model_copy(update={"reading": reading})
 
 
 def is_about_use(key: str) -> bool:
@@ -82,7 +87,7 @@ def _stored(folder: Path) -> Description | None:
         raise InputError(f"{file} is not valid JSON: {error}") from None
     if isinstance(stored, dict) and stored.get("format_version") != FORMAT_VERSION:
         raise InputError(f"{file} was written by a newer raytrain. Upgrade to load it.")
-    return validate(Description, stored, str(file))
+    return validate(Description, stored, str(file)).with_rules(1)
 
 
 def _implied_task(folder: Path, config: Any) -> str:

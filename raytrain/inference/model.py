@@ -1,6 +1,7 @@
 """A trained model, ready to predict and to be scored."""
 
 import itertools
+import logging
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -36,6 +37,8 @@ class Model:
             raise InputError(f"{key} is not about the model. Only task, options and data.max_length are.")
         self._trained = Trained.find(os.fspath(source), use)
         self._task, self._module = self._trained.task, self._trained.module(device)
+        for warning in self._trained.warnings:
+            logging.getLogger("raytrain").warning(warning)
 
     @property
     def task(self) -> str:

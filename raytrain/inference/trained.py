@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from raytrain.config.data import Reading
+from raytrain.config.data import RULES, Reading
 from raytrain.config.validation import validate
 from raytrain.data.records import BadRow, Record
 from raytrain.data.tokenizer import Tokenizer
@@ -52,10 +52,17 @@ class Trained:
             raise InputError(f"data.max_length is {description.max_length}, but {name} reads at most {limit} tokens.")
         max_length = description.max_length or limit or DEFAULT_MAX_LENGTH
         tokenizer = Tokenizer(pretrained.load_tokenizer(folder, name), max_length)
-        task = kind(tokenizer, validate(kind.Options, description.options, name, prefix="options."))
+        options = validate(kind.Options, description.options, name, prefix="options.")
+        task = kind(tokenizer, options, rules=description.reading.rules or RULES)
         if getattr(config, "pad_token_id", None) is None:
             config.pad_token_id = tokenizer.pad_id
         return cls(name, folder, config, description, task.in_folder(folder, config))
+
+    @property
+    def warnings(self) -> list[str]:
+        """What a model of the first release does wrongly, and goes on doing because it was trained so."""
+        faults = self.task.faults_of_the_first_rules() if self.task.rules == 1 else []
+        return [f"{self.name} was trained by the first release. {fault}" for fault in faults]
 
     @property
     def outputs(self) -> Sequence[str]:

@@ -15,6 +15,14 @@ def about_leftovers(leftovers: Leftovers) -> list[str]:
     return bad + leftovers.notes + leftovers.repairs
 
 
+def differences_in_reading(then: Summary, now: Summary) -> list[str]:
+    """Of the same files under the first release's rules and under the present ones."""
+    if set(then.label_counts) != set(now.label_counts):
+        return [f"It takes the labels to be {some(sorted(then.label_counts))}, not {some(sorted(now.label_counts))}."]
+    contents = [{name: split.content for name, split in each.splits.items()} for each in (then, now)]
+    return [] if contents[0] == contents[1] else ["It reads or tokenizes some records wrongly."]
+
+
 def about_data(job: Job, summary: Summary) -> list[str]:
     warnings, train = about_leftovers(summary.leftovers), summary.splits["train"]
     for name, split in summary.splits.items():

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from raytrain.config.data import RULES
 from raytrain.config.job import Job
 from raytrain.errors import ExportError, InputError
 from raytrain.inference.card import model_card
@@ -39,7 +40,7 @@ def fitted_to_its_model(job: Job) -> Job:
         raise InputError(f"export.model: one of {job.model} and this job takes pairs of texts, and the other does not.")
     if source.skeleton().num_parameters() > MAX_PARAMETERS:
         raise InputError(f"{job.model} is too large to export: the limit is {MAX_PARAMETERS:,} parameters.")
-    job = job.with_values("data", max_length=task.tokenizer.max_length)
+    job = job.with_values("data", max_length=task.tokenizer.max_length, rules=min(task.rules, job.data.rules or RULES))
     return job.model_copy(update={"task": description.task, "options": description.options})
 
 

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from raytrain.config.data import RULES
 from raytrain.config.first_keys import stable_dump
 from raytrain.config.job import CHORES, Job
 from raytrain.config.loading import dump_job, parse_job
@@ -100,6 +101,23 @@ def commits_for(job: Job, run: Location | None = None) -> dict[str, str]:
     return commits | commits_in(run or locate(job.storage) / job.path)
 
 
+def has_the_first_rules(run: Location) -> bool:
+    """Whether the run in this folder is worth keeping, and reads its data as the first release did."""
+    try:
+        stored = stored_run(run)
+    except InputError:  # its job.yaml is damaged, which is dealt with when it is run
+        return False
+    return stored is not None and "data" in stored[1] and "merged" not in stored[1] and stored[0].data.rules != RULES
+
+
+def rules_for(job: Job, run: Location | None = None) -> int:
+    """All the stages of a job follow the same rules, or a student's labels might not be its teacher's."""
+    whole = locate(job.storage) / job.name
+    stages = ((whole / STAGES).read_json() or {}).get("stages", ()) if job.stage else ()
+    runs = [run or locate(job.storage) / job.path, *(whole / stage for stage in stages)]
+    return job.data.rules or (1 if any(map(has_the_first_rules, runs)) else RULES)
+
+
 def refuse_a_sweep(run: Location) -> None:
     if (run / SWEEP).is_file():
         raise InputError(f"{run} holds a sweep. Give this job another name (name=...).")
@@ -129,6 +147,8 @@ def _deciding_keys(job: Job) -> dict[str, Any]:
     flat |= {f"data.mix.{name}.weight": each.weight for name, each in job.data.mix.items()}
     if job.vocabulary or job.corpus:
         return flat
+    if job.data.rules == RULES and not job.merge:
+        flat["data.rules"] = RULES
     return flat | {"data.max_length": job.data.max_length, "train.metric": job.train.metric}
 
 

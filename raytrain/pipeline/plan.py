@@ -4,6 +4,7 @@ import dataclasses
 import math
 from dataclasses import dataclass, field
 
+from raytrain.config.data import RULES
 from raytrain.config.job import Job
 from raytrain.config.train import Phase
 from raytrain.config.validation import suggest
@@ -13,7 +14,7 @@ from raytrain.data.prepared import Prepared
 from raytrain.errors import InputError
 from raytrain.inference.trained import Trained
 from raytrain.pipeline import defaults, exporting, identity, merging, teachers
-from raytrain.pipeline.cautions import about_data
+from raytrain.pipeline.cautions import about_data, differences_in_reading
 from raytrain.pipeline.texts import TextPlan, plan_text
 from raytrain.pipeline.uploads import refuse_temporary_storage
 from raytrain.storage import Location, locate
@@ -54,8 +55,29 @@ def plan_for(job: Job, effort: Effort = Effort(), run: Location | None = None) -
 def make_plan(job: Job, effort: Effort = Effort(), run: Location | None = None) -> Plan:
     """Of a job that has a task."""
     with hub.pinned(identity.commits_for(job, run)) as commits:
-        plan = _plan(defaults.as_settled_in(run or locate(job.storage) / job.path, job), effort)
-    return dataclasses.replace(plan, left_open=defaults.left_open(job), commits=commits)
+        settled = defaults.as_settled_in(run or locate(job.storage) / job.path, job)
+        plan = _plan(settled.with_values("data", rules=identity.rules_for(job, run)), effort)
+        warnings = plan.warnings + (_faults_of_the_first_rules(plan) if plan.job.data.rules == 1 else [])
+    return dataclasses.replace(plan, warnings=warnings, left_open=defaults.left_open(job), commits=commits)
+
+
+def _faults_of_the_first_rules(plan: Plan) -> list[str]:
+    """The data is prepared under both rules, and compared. A corpus is read alike under both."""
+    job, task = plan.job, plan.blueprint.task
+    if not job.trains:
+        return []
+    faults = task.faults_of_the_first_rules()
+    if not task.spelling:
+        data = job.data.model_copy(update={"rules": RULES})
+        present = dataclasses.replace(task, rules=RULES, label_counts={})
+        try:
+            now = prepare(data, present, locate(job.storage), teachers.lessons_of(job, present)).summary
+        except InputError as error:
+            faults.append(f"A new run would refuse its data: {error}")
+        else:
+            faults += differences_in_reading(plan.data.summary, now)
+    cure = "To start afresh without this fault, give the job another name."
+    return [f"This run follows the first release's rules (data.rules: 1). {fault} {cure}" for fault in faults]
 
 
 def _plan(job: Job, effort: Effort) -> Plan:

@@ -53,6 +53,14 @@ class Orders:
         self._commits = {
             model: commit for name in self._stored_runs for model, commit in identity.commits_in(trials / name).items()
         }
+        self._has_the_first_rules = any(identity.has_the_first_rules(trials / name) for name in self._stored_runs)
+
+    def _chain(self, variant: str, values: dict[str, Any], seed: int) -> list[Job]:
+        """A sweep that the first release began gives its later trials the same rules, so that all can be ranked."""
+        chain = self._recipes.chain(variant, values, seed)
+        if not self._has_the_first_rules:
+            return chain
+        return [job.with_values("data", rules=job.data.rules or 1) for job in chain]
 
     def check(self) -> None:
         """Set each variant's goal. One option that cannot be planned fails only its own trials."""
@@ -60,7 +68,7 @@ class Orders:
         planned = set()
         foreseen: dict[str, str | None] = {}  # not kept: a vocabulary that is yet to be learnt has a stand-in here
         for variant, values in self._recipes.probes():
-            chain = self._recipes.chain(variant, values, self._recipes.sweep.seeds[0])
+            chain = self._chain(variant, values, self._recipes.sweep.seeds[0])
             if (ingredients := (variant, _ingredients(chain))) not in planned:
                 planned.add(ingredients)
                 try:
@@ -80,7 +88,7 @@ class Orders:
         for setting, trial in self._record.trials():
             if trial.status == "failed" or not (trial.step or trial.over):
                 continue
-            chain = self._recipes.chain(setting.variant, setting.values, trial.seed)
+            chain = self._chain(setting.variant, setting.values, trial.seed)
             kind = setting.variant, _ingredients(chain), *(setting.values[name] for name in named)
             if kind not in asked:
                 asked.add(kind)
@@ -98,7 +106,7 @@ class Orders:
             return self._next_for(setting, trial)
 
     def _next_for(self, setting: Setting, trial: Trial) -> Order:
-        *earlier, last = self._recipes.chain(setting.variant, setting.values, trial.seed)
+        *earlier, last = self._chain(setting.variant, setting.values, trial.seed)
         models: dict[str, str] = {}
         for job in earlier:
             order = self._shared(with_models(job, models))

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch.nn.functional import kl_div
 
-from raytrain.config.data import Reading
+from raytrain.config.data import RULES, Reading
 from raytrain.config.job import Distill
 from raytrain.config.section import Section
 from raytrain.data.reading import PlainText
@@ -84,6 +84,12 @@ class Task(PlainText, ABC):
     """What a trained model calls its outputs."""
     parameters: Any = None
     """A request's, where they change more than the wording of the reply."""
+    rules: int = RULES
+    """1 for a run or a model of the first release, which keeps the encoding, labels and metrics that it began with."""
+
+    def faults_of_the_first_rules(self) -> list[str]:
+        """Under rules 1, a warning for each way in which this task, with its options and its model, is wrong."""
+        return []
 
     @classmethod
     def implied_options(cls, folder: Path) -> dict[str, Any]:
@@ -154,7 +160,8 @@ class Task(PlainText, ABC):
         """Cached shards are reused only while this stays the same. For code in other files, raise `SHARD_FORMAT`."""
         classes = [cls for cls in type(self).__mro__ if issubclass(cls, Task)]
         code = [file_digest(Path(inspect.getfile(cls))) for cls in classes]
-        return [type(self).__qualname__, code, self.options.model_dump(mode="json"), self.tokenizer.fingerprint]
+        options = self.options.model_dump(mode="json")
+        return [type(self).__qualname__, code, options, self.tokenizer.fingerprint, self.rules]
 
     # The model
 

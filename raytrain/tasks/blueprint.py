@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import transformers
 
+from raytrain.config.data import RULES
 from raytrain.config.job import Job
 from raytrain.config.validation import suggest, validate
 from raytrain.data.batches import derive_seed
@@ -92,7 +93,8 @@ def draw_up(job: Job) -> Blueprint:
     if limit and max_length > limit:
         raise InputError(f"data.max_length is {max_length}, but {job.model} reads at most {limit} tokens.")
     tokenizer.model_max_length = limit or max_length
-    task, whole = cls(Tokenizer(tokenizer, max_length), options), cls.architecture(config, options, tokenizer)
+    task = cls(Tokenizer(tokenizer, max_length), options, rules=job.data.rules or RULES)
+    whole = cls.architecture(config, options, tokenizer)
     with torch.device("meta"):
         _add_own_head(task, model)
     refuse_unknown_parts(model, job)
@@ -132,7 +134,7 @@ def open_task(job: Job, folder: Path) -> Task:
     pretrained.quiet()
     cls = task_class(job.task)
     tokenizer = Tokenizer(pretrained.load_tokenizer(folder, job.model), job.data.max_length or DEFAULT_MAX_LENGTH)
-    return cls(tokenizer, cls.Options.model_validate(job.options))
+    return cls(tokenizer, cls.Options.model_validate(job.options), rules=job.data.rules or RULES)
 
 
 def build_model(job: Job, task: Task, folder: Path, frozen: torch.dtype | None = None) -> Any:

@@ -16,7 +16,9 @@ from raytrain.config.loading import parse_job
 from raytrain.config.stages import jobs_from
 from raytrain.config.train import Phase, Train
 from raytrain.data.records import Record
+from raytrain.inference.trained import Trained
 from raytrain.pipeline import defaults, identity
+from raytrain.pipeline.plan import make_plan
 from raytrain.pipeline.running import in_this_process
 from raytrain.pipeline.stages import run_jobs
 from raytrain.tasks import BUILT_IN
@@ -67,6 +69,17 @@ def test_a_half_finished_run_resumes(stored, other_defaults, name):
     assert [line["loss"] for line in lines(job)] == closely(EXPECTED["losses"][name])
 
 
+def test_what_the_release_began_keeps_its_rules_and_a_new_run_gets_the_present_ones(stored):
+    def rules_of(file, *overrides):
+        return make_plan(jobs_from(stored / file, overrides)).job.data.rules
+
+    assert (rules_of("exact.yaml"), rules_of("exact.yaml", "name=new")) == (1, 2)
+    assert Trained.find(str(stored / "runs" / "staged" / "small")).task.rules == 1
+    assert Trained.find(run(jobs_from(stored / "exact.yaml", ["name=new"])).model).task.rules == 2
+    with pytest.raises(raytrain.InputError, match=r"data\.rules was unset and is now 2"):
+        run(jobs_from(stored / "exact.yaml", ["data.rules=2"]))
+
+
 def test_a_finished_job_with_stages_is_not_run_again_and_its_models_answer(stored, other_defaults):
     watcher = Recorder()
     result = run_jobs(jobs_from(stored / "staged.yaml"), watcher, in_this_process)
@@ -84,6 +97,7 @@ def test_a_half_finished_sweep_resumes_and_keeps_its_shared_stage(stored, other_
     assert started == ["002-s0", "003-s0"] and {trial["status"] for trial in result.trials} == {"finished"}
     events = (stored / "runs/sweep/trials/002-s0/events.jsonl").read_text().splitlines()
     assert [each["step"] for each in map(json.loads, events) if each["event"] == "resumed"][-1] == 4
+    assert stored_job(stored / "runs/sweep/trials/003-s0")[0].data.rules == 1
 
 
 def test_an_index_answers(stored):

@@ -1,13 +1,12 @@
 """One reader for each file format. Every row comes out: as cells, as a problem, or as a note."""
 
-import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 
 from raytrain.config.data import Reading
 from raytrain.data.formats.aligned import read_aligned
 from raytrain.data.formats.conll import read_conll
 from raytrain.data.formats.delimited import read_csv, read_tsv
+from raytrain.data.formats.faults import naming_faults
 from raytrain.data.formats.smart import read_smart
 from raytrain.data.formats.structured import read_json, read_jsonl, read_parquet, read_squad
 from raytrain.data.formats.text import read_text
@@ -52,17 +51,3 @@ def read_rows(source: Source, default: str | None, reading: Reading, wanted: Seq
         )
     with naming_faults(source, reading):
         yield from (read_aligned if source.partners else _READERS[name])(source, reading, wanted)
-
-
-@contextmanager
-def naming_faults(source: Source, reading: Reading) -> Iterator[None]:
-    name = " or ".join(each.name for each in (source, *source.partners))
-    try:
-        yield
-    except UnicodeError:
-        raise InputError(
-            f"{name} is not {reading.encoding} text. Set data.encoding to what it was saved in: "
-            "often latin-1 or cp1252, or utf-16 for Excel's Unicode text."
-        ) from None
-    except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"Cannot read {name}: {getattr(error, 'strerror', None) or error}.") from None
