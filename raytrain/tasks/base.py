@@ -1,5 +1,6 @@
 """The interface between a task and everything else."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -21,8 +22,9 @@ from raytrain.data.reading import PlainText
 from raytrain.data.records import Encoded, Example, Record, Spelling
 from raytrain.data.tokenizer import Tokenizer
 from raytrain.errors import InputError
+from raytrain.kernels.cross_entropy import summed_loss
 from raytrain.storage.location import file_digest
-from raytrain.tasks.batch import Batch, pad, unbundle
+from raytrain.tasks.batch import Batch, NoAnswer, pad, unbundle
 
 if TYPE_CHECKING:
     from raytrain.tasks.distillation import Distillation
@@ -246,6 +248,21 @@ class Task(PlainText, ABC):
         logits: torch.Tensor = model(**inputs).logits
         return logits
 
+    def forward_by_logits(self, model: Any, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        """What `forward` gives, by way of `logits`, for a task whose predictions are made from those."""
+        return self.forward(model, inputs)
+
+    def predicting_forward(self, model: Any, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        """A user's own `logits` decides predictions too, unless it reads gold answers, as a margin does."""
+        if self.has_its_own("logits"):
+            with contextlib.suppress(NoAnswer):
+                return self.forward_by_logits(model, inputs)
+        return self.forward(model, inputs)
+
+    def has_its_own(self, method: str) -> bool:
+        """Whether a user's subclass overrides this method, so that no shortcut may go around it."""
+        return self.rules != 1 and is_overridden(self, method)
+
     @property
     def exportable(self) -> bool:
         """Whether `infer` needs nothing of the model but `forward`, on rows that are padded on the right."""
@@ -254,7 +271,8 @@ class Task(PlainText, ABC):
     def infer(self, model: Any, examples: Sequence[Example]) -> list[Any]:
         """The model's output for each example."""
         inputs = Batch(self.inputs(examples)).to(model.device).inputs
-        found = self.forward(model, inputs) if isinstance(model, torch.nn.Module) else model(**inputs).logits
+        is_export = not isinstance(model, torch.nn.Module)
+        found = model(**inputs).logits if is_export else self.predicting_forward(model, inputs)
         rows = found.float().cpu().numpy()
         if "lengths" not in examples[0]:
             return list(rows)
@@ -313,6 +331,18 @@ class Task(PlainText, ABC):
         if "token_type_ids" in examples[0]:
             inputs["token_type_ids"] = pad([example["token_type_ids"] for example in examples], 0, left)
         return inputs
+
+
+def is_overridden(task: Task, method: str) -> bool:
+    owner = next(cls for cls in type(task).__mro__ if method in vars(cls))
+    return not owner.__module__.startswith("raytrain.")
+
+
+def token_loss(task: Task, model: Any, batch: Batch) -> torch.Tensor:
+    """The summed loss of a task that predicts tokens. The fast way never makes the logits that a user's code needs."""
+    if task.has_its_own("logits") or task.has_its_own("row_losses"):
+        return task.row_losses(task.logits(model, batch), batch).sum()
+    return summed_loss(model, lambda: task.logits(model, batch), batch.answers["labels"])
 
 
 def logits_at(model: Any, inputs: Mapping[str, torch.Tensor], positions: torch.Tensor) -> torch.Tensor:

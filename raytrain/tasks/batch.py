@@ -1,6 +1,6 @@
 """A micro-batch as tensors, and the padding and bundling that make one."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -37,6 +37,20 @@ class Batch:
     def cost(self) -> int:
         """Tokens, with their padding."""
         return sum(each.numel() for name, each in (self.inputs | self.answers).items() if name.endswith("input_ids"))
+
+
+class NoAnswer(KeyError):
+    """A gold answer was asked for while predicting."""
+
+
+class _Unanswered(dict[str, torch.Tensor]):
+    def __missing__(self, name: str) -> torch.Tensor:
+        raise NoAnswer(name)
+
+
+def unanswered(inputs: Mapping[str, torch.Tensor], **layout: torch.Tensor) -> Batch:
+    """A batch to predict on. `layout` has those of its answers that only say where outputs are wanted."""
+    return Batch(dict(inputs), _Unanswered(layout))
 
 
 def pad(rows: Sequence[np.ndarray], value: int, left: bool = False) -> torch.Tensor:

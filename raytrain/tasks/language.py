@@ -11,9 +11,8 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from raytrain.data.records import Encoded, Example, Record, Spelling
-from raytrain.kernels.cross_entropy import summed_loss
 from raytrain.storage.location import digest
-from raytrain.tasks.base import Scores, Task
+from raytrain.tasks.base import Scores, Task, token_loss
 from raytrain.tasks.batch import Batch
 
 # Logits at a time: their size, not the model's, is what fills the memory in evaluation.
@@ -74,7 +73,7 @@ class LanguageModel(Task):
         return cross_entropy(logits, batch.answers["labels"], reduction="none")
 
     def loss(self, model: Any, batch: Batch) -> torch.Tensor:
-        return summed_loss(model, lambda: self.logits(model, batch), batch.answers["labels"])
+        return token_loss(self, model, batch)
 
     def tallies(self, model: Any, examples: Sequence[Example], rngs: Rngs) -> np.ndarray:
         """A row for each example, with a sum and a count for each of `metrics` but perplexity."""
