@@ -74,6 +74,8 @@ class Task(PlainText, ABC):
     """Whether `loss` makes a number of forward passes that depends on the batch, which ZeRO 3 cannot follow."""
     has_one_stream: ClassVar[bool] = True
     """Whether the model has one state for each input token in each layer, which `distill.hidden` needs."""
+    learns_from_rows: ClassVar[bool] = True
+    """Whether, if it defines `logits`, a student can be drawn to its teacher's."""
     least_micro_batch: ClassVar[int] = 1
     scoring: ClassVar[str | None] = None
     """How the metrics are defined, where more than one definition is in use."""

@@ -31,9 +31,9 @@ class Distillation:
         return self
 
     def check(self, name: str) -> None:
-        has_rows = type(self._task).logits is not Task.logits
+        has_rows = self._task.learns_from_rows and type(self._task).logits is not Task.logits
         if not has_rows and type(self) is Distillation:
-            raise InputError(f"The {name} task cannot be distilled: it does not define `logits`.")
+            raise InputError(f"The {name} task cannot be distilled: it has no `logits` that a student can follow.")
         if self._settings.hidden and not (has_rows and self._task.has_one_stream):
             raise InputError(f"distill.hidden cannot be used with the {name} task.")
         if self._settings.loss not in self.losses:

@@ -67,7 +67,8 @@ class SentencePairs(MaskedLanguageModel):
     def loss(self, model: Any, batch: Batch) -> torch.Tensor:
         tokens, pairs = self.at_the_masks(model, batch)[:2]
         pair_losses = cross_entropy(pairs.float(), batch.answers["pairs"], reduction="none")
-        return self.row_losses(tokens[0].float(), batch).sum() + (pair_losses * batch.answers["counts"]).sum()
+        logits = self.logits(model, batch) if self.has_its_own("logits") else tokens[0].float()
+        return self.row_losses(logits, batch).sum() + (pair_losses * batch.answers["counts"]).sum()
 
     def tallies(self, model: Any, examples: Sequence[Example], rngs: Rngs) -> np.ndarray:
         """Pairs are judged apart from the masks, so that a document's loss does not depend on its neighbour."""

@@ -1,0 +1,19 @@
+"""Warnings for a user's task whose methods would have no effect."""
+
+from raytrain.tasks.base import Task, is_overridden
+from raytrain.tasks.coupled import Coupled
+
+
+def unused_hooks(task: Task, distilling: bool) -> list[str]:
+    name, own = type(task).__name__, [each for each in ("logits", "row_losses") if is_overridden(task, each)]
+    warnings = []
+    if own and isinstance(task, Coupled):
+        warnings.append(f"{name}.{own[0]} is never called: this task compares vectors, and has no logits.")
+    elif own and task.rules == 1:
+        warnings.append(
+            f"Under data.rules: 1, {name}.logits does not change predictions, and a task that predicts tokens "
+            f"trains without {name}.row_losses."
+        )
+    if distilling and is_overridden(task, "loss") and task.learns_from_rows:
+        warnings.append(f"A student learns through `logits` and `row_losses`, so {name}.loss is never called.")
+    return warnings
