@@ -21,7 +21,7 @@ from tests.rigs.project import Project, assert_undisturbed, changed, run
 from tests.rigs.threads import ThreadCluster
 
 WINDOWS = {"long_texts": "windows"}
-TRAIN = {"steps": 70, "batch_size": 12, "micro_batch": 12, "lr": 1e-2, "eval_every": 70}
+TRAIN = {"steps": 110, "batch_size": 12, "micro_batch": 12, "lr": 1e-2, "schedule": "constant", "eval_every": 110}
 
 
 def buried(rows, seed=0):
@@ -55,7 +55,7 @@ def test_windows_find_what_cutting_never_sees(learnt):
 
 @pytest.mark.parametrize(("task", "goal"), [("multi_label", 0.8), ("regression", 0.8)])
 def test_the_other_tasks_learn_and_name_their_passages(project, task, goal):
-    result = run(job_for(project, task, train=TRAIN | {"steps": 100, "eval_every": 100}))
+    result = run(job_for(project, task, train=TRAIN | {"batch_size": 24, "micro_batch": 24}))
     assert next(iter(result.metrics["dev"].values())) > goal
     text = "the old case " * 20 + "loan bank " + "of the year " * 20
     (answer,) = raytrain.load(result.model).predict([text])
@@ -70,7 +70,12 @@ def test_the_passage_is_the_one_with_the_evidence_wherever_the_model_runs(learnt
     assert answer["label"] == "health" and "truncated" not in answer
     assert "fever cough" in passage["text"] == text[passage["start"] : passage["end"]]
 
-    export = {"name": "small", "storage": job.storage, "task": job.task, "data": job.data.model_dump(exclude_unset=True)}
+    export = {
+        "name": "small",
+        "storage": job.storage,
+        "task": job.task,
+        "data": job.data.model_dump(exclude_unset=True),
+    }
     exported = raytrain.run(export | {"export": {"model": result.model, "int8": False}})
     with running(project.folder / "shelf", {"it": exported.model}) as url:
         best = ask(url, "it", [text]).json()[0][0]
@@ -108,7 +113,9 @@ def test_a_step_draws_at_most_max_windows_and_any_cluster_gives_the_same_bytes(p
     job = changed(job, options__max_windows=2, options__overlap=0.5)
     plan = make_plan(job)
     examples = lay_in(plan)[0].data.open()["train"].take([0])
-    draws = [plan.blueprint.task.collate(examples, np.random.default_rng(seed)).inputs["input_ids"] for seed in range(6)]
+    draws = [
+        plan.blueprint.task.collate(examples, np.random.default_rng(seed)).inputs["input_ids"] for seed in range(6)
+    ]
     assert {len(ids) for ids in draws} == {2} and len({json.dumps(ids.tolist()) for ids in draws}) > 1
     assert any("options.max_windows" in warning for warning in plan.warnings)
     assert_undisturbed(job, run(job, venue=ThreadCluster(2)))
