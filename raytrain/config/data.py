@@ -14,7 +14,10 @@ from pydantic import (
 
 from raytrain.config.section import Fraction, Section, Strings
 
-Format = Literal["csv", "tsv", "jsonl", "json", "parquet", "text", "conll", "squad", "smart"]
+Format = Literal[
+    "csv", "tsv", "jsonl", "json", "parquet", "text", "conll", "squad", "smart", "xlsx", "html", "pdf",
+    "label_studio", "prodigy", "doccano", "brat", "pubtator",
+]  # fmt: skip
 
 RULES = 2
 """The present value of `data.rules`."""
@@ -68,7 +71,7 @@ class Reading(Section):
     """Column that holds the domain or the language."""
     collection: Collection | None = None
     format: Format | None = None
-    """By default, taken from the file's extension."""
+    """By default, taken from the file's extension. An annotation tool's export is known by its shape."""
     encoding: str = "utf-8"
     """Any encoding that Python knows."""
     separator: str | None = Field(default=None, min_length=1, max_length=1)
@@ -79,6 +82,10 @@ class Reading(Section):
     """Column names for a file with no header."""
     records: str | None = None
     """Key under which a JSON file keeps its records."""
+    sheet: str | None = Field(default=None, coerce_numbers_to_str=True)
+    """The sheet of a workbook to read. By default the one that has the columns asked for."""
+    annotators: Literal["majority", "unanimous"] = "majority"
+    """Whether a text on which annotators differ takes the majority's answer, or is left out and counted."""
     unit: Literal["line", "paragraph", "file"] | None = None
     """One record of plain text. By default a file inside a folder or glob, otherwise a line."""
     bad_rows: Literal["error", "skip"] = "error"
@@ -112,7 +119,7 @@ class Reading(Section):
         """The keys that hold for another file: column names and, if it has the same extension, the layout."""
         layout = {"format", "separator", "quoting", "columns", "records", "unit"} if same_kind else set()
         names = {"text", "text_pair", "label", "target", "choices", "domain", "labels", "label_columns"}
-        return self.model_dump(include=names | layout)
+        return self.model_dump(include=names | layout | {"annotators"})
 
 
 class Ingredient(Reading):

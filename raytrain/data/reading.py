@@ -1,20 +1,30 @@
 """From files to a task's records, accounting for every row that is not one."""
 
+import itertools
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from raytrain.config.data import RULES, Reading
+from raytrain.data.adjudication import Adjudication
 from raytrain.data.collection import read_judgements
 from raytrain.data.formats import FORMAT_OF_SUFFIX, read_rows
+from raytrain.data.formats.annotations import TEXTS_ALONE, Kind, Need
 from raytrain.data.records import BadRow, Column, Parser, Record, Row, as_text
 from raytrain.data.sources import Source
 from raytrain.errors import InputError
 
 ROWS_LISTED = 20
 _GIVE_UP_AFTER = 1000
+_KIND_OF_COLUMN: dict[str, Kind] = {
+    "relations": "relations",
+    "entities": "entities",
+    "labels": "labels",
+    "score": "number",
+}
 
 T = TypeVar("T")
 
@@ -28,10 +38,14 @@ class Leftovers:
     notes: list[str] = field(default_factory=list)
     mended: dict[str, int] = field(default_factory=dict)
     """How many records had each fault that could be put right."""
+    findings: list[str] = field(default_factory=list)
+    """What became of annotators' work, and how well they agree."""
 
     @property
     def repairs(self) -> list[str]:
-        return [f"Mended in {count:,} record{'s' * (count > 1)}: {fault}." for fault, count in self.mended.items()]
+        """Each way in which the records differ from the rows as they stand in the files."""
+        mended = [f"Mended in {count:,} record{'s' * (count > 1)}: {fault}." for fault, count in self.mended.items()]
+        return self.findings + mended
 
     def add(self, row: Row) -> None:
         self.bad_count += row.problem is not None
@@ -83,14 +97,7 @@ def read_records(
     also: Sequence[Column] = (),
 ) -> Iterator[tuple[Record, list[object]]]:
     """Each good row as a record, with the cells of the columns in `also`."""
-    for source in sources:
-        own = (Reading() if source.is_ours else reading).model_copy(update={"rules": task.rules})
-        columns = task.columns(own, labelled)
-        wanted = [*columns.values(), *also]
-        if own.collection:
-            rows = read_judgements(source, own, wanted)
-        else:
-            rows = read_rows(source, task.default_format(source.suffix), own, wanted)
+    for columns, rows in _tables(sources, task, reading, leftovers, labelled, also):
         for row in rows:
             if row.problem or row.note:
                 leftovers.add(row)
@@ -105,6 +112,42 @@ def read_records(
                     leftovers.add(Row(row.where, problem=str(reason)))
             if leftovers.bad_count >= _GIVE_UP_AFTER:
                 leftovers.refuse_bad_rows(reading, can_skip=labelled)
+
+
+def _tables(
+    sources: Sequence[Source],
+    task: Parser,
+    reading: Reading,
+    leftovers: Leftovers,
+    labelled: bool,
+    also: Sequence[Column],
+) -> Iterator[tuple[dict[str, Column], Iterator[Row]]]:
+    """The rows of each file. Annotated rows come last, since a text's annotators may each have a file."""
+    for is_ours, run in itertools.groupby(sources, key=lambda source: source.is_ours):
+        own = (Reading() if is_ours else reading).model_copy(update={"rules": task.rules})
+        columns, need = task.columns(own, labelled), _need(task, own, labelled)
+        wanted = [*columns.values(), *also]
+        with closing(Adjudication(need, own)) as adjudication:
+            for source in run:
+                if own.collection:
+                    rows = read_judgements(source, own, wanted)
+                else:
+                    rows = read_rows(source, task.default_format(source.suffix), own, wanted, need)
+                yield columns, adjudication.taking_from(rows, source.name)
+            yield columns, adjudication.rows()
+            leftovers.findings += adjudication.findings()
+
+
+def _need(task: Parser, reading: Reading, labelled: bool) -> Need:
+    """The kind of answer that a task takes shows in the columns that it reads when the job names none."""
+    unnamed = reading.model_copy(update={"label": None, "target": None})
+    usual, inputs = task.columns(unnamed, True), task.columns(reading, False)
+    if usual.keys() <= inputs.keys():
+        return TEXTS_ALONE
+    names = {name for column in usual.values() for name in column.names}
+    answers = [column for role, column in task.columns(reading, labelled).items() if role not in inputs]
+    kind = next((kind for name, kind in _KIND_OF_COLUMN.items() if name in names), "label")
+    return Need(kind, tuple(inputs.values()), tuple(answers), bool(reading.label or reading.target))
 
 
 def in_chunks(records: Iterable[Record], most_records: int, most_characters: int) -> Iterator[list[Record]]:

@@ -37,6 +37,12 @@ class Source:
     """If the listing told it."""
     whole: "Source | None" = None
     """The file that this is a copy of a part of."""
+    within: str | None = None
+    """Its path from the folder that was listed, or from where a glob's first wildcard is."""
+    standoff: "Source | None" = None
+    """The `.ann` file in which brat keeps this text's annotations."""
+    is_brat: bool = False
+    """Whether it was found together with `.ann` files."""
 
     def unit(self, chosen: str | None) -> str:
         """What one record of plain text is."""
@@ -63,6 +69,11 @@ class Source:
         name = PurePosixPath(self.name if "://" in self.name else self.path.absolute())
         return {"file": name.name, "folder": name.parent.name}
 
+    @property
+    def document(self) -> dict[str, str]:
+        """Cells that name a document. For one that was found in a folder, the folder that it is in is its label."""
+        return self.place | ({"file": self.within, "label": self.place["folder"]} if self.within else {})
+
     def open(self, encoding: str, newline: str | None = None) -> TextIO:
         opener = gzip.open if self.path.suffix.lower() == ".gz" else open
         return opener(self.path, "rt", encoding="utf-8-sig" if encoding == "utf-8" else encoding, newline=newline)
@@ -73,7 +84,35 @@ def suffix_of(name: str) -> str:
 
 
 def find_sources(paths: Sequence[str], root: str | None = None) -> list[Source]:
-    return [source for path in paths for source in _find_aligned(_under(root, path))]
+    return _with_standoff([source for path in paths for source in _find_aligned(_under(root, path))])
+
+
+def _with_standoff(sources: list[Source]) -> list[Source]:
+    """Pairs brat's texts with their `.ann` files. Both stay in the list, since both decide what is read."""
+    standoffs = {each.name.removesuffix(".ann") + ".txt": each for each in sources if each.name.endswith(".ann")}
+    if not standoffs:
+        return sources
+    named = {source.name for source in sources}
+    texts = [
+        dataclasses.replace(each, name=name, location=locate(name), version=None, within=_as_text_file(each.within))
+        for name, each in standoffs.items()
+        if name not in named and not name.startswith(("https://", "http://")) and locate(name).is_file()
+    ]
+    named.update(text.name for text in texts)
+    orphans = {each.name for name, each in standoffs.items() if name not in named}
+    folders = {name.rpartition("/")[0] for name in standoffs}
+
+    def is_brat(source: Source) -> bool:
+        is_beside = source.name.rpartition("/")[0] in folders or source.suffix == ".conf"
+        return is_beside and source.name not in orphans
+
+    return [
+        dataclasses.replace(each, standoff=standoffs.get(each.name), is_brat=is_brat(each)) for each in sources + texts
+    ]
+
+
+def _as_text_file(name: str | None) -> str | None:
+    return name and name.removesuffix(".ann") + ".txt"
 
 
 def _under(root: str | None, path: str) -> str:
@@ -120,7 +159,9 @@ def _find(address: str) -> list[Source]:
     names = sorted(name for name in names if not _NOT_DATA.search(name))
     if not names:
         raise InputError(f"No data at {address}: no such file, and no file in such a folder.")
-    return [Source(str(location / name), location / name, listed=True, version=found[name]) for name in names]
+    return [
+        Source(str(location / name), location / name, listed=True, version=found[name], within=name) for name in names
+    ]
 
 
 def _matches(parts: list[str], pattern: list[str]) -> bool:
