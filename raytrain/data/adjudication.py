@@ -165,14 +165,14 @@ class Adjudication:
         if len(annotations) > MAX_ANNOTATORS:
             raise BadRow(f"the text has over {MAX_ANNOTATORS:,} annotations")
         self._counts[_UNANNOTATED] += not annotations
-        if field and not self._need.takes_spans:
+        if field is not None and not self._need.takes_spans:
             annotations = [self._with_choice(each, field) for each in annotations]
         panels = self._panels(annotations)
         if not panels:
             return None
         if self._need.takes_spans:
             return self._spans(rows[-1].cells, panels, field)
-        assert field
+        assert field is not None
         return self._labels(rows[-1].cells, panels, field)
 
     def _with_choice(self, annotation: Annotation, field: str) -> Annotation:

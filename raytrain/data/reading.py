@@ -146,8 +146,10 @@ def _need(task: Parser, reading: Reading, labelled: bool) -> Need:
         return TEXTS_ALONE
     names = {name for column in usual.values() for name in column.names}
     answers = [column for role, column in task.columns(reading, labelled).items() if role not in inputs]
-    kind = next((kind for name, kind in _KIND_OF_COLUMN.items() if name in names), "label")
-    return Need(kind, tuple(inputs.values()), tuple(answers), bool(reading.label or reading.target))
+    kinds = [kind for name, kind in _KIND_OF_COLUMN.items() if name in names]
+    return Need(
+        kinds[0] if kinds else "label", tuple(inputs.values()), tuple(answers), bool(reading.label or reading.target)
+    )
 
 
 def in_chunks(records: Iterable[Record], most_records: int, most_characters: int) -> Iterator[list[Record]]:

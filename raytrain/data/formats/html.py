@@ -14,7 +14,7 @@ MAX_TAGS = 1_000_000
 
 _DECLARATION = re.compile(r"<(?:meta[^<>]+charset|\?xml[^<>]+encoding)\s*=\s*[\"']?([\w-]+)", re.IGNORECASE)
 _END = re.compile(r"</(?:html|body)\s*>", re.IGNORECASE)
-_IN_PLACE_OF = {"table": "section", "tr": "div", "td": "cell", "th": "cell"}
+_UNSEEN = ("template", "noscript", "svg")
 _BLOCKS = ("section", "caption", "dl", "dt", "dd", "center", "form", "details", "summary", "hr")
 
 
@@ -61,17 +61,22 @@ def _shown(markup: str) -> str:
     too_deep = BadRow("the page's tags are nested too deeply to be read")
     if parser.error_log.filter_from_fatals():  # the parser would drop the rest of the page
         raise too_deep
+    css = STRICT_CSS_PROFILE | {name: HtmlElement(display=Display.block) for name in _BLOCKS}
     for element in list(tree.iter(etree.Element)):
         style = element.attrib.get("style", "").replace(" ", "").lower()
-        if "hidden" in element.attrib or "display:none" in style:
+        if element.tag in _UNSEEN or "hidden" in element.attrib or "display:none" in style:
             element.clear(keep_tail=True)
-        # Margins would come out as any number of spaces, and cells side by side would mingle their lines.
-        element.attrib.clear()
-        element.tag = _IN_PLACE_OF.get(element.tag, element.tag if element.tag.isalnum() else "span")
-    etree.strip_tags(tree, "font", "span", "b", "i", "u")  # old pages never close them, and so nest without end
-    css = STRICT_CSS_PROFILE | {name: HtmlElement(display=Display.block) for name in _BLOCKS}
-    css |= {name: HtmlElement(display=Display.none) for name in ("template", "noscript", "svg")}
-    css["cell"] = HtmlElement(prefix=" ", suffix=" ")
+        element.attrib.clear()  # margins would come out as any number of spaces
+        if element.tag in ("td", "th"):
+            element.addprevious(space := etree.Element("span"))
+            space.text = " "
+        if element.tag in ("table", "tr"):  # laid out side by side, cells would mingle their lines
+            element.tag = "div"
+        elif element.tag not in css and element.tag != "br":
+            element.tag = "span"
+    etree.strip_tags(tree, "span")  # old pages never close their inline tags, and so nest without end
+    # That leaves a text in many pieces, which lxml joins in quadratic time. Parsing it again joins them at once.
+    tree = etree.fromstring(etree.tostring(tree, method="html", encoding="utf-8"), parser)
     try:
         return str(Inscriptis(tree, ParserConfig(css=css)).get_text())
     except RecursionError:

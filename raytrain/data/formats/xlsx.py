@@ -1,6 +1,7 @@
 """Excel workbooks. A cell is the text that Excel shows in it."""
 
 import datetime
+import functools
 import itertools
 import re
 import warnings
@@ -26,6 +27,7 @@ MAX_PACKING = 200
 
 _SMALL_BYTES = 10 << 20
 _STREAMED = re.compile(r"xl/(worksheets/[^/]+|sharedStrings.xml|calcChain.xml|(pivotCache|externalLinks)/.*)", re.I)
+_ROWS = re.compile(r"xl/(worksheets/[^/]+|sharedStrings.xml)", re.I)
 _ROWS_IN_A_SHEET = 1 << 20
 _COMPOUND_FILE = b"\xd0\xcf\x11\xe0"
 _DAMAGE = (
@@ -64,6 +66,11 @@ def _refuse_large(source: Source, archive: zipfile.ZipFile) -> None:
             )
         if not _STREAMED.fullmatch(part.filename):
             raise InputError(f"{source.name} has over {_SMALL_BYTES >> 20} MB of styles or the like. {advice}")
+        if _ROWS.fullmatch(part.filename):  # a row, or a shared string, is parsed whole
+            with archive.open(part) as stream:
+                for block in iter(functools.partial(stream.read, _SMALL_BYTES), b""):
+                    if len(block) == _SMALL_BYTES and b"row>" not in block and b"si>" not in block:
+                        raise InputError(f"{source.name} has a row of over {_SMALL_BYTES >> 20} MB. {advice}")
 
 
 def _find_table(source: Source, book: Any, reading: Reading, wanted: Sequence[Column]) -> tuple[Any, list[str], int]:
