@@ -201,6 +201,10 @@ def test_an_export_that_is_read_as_plain_records_is_noted(read, keys):
     assert answers(read("a.jsonl", **(keys | {"format": "prodigy"}))) == ["a"]
 
 
+def test_a_tool_that_is_named_reads_an_array_under_any_extension(read):
+    assert answers(read("a.jsonl", json.dumps([card(spans=[ADA])]), "ner", format="prodigy")) == [[ADA]]
+
+
 def test_yes_and_no_to_one_label_are_two_classes(read):
     rows = [{"text": text, "label": "SPAM", "answer": text} for text in ("accept", "reject", "ignore")]
     assert answers(read("a.jsonl", rows)) == ["SPAM", "not SPAM"]

@@ -70,7 +70,7 @@ def read_rows(
         elif name == "xlsx":
             yield from read_xlsx(source, reading, wanted, need)
         elif name in TOOLS or name in ("json", "jsonl"):
-            is_lines = name == "jsonl" or (name in TOOLS and source.suffix in (".jsonl", ".ndjson"))
+            is_lines = name == "jsonl" or (name in TOOLS and default == "jsonl" and not _is_array(source, reading))
             yield from as_export(
                 (read_jsonl if is_lines else read_json)(source, reading, wanted), source, reading, need
             )
@@ -104,6 +104,11 @@ def _format_of(source: Source, default: str | None, reading: Reading, need: Need
             f"{', '.join(get_args(Format))}, or, if it is not data, leave it out with a glob."
         )
     return name
+
+
+def _is_array(source: Source, reading: Reading) -> bool:
+    with source.open(reading.encoding) as stream:
+        return stream.read(100).lstrip().startswith("[")
 
 
 def _is_binary(source: Source) -> bool:

@@ -76,14 +76,14 @@ _WORKS = TypeAdapter(list[_Work])
 
 
 def is_export(head: Sequence[Mapping[str, Any]], need: Need) -> bool:
-    if any(map(is_task, head)):
+    if any(map(_is_task, head)):
         return True
     return need.kind != "text" and any(_is_minimal(item, need) for item in head)
 
 
 def cells_of(item: Mapping[str, Any], reading: Reading) -> dict[str, Any]:
     """The task's own data lies beside the rest. If no field is called `text`, its only string is the text."""
-    if not is_task(item):
+    if not _is_task(item):
         return dict(item)
     cells = item["data"] | {name: cell for name, cell in item.items() if name not in item["data"]}
     strings = [value for value in item["data"].values() if isinstance(value, str)]
@@ -96,7 +96,7 @@ def cells_of(item: Mapping[str, Any], reading: Reading) -> dict[str, Any]:
 
 
 def annotated(row: Row, source: str, need: Need) -> Annotated:
-    if not is_task(row.cells):
+    if not _is_task(row.cells):
         return _minimal(row, need)
     key = next((key for key in _WORK if row.cells.get(key)), _WORK[0])
     listed = row.cells.get(key) or []
@@ -182,7 +182,7 @@ def _identity(row: Row) -> str | None:
     return None if row.cells.get("id") is None else str(row.cells["id"])
 
 
-def is_task(item: Mapping[str, Any]) -> bool:
+def _is_task(item: Mapping[str, Any]) -> bool:
     lists = [item[key] for key in (*_WORK, "predictions") if isinstance(item.get(key), list)]
     if not (lists and isinstance(item.get("data"), dict)):
         return False
