@@ -86,6 +86,7 @@ def refuse_empty_splits(data: Data, sizes: Counter[str], leftovers: Leftovers) -
     for name in SPLITS:
         if not sizes[name] and getattr(data, name):
             reason = f" Its rows are bad:{leftovers.listing()}" if leftovers.bad_count else ""
+            reason += "".join(f"\n{finding}" for finding in leftovers.findings)
             advice = "" if name == "train" else f" Remove it, or cut {name} from train with data.split."
             raise InputError(f"data.{name} ({', '.join(getattr(data, name))}) has no records.{advice}{reason}")
         if not sizes[name] and getattr(data.split, name):

@@ -110,13 +110,13 @@ def test_a_file_with_no_header_and_its_own_separator(read):
         ("a.csv", "text,label\na,x\nb,c,y\n", r"a\.csv:3: 3 cells where 2"),
         ("a.csv", 'text,label\n"a\nb",x\nc,\n', r"a\.csv:4: the label is empty"),
         ("a.jsonl", '{"text": "a", "label": "x"}\n{"text": \n', r"a\.jsonl:2: not valid JSON"),
-        ("a.jsonl", '{"text": "a", "label": ["x"]}', "multi_label"),
+        ("a.jsonl", '{"text": "a", "label": ["x", "y"]}', "multi_label"),
         ("a.jsonl", '{"text": "\\ud83d", "label": "x"}', "surrogate"),
         ("a.jsonl", "[]", "JSON array"),
         ("a.json", '{"a": 1}', r"data\.records"),
         ("a.parquet", "text,label", "not a readable Parquet"),
         ("a.csv.gz", gzip.compress(CSV.encode(), mtime=0)[:-12], r"Cannot read .*a\.csv\.gz"),
-        ("a.xlsx", "PK", r"data\.format"),
+        ("a.docx", "PK", r"data\.format"),
     ],
 )
 def test_faults_name_the_file_and_the_cause(read, name, content, message):

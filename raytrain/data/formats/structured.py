@@ -97,7 +97,8 @@ def _records(source: Source, tree: Any, reading: Reading, wanted: Sequence[Colum
     if reading.records:
         tree = Column("data.records", (reading.records,)).find(tree)
     elif isinstance(tree, dict):
-        if isinstance(wanted[0].find(tree), str):
+        is_label_studio_task = isinstance(tree.get("data"), dict) and tree.keys() & {"annotations", "completions"}
+        if isinstance(wanted[0].find(tree), str) or is_label_studio_task:
             return [tree]
         lists = [value for value in tree.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
         tree = lists[0] if len(lists) == 1 else tree
