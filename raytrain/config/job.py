@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import unicodedata
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
@@ -27,6 +28,11 @@ CHORES = ("export", "merge", "vocabulary", "corpus")
 def is_users_own(task: str) -> bool:
     """Named by its import path, so that other processes need the driver's to find it."""
     return ":" in task
+
+
+def _is_mark(character: str) -> bool:
+    """Accents, and the vowel signs of scripts such as Devanagari and Thai."""
+    return unicodedata.category(character).startswith("M")
 
 
 def as_bounds(value: Any) -> tuple[int, ...]:
@@ -208,9 +214,12 @@ class Job(Section):
     @field_validator("name")
     @classmethod
     def is_folder_name(cls, value: str) -> str:
-        if not re.fullmatch(r"\w[\w .,+=()@-]{0,127}", value) or value != value.strip():
+        """An accent may be a character of its own, as in a Mac's file names. Either way the run has one folder."""
+        name = unicodedata.normalize("NFC", value) if any(map(_is_mark, value)) else value
+        letters = name[:1] + "".join("_" if _is_mark(character) else character for character in name[1:])
+        if not re.fullmatch(r"\w[\w .,+=()@-]{0,127}", letters) or name != name.strip():
             raise ValueError("use up to 128 letters, digits, spaces and .,+=()@_- and start with a letter or digit")
-        return value
+        return name
 
     @model_validator(mode="before")
     @classmethod

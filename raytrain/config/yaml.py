@@ -1,11 +1,55 @@
 """YAML 1.2, with no tags that make objects."""
 
+from typing import Any
+
 from ruamel.yaml import YAML
-from ruamel.yaml.constructor import SafeConstructor
+from ruamel.yaml.composer import Composer, ComposerError
+from ruamel.yaml.constructor import ConstructorError, SafeConstructor
+from ruamel.yaml.events import AliasEvent
+
+MAX_DEPTH = 50
+MAX_VALUES = 200_000
+
+
+class _Composer(Composer):
+    """Refuses a document that is too deep or too large, with each alias counted as what it stands for."""
+
+    def compose_document(self) -> Any:
+        self._level = self._deepest = self._values = 0
+        self._extents: dict[int, tuple[int, int]] = {}
+        return super().compose_document()
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event, values, deepest = self.parser.peek_event(), self._values, self._deepest
+        self._level += 1
+        if isinstance(event, AliasEvent):
+            node = super().compose_node(parent, index)
+            size, height = self._extents.get(id(node), (0, MAX_DEPTH))  # one that is unfinished contains itself
+            self._count(size, self._level + height, event)
+        else:
+            self._deepest = 0
+            self._count(1, self._level, event)
+            node = super().compose_node(parent, index)
+            self._extents[id(node)] = self._values - values, self._deepest - self._level
+        self._level, self._deepest = self._level - 1, max(deepest, self._deepest)
+        return node
+
+    def _count(self, values: int, level: int, event: Any) -> None:
+        self._values, self._deepest = self._values + values, max(self._deepest, level)
+        if level > MAX_DEPTH:
+            raise ComposerError(None, None, f"it is nested past the limit of {MAX_DEPTH} levels", event.start_mark)
+        if self._values > MAX_VALUES:
+            raise ComposerError(None, None, f"it is over the limit of {MAX_VALUES:,} values", event.start_mark)
 
 
 class _Constructor(SafeConstructor):
     """Leaves dates as text, since `name: 2026-01-31` is a name."""
+
+    def construct_object(self, node: Any, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except (ValueError, KeyError):  # a number of thousands of digits, or a tag that does not fit
+            raise ConstructorError(None, None, "a value cannot be read as its type", node.start_mark) from None
 
 
 _Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
@@ -13,7 +57,7 @@ _Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.cons
 
 def yaml_codec() -> YAML:
     yaml = YAML(typ="safe", pure=True)
-    yaml.Constructor = _Constructor
+    yaml.Composer, yaml.Constructor = _Composer, _Constructor
     yaml.default_flow_style = False
     yaml.width = 4096
     yaml.representer.sort_base_mapping_type_on_output = False

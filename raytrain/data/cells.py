@@ -5,6 +5,7 @@ from typing import Any
 
 from raytrain.data.records import BadRow
 
+MAX_LIST_CHARACTERS = 5_000_000
 _DEEPEST = 16
 
 _OPENING = re.compile(r"\s*+(?:[\[{]|(?:array|list|set)\(|\((?=.*,[ )]))", re.DOTALL)
@@ -49,6 +50,8 @@ def _value(cell: str, start: int, depth: int) -> tuple[Any, int]:
     token = _TOKEN.match(cell, start)
     if token is None or depth > _DEEPEST:
         raise _PlainText
+    if start > MAX_LIST_CHARACTERS:
+        raise BadRow(f"a list in a cell is over the limit of {MAX_LIST_CHARACTERS:,} characters")
     match token.lastgroup:
         case "text":
             return _unescaped(token["text"].removeprefix("u")[1:-1]), token.end()

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from raytrain.config.data import Data, Reading
-from raytrain.data.formats import FORMAT_OF_SUFFIX, read_rows
+from raytrain.data.formats import FORMAT_OF_SUFFIX, limits, read_rows
 from raytrain.data.formats.faults import naming_faults
 from raytrain.data.records import BadRow, Column, Record, Row, as_text
 from raytrain.data.sources import Source, find_sources
@@ -70,7 +70,7 @@ def _judgements(source: Source, reading: Reading) -> Iterator[Row]:
     """Lines of `query passage grade`, unless a header orders them. TREC's have an idle column after the query."""
     started, places = False, None
     with naming_faults(source, reading), source.open(reading.encoding) as stream:
-        for number, line in enumerate(stream, 1):
+        for number, line in limits.lines_of(stream, source.name):
             where, cells = f"{source.name}:{number}", re.findall(r"[^\t\n]+" if "\t" in line else r"[^\s,;]+", line)
             if not (cells := [cell.strip('" ') for cell in cells if cell.strip('" ')]):
                 continue

@@ -2,9 +2,10 @@
 
 import dataclasses
 import json
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, Self
+from typing import Any, Literal, Protocol, Self
 
 import numpy as np
 
@@ -12,6 +13,17 @@ from raytrain.config.data import Reading
 
 Example = dict[str, np.ndarray]
 """One row of model input: one-dimensional arrays, `input_ids` among them."""
+
+
+ANSWER_KEYS = ("data.label", "data.target")
+"""The keys of the columns that hold what is to be learnt."""
+
+Holds = Literal["text", "document", "class", "classes", "number"]
+"""What a column is for, where that decides how it is read.
+
+A `text` may be a list of sentences. A `document` keeps a file's own line ends, as answers give offsets into it.
+A `class`, or several `classes`, may be numbers or a vector. A `number` stays one even if its file has a name for it.
+"""
 
 
 class BadRow(Exception):
@@ -26,6 +38,11 @@ class Row:
     """Set if the row could not be read."""
     note: str | None = None
     """Set if the row is not data, such as a title, and was passed over."""
+    label_names: Sequence[str] = ()
+    """What the file itself calls the numbers in the column of labels."""
+
+    def with_cell(self, column: "Column", value: Any) -> "Row":
+        return dataclasses.replace(self, cells={**self.cells, column.names[0]: value})
 
 
 @dataclass(frozen=True)
@@ -35,6 +52,7 @@ class Column:
     key: str
     names: tuple[str, ...]
     required: bool = True
+    holds: Holds | None = None
 
     @classmethod
     def named(cls, key: str, chosen: str | None, *defaults: str, required: bool = True) -> "Column":
@@ -42,6 +60,9 @@ class Column:
 
     def or_named(self, name: str) -> "Column":
         return dataclasses.replace(self, names=(*self.names, name))
+
+    def holding(self, holds: Holds) -> "Column":
+        return dataclasses.replace(self, holds=holds)
 
     def find(self, cells: Mapping[str, Any]) -> Any:
         for name in self.names:
@@ -130,8 +151,8 @@ class Encoder(Parser, Protocol):
 
 
 def fold(name: str) -> str:
-    """Column names match whatever their case and the spaces around them."""
-    return name.strip().casefold()
+    """Column names match whatever their case, the spaces around them and the way that their accents are stored."""
+    return unicodedata.normalize("NFC", name).strip().casefold()
 
 
 def as_text(value: Any, what: str = "text", required: bool = True) -> str:

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 
 from raytrain.config.data import Reading
-from raytrain.data.formats.text import MAX_DOCUMENT_CHARACTERS, read_text
+from raytrain.data.formats import limits
+from raytrain.data.formats.text import place_of, read_text
 from raytrain.data.records import Column, Row
 from raytrain.data.sources import Source
 from raytrain.errors import InputError
@@ -14,22 +15,19 @@ from raytrain.errors import InputError
 def read_aligned(source: Source, reading: Reading, wanted: Sequence[Column]) -> Iterator[Row]:
     """Rows have the text under the name of the first wanted column, and the list of targets under `target`."""
     sides, unit = [source, *source.partners], source.unit(reading.unit)
-    name = reading.target or reading.label or "target"
+    name, place = reading.target or reading.label or "target", place_of(source, wanted)
     for number, (text, *targets) in _lines(sides, reading) if unit == "line" else _units(sides, reading, wanted):
         if text.strip() or any(map(str.strip, targets)):
-            yield Row(f"{source.name}:{number}", {wanted[0].names[0]: text, name: targets} | source.place)
+            yield Row(f"{source.name}:{number}", {wanted[0].names[0]: text, name: targets} | place)
 
 
 def _lines(sides: list[Source], reading: Reading) -> Iterator[tuple[int, list[str]]]:
     """Only a line feed ends a line: a stray carriage return on one side must not shift it against the others."""
     with ExitStack() as stack:
         streams = [stack.enter_context(side.open(reading.encoding, newline="\n")) for side in sides]
-        for number in itertools.count(1):
-            lines = [stream.readline(MAX_DOCUMENT_CHARACTERS) for stream in streams]
-            if not any(lines):
-                return
-            if max(map(len, lines)) == MAX_DOCUMENT_CHARACTERS:
-                raise InputError(f"{sides[0].name}:{number}: a line is over {MAX_DOCUMENT_CHARACTERS:,} characters.")
+        readers = [limits.lines_of(stream, side.name) for stream, side in zip(streams, sides, strict=True)]
+        for number, found in enumerate(itertools.zip_longest(*readers, fillvalue=(0, "")), 1):
+            lines = [line for _, line in found]
             if not all(lines) and any(map(str.strip, lines)):
                 raise _uneven(sides[lines.index("")], sides[lines.index(max(lines))], number - 1, "lines")
             yield number, [line.rstrip("\r\n") for line in lines]

@@ -2,18 +2,23 @@
 
 import csv
 import itertools
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from raytrain.config.data import Reading
+from raytrain.data.formats import limits
 from raytrain.data.records import Column, Row, fold
 from raytrain.data.sources import Source
 from raytrain.errors import InputError
 
-MAX_CELL_CHARACTERS = 50_000_000
 HEADER_WITHIN_LINES = 50
+_HEADER_CHARACTERS = 1_000_000
+_STRAY_QUOTE = "Close or double the stray quote, or set data.quoting: false if quotes are plain text here."
 
-csv.field_size_limit(MAX_CELL_CHARACTERS)
+
+class _Unsplittable(InputError):
+    """The rows after this one cannot be told apart, so it is not just one bad row."""
 
 
 @dataclass(frozen=True)
@@ -35,8 +40,10 @@ def read_tsv(source: Source, reading: Reading, wanted: Sequence[Column]) -> Iter
 
 
 def _read(source: Source, reading: Reading, wanted: Sequence[Column], separators: str) -> Iterator[Row]:
+    csv.field_size_limit(limits.CELL_CHARACTERS)
     with source.open(reading.encoding, newline="") as stream:
-        head = list(itertools.islice(stream, HEADER_WITHIN_LINES))
+        lines = itertools.islice(limits.rows_of(stream, source.name), HEADER_WITHIN_LINES)
+        head = [line[:_HEADER_CHARACTERS] for _, line in lines]
     if not any(line.strip() for line in head):
         return
     layout = _find_layout(source, head, reading, wanted, separators)
@@ -46,39 +53,43 @@ def _read(source: Source, reading: Reading, wanted: Sequence[Column], separators
     quoting = reading.quoting
     if quoting is None:
         quoting = layout.separator in ",;" or _uses_quoting(source, reading, layout)
-    width = len(layout.names)
-    try:
-        for number, _, cells in _split(source, reading, layout, quoting):
-            where = f"{source.name}:{number}"
-            if not any(cell.strip() for cell in cells):
-                continue
-            if layout.header_line and [fold(cell) for cell in cells] == [fold(name) for name in layout.names]:
-                yield Row(where, note="passed over, as it repeats the header")
-            elif any(cell.strip() for cell in cells[width:]):
-                hint = f"a cell holds {layout.separator!r} and is not in quotes"
-                yield Row(where, problem=f"{len(cells)} cells where {width} are expected; perhaps {hint}")
-            else:
-                yield Row(where, dict(zip(layout.names, cells, strict=False)))
-    except csv.Error as error:
-        # The rows after it cannot be told apart, so this is not one bad row.
-        raise InputError(
-            f"{error}. Close or double the stray quote, or set data.quoting: false if quotes are plain text here."
-        ) from None
+    width, header = len(layout.names), [fold(name) for name in layout.names]
+    for number, _, cells in _split(source, reading, layout, quoting):
+        where = f"{source.name}:{number}"
+        if not any(cell.strip() for cell in cells):
+            continue
+        if layout.header_line and len(cells) == width and all(map(operator.eq, map(fold, cells), header)):
+            yield Row(where, note="passed over, as it repeats the header")
+        elif any(cell.strip() for cell in cells[width:]):
+            hint = f"a cell holds {layout.separator!r} and is not in quotes"
+            yield Row(where, problem=f"{len(cells)} cells where {width} are expected; perhaps {hint}")
+        else:
+            yield Row(where, dict(zip(layout.names, cells, strict=False)))
 
 
 def _split(source: Source, reading: Reading, layout: _Layout, quoting: bool) -> Iterator[tuple[int, str, list[str]]]:
     """The first line number, raw text and cells of each row below the header."""
     raw: list[str] = []
+    number, characters, values = layout.header_line + 1, 0, 0
 
-    def remembering(lines: Iterable[str]) -> Iterator[str]:
-        for line in lines:
+    def too_large(what: str, limit: int, unit: str = "characters") -> _Unsplittable:
+        advice = f"If a quote was left open, it is not one {what}. {_STRAY_QUOTE}" if len(raw) > 1 else ""
+        return _Unsplittable(str(limits.over(f"{source.name}:{number}", f"a {what}", limit, unit, advice)))
+
+    def remembering(lines: Iterable[tuple[int, str]]) -> Iterator[str]:
+        nonlocal characters, values
+        for _, line in lines:
             raw.append(line)
+            characters, values = characters + len(line), values + line.count(layout.separator) + 1
+            if characters > limits.ROW_CHARACTERS:
+                raise too_large("row", limits.ROW_CHARACTERS)
+            if values > limits.ROW_VALUES:
+                raise too_large("row", limits.ROW_VALUES, "separators and line breaks")
             yield line
 
-    number = layout.header_line + 1
     with source.open(reading.encoding, newline="") as stream:
         reader = csv.reader(
-            remembering(itertools.islice(stream, layout.header_line, None)),
+            remembering(itertools.islice(limits.rows_of(stream, source.name), layout.header_line, None)),
             delimiter=layout.separator,
             quoting=csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE,
             skipinitialspace=layout.padded,
@@ -87,10 +98,12 @@ def _split(source: Source, reading: Reading, layout: _Layout, quoting: bool) -> 
         try:
             for cells in reader:
                 yield number, "".join(raw), cells
-                number += len(raw)
+                number, characters, values = number + len(raw), 0, 0
                 raw.clear()
         except csv.Error as error:
-            raise csv.Error(f"{source.name}:{number}: broken quoting ({error})") from None
+            if "field limit" in str(error):
+                raise too_large("cell", limits.CELL_CHARACTERS) from None
+            raise _Unsplittable(f"{source.name}:{number}: broken quoting ({error}). {_STRAY_QUOTE}") from None
 
 
 def _find_layout(
@@ -124,7 +137,7 @@ def _find_layout(
 
 
 def _cells(line: str, separator: str, padded: bool = False) -> list[str]:
-    return next(csv.reader([line[:1_000_000]], delimiter=separator, skipinitialspace=padded))
+    return next(csv.reader([line], delimiter=separator, skipinitialspace=padded))
 
 
 def _uses_quoting(source: Source, reading: Reading, layout: _Layout) -> bool:
@@ -143,11 +156,11 @@ def _uses_quoting(source: Source, reading: Reading, layout: _Layout) -> bool:
             lines = raw.rstrip("\r\n").split("\n")
             if len(lines) > 1 and width > 1 and all(line.count(separator) == width - 1 for line in lines):
                 return False  # each line is a whole row by itself
-            quoted = [cell for cell in cells if '"{}"'.format(cell.replace('"', '""')) in raw]
+            quoted = {cell for cell in set(cells) if '"{}"'.format(cell.replace('"', '""')) in raw}
             if any('"' in cell and cell not in quoted for cell in cells):
                 return False  # a program that quotes would have quoted this cell
             needed = needed or any(set(cell) & {separator, '"', "\n"} for cell in quoted)
             quoted_rows += bool(quoted)
-    except csv.Error:
+    except _Unsplittable:
         return False
     return needed or quoted_rows == rows

@@ -1,34 +1,40 @@
 """JSON, JSON Lines and Parquet. Numbers and booleans come out as text, like any other cell."""
 
+import dataclasses
 import json
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from raytrain.config.data import Reading
-from raytrain.data.records import Column, Row, fold
+from raytrain.data.class_names import class_names, with_class_names
+from raytrain.data.formats import limits
+from raytrain.data.records import ANSWER_KEYS, Column, Row, fold
 from raytrain.data.sources import Source
 from raytrain.errors import InputError
 
-MAX_JSON_BYTES = 256 << 20
+MAX_JSON_BYTES = limits.JSON_BYTES
 
+_BATCH_BYTES = 256 << 20
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
 
 
 def read_jsonl(source: Source, reading: Reading, wanted: Sequence[Column]) -> Iterator[Row]:
     with source.open(reading.encoding) as stream:
-        for number, line in enumerate(stream, 1):
+        for number, line in limits.rows_of(stream, source.name):
             where = f"{source.name}:{number}"
             if not line.strip():
                 continue
             if number == 1 and line.lstrip().startswith("["):
                 raise InputError(f"{source.name} holds a JSON array, not one object a line. Set data.format: json.")
+            if len(line) > limits.ROW_VALUES and sum(map(line.count, ",[{")) > limits.ROW_VALUES:
+                raise limits.over(where, "a row", limits.ROW_VALUES, "commas and brackets")
             try:
                 yield _row(where, _DECODER.decode(line))
             except json.JSONDecodeError as error:
                 yield Row(where, problem=f"not valid JSON ({error.msg}, column {error.colno})")
             except RecursionError:
-                yield Row(where, problem="nested too deeply")
+                yield Row(where, problem=_too_deep())
 
 
 def read_json(source: Source, reading: Reading, wanted: Sequence[Column]) -> Iterator[Row]:
@@ -36,19 +42,19 @@ def read_json(source: Source, reading: Reading, wanted: Sequence[Column]) -> Ite
     if _has_one_object_a_line(source, reading):
         yield from read_jsonl(source, reading, wanted)
         return
-    too_large = InputError(f"{source.name} is over 256 MB, and JSON is read whole. Save it as JSON Lines.")
-    if source.path.stat().st_size > MAX_JSON_BYTES:
-        raise too_large
     with source.open(reading.encoding) as stream:
-        text = stream.read(MAX_JSON_BYTES + 1)
-    if len(text) > MAX_JSON_BYTES:
-        raise too_large
+        stream.buffer.seek(limits.JSON_BYTES)  # a gzipped file is unpacked up to here, and nothing of it is kept
+        if stream.buffer.read(1):
+            advice = "JSON is read whole, so save it as JSON Lines."
+            raise limits.over(source.name, "the file", limits.JSON_BYTES >> 20, "MB", advice)
+        stream.seek(0)
+        text = stream.read()
     try:
         tree = _DECODER.decode(text) if text.strip() else []
     except json.JSONDecodeError as error:
         raise InputError(f"{source.name}:{error.lineno}: not valid JSON ({error.msg}, column {error.colno}).") from None
     except RecursionError:
-        raise InputError(f"{source.name} is nested too deeply.") from None
+        raise InputError(f"{source.name} is {_too_deep()}.") from None
     for number, item in enumerate(_records(source, tree, reading, wanted), 1):
         yield _row(f"{source.name}, record {number}", item)
 
@@ -75,21 +81,56 @@ def _flattened(row: Row, levels: list[str]) -> Iterator[Row]:
 
 
 def read_parquet(source: Source, reading: Reading, wanted: Sequence[Column]) -> Iterator[Row]:
+    """The numbers of a `ClassLabel` that `datasets` wrote become its names. Those of the labels keep both."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     try:
         with pq.ParquetFile(source.path) as file:
-            items = (item for batch in file.iter_batches(batch_size=512) for item in batch.to_pylist())
-            for number, item in enumerate(items, 1):
-                yield _row(f"{source.name}, row {number}", item)
+            names = {} if reading.rules == 1 else class_names(file.schema_arrow.metadata)
+            label_names = _take_label_names(names, wanted)
+            for number, item in enumerate(_parquet_rows(source, file), 1):
+                row = _row(f"{source.name}, row {number}", with_class_names(item, names))
+                yield dataclasses.replace(row, label_names=label_names) if label_names else row
     except pa.ArrowException as error:
         raise InputError(f"{source.name} is not a readable Parquet file: {error}") from None
 
 
+def _take_label_names(names: dict[str, Any], wanted: Sequence[Column]) -> tuple[str, ...]:
+    """What a number among the labels means depends on the task and on the job, so it is left for later.
+
+    A group stays a number too, so that a split does not depend on its name.
+    """
+    label_names: tuple[str, ...] = ()
+    for column in wanted:
+        name = column.find({name: name for name in names})
+        if column.key in ANSWER_KEYS and isinstance(names.get(name), tuple):
+            label_names = names.pop(name)
+        elif column.key == "data.split.group":
+            names.pop(name, None)
+    return label_names
+
+
+def _parquet_rows(source: Source, file: Any) -> Iterator[dict[str, Any]]:
+    """A value that repeats is stored once, so each row of a batch may be as large as its whole column is on disk."""
+    for number in range(file.num_row_groups):
+        group = file.metadata.row_group(number)
+        chunks, rows = [group.column(index) for index in range(group.num_columns)], max(group.num_rows, 1)
+        where = f"{source.name}, row group {number + 1}"
+        if any(chunk.num_values > limits.ROW_VALUES * rows for chunk in chunks):
+            raise limits.over(where, "a row", limits.ROW_VALUES, "values")
+        if any(chunk.total_uncompressed_size > (4 * limits.CELL_CHARACTERS + 1024) * rows for chunk in chunks):
+            raise limits.over(where, "a cell", limits.CELL_CHARACTERS)
+        largest = max([1, *(chunk.total_uncompressed_size + 8 * chunk.num_values // rows for chunk in chunks)])
+        for batch in file.iter_batches(min(max(_BATCH_BYTES // largest, 1), 512), [number], use_threads=False):
+            if batch.num_rows == 1 and batch.nbytes > 4 * limits.ROW_CHARACTERS:
+                raise limits.long_row(where)
+            yield from batch.to_pylist()
+
+
 def _has_one_object_a_line(source: Source, reading: Reading) -> bool:
     with source.open(reading.encoding) as stream:
-        first, second = (stream.readline(MAX_JSON_BYTES // 16).strip() for _ in range(2))
+        first, second = (stream.readline(limits.JSON_BYTES // 16).strip() for _ in range(2))
     return first.startswith("{") and first.endswith("}") and second.startswith("{")
 
 
@@ -112,16 +153,27 @@ def _records(source: Source, tree: Any, reading: Reading, wanted: Sequence[Colum
 def _row(where: str, item: Any) -> Row:
     if not isinstance(item, dict):
         return Row(where, problem="expected an object with named values")
-    return Row(where, _as_written(item))
+    try:
+        return Row(where, _as_written(item, where, 0))
+    except RecursionError:
+        return Row(where, problem=_too_deep())
 
 
-def _as_written(value: Any) -> Any:
+def _too_deep() -> str:
+    return f"nested too deeply; the limit is {limits.DEPTH} levels"
+
+
+def _as_written(value: Any, where: str, depth: int) -> Any:
+    if isinstance(value, str) and len(value) > limits.CELL_CHARACTERS:
+        raise limits.over(where, "a cell", limits.CELL_CHARACTERS)
     if value is None or isinstance(value, str):
         return value
+    if isinstance(value, dict | list | tuple) and depth >= limits.DEPTH:
+        raise RecursionError
     if isinstance(value, dict):
-        return {key: _as_written(item) for key, item in value.items()}
+        return {key: _as_written(item, where, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_as_written(item) for item in value]
+        return [_as_written(item, where, depth + 1) for item in value]
     if isinstance(value, bytes):
         return value.decode(errors="surrogateescape")  # refused later, if a task reads this column
     if value != value:  # NaN is how a data frame writes an empty cell
