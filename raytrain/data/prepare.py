@@ -10,6 +10,7 @@ from raytrain.config.data import Data, Reading
 from raytrain.data.collection import passages_of, tables_of
 from raytrain.data.corpus import Effort, prepare_corpus
 from raytrain.data.encoding import Lessons, refuse_empty_splits, write_split
+from raytrain.data.labels import plain_number
 from raytrain.data.prepared import Prepared, Summary
 from raytrain.data.reading import Leftovers, read_records
 from raytrain.data.records import Column, Encoder, Record
@@ -60,6 +61,11 @@ def _build(
         spool = scratch / "records.jsonl"
         found = _spool(data, {name: sources[name] for name in SPLITS}, task, leftovers, index, spool)
         leftovers.refuse_bad_rows(data)
+        if not task.labels and found.keys() - set(task.with_labels(found).labels):
+            # Some labels are spellings of others. Knowing them, the task reads each record as it would a clean one.
+            index.close()
+            shutil.rmtree(scratch)
+            return _build(data, sources, task.with_labels(found), folder, lessons)
         index.hold_out()
         if lessons and sources[POOL]:
             _spool_pool(lessons.reading, sources[POOL], task, leftovers, index, spool)
@@ -96,7 +102,10 @@ def _spool(
                 found.update(labels)
                 if len(found) > MAX_LABELS:
                     raise InputError(f"There are over {MAX_LABELS:,} labels. Does data.label name the right column?")
-                index.add(split, record, min(labels, default=""), str(cells[0]) if cells and cells[0] else None)
+                unit = str(cells[0]) if cells and cells[0] else None
+                if unit and task.rules != 1:  # patient 12 is 12.0 in a file that has been through a data frame
+                    unit = plain_number(unit.strip()) or None
+                index.add(split, record, min(labels, default=""), unit)
                 lines.write(record.to_json() + "\n")
     return found
 

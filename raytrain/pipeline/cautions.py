@@ -1,13 +1,17 @@
 """What is allowed in a job's data but would make its scores mislead."""
 
+import re
 from collections import defaultdict
+from collections.abc import Callable, Iterable
 
 from raytrain.config.job import Job
 from raytrain.config.validation import some
+from raytrain.data.labels import Spellings
 from raytrain.data.prepared import Summary
 from raytrain.data.reading import Leftovers
 
 _SHARE_WORTH_NOTING = 0.01
+_MISSING = re.compile(r"nan|<na>|#?n/a|null|\\N|#(value!|ref!|name\?|div/0!)", re.IGNORECASE)
 
 
 def about_leftovers(leftovers: Leftovers) -> list[str]:
@@ -41,11 +45,7 @@ def about_data(job: Job, summary: Summary) -> list[str]:
             warnings.append(f"{count:,} of the {train.records:,} training records {caution}.")
     if unseen := [label for label, count in summary.label_counts.items() if not count]:
         warnings.append(f"Labels that are in dev or test but not in train, and cannot be learnt: {some(unseen)}.")
-    spellings = defaultdict(list)
-    for label in summary.label_counts:
-        spellings[label.casefold()].append(label)
-    if alike := [label for labels in spellings.values() if len(labels) > 1 for label in labels]:
-        warnings.append(f"Labels that differ only in letter case count as different labels: {some(alike)}.")
+    warnings += _about_spellings(summary)
     if len(summary.label_counts) > max(20, train.records / 2):
         warnings.append(
             f"There are {len(summary.label_counts):,} labels for {train.records:,} training records. "
@@ -56,3 +56,37 @@ def about_data(job: Job, summary: Summary) -> list[str]:
     if len(summary.splits) == 1:
         warnings.append("There is no dev or test data, so the model will have no scores. See data.split.")
     return warnings
+
+
+def _about_spellings(summary: Summary) -> list[str]:
+    warnings, labels = [], list(summary.label_counts)
+    if alike := _alike(labels, str.casefold):
+        warnings.append(f"Labels that differ only in letter case count as different labels: {some(alike)}.")
+    spellings = Spellings(labels)
+    if others := [
+        label for label in _alike(labels, lambda each: _loosely(spellings.usual(each))) if label not in alike
+    ]:
+        warnings.append(f"Labels that may be spellings of one another count as different labels: {some(others)}.")
+    if missing := list(filter(_MISSING.fullmatch, labels)):
+        warnings.append(f"Labels that may only mark an empty cell count as labels: {some(missing)}.")
+    for name, split in summary.splits.items():
+        if list(split.labels) == ["-1"] and len(labels) > 1:
+            warnings.append(
+                f"Every {name} record has the label -1. If that hides the true ones, its scores mean nothing."
+            )
+    return warnings
+
+
+def _alike(labels: Iterable[str], key: Callable[[str], str]) -> list[str]:
+    groups = defaultdict(list)
+    for label in labels:
+        groups[key(label)].append(label)
+    return [label for group in groups.values() if len(group) > 1 for label in group]
+
+
+def _loosely(label: str) -> str:
+    """The same for `01`, `1.0` and `true`, or for `credit card` and `Credit_Card`."""
+    label = {"true": "1", "false": "0"}.get(label.casefold(), label.casefold())
+    if number := re.fullmatch(r"\+?0*(\d{1,18})(\.0*)?", label):
+        return number[1]
+    return re.sub(r"(?<=\w)[ _-](?=[^\W\d])", "", label)

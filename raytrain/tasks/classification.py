@@ -12,12 +12,14 @@ from torch.nn.functional import cross_entropy
 
 from raytrain.config.section import Section
 from raytrain.config.validation import suggest
+from raytrain.data.cells import structured
 from raytrain.data.records import BadRow, Encoded, Example, Record, as_text
 from raytrain.errors import InputError
 from raytrain.tasks.base import Scores, label_config
 from raytrain.tasks.batch import IGNORE, Batch
+from raytrain.tasks.classes import ClassTask, labels_set_in
 from raytrain.tasks.counting import Counts
-from raytrain.tasks.sequence import SequenceTask, flag_truncation
+from raytrain.tasks.sequence import flag_truncation
 
 _NEGLIGIBLE = 1e-4
 
@@ -27,12 +29,20 @@ class ClassificationOptions(Section):
     """`balanced` weighs each label inversely to its count in train. In a mapping, labels left out weigh 1."""
 
 
-class Classification(SequenceTask):
+class Classification(ClassTask):
     Options = ClassificationOptions
     function = "softmax"
     metrics = ("accuracy", "macro_f1", "loss")
+    answer_holds = "class"
 
     def parse_answer(self, cell: Any) -> str:
+        cell = cell if self.rules == 1 else structured(cell)
+        if isinstance(cell, dict):
+            if len(labels := labels_set_in(cell)) != 1:
+                raise BadRow(
+                    f"{len(labels)} labels are set; for any number of labels a text, set the task to multi_label"
+                )
+            cell = labels[0]
         if isinstance(cell, list):
             raise BadRow("the label is a list; for several labels a text, set the task to multi_label")
         return as_text(cell, "label").strip()

@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,16 @@ from scipy.special import expit
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from raytrain.config.section import Section
+from raytrain.data.cells import MAX_LIST_CHARACTERS, structured
 from raytrain.data.records import BadRow, Encoded, Example, Record, as_text
 from raytrain.errors import InputError
 from raytrain.tasks.base import Scores, label_config
 from raytrain.tasks.batch import Batch
+from raytrain.tasks.classes import ClassTask, labels_set_in
 from raytrain.tasks.counting import Counts
-from raytrain.tasks.sequence import SequenceTask, flag_truncation
+from raytrain.tasks.sequence import flag_truncation
+
+_SHARE = regex.compile(r"0?\.\d+|[01](\.0*)?|\d(\.\d+)?e-\d+")
 
 
 class MultiLabelOptions(Section):
@@ -27,30 +32,37 @@ class MultiLabelOptions(Section):
     """Each of these characters separates labels that share a cell."""
 
 
-class MultiLabel(SequenceTask):
+class MultiLabel(ClassTask):
     Options = MultiLabelOptions
     function = "sigmoid"
     metrics = ("micro_f1", "macro_f1", "accuracy", "loss")
     scoring = "accuracy is the share of records whose whole set of labels is right"
     answer_names = ("labels", "label")
     answer_required = False  # a record with no labels often has no key either
+    answer_holds = "classes"
 
     def parse_answer(self, cell: Any) -> list[str]:
-        if isinstance(cell, str) and regex.fullmatch(r"\s*\[.*\]\s*", cell):
-            try:
-                cell = [str(label) for label in ast.literal_eval(cell.strip())]  # as a data frame writes a list
-            except (ValueError, SyntaxError, TypeError):
-                raise BadRow("the labels are in brackets but are not a list of quoted names") from None
+        cell = _list_by_the_first_rules(cell) if self.rules == 1 else structured(cell)
+        if isinstance(cell, dict):
+            cell = labels_set_in(cell)
         if not isinstance(cell, list):
-            cell = regex.split(f"[{regex.escape(self.options.separators)}]", as_text(cell, "label", required=False))
-        return sorted({as_text(label, "label", required=False).strip() for label in cell} - {""})
+            text = as_text(cell, "label", required=False).strip()
+            if text.startswith("[") and text.endswith("]") and (self.rules != 1 or "\n" not in text):
+                raise BadRow("the labels are in brackets but are not a list of quoted names")
+            cell = regex.split(f"[{regex.escape(self.options.separators)}]", text)
+        labels = {as_text(label, "label", required=False).strip() for label in cell} - {""}
+        if self.rules != 1 and _are_scores(labels):
+            raise BadRow("the labels are scores between 0 and 1; make each of them 0 or 1")
+        return sorted(labels)
 
     def labels_in(self, record: Record) -> list[str]:
         return list(record.answer)
 
     def check(self, config: Any) -> None:
         if not self.labels:
-            raise InputError("No record has a label. Name the column that holds them in data.label.")
+            raise InputError(
+                "No record has a label. Name their column in data.label, or one for each in data.label_columns."
+            )
 
     def encode_answer(self, answer: list[str]) -> np.ndarray:
         return np.flatnonzero(np.isin(self.labels, answer)).astype(np.int32)
@@ -100,3 +112,15 @@ class MultiLabel(SequenceTask):
         indicator = np.zeros(len(self.labels), dtype=np.float32)
         indicator[example["labels"]] = 1
         return indicator
+
+
+def _are_scores(labels: set[str]) -> bool:
+    return len(labels) > 1 and all(map(_SHARE.fullmatch, labels)) and any(0 < float(label) < 1 for label in labels)
+
+
+def _list_by_the_first_rules(cell: Any) -> Any:
+    """Python's own reading, which joins the items of NumPy's `['a' 'b']` into one."""
+    if isinstance(cell, str) and len(cell) <= MAX_LIST_CHARACTERS and regex.fullmatch(r"\[.*\]", cell.strip()):
+        with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            return [str(label) for label in ast.literal_eval(cell.strip())]
+    return cell

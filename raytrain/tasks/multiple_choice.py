@@ -12,9 +12,12 @@ from torch.nn.functional import cross_entropy
 
 from raytrain.config.data import Reading
 from raytrain.config.section import Section
+from raytrain.data.cells import structured
+from raytrain.data.labels import plain_number
 from raytrain.data.records import BadRow, Column, Encoded, Example, Record, as_text
 from raytrain.tasks.base import NEVER, Scores, Task
 from raytrain.tasks.batch import Batch, bundle, pad
+from raytrain.tasks.classes import holding
 from raytrain.tasks.sequence import flag_truncation, truncate
 
 MAX_CHOICES = 26
@@ -39,17 +42,18 @@ class MultipleChoice(Task):
         columns = {"text": Column.named("data.text", reading.text, "text", "question", "prompt")}
         if reading.text_pair:
             columns["pair"] = Column.named("data.text_pair", reading.text_pair)
+        if labelled:
+            columns["answer"] = Column.named("data.label", reading.label, "label", "answer", "answerKey")
+        columns = holding(columns, "number")
         if len(reading.choices) > 1:
             columns |= {f"choice {name}": Column("data.choices", (name,)) for name in reading.choices}
         else:
             columns["choices"] = Column("data.choices", reading.choices or ("choices", "options", "endings"))
-        if labelled:
-            columns["answer"] = Column.named("data.label", reading.label, "label", "answer", "answerKey")
         return columns
 
     def parse(self, cells: Mapping[str, Any], labelled: bool) -> Record:
         listed = cells.get("choices", [cell for role, cell in cells.items() if role.startswith("choice ")])
-        listed, names = _texts_and_names(listed)
+        listed, names = _texts_and_names(structured(listed))
         choices = [as_text(choice, "choice", required=False).strip() for choice in listed]
         while choices and not choices[-1]:  # a table has as many columns as its longest question needs
             choices.pop()
@@ -68,6 +72,8 @@ class MultipleChoice(Task):
         found = [way.index(label) for way in ways if label in way[: len(choices)]]
         if len({choices[position] for position in found}) > 1:
             raise BadRow("the label is one choice's place and another's text; set options.label_is to place or text")
+        if not found and plain_number(label) != label:
+            return self._position(plain_number(label), choices, names)
         if not found:
             raise BadRow(
                 f"the label is no choice's letter or text, nor a number from {numbers[0]} to {numbers[-1]}; "

@@ -20,6 +20,7 @@ from raytrain.config.data import Reading
 from raytrain.config.job import Distill
 from raytrain.config.section import Section
 from raytrain.data.batches import derive_seed
+from raytrain.data.cells import structured
 from raytrain.data.records import BadRow, Column, Encoded, Example, Record, as_text
 from raytrain.errors import InputError
 from raytrain.tasks.base import NEVER, Scores, Task
@@ -82,7 +83,7 @@ class QuestionAnswering(Task):
     def columns(self, reading: Reading, labelled: bool) -> dict[str, Column]:
         columns = {
             "question": Column.named("data.text", reading.text, "question", "text"),
-            "context": Column.named("data.text_pair", reading.text_pair, "context", "passage"),
+            "context": Column.named("data.text_pair", reading.text_pair, "context", "passage").holding("text"),
         }
         if labelled:
             columns["answer"] = Column.named("data.label", reading.label, "answers", "answer")
@@ -92,7 +93,7 @@ class QuestionAnswering(Task):
     def parse(self, cells: Mapping[str, Any], labelled: bool) -> Record:
         question = as_text(cells["question"], "question", required=labelled).strip()
         context = as_text(cells["context"], "context", required=labelled)
-        if not labelled or not (answers := answers_in(cells["answer"], cells["start"])):
+        if not labelled or not (answers := self.answers_of(cells, context)):
             return Record(question, context, _NO_ANSWER if labelled else None)
         text, given = answers[0]
         places = [match.start() for match in re.finditer(f"(?={re.escape(text)})", context)]
@@ -105,6 +106,20 @@ class QuestionAnswering(Task):
         answer = {"texts": [text for text, _ in answers], "span": [start, start + len(text)]}
         fault = "the answer was not at its answer_start, so its nearest occurrence is used"
         return Record(question, context, answer, mended=None if given in (None, start) else fault)
+
+    def answers_of(self, cells: Mapping[str, Any], context: str = "") -> list[tuple[str, int | None]]:
+        """An answer such as `[12]` that is in the context as it stands is a text, and not a list."""
+        cell, start = cells["answer"], cells.get("start")
+        if self.rules == 1:
+            return answers_in(cell, start)
+        if isinstance(cell, str) and (cell.strip() not in context or cell.strip() == "[]"):
+            cell = structured(cell)
+        objects = [each for each in (cell if isinstance(cell, list) else [cell]) if isinstance(each, dict)]
+        if any(each and "text" not in each for each in objects):
+            raise BadRow("an answer is an object with no 'text'")
+        if isinstance(starts := structured(start), list) and not objects:
+            cell = {"text": cell if isinstance(cell, list) else [cell], "answer_start": starts}
+        return answers_in(cell, start)
 
     def sample(self, reading: Reading) -> Record:
         return Record("a b", "c d")

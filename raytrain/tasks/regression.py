@@ -7,18 +7,23 @@ from typing import Any
 import numpy as np
 import torch
 
-from raytrain.data.records import BadRow, Encoded, Example, as_text
+from raytrain.config.data import Reading
+from raytrain.data.records import BadRow, Column, Encoded, Example, as_text
 from raytrain.tasks.base import Scores, label_config
 from raytrain.tasks.batch import Batch
+from raytrain.tasks.classes import holding
 from raytrain.tasks.sequence import SequenceTask, flag_truncation
 
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
+_NUMBER = re.compile(r"[-+]?(\d++\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _LARGEST = 1e15  # its square must fit in float32
 
 
 class Regression(SequenceTask):
     metrics = ("pearson", "spearman", "mse", "mae", "loss")
     answer_names = ("target", "label", "score")
+
+    def columns(self, reading: Reading, labelled: bool) -> dict[str, Column]:
+        return holding(super().columns(reading, labelled), "number")
 
     def parse_answer(self, cell: Any) -> float:
         text = as_text(cell, "target").strip().replace("\N{MINUS SIGN}", "-")
