@@ -34,7 +34,8 @@ def structured(cell: Any) -> Any:
     """The list or the mapping that a cell of text spells, or else the cell itself.
 
     Numbers and booleans come out as text and NaN as None, as they do from a JSON file. Tuples, sets and arrays come
-    out as lists. An array that NumPy shortened with "..." is a `BadRow`, since most of it is lost.
+    out as lists. An array that NumPy shortened with "..." is a `BadRow`, since most of it is lost, and so is a list
+    that is over the limit.
     """
     if not isinstance(cell, str) or not _OPENING.match(cell):
         return cell
@@ -50,7 +51,7 @@ def _value(cell: str, start: int, depth: int) -> tuple[Any, int]:
     token = _TOKEN.match(cell, start)
     if token is None or depth > _DEEPEST:
         raise _PlainText
-    if start > MAX_LIST_CHARACTERS:
+    if len(cell) > MAX_LIST_CHARACTERS and start > MAX_LIST_CHARACTERS // 100:  # by now it is plainly a list
         raise BadRow(f"a list in a cell is over the limit of {MAX_LIST_CHARACTERS:,} characters")
     match token.lastgroup:
         case "text":

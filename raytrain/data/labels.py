@@ -120,7 +120,7 @@ def _bits(cell: Any) -> list[bool]:
 def _named(cell: Any, column: Column, names: Sequence[str], width: int) -> Any:
     if column.holds == "number":
         if cell == "-1":
-            raise _no_label()
+            raise _no_label(names)
         return cell
     if not column.holds and isinstance(cell, str) and _NUMBERS.fullmatch(cell):  # tags with spaces between them
         return " ".join(_name(number, names) for number in cell.split())
@@ -154,14 +154,14 @@ def _name(cell: Any, names: Sequence[str]) -> Any:
     if not isinstance(cell, str) or not (whole := _WHOLE.fullmatch(cell.strip())):
         return cell
     if (number := int(whole[1])) == -1:
-        raise _no_label()
+        raise _no_label(names)
     if not 0 <= number < len(names):
         raise BadRow(f"a label's number is not from 0 to {len(names) - 1}, so it has no name; see data.labels")
     return names[number]
 
 
-def _no_label() -> BadRow:
-    return BadRow("the label is -1, which marks a row that has no label, as in a test set whose labels are hidden")
+def _no_label(names: Sequence[str]) -> BadRow:
+    return BadRow(f"the label is -1, which stands for no label, and not for one of {some(names)}")
 
 
 def watching_for_label_columns(rows: Iterable[Row], column: Column) -> Iterator[Row]:

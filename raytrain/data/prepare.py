@@ -1,5 +1,7 @@
 """Read, split and tokenize a job's data once, and keep the result under the hash of what went in."""
 
+import dataclasses
+import re
 import shutil
 from collections import Counter
 from collections.abc import Iterator
@@ -115,7 +117,7 @@ def _spool_pool(
 ) -> None:
     try:
         with spool.open("a", encoding="utf-8") as lines:
-            for record, _ in read_records(sources, task, reading, leftovers, labelled=False):
+            for record in _pool_records(reading, sources, task, leftovers):
                 if record.text.strip():
                     index.add(POOL, record, "", None)
                     lines.write(record.to_json() + "\n")
@@ -123,3 +125,11 @@ def _spool_pool(
     except InputError as error:
         raise InputError(f"{error}\nFor distill.unlabeled, the keys of `data` go under distill.reading.") from None
     index.weed_pool()
+
+
+def _pool_records(reading: Reading, sources: list[Source], task: Encoder, leftovers: Leftovers) -> Iterator[Record]:
+    """The first release changed a document's line ends to line feeds, whatever the task."""
+    for source in sources:
+        changes_line_ends = task.rules == 1 and source.suffix in (".txt", ".md")
+        for record, _ in read_records([source], task, reading, leftovers, labelled=False):
+            yield dataclasses.replace(record, text=re.sub(r"\r\n?", "\n", record.text)) if changes_line_ends else record

@@ -1,6 +1,7 @@
 """What is allowed in a job's data but would make its scores mislead."""
 
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
@@ -85,8 +86,9 @@ def _alike(labels: Iterable[str], key: Callable[[str], str]) -> list[str]:
 
 
 def _loosely(label: str) -> str:
-    """The same for `01`, `1.0` and `true`, or for `credit card` and `Credit_Card`."""
-    label = {"true": "1", "false": "0"}.get(label.casefold(), label.casefold())
+    """The same for `01`, `1.0` and `true`, or for `credit card` and `Credit_Card.`."""
+    label = unicodedata.normalize("NFKC", label).casefold().removesuffix(".")
+    label = {"true": "1", "false": "0"}.get(label, label)
     if number := re.fullmatch(r"\+?0*(\d{1,18})(\.0*)?", label):
         return number[1]
     return re.sub(r"(?<=\w)[ _-](?=[^\W\d])", "", label)

@@ -6,6 +6,11 @@ import unicodedata
 import pytest
 
 from raytrain import InputError
+from raytrain.config.data import Reading
+from raytrain.data.encoding import Lessons
+from raytrain.data.prepare import prepare
+from raytrain.pipeline.plan import make_plan
+from raytrain.storage import locate
 from tests.rigs.files import Reader
 
 DOCUMENTS = {
@@ -35,6 +40,19 @@ def test_line_ends_make_no_difference_to_a_task_that_gives_no_offsets(read):
     assert [each.text for each in read("docs", labelled=False)] == [
         each.replace("\r", "") for each in DOCUMENTS.values()
     ]
+
+
+def test_a_pool_under_the_first_rules_has_line_feeds(project):
+    plan = make_plan(project.job("ner", [8], data__rules=1))
+    contents = set()
+    for folder, end in {"unix": "\n", "windows": "\r\n"}.items():
+        project.write(f"{folder}/a.txt", f"Ann left.{end}Bob came home.")
+        data = prepare(
+            plan.job.data, plan.blueprint.task, locate(plan.job.storage), Lessons((folder,), Reading(), True)
+        )
+        assert data.summary.pool["kept"] == 1
+        contents.add(data.summary.splits["train"].content)
+    assert len(contents) == 1
 
 
 def test_a_job_knows_a_file_by_its_bare_name(read):

@@ -85,7 +85,7 @@ def test_the_rest_of_a_file_tells_a_vector_of_two_from_two_numbers(read, cells, 
         ("multi_label", ["[0.2, 0.8, 0.0]"], (), "scores between 0 and 1"),
         ("multi_label", ["[a, b]"], (), "not a list of quoted names"),
         ("classification", ["3"], NAMES, "not from 0 to 2"),
-        ("classification", ["-1"], NAMES, "has no label"),
+        ("classification", ["-1"], NAMES, "no label"),
         ("classification", ["['a' 'b']"], (), "multi_label"),
         ("classification", ["[0, 1, 1]"], (), "2 labels are set"),
     ],
@@ -248,6 +248,7 @@ def test_a_trained_model_knows_its_labels_in_another_spelling(project):
         (["01", "1"], "spellings of one another"),
         (["0", "1", "True"], "spellings of one another"),
         (["credit card", "credit_card"], "spellings of one another"),
+        (["billing", "billing.", "\uff42illing"], "'billing', 'billing.', '\uff42illing'"),
         (["a", "nan"], "mark an empty cell"),
     ],
 )
@@ -286,6 +287,11 @@ def test_a_total_is_not_a_record(read, task, ending, texts, note):
     content = "text,label\na,1.5\nb,2.5\nc,4\n" + ending
     assert "".join(record.text[0] for record in read("a.csv", content, task)) == texts
     assert f"a.csv:{note}" in read.notes[0] if note else not read.notes
+
+
+def test_a_split_whose_labels_are_all_hidden_is_noted(project):
+    job = project.job(rows=[12, 0, [{"text": "a", "label": -1}]])
+    assert any(warning.startswith("Every test record has the label -1") for warning in make_plan(job).warnings)
 
 
 def test_the_first_rules_train_on_a_total(read):

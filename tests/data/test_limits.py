@@ -180,9 +180,12 @@ def test_each_limit_refuses_within_seconds_in_two_gigabytes(project):
     add("labels.jsonl", [{"text": "a", "label": n} for n in range(60_000)], "over 50,000 labels")
     passages = project.write("passages.jsonl", [{"id": n, "text": "a"} for n in range(210_000)]).name
     add("judged.tsv", "1\t1\t1\n", "over 200,000", "retrieval", collection={"corpus": passages, "queries": passages})
+    cases.append((str(project.write("deep.yaml", "options: " + "[" * 900_000)), "50 levels"))
+    cases.append((str(project.write("aliases.yaml", aliases("[*, *, *, *]", 30))), "200,000 values"))
+    cases.append((str(project.write("large.yaml", "a: b\n" * 300_000)), "larger than 1 MB"))
     for name, texts in {
         "cell.parquet": pa.array(["a" * 600_000_000]),
-        "among.parquet": pa.array(["a"] * 9 + ["a" * 300_000_000]),
+        "among.parquet": pa.array(["a"] * 99 + ["a" * 600_000_000]),
         "repeated.parquet": pa.DictionaryArray.from_arrays([0] * 600, ["a" * 60_000_000]),
     }.items():
         sink = pa.BufferOutputStream()
@@ -196,4 +199,4 @@ def test_each_limit_refuses_within_seconds_in_two_gigabytes(project):
     assert done.returncode == 0, done.stderr
     for (job, message), line in zip(cases, done.stdout.splitlines(), strict=True):
         error, seconds = json.loads(line)
-        assert re.search(message, error) and seconds < 15, job["data"]["train"]
+        assert re.search(message, error) and seconds < 15, job

@@ -13,8 +13,6 @@ from raytrain.data.records import ANSWER_KEYS, Column, Row, fold
 from raytrain.data.sources import Source
 from raytrain.errors import InputError
 
-MAX_JSON_BYTES = limits.JSON_BYTES
-
 _BATCH_BYTES = 256 << 20
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
 
@@ -92,6 +90,9 @@ def read_parquet(source: Source, reading: Reading, wanted: Sequence[Column]) -> 
             for number, item in enumerate(_parquet_rows(source, file), 1):
                 row = _row(f"{source.name}, row {number}", with_class_names(item, names))
                 yield dataclasses.replace(row, label_names=label_names) if label_names else row
+    except MemoryError:  # Parquet is unpacked a page at a time, and only then can a cell be measured
+        limit = f"{limits.CELL_CHARACTERS:,} characters"
+        raise InputError(f"{source.name} does not unpack in memory. Is a cell over the limit of {limit}?") from None
     except pa.ArrowException as error:
         raise InputError(f"{source.name} is not a readable Parquet file: {error}") from None
 

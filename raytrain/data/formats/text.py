@@ -9,8 +9,6 @@ from raytrain.data.formats import limits
 from raytrain.data.records import Column, Row
 from raytrain.data.sources import Source
 
-MAX_DOCUMENT_CHARACTERS = limits.DOCUMENT_CHARACTERS
-
 
 def read_text(source: Source, reading: Reading, wanted: Sequence[Column]) -> Iterator[Row]:
     """Rows have `text`, `file` and `folder`. For a file that was found in a folder, that is also its `label`."""
