@@ -113,7 +113,7 @@ def _take_label_names(names: dict[str, Any], wanted: Sequence[Column]) -> tuple[
 
 
 def _parquet_rows(source: Source, file: Any) -> Iterator[dict[str, Any]]:
-    """A value that repeats is stored once, so each row of a batch may be as large as its whole column is on disk."""
+    """Batches are small where rows may be large."""
     for number in range(file.num_row_groups):
         group = file.metadata.row_group(number)
         chunks, rows = [group.column(index) for index in range(group.num_columns)], max(group.num_rows, 1)
@@ -122,11 +122,18 @@ def _parquet_rows(source: Source, file: Any) -> Iterator[dict[str, Any]]:
             raise limits.over(where, "a row", limits.ROW_VALUES, "values")
         if any(chunk.total_uncompressed_size > (4 * limits.CELL_CHARACTERS + 1024) * rows for chunk in chunks):
             raise limits.over(where, "a cell", limits.CELL_CHARACTERS)
-        largest = max([1, *(chunk.total_uncompressed_size + 8 * chunk.num_values // rows for chunk in chunks)])
+        largest = max([1, *(_row_bytes(chunk, rows) for chunk in chunks)])
         for batch in file.iter_batches(min(max(_BATCH_BYTES // largest, 1), 512), [number], use_threads=False):
             if batch.num_rows == 1 and batch.nbytes > 4 * limits.ROW_CHARACTERS:
                 raise limits.long_row(where)
             yield from batch.to_pylist()
+
+
+def _row_bytes(chunk: Any, rows: int) -> int:
+    """A value that repeats is stored once, in the column's dictionary, so any row may be as large as that is."""
+    packed = chunk.data_page_offset - chunk.dictionary_page_offset if chunk.has_dictionary_page else 0
+    dictionary = max(packed, 0) * chunk.total_uncompressed_size // max(chunk.total_compressed_size, 1)
+    return int(dictionary + (chunk.total_uncompressed_size + 8 * chunk.num_values) // rows)
 
 
 def _has_one_object_a_line(source: Source, reading: Reading) -> bool:
