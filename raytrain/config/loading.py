@@ -85,8 +85,11 @@ def read_yaml(file: Path, kind: str) -> dict[str, Any]:
         return _parse(file.read_text(encoding="utf-8-sig"), str(file), kind)
     except OSError as error:
         raise InputError(f"Cannot read the {kind} file {file}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{file} is not UTF-8. Save the {kind} file with the UTF-8 encoding.") from None
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        raise InputError(
+            f"{file} is not UTF-8, on line {line}. Save the {kind} file with the UTF-8 encoding."
+        ) from None
 
 
 def _parse(text: str, origin: str, kind: str = "job") -> dict[str, Any]:

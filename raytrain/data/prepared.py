@@ -18,7 +18,7 @@ from raytrain.storage import Location
 from raytrain.storage.cache import cached
 from raytrain.storage.location import digest, parsed
 
-SHARD_FORMAT = 4
+SHARD_FORMAT = 5
 
 
 @dataclass(frozen=True)

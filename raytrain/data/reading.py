@@ -13,6 +13,7 @@ from raytrain.data.adjudication import Adjudication
 from raytrain.data.collection import read_judgements
 from raytrain.data.formats import FORMAT_OF_SUFFIX, read_rows
 from raytrain.data.formats.annotations import TEXTS_ALONE, Kind, Need
+from raytrain.data.interpreting import interpreted
 from raytrain.data.records import BadRow, Column, Parser, Record, Row, as_text
 from raytrain.data.sources import Source
 from raytrain.errors import InputError
@@ -133,8 +134,8 @@ def _tables(
                     rows = read_judgements(source, own, wanted)
                 else:
                     rows = read_rows(source, task.default_format(source.suffix), own, wanted, need)
-                yield columns, adjudication.taking_from(rows, source.name)
-            yield columns, adjudication.rows()
+                yield columns, interpreted(adjudication.taking_from(rows, source.name), columns, own)
+            yield columns, interpreted(adjudication.rows(), columns, own)
             leftovers.findings += adjudication.findings()
 
 

@@ -58,7 +58,7 @@ class EntityRecognition(Task):
         return "conll" if usual in (None, "tsv", "text") else usual  # tagged corpora go by any extension
 
     def columns(self, reading: Reading, labelled: bool) -> dict[str, Column]:
-        columns = {"text": Column.named("data.text", reading.text, "tokens", "words", "text")}
+        columns = {"text": Column.named("data.text", reading.text, "tokens", "words", "text").holding("document")}
         if labelled:
             names = ("tags", "ner_tags", "entities", "spans", "labels", "label")
             columns["answer"] = Column.named("data.label", reading.label, *names)

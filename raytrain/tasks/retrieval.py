@@ -19,6 +19,7 @@ from torch.nn.functional import cross_entropy, normalize
 from raytrain.config.data import Reading
 from raytrain.config.job import Distill
 from raytrain.config.section import Section
+from raytrain.data.cells import structured
 from raytrain.data.collection import PASSAGE
 from raytrain.data.records import BadRow, Column, Encoded, Example, Record, as_text
 from raytrain.errors import InputError
@@ -71,9 +72,12 @@ class Retrieval(Coupled, Task):
         text = as_text(cells["text"], "query", required=labelled)
         if not labelled:
             return Record(text)
-        if not (right := _passages(cells["right"])):
+        passages, negatives = (
+            cells[role] if self.rules == 1 else structured(cells[role]) for role in ("right", "wrong")
+        )
+        if not (right := _passages(passages)):
             raise BadRow("the passage is empty")
-        wrong = [passage for passage in _passages(cells["wrong"]) if passage not in right][:MAX_NEGATIVES]
+        wrong = [passage for passage in _passages(negatives) if passage not in right][:MAX_NEGATIVES]
         return Record(text, answer=[*map(list, right.items()), *([passage, 0] for passage in wrong)])
 
     def sample(self, reading: Reading) -> Record:

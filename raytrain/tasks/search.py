@@ -22,7 +22,6 @@ from raytrain.tasks.question_answering import (
     QuestionAnswering,
     Span,
     answer_at,
-    answers_in,
 )
 
 
@@ -52,7 +51,7 @@ class Search(QuestionAnswering):
         return {role: each for role, each in super().columns(reading, labelled).items() if role != "context"}
 
     def parse(self, cells: Mapping[str, Any], labelled: bool) -> Record:
-        answer = {"texts": [text for text, _ in answers_in(cells["answer"])]} if labelled else None
+        answer = {"texts": [text for text, _ in self.answers_of(cells)]} if labelled else None
         return Record(as_text(cells["question"], "question", required=labelled).strip(), answer=answer)
 
     def encode(self, records: Sequence[Record]) -> list[Encoded]:

@@ -4,16 +4,15 @@ import re
 from collections.abc import Iterator, Sequence
 
 from raytrain.config.data import Reading
+from raytrain.data.formats.limits import DOCUMENT_CHARACTERS
 from raytrain.data.records import Column, Row
 from raytrain.data.sources import Source
 from raytrain.errors import InputError
 
-MAX_CHARACTERS = 10_000_000
-
 _BREAKS = {"line": re.compile(r"\n"), "paragraph": re.compile(r"\n{2,}")}
 
 
-def whole_text(source: Source, encoding: str, limit: int = MAX_CHARACTERS) -> str:
+def whole_text(source: Source, encoding: str, limit: int = DOCUMENT_CHARACTERS) -> str:
     with source.open(encoding, newline="") as stream:
         text = stream.read(limit + 1)
     if len(text) > limit:
@@ -21,13 +20,13 @@ def whole_text(source: Source, encoding: str, limit: int = MAX_CHARACTERS) -> st
     return text
 
 
-def too_long(source: Source, limit: int = MAX_CHARACTERS) -> InputError:
+def too_long(source: Source, limit: int = DOCUMENT_CHARACTERS) -> InputError:
     return InputError(f"{source.name} has over {limit:,} characters, which is the limit for one document.")
 
 
 def rows_of(source: Source, text: str, reading: Reading, wanted: Sequence[Column]) -> Iterator[Row]:
     """The text of a page is freed of the spaces that laid it out. It is one row, unless `data.unit` cuts it."""
-    if len(text) > MAX_CHARACTERS:
+    if len(text) > DOCUMENT_CHARACTERS:
         raise too_long(source)
     text = re.sub(r"\n{3,}", "\n\n", "\n".join(" ".join(line.split()) for line in text.splitlines())).strip()
     if reading.unit not in _BREAKS:

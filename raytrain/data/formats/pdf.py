@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from raytrain.config.data import Reading
-from raytrain.data.formats.documents import MAX_CHARACTERS, rows_of
+from raytrain.data.formats.documents import rows_of
+from raytrain.data.formats.limits import DOCUMENT_CHARACTERS
 from raytrain.data.records import BadRow, Column, Row
 from raytrain.data.sources import Source
 
@@ -50,8 +51,8 @@ def _pages(source: Source) -> list[str | None]:
             pages, size = [], 0
             for page in document.pages:
                 pages.append(text := _text_of(page))
-                if (size := size + len(text or "")) > MAX_CHARACTERS:
-                    raise BadRow(f"the PDF has over {MAX_CHARACTERS:,} characters, which is the limit")
+                if (size := size + len(text or "")) > DOCUMENT_CHARACTERS:
+                    raise BadRow(f"the PDF has over {DOCUMENT_CHARACTERS:,} characters, which is the limit")
             return pages
         except BadRow:
             raise

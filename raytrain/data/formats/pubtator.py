@@ -7,7 +7,7 @@ from typing import TextIO
 
 from raytrain.config.data import Reading
 from raytrain.data.formats.annotations import Annotated, Annotation, Entity, Relation
-from raytrain.data.formats.documents import MAX_CHARACTERS
+from raytrain.data.formats.limits import DOCUMENT_CHARACTERS
 from raytrain.data.records import Row
 from raytrain.data.sources import Source
 from raytrain.errors import InputError
@@ -34,12 +34,12 @@ def _articles(source: Source, stream: TextIO) -> Iterator[list[Line]]:
     """Each starts at its title, since the empty line between two is often lost when files are joined."""
     lines: list[Line] = []
     size = 0
-    for number, line in enumerate(iter(lambda: stream.readline(MAX_CHARACTERS + 1), ""), 1):
+    for number, line in enumerate(iter(lambda: stream.readline(DOCUMENT_CHARACTERS + 1), ""), 1):
         if lines and (found := _PASSAGE.match(line)) and found[2] == "t":
             yield lines
             lines, size = [], 0
-        if (size := size + len(line)) > MAX_CHARACTERS:
-            raise InputError(f"{source.name}:{number}: one article is over {MAX_CHARACTERS:,} characters.")
+        if (size := size + len(line)) > DOCUMENT_CHARACTERS:
+            raise InputError(f"{source.name}:{number}: one article is over {DOCUMENT_CHARACTERS:,} characters.")
         if line.strip():
             lines.append((number, line.removesuffix("\n")))
     if lines:
