@@ -7,6 +7,7 @@ from pathlib import Path
 
 from raytrain.storage import locate
 from raytrain.storage.location import node_cache
+from raytrain.storage.stores import S3
 
 _CREDENTIALS = (
     *("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_SECURITY_TOKEN"),
@@ -32,6 +33,10 @@ class S3Access:
         certificates = Path(bundle).read_bytes() if bundle and Path(bundle).is_file() else None
         credentials = _values_of(_CREDENTIALS) if os.environ.get("AWS_ACCESS_KEY_ID") else {}
         return cls(_values_of(_SETTINGS), _endpoint(), certificates, credentials)
+
+    @property
+    def expires(self) -> bool:
+        return any(name in self.credentials for name in S3.temporary)
 
     def adopt(self) -> bool:
         """Take whatever this node has no value of its own for. Returns whether it took the driver's credentials."""

@@ -4,15 +4,17 @@ import os
 import socket
 import sys
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from raytrain.cluster.access import Access, access_to
 from raytrain.cluster.s3_access import S3Access
 from raytrain.errors import InputError
 from raytrain.process import collect_less_often, use_large_pages
 from raytrain.storage import Location
+from raytrain.storage.stores import stores_in
 
 _PROBE_SECONDS = 30
 
@@ -21,22 +23,26 @@ _PROBE_SECONDS = 30
 class Surroundings:
     marker: Location | None
     """A file that the driver has just written to the storage."""
-    s3: S3Access | None
+    stores: list[Access]
     import_paths: list[str]
 
     @classmethod
     def here(cls, own_task: bool, uses_s3: bool, marker: Location | None = None) -> "Surroundings":
-        return cls(
-            marker, S3Access.here() if uses_s3 else None, [path for path in sys.path if path] if own_task else []
-        )
+        import_paths = [path for path in sys.path if path] if own_task else []
+        return cls(marker, [S3Access.here()] if uses_s3 else [], import_paths)
+
+    @classmethod
+    def reaching(cls, addresses: str, own_task: bool, marker: Location | None = None) -> "Surroundings":
+        """With the driver's access to each store that the text `addresses` names, and to no other."""
+        return replace(cls.here(own_task, False, marker), stores=[access_to(store) for store in stores_in(addresses)])
 
     def adopt(self) -> None:
         collect_less_often()
         use_large_pages()
         if home := os.environ.get("RAYTRAIN_HOME"):  # a local cluster runs in a home of its own
             os.environ["HOME"] = home
-        if self.s3:
-            self.s3.adopt()
+        for access in self.stores:
+            access.adopt()
         sys.path.extend(path for path in self.import_paths if path not in sys.path)
         if self.marker:
             refuse_if_unseen(self.marker)
@@ -66,5 +72,5 @@ def refuse_if_unseen(marker: Location) -> None:
     if not marker.is_file():
         raise InputError(
             f"The node {socket.gethostname()} cannot see {str(marker).rsplit('/', 2)[0]}, so that storage is local to "
-            "each node. Set `storage` to a shared file system or to s3://bucket/prefix."
+            "each node. Set `storage` to a shared file system or to s3://bucket/prefix (or gs:// or az://)."
         )

@@ -1,4 +1,4 @@
-"""Local and S3 paths behind one interface, and the things kept in them."""
+"""Local paths and object stores behind one interface, and the things kept in them."""
 
 import os
 from pathlib import Path
@@ -6,18 +6,24 @@ from pathlib import Path
 from raytrain.errors import InputError
 from raytrain.storage.local import LocalLocation
 from raytrain.storage.location import Location
+from raytrain.storage.stores import GCS, S3, store_of
 
-__all__ = ["Location", "locate"]
+__all__ = ["Location", "locate", "store_of"]
 
 
 def locate(address: str | os.PathLike[str]) -> Location:
-    """The location of a local path or an s3:// address."""
+    """The location of a local path, or of an s3://, gs:// or az:// address."""
     text = os.fspath(address)
-    if text.startswith("s3://"):
+    if "://" not in text:
+        return LocalLocation(Path(text).expanduser().absolute())
+    if not (store := store_of(text)):
+        expected = "a local path, s3://bucket/prefix, gs://bucket/prefix or az://container/prefix"
+        raise InputError(f"Cannot use {text}: expected {expected}.")
+    bucket, _, key = text.partition("://")[2].partition("/")
+    if store == S3:
         from raytrain.storage.s3 import S3Location  # boto3 is slow to import
 
-        bucket, _, key = text.removeprefix("s3://").partition("/")
         return S3Location(bucket, key.strip("/"))
-    if "://" in text:
-        raise InputError(f"Cannot use {text}: expected a local path or s3://bucket/prefix.")
-    return LocalLocation(Path(text).expanduser().absolute())
+    from raytrain.storage.blobs import AzureLocation, GcsLocation
+
+    return (GcsLocation if store == GCS else AzureLocation)(bucket, key.strip("/"))

@@ -106,7 +106,7 @@ def _fault_in(shelf: Location, name: str, needs: Needs) -> str | None:
 
 
 def _differs(file: Location, crc: int) -> bool:
-    """S3 keeps its own checksums, so only a file on a disk is read."""
+    """An object store keeps its own checksums, so only a file on a disk is read."""
     return file.path is not None and _crc(file.path) != crc
 
 

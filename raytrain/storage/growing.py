@@ -5,7 +5,7 @@ from raytrain.storage.location import Location
 
 
 class GrowingFile:
-    """On a disk each change is written at once. For S3, changes wait in memory until `flush`."""
+    """On a disk each change is written at once. For an object store, changes wait in memory until `flush`."""
 
     def __init__(self, file: Location) -> None:
         self.file = file

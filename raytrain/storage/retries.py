@@ -15,8 +15,14 @@ from typing import Self, TypeVar
 
 from raytrain.errors import InputError
 from raytrain.storage.notices import warn
+from raytrain.storage.stores import S3, Store
 
 DEFAULT_SECONDS = 300
+NEVER_REACHED_SECONDS = 20
+"""An address that this process has never reached is more likely to be wrong than to be down."""
+ATTEMPTS_FOR_A_PART = 4
+PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 5.0
 _WARN_AFTER_SECONDS = 5
 
@@ -34,12 +40,10 @@ class Limits:
     attempts: float
 
     @classmethod
-    def from_environment(cls) -> Self:
+    def from_environment(cls, store: Store) -> Self:
         """A number of attempts takes the place of the default deadline."""
-        attempts = _number("AWS_MAX_ATTEMPTS", math.inf)
-        return cls(
-            _number("RAYTRAIN_S3_RETRY_SECONDS", DEFAULT_SECONDS if attempts == math.inf else math.inf), attempts
-        )
+        attempts = _number("AWS_MAX_ATTEMPTS", math.inf) if store == S3 else math.inf
+        return cls(_number(store.retry_seconds, DEFAULT_SECONDS if attempts == math.inf else math.inf), attempts)
 
 
 def retry(request: Callable[[], T], patience: Callable[[Exception], float], limits: Limits, what: str) -> T:

@@ -6,47 +6,27 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from botocore.exceptions import ClientError
 
 from raytrain.errors import StorageError
-from raytrain.storage.damage import ends_of
-from raytrain.storage.local import LocalLocation, naming_failures, replacing, scratch_folder
-from raytrain.storage.location import Location, Version, digest, node_cache
-from raytrain.storage.notices import warn
+from raytrain.storage.location import Version
+from raytrain.storage.remote import IN_PARTS_FROM_BYTES, THREADS, RemoteLocation
 from raytrain.storage.retries import briefly, in_parallel
 from raytrain.storage.s3_client import request, status_of, will_pass
+from raytrain.storage.stores import S3
 
-_IN_PARTS_FROM_BYTES = 8 << 20  # as for boto3's own transfers
 _LEAST_PART_BYTES = 5 << 20  # S3's rule for all parts but the last
 _COPIED_PART_BYTES = 128 << 20
 _DELETES_AT_ONCE = 1000
-_THREADS = 4
 
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class S3Location(Location):
-    bucket: str
-    key: str
-
-    def __str__(self) -> str:
-        return f"s3://{self.bucket}/{self.key}"
-
-    def __truediv__(self, name: str) -> "S3Location":
-        return S3Location(self.bucket, f"{self.key}/{name}".strip("/"))
-
-    @property
-    def name(self) -> str:
-        return self.key.rpartition("/")[2]
-
-    @property
-    def path(self) -> None:
-        return None
+class S3Location(RemoteLocation):
+    store = S3
 
     def read(self) -> bytes | None:
         def get(s3: Any) -> bytes | None:
@@ -66,7 +46,7 @@ class S3Location(Location):
         return self._request("read", get) if start < end else b""
 
     def write(self, content: bytes) -> None:
-        if len(content) < _IN_PARTS_FROM_BYTES:
+        if len(content) < IN_PARTS_FROM_BYTES:
             self._request("write", lambda s3: s3.put_object(**self._address, Body=content))
         else:
             self._request("write", lambda s3: s3.upload_fileobj(io.BytesIO(content), **self._address), in_parts=True)
@@ -75,24 +55,7 @@ class S3Location(Location):
         """Of a large file, the store itself copies what is kept, so only `content` travels."""
         if offset >= _LEAST_PART_BYTES and self._request("write", lambda s3: self._splice(s3, offset, content)):
             return offset + len(content)
-        kept = (self.read() or b"")[:offset] if offset else b""
-        self.write(kept + content)
-        return len(kept) + len(content)
-
-    def create(self, content: bytes) -> bool:
-        def put(s3: Any) -> bool:
-            with _except_status(412):
-                s3.put_object(**self._address, Body=content, IfNoneMatch="*")
-                return True
-            return False
-
-        return self._request("write", put) or self.read() == content  # a retry can lose to its own first attempt
-
-    def is_file(self) -> bool:
-        return self.version() is not None
-
-    def files(self) -> list[str]:
-        return sorted(self.versions())
+        return super().write_from(offset, content)
 
     def version(self) -> Version | None:
         def head(s3: Any) -> Version | None:
@@ -102,13 +65,6 @@ class S3Location(Location):
             return None
 
         return self._request("read", head) if self.key else None
-
-    def versions(self) -> dict[str, Version]:
-        listed = self._request("list", lambda s3: self._listing(s3, "list_objects_v2", "Contents"))
-        items = {item["Key"].removeprefix(self._prefix): item for item in listed}
-        # Keys are any text, and are about to become local paths.
-        safe = (name for name in items if not {"", ".."} & set(name.split("/")))
-        return {name: Version(items[name]["Size"], items[name]["ETag"]) for name in safe}
 
     def delete(self) -> None:
         if not (names := self.files()):
@@ -131,45 +87,31 @@ class S3Location(Location):
         with briefly(), suppress(StorageError):  # it takes two permissions that nothing else needs
             self._request("tidy", abort)
 
-    def move_to(self, target: "S3Location") -> None:
-        def copy(name: str) -> None:
-            source = self / name
-            source._request("copy", lambda s3: s3.copy(source._address, **(target / name)._address), in_parts=True)
-
-        target.delete()
-        for name in self.files():
-            copy(name)
-        self.delete()
-
     def upload(self, file: Path) -> None:
         self._request("write", lambda s3: s3.upload_file(str(file), **self._address), in_parts=True)
 
-    def fetch(self) -> Path:
-        if version := self.version():
-            return self._download(node_cache() / "s3" / digest([str(self), version]) / self.name, version)
-        # A folder's copy is named by its files' versions, so a changed folder is never taken for the old one.
-        versions = self.versions()
-        return self._download_all(node_cache() / "s3" / digest([str(self), versions]), versions)
+    def _write_if_absent(self, content: bytes) -> bool:
+        def put(s3: Any) -> bool:
+            with _except_status(412):
+                s3.put_object(**self._address, Body=content, IfNoneMatch="*")
+                return True
+            return False
 
-    @contextmanager
-    def reading(self) -> Iterator[Path]:
-        with scratch_folder() as folder:
-            yield self._download_all(folder, self.versions())
+        return self._request("write", put)
 
-    @contextmanager
-    def writing(self) -> Iterator[Path]:
-        with scratch_folder() as folder:
-            with naming_failures("write", folder):
-                yield folder
-            in_parallel(lambda name: (self / name).upload(folder / name), LocalLocation(folder).files(), _THREADS)
+    def _list(self) -> dict[str, Version]:
+        listed = self._request("list", lambda s3: self._listing(s3, "list_objects_v2", "Contents"))
+        return {item["Key"]: Version(item["Size"], item["ETag"]) for item in listed}
+
+    def _copy_file(self, target: Self) -> None:
+        self._request("copy", lambda s3: s3.copy(self._address, **target._address), in_parts=True)
+
+    def _save_as(self, file: Path) -> None:
+        self._request("read", lambda s3: s3.download_file(**self._address, Filename=str(file)), in_parts=True)
 
     @property
     def _address(self) -> dict[str, str]:
         return {"Bucket": self.bucket, "Key": self.key}
-
-    @property
-    def _prefix(self) -> str:
-        return f"{self.key}/" if self.key else ""
 
     def _request(self, action: str, send: Callable[[Any], T], in_parts: bool = False) -> T:
         return request(f"{action} {self}", send, in_parts)
@@ -191,7 +133,7 @@ class S3Location(Location):
                 )
                 return answer["CopyPartResult"]
 
-            parts = in_parallel(copy, range(1, count + 1), _THREADS)
+            parts = in_parallel(copy, range(1, count + 1), THREADS)
             if content:
                 parts.append(s3.upload_part(**upload, PartNumber=count + 1, Body=content))
             listed = [{"PartNumber": number, "ETag": part["ETag"]} for number, part in zip(itertools.count(1), parts)]
@@ -218,25 +160,6 @@ class S3Location(Location):
                 s3.delete_object(Bucket=self.bucket, Key=key)
 
         self._request("delete", delete)
-
-    def _download(self, file: Path, version: Version) -> Path:
-        copy = LocalLocation(file)
-        if found := copy.version():
-            if found.size == version.size and self._has_the_ends_of(copy, found.size):
-                return file
-            warn(f"This machine's copy of {self} is damaged, and is fetched again.")
-        with naming_failures("write", file), replacing(file) as draft:
-            self._request("read", lambda s3: s3.download_file(**self._address, Filename=str(draft)), in_parts=True)
-        return file
-
-    def _has_the_ends_of(self, copy: LocalLocation, size: int) -> bool:
-        """The store is asked only if an end of the copy is all NULs, as after a power cut."""
-        ends = ends_of(copy, size)
-        return all(map(any, ends)) or ends == ends_of(self, size)
-
-    def _download_all(self, folder: Path, versions: dict[str, Version]) -> Path:
-        in_parallel(lambda name: (self / name)._download(folder / name, versions[name]), versions, _THREADS)
-        return folder
 
 
 @contextmanager

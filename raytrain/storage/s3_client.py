@@ -2,7 +2,6 @@
 
 import functools
 import math
-import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -15,13 +14,10 @@ from botocore.parsers import ResponseParserError
 from s3transfer import exceptions as transfers
 
 from raytrain.errors import StorageError
-from raytrain.storage.retries import Limits, retry
+from raytrain.storage.retries import ATTEMPTS_FOR_A_PART, NEVER_REACHED_SECONDS, PASSING_STATUSES, Limits, retry
+from raytrain.storage.stores import S3, Settings
 
-NEVER_REACHED_SECONDS = 20
-"""An address that this process has never reached is more likely to be wrong than to be down."""
-
-_ATTEMPTS_FOR_A_PART = 4
-_PASSING_STATUSES = (408, 409, 429, 500, 502, 503, 504)
+_PASSING_STATUSES = (*PASSING_STATUSES, 409)
 _PASSING_CODES = ("RequestTimeout", "SlowDown", "InternalError", "IncompleteBody", "BadDigest")
 _BROKEN_OFF = (
     exceptions.HTTPClientError,
@@ -41,7 +37,6 @@ _FAILURES = (
 )
 
 T = TypeVar("T")
-Settings = tuple[tuple[str, str], ...]
 
 _reached: set[Settings] = set()
 
@@ -51,18 +46,14 @@ def request(what: str, send: Callable[[Any], T], in_parts: bool = False) -> T:
 
     A transfer `in_parts` first retries the one part that failed, and only then starts over.
     """
-    settings, limits = tuple(sorted(aws_settings().items())), Limits.from_environment()
-    attempts = max(int(min(limits.attempts, _ATTEMPTS_FOR_A_PART)), 1) if in_parts else 1
+    settings, limits = S3.settings(), Limits.from_environment(S3)
+    attempts = max(int(min(limits.attempts, ATTEMPTS_FOR_A_PART)), 1) if in_parts else 1
     try:
         answer = retry(lambda: send(_client(settings, attempts)), functools.partial(_patience, settings), limits, what)
     except _FAILURES as error:
         raise StorageError(f"Cannot {what}: {' '.join(str(error).split())}") from error
     _reached.add(settings)
     return answer
-
-
-def aws_settings() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if name.startswith("AWS_")}
 
 
 def status_of(error: exceptions.ClientError) -> int:

@@ -1,0 +1,103 @@
+"""How the driver reaches an object store, for nodes that have not been told themselves."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from raytrain.cluster.s3_access import S3Access
+from raytrain.storage.location import parsed
+from raytrain.storage.stores import AZURE, GCS, S3, Store
+
+_GOOGLE_KEY = "GOOGLE_SERVICE_ACCOUNT_KEY"
+_GOOGLE_FILES = ("GOOGLE_SERVICE_ACCOUNT", "GOOGLE_SERVICE_ACCOUNT_PATH", "GOOGLE_APPLICATION_CREDENTIALS")
+_GCLOUD_LOGIN = "~/.config/gcloud/application_default_credentials.json"
+_AZURE_KEYS = ("AZURE_STORAGE_ACCOUNT_KEY", "AZURE_STORAGE_ACCESS_KEY", "AZURE_STORAGE_MASTER_KEY")
+_AZURE_CLIENT = ("AZURE_CLIENT_ID", "AZURE_STORAGE_CLIENT_ID")
+_AZURE_IDENTITY = (*_AZURE_CLIENT, "AZURE_OBJECT_ID", "AZURE_MSI_RESOURCE_ID", "AZURE_USE_AZURE_CLI")
+
+_SECRETS = {
+    GCS: (_GOOGLE_KEY, *GCS.temporary, "GOOGLE_SKIP_SIGNATURE"),
+    AZURE: (
+        *_AZURE_KEYS,
+        *AZURE.temporary,
+        "AZURE_CLIENT_SECRET",
+        "AZURE_STORAGE_CLIENT_SECRET",
+        "AZURE_SKIP_SIGNATURE",
+    ),
+}
+"""Any one of these lets a node in, or says that the bucket is public."""
+_WITH_A_SECRET = {
+    GCS: (),
+    AZURE: (
+        *_AZURE_CLIENT,
+        *("AZURE_TENANT_ID", "AZURE_STORAGE_TENANT_ID", "AZURE_AUTHORITY_ID", "AZURE_STORAGE_AUTHORITY_ID"),
+        *("AZURE_AUTHORITY_HOST", "AZURE_STORAGE_AUTHORITY_HOST", "AZURE_CREDENTIAL_TYPE"),
+    ),
+}
+_SETTINGS = {
+    GCS: [(GCS.endpoint,), (GCS.retry_seconds,)],
+    AZURE: [
+        ("AZURE_STORAGE_ACCOUNT_NAME",),
+        (AZURE.endpoint, "AZURE_ENDPOINT", "AZURE_STORAGE_USE_EMULATOR", "AZURITE_BLOB_STORAGE_URL"),
+        (AZURE.retry_seconds,),
+    ],
+}
+"""Each is given by any of several variables."""
+
+
+@dataclass(frozen=True)
+class BlobAccess:
+    store: Store
+    settings: list[dict[str, str]]
+    credentials: dict[str, str] = field(repr=False)
+
+    @classmethod
+    def here(cls, store: Store) -> "BlobAccess":
+        secrets = (_google_key_from_a_file() if store == GCS else {}) | _values_of(_SECRETS[store])
+        credentials = secrets | _values_of(_WITH_A_SECRET[store]) if secrets else {}
+        return cls(store, [_values_of(names) for names in _SETTINGS[store]], credentials)
+
+    @property
+    def expires(self) -> bool:
+        return any(name in self.credentials for name in self.store.temporary)
+
+    def adopt(self) -> bool:
+        """Take whatever this node has no value of its own for. Returns whether it took the driver's credentials."""
+        for names, values in zip(_SETTINGS[self.store], self.settings, strict=True):
+            if not _values_of(names):
+                os.environ.update(values)
+        if not self.credentials or _has_credentials(self.store):
+            return False
+        for name in _GOOGLE_FILES if self.store == GCS else _WITH_A_SECRET[AZURE]:  # they would spoil what is lent
+            os.environ.pop(name, None)
+        os.environ.update(self.credentials)
+        return True
+
+
+Access = S3Access | BlobAccess
+
+
+def access_to(store: Store) -> Access:
+    return S3Access.here() if store == S3 else BlobAccess.here(store)
+
+
+def _has_credentials(store: Store) -> bool:
+    """The identity that a machine gets from its cloud does not count: most have one, with no right to the bucket."""
+    if store == AZURE:
+        return bool(_values_of((*_SECRETS[AZURE], *_AZURE_IDENTITY)))
+    files = [*_values_of(_GOOGLE_FILES).values(), _GCLOUD_LOGIN]  # a job's variables can name a file of another node
+    return bool(_values_of(_SECRETS[GCS])) or any(Path(file).expanduser().is_file() for file in files)
+
+
+def _google_key_from_a_file() -> dict[str, str]:
+    """The file's path means nothing on another node. A person's login is not lent, only a service account's key."""
+    for file in map(Path, _values_of(_GOOGLE_FILES).values()):
+        if file.is_file():
+            content = file.read_bytes()
+            found = parsed(content)
+            return {_GOOGLE_KEY: content.decode()} if isinstance(found, dict) and "private_key" in found else {}
+    return {}
+
+
+def _values_of(names: tuple[str, ...]) -> dict[str, str]:
+    return {name: os.environ[name] for name in names if os.environ.get(name)}
