@@ -34,7 +34,7 @@ _WITH_A_SECRET = {
         *("AZURE_AUTHORITY_HOST", "AZURE_STORAGE_AUTHORITY_HOST", "AZURE_CREDENTIAL_TYPE"),
     ),
 }
-_SETTINGS = {
+_SETTINGS: dict[Store, list[tuple[str, ...]]] = {
     GCS: [(GCS.endpoint,), (GCS.retry_seconds,)],
     AZURE: [
         ("AZURE_STORAGE_ACCOUNT_NAME",),
