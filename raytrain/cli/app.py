@@ -24,7 +24,9 @@ app = typer.Typer(
 )
 
 JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="A YAML job file.", show_default=False)]
-ModelName = Annotated[str, typer.Argument(metavar="MODEL", help="A model folder, run folder, s3:// path or hub name.")]
+ModelName = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A model folder, run folder, s3://, gs:// or az:// path, or hub name.")
+]
 DataFile = Annotated[str, typer.Argument(metavar="FILE", help="A file, glob or folder, in any format that jobs read.")]
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Job keys to change, such as train.lr=1e-4.")

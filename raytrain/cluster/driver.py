@@ -27,7 +27,7 @@ _STARTING_SECONDS = 45
 def drive(workload: Workload, journal: Journal, stopping: Callable[[], bool]) -> None:
     """Train until the journal has the finished model, or save and raise `Stopped`."""
     job, marker = workload.job, leave_marker(workload.run / DRAFTS)
-    surroundings = Surroundings.here(is_users_own(job.task) or bool(job.distill), marker.path is None, marker)
+    surroundings = Surroundings.reaching(str(marker), is_users_own(job.task) or bool(job.distill), marker)
     label_texts(workload, journal, stopping, functools.partial(spread, job.cluster, surroundings))
     while not stopping():
         with Crew(workload, surroundings) as crew:

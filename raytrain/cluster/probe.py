@@ -69,7 +69,7 @@ class Probe:
         """Try the folder in which the driver has created the files `seen` and `taken`."""
         folder, access = pickle.loads(parcel)
         borrowed = bool(access and access.adopt())
-        found = {"lent_keys": borrowed, "lent_keys_expire": borrowed and "AWS_SESSION_TOKEN" in os.environ}
+        found = {"lent_keys": borrowed, "lent_keys_expire": borrowed and access.expires}
         if (folder / "seen").read() is None:
             return found | {"shared": False}
         own, content = folder / uuid.uuid4().hex, os.urandom(1024)

@@ -21,7 +21,7 @@ class StorageReport:
     exclusive: bool = True
     """It can create a new file, and is refused one that exists."""
     lent_keys: bool = False
-    """It has no S3 credentials of its own, and took the driver's."""
+    """It has no credentials of its own for the store, and took the driver's."""
     lent_keys_expire: bool = False
 
 

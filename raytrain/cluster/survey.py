@@ -10,10 +10,10 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raytrain.cluster import probe, ray_internals
+from raytrain.cluster.access import access_to
 from raytrain.cluster.reports import AllReduce, NodeReport, StorageReport, Trouble
-from raytrain.cluster.s3_access import S3Access
 from raytrain.config.job import Cluster
-from raytrain.storage import Location
+from raytrain.storage import Location, store_of
 
 _AFTER_AN_ERROR_SECONDS = 5
 """How long the rest of a group is waited for once one of them has failed."""
@@ -85,7 +85,7 @@ class Survey:
             visit.report.computes = answer
 
     def try_storage(self, folder: Location) -> None:
-        parcel = pickle.dumps((folder, S3Access.here() if folder.path is None else None))
+        parcel = pickle.dumps((folder, access_to(store) if (store := store_of(folder)) else None))
         asked = [visit for visit in self._visits if visit.report.resources["CPU"] and self._runs_our_code(visit.report)]
         for visit, answer in self._answers({visit: visit.actor.storage.remote(parcel) for visit in asked}).items():
             visit.report.storage = answer if isinstance(answer, Trouble) else StorageReport(**answer)

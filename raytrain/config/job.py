@@ -181,13 +181,13 @@ class Job(Section):
     stage: str | None = Field(default=None, pattern=r"^\w[\w-]*$")
     """Set for each of a file's `stages`, which has a folder of this name in the run's."""
     storage: str = "~/raytrain-runs"
-    """A folder that every node sees, or s3://bucket/prefix."""
+    """A folder that every node sees, or an s3://, gs:// or az:// address."""
     task: str
     """A built-in task, or `package.module:Class`."""
     options: dict[str, JsonValue] = {}
     """Settings of that task."""
     model: str
-    """A hub name, a folder or an s3:// path. With random weights, also a model type such as `bert`."""
+    """A hub name, a folder or an s3://, gs:// or az:// path. With random weights, also a model type such as `bert`."""
     weights: Literal["pretrained", "random"] = "pretrained"
     """Whether to start from the model's weights or only from its architecture."""
     init: Literal["default", "t-fixup"] = "default"

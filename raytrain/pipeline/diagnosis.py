@@ -8,6 +8,7 @@ from typing import Literal
 
 from raytrain.cluster.reports import AllReduce, NodeReport, StorageReport, Trouble
 from raytrain.config.job import Cluster, Job
+from raytrain.storage.stores import S3, Store, store_of
 
 Verdict = Literal["ok", "skipped", "warning", "failed"]
 Fault = tuple[Verdict, str, str]
@@ -169,24 +170,25 @@ def _torch_and_driver_mismatch(node: NodeReport) -> Fault | None:
 
 
 def judge_storage(storage: str, driver: StorageReport | Trouble, nodes: list[NodeReport]) -> list[Finding]:
-    s3 = storage.startswith("s3://")
+    store = store_of(storage)
 
     def faults(node: NodeReport) -> Iterator[Fault]:
         found = node.storage
         if isinstance(found, Trouble):
-            yield "failed", f"{storage} gave {_said(found)}" if found.silent else _said(found), _storage_cure(s3, found)
+            message = f"{storage} gave {_said(found)}" if found.silent else _said(found)
+            yield "failed", message, _storage_cure(store, found)
         elif found and not found.shared:
             cure = "Set `storage` to a file system that every node mounts at that path, or to s3://bucket/prefix."
-            if s3:
-                cure = "Give it the driver's AWS_ENDPOINT_URL, or none."
+            if store:
+                cure = f"Give it the driver's {store.endpoint}, or none."
             yield "failed", f"What the driver wrote to {storage} is not there.", cure
         elif found and not found.intact:
             yield "failed", f"{storage} gave back other bytes than were written.", "Take any cache out of the way."
         elif found and not found.exclusive:
             message = f"{storage} ignores conditional writes, so two drivers could spoil one run."
-            yield "failed", message, "Use an S3 server that honours If-None-Match, or a file system with O_EXCL."
+            yield "failed", message, "Use a server that honours If-None-Match, or a file system with O_EXCL."
         elif found and found.lent_keys_expire:
-            message = "It has no S3 credentials but the driver's, which are temporary. A run fails when they expire."
+            message = "It has no credentials but the driver's, which are temporary. A run fails when they expire."
             yield "warning", message, "Give the node a role or keys of its own."
 
     if findings := _grouped("storage", [NodeReport("the driver", {}, {}, storage=driver)], faults):
@@ -199,17 +201,18 @@ def judge_storage(storage: str, driver: StorageReport | Trouble, nodes: list[Nod
     return _grouped("storage", asked, faults) or [Finding("storage", "ok", well)]
 
 
-def _storage_cure(s3: bool, trouble: Trouble) -> str:
-    if not s3:
+def _storage_cure(store: Store | None, trouble: Trouble) -> str:
+    if not store:
         stalled = f"Look for a stalled mount. {_MORE_TIME}"
         return stalled if trouble.silent else "Let the user that Ray runs as write there, and see that it has room."
     if trouble.silent or "connect" in trouble.reason.lower():
-        return "See that the endpoint (AWS_ENDPOINT_URL) is right, and that no firewall or proxy is in the way."
+        return f"See that the endpoint ({store.endpoint}) is right, and that no firewall or proxy is in the way."
     if "SSL" in trouble.reason:
-        return "Set AWS_CA_BUNDLE, for the driver, to the file of the server's certificate authority."
+        where = "the driver" if store == S3 else "every node"
+        return f"Set {store.certificates}, for {where}, to the file of the server's certificate authority."
     return (
         "See that the bucket exists, and that the credentials may list, get, put and delete in it. A node uses its "
-        "own keys or role if it has any, and the driver's AWS_ACCESS_KEY_ID only if it has none."
+        f"own credentials if it has any, and the driver's {store.key} only if it has none."
     )
 
 

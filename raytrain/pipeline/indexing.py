@@ -21,7 +21,7 @@ from raytrain.inference.folder import Description
 from raytrain.inference.library import FOLDER, Passage, embed, write_passages
 from raytrain.inference.trained import Trained
 from raytrain.pipeline.cautions import about_leftovers
-from raytrain.storage import locate
+from raytrain.storage import locate, store_of
 from raytrain.tasks.question_answering import QuestionAnswering
 from raytrain.tasks.retrieval import Retrieval
 from raytrain.tasks.search import SearchOptions
@@ -82,7 +82,7 @@ def make_index(
 def _documents(papers: str, reading: Reading, finder: Trained, leftovers: Leftovers) -> Iterator[tuple[str, str]]:
     """Each distinct text, with what to cite it as: its file, and the title or id of a record."""
     column, seen = Column.named("data.text", reading.text, "text", "context", "abstract", "contents"), set()
-    root = f"{locate(papers)}/" if "://" not in papers or papers.startswith("s3://") else ""
+    root = f"{locate(papers)}/" if "://" not in papers or store_of(papers) else ""
     for source in find_sources([papers]):
         name = source.name.removeprefix(root) if source.name.startswith(root) and root else source.place["file"]
         whole = reading.model_copy(update={"unit": reading.unit or "file"})

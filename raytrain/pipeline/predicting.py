@@ -57,7 +57,7 @@ def _on_workers(
             wanted = sized_for(cluster_capacity(await_a_worker=True), wanted, workers)
         cluster = stack.enter_context(connect(wanted, show_worker_output=False))
         source = str(model_location(trained.name) or trained.name)
-        surroundings = Surroundings.here(is_users_own(trained.description.task), uses_s3=source.startswith("s3://"))
+        surroundings = Surroundings.reaching(source, is_users_own(trained.description.task))
         make = functools.partial(_answerer, source, use, cluster.threads or 1)
         results = spread(cluster, surroundings, make, itertools.chain([first], chunks))
         with closing(results):

@@ -22,7 +22,7 @@ def spread_for(job: Job) -> Spread:
 
         cluster = job.cluster.model_copy(update={"gpus": 0, "workers": (1, min(job.cluster.workers[1], len(items)))})
         with joined(show_worker_output=False):
-            yield from spread(cluster, Surroundings.here(False, "s3://" in job.model_dump_json()), make, items)
+            yield from spread(cluster, Surroundings.reaching(job.model_dump_json(), own_task=False), make, items)
 
     return spread_or_not
 

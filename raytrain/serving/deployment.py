@@ -48,8 +48,7 @@ def application(service: Service, own_tasks: bool = False) -> Any:
         health_check_period_s=2,
         logging_config={"enable_access_log": False},  # a path or a query may hold a user's text
     )
-    uses_s3 = any(source.startswith("s3://") for source in service.models.values())
-    surroundings = Surroundings.here(own_tasks, uses_s3)
+    surroundings = Surroundings.reaching(" ".join(service.models.values()), own_tasks)
     return deployment.bind(service, surroundings, os.environ.get(TOKEN_VARIABLE), uuid.uuid4().hex[:12])
 
 

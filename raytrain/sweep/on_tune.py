@@ -55,7 +55,7 @@ def run_trials(recipes: Recipes, conductor: Conductor, watcher: SweepWatcher, st
         watcher.divert(log)
         with room_for(jobs, sweep.parallel) as room:
             own_task = any(is_users_own(job.task) or job.distill for job in jobs)
-            surroundings = Surroundings.here(own_task, folder.path is None, leave_marker(folder / HALTS))
+            surroundings = Surroundings.reaching(str(folder), own_task, leave_marker(folder / HALTS))
             watcher.links(dashboard_link(), str(folder / TRIALS))
             listener = _Listener(conductor, watcher, stopping, trackers)
             logging.getLogger("ray.tune").setLevel(logging.ERROR)

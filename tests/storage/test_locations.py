@@ -94,4 +94,4 @@ def test_the_umask_decides_who_may_read_what_is_stored(project):
 
 def test_other_schemes_are_refused():
     with pytest.raises(InputError, match="s3://bucket/prefix"):
-        locate("gs://bucket")
+        locate("ftp://bucket")
