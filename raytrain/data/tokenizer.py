@@ -15,6 +15,12 @@ from raytrain.data.records import Example, Spelling
 from raytrain.errors import InputError
 from raytrain.storage.location import digest
 
+_ORDINARY_CHARACTERS = 50_000
+_END_CHARACTERS = 10_000
+_LAST_WORD_BREAK = regex.compile(r"(?r)(?<=\S)\s")
+_MARGIN = 256
+"""Pieces between those that are kept and a cut in the text, which changes the pieces that lie close to it."""
+
 
 class Tokenizer:
     def __init__(self, pretrained: Any, max_length: int) -> None:
@@ -42,6 +48,31 @@ class Tokenizer:
         """The pieces of each text, uncut and with no special tokens."""
         encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
         return [np.array(encoding.ids, dtype=np.int32) for encoding in encodings]
+
+    def first_ids(self, texts: Sequence[str], most: int, from_end: bool = False) -> list[tuple[np.ndarray, int]]:
+        """The first `most` pieces of each text, or the last, and how many it has in all.
+
+        A very long text is tokenized only near its ends, so its length is an estimate, though always over `most`.
+        """
+        abridged, found = [self.abridged(text, most) for text in texts], []
+        for ids, (_, left_out) in zip(self.ids([text for text, _ in abridged]), abridged, strict=True):
+            found.append((ids[max(len(ids) - most, 0) :] if from_end else ids[:most], len(ids) + left_out))
+        return found
+
+    def abridged(self, text: str, most: int) -> tuple[str, int]:
+        """A very long text less its middle, and about how many pieces that had. `most` at each end are unchanged."""
+        if len(text) <= _ORDINARY_CHARACTERS:
+            return text, 0
+        size = _END_CHARACTERS
+        while 3 * size < len(text):
+            # Pieces are found from a word's start, so the text's end is taken from one, if any is near.
+            word = _LAST_WORD_BREAK.search(text, max(size, len(text) - 4 * size), len(text) - size)
+            start, end = text[:size], text[word.start() if word else -size :]
+            counts = [len(ids) for ids in self.ids([start, end])]
+            if min(counts) >= most + _MARGIN:
+                return start + end, round(sum(counts) * (len(text) / len(start + end) - 1))
+            size *= 2
+        return text, 0
 
     def ids_and_spans(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
         """The same, with a row for each piece that has the characters at which it starts and ends."""
