@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,11 +16,22 @@ from raytrain.data.reading import Leftovers, ahead, in_chunks
 from raytrain.data.records import Encoded, Encoder, Record
 from raytrain.data.shards import ShardWriter
 from raytrain.data.splits import SPLITS
+from raytrain.data.tokenizer import Tokenizer
 from raytrain.errors import InputError
 
 # Records and characters in a chunk. A chunk of dev or test is also the unit of work that workers share out.
 TRAIN_CHUNK = (4096, 1_000_000)
 EVALUATION_CHUNK = (128, 100_000)
+
+UNKNOWN_IN_TEXT = "have characters that the tokenizer lacks, which the model reads as its unknown token"
+UNKNOWN_IN_TARGET = (
+    "have a target with characters that the tokenizer lacks, so the model can never write it; "
+    "choose a model whose tokenizer has them"
+)
+SPECIAL_IN_TEXT = (
+    "spell out one of the tokenizer's special tokens, which is read as plain text; "
+    "only those in a task's options.template are tokens"
+)
 
 
 @dataclass(frozen=True)
@@ -57,7 +68,7 @@ def write_split(
             lengths.update(item.tokens for item in encoded)
             truncated += sum(item.truncated for item in encoded)
             windowed += sum(len(item.examples) > 1 for item in encoded)
-            cautions.update(item.caution for item in encoded if item.caution)
+            cautions.update(caution for item in encoded for caution in _cautions(item, task.tokenizer))
             if with_records:
                 writer.add_with_records(encoded)
             else:
@@ -70,6 +81,20 @@ def write_split(
     return SplitSummary(
         lengths.total(), examples, writer.shards, dict(labels), describe_lengths(lengths), *counts, content
     )
+
+
+def _cautions(item: Encoded, tokenizer: Tokenizer) -> Iterator[str]:
+    """An example with `ends` is of a task that writes, whose `labels` are tokens and whose answer is texts."""
+    record, writes = item.record, [example for example in item.examples if "ends" in example]
+    if item.caution:
+        yield item.caution
+    if any(tokenizer.has_unknowns(example["labels"]) for example in writes):
+        yield UNKNOWN_IN_TARGET
+    if any(tokenizer.has_unknowns(example["input_ids"]) for example in item.examples):
+        yield UNKNOWN_IN_TEXT
+    texts = [record.text, record.pair or "", *(record.answer if writes and record.answer else ())]
+    if any(map(tokenizer.spells_a_special_token, texts)):
+        yield SPECIAL_IN_TEXT
 
 
 def _encode_with_gold(task: Encoder, records: Sequence[Record]) -> list[Encoded]:

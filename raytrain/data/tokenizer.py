@@ -3,6 +3,8 @@
 import functools
 import itertools
 import json
+import re
+import secrets
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,9 @@ _END_CHARACTERS = 10_000
 _LAST_WORD_BREAK = regex.compile(r"(?r)(?<=\S)\s")
 _MARGIN = 256
 """Pieces between those that are kept and a cut in the text, which changes the pieces that lie close to it."""
+
+MARK = secrets.token_hex(8)
+"""Opens and closes the stand-in for a special token. Nobody can guess it, so no user's text holds one."""
 
 
 class Tokenizer:
@@ -75,12 +80,35 @@ class Tokenizer:
         return text, 0
 
     def ids_and_spans(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
-        """The same, with a row for each piece that has the characters at which it starts and ends."""
-        encodings = self._backend.encode_batch(list(texts), add_special_tokens=False)
-        return [
-            (np.array(encoding.ids, dtype=np.int32), np.array(encoding.offsets, dtype=np.int32).reshape(-1, 2))
-            for encoding in encodings
-        ]
+        """As `ids`, with a row for each piece that has the characters at which it starts and ends.
+
+        The texts may hold what `marked` returns.
+        """
+        marked = any(MARK in text for text in texts)
+        backend, special_of = self._reader_of_marks if marked else (self._backend, {})
+        found = []
+        for text, encoding in zip(texts, backend.encode_batch(list(texts), add_special_tokens=False), strict=True):
+            ids = np.array(encoding.ids, dtype=np.int32)
+            spans = np.array(encoding.offsets, dtype=np.int32).reshape(-1, 2)
+            for place in np.flatnonzero(ids >= min(special_of)) if marked else ():
+                start, end = spans[place]  # some special tokens swallow the spaces after them
+                ids[place], spans[place, 1] = special_of[ids[place]], start + len(text[start:end].rstrip())
+            found.append((ids, spans))
+        return found
+
+    def marked(self, template: str) -> str:
+        """A template whose special tokens will be tokens, while those of any text put into it stay plain text."""
+        return self._specials_typed.sub(lambda found: _stand_in(self._specials[found[0]][0]), template)
+
+    def spells_a_special_token(self, text: str) -> bool:
+        return self._specials_typed.search(text) is not None
+
+    def is_special(self, number: int) -> bool:
+        return any(number == own for own, _ in self._specials.values())
+
+    def has_unknowns(self, ids: np.ndarray) -> bool:
+        """Whether some of these pieces stand for characters that the vocabulary lacks."""
+        return self._lacking_id is not None and self._lacking_id in ids
 
     def room(self, pair: bool = False) -> int:
         """How many pieces of text fit in an example."""
@@ -146,8 +174,52 @@ class Tokenizer:
             example["token_type_ids"] = np.repeat(segments, [len(part) for part in parts])
         return example
 
+    def frame_prompt(self, ids: np.ndarray, continued: bool) -> Example:
+        """As `frame`, but what the template wrote is not doubled, and nothing closes a prompt that is `continued`."""
+        around = self.frame(np.array([-1], dtype=np.int32))["input_ids"]
+        before, after = around[: self.prefix_length], around[self.prefix_length + 1 :]
+        if np.array_equal(ids[: len(before)], before):
+            before = before[:0]
+        if continued or np.array_equal(ids[len(ids) - len(after) :], after):
+            after = after[:0]
+        framed = np.concatenate([before, ids, after])
+        return {"input_ids": framed} if len(framed) else self.frame(ids)
+
     def save(self, folder: Path) -> None:
         self.pretrained.save_pretrained(folder)
+
+    @functools.cached_property
+    def _lacking_id(self) -> int | None:
+        found = unknown_id_in(self._backend.to_str())
+        return None if found == self.end_id else found
+
+    @functools.cached_property
+    def _specials(self) -> dict[str, tuple[int, tokenizers.AddedToken]]:
+        """By their text. transformers lists only those that have a role, which many tokens of a chat do not."""
+        added = self._backend.get_added_tokens_decoder()
+        return {token.content: (number, token) for number, token in added.items() if token.special}
+
+    @functools.cached_property
+    def _specials_typed(self) -> re.Pattern[str]:
+        return re.compile("|".join(map(re.escape, sorted(self._specials, key=len, reverse=True))) or "(?!)")
+
+    @functools.cached_property
+    def _reader_of_marks(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
+        """A copy that splits a text at the stand-ins just as it would at their special tokens, and the ids of those.
+
+        Tokenizing the stretches between them one by one would give each the leading space of a SentencePiece text.
+        """
+        backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
+        backend.encode_special_tokens = True
+        manners = ("single_word", "lstrip", "rstrip", "normalized")
+        backend.add_tokens(
+            [
+                tokenizers.AddedToken(_stand_in(number), **{name: getattr(token, name) for name in manners})
+                for number, token in self._specials.values()
+            ]
+        )
+        added = {token.content: number for number, token in backend.get_added_tokens_decoder().items()}
+        return backend, {added[_stand_in(number)]: number for number, _ in self._specials.values()}
 
     def _tokens_like(self, pattern: str) -> np.ndarray:
         found, matches = np.zeros(self.size, dtype=bool), regex.compile(pattern).fullmatch
@@ -179,6 +251,17 @@ class Tokenizer:
 
     def _typed_specials(self) -> list[str]:
         return sorted(token for token in self.pretrained.all_special_tokens if len(token) > 1)
+
+
+def unknown_id_in(written: str) -> int | None:
+    """What a tokenizer, as `tokenizers` writes it, makes of a character that it lacks. One over bytes lacks none."""
+    model = json.loads(written)["model"]
+    found: int | None = model["unk_id"] if "unk_id" in model else model["vocab"].get(model["unk_token"])
+    return found
+
+
+def _stand_in(number: int) -> str:
+    return f"{MARK}x{number}x{MARK}"
 
 
 def _first(*ids: int | None) -> int:

@@ -13,8 +13,9 @@ from raytrain.config.job import Distill
 from raytrain.data.records import Column, Encoded, Example, Record, as_text
 from raytrain.errors import InputError
 from raytrain.tasks.batch import IGNORE, Batch, pad
+from raytrain.tasks.budget import within_budget
 from raytrain.tasks.distillation import Distillation
-from raytrain.tasks.generation import Written, references_in
+from raytrain.tasks.generation import Written
 from raytrain.tasks.language_tags import Language, is_plain_text, language_columns, language_of, tag
 from raytrain.tasks.seq2seq import Seq2SeqOptions, Translation
 
@@ -49,9 +50,9 @@ class BackTranslation(Translation):
         return columns | ({"answer": dataclasses.replace(columns["answer"], required=False)} if labelled else {})
 
     def parse(self, cells: Mapping[str, Any], labelled: bool) -> Record:
-        answer = (references_in(cells["answer"]) if cells["answer"] else []) if labelled else None
         language = language_of(cells, self.options.languages, labelled)
-        return Record(as_text(cells["text"], required=labelled), None, answer, language)
+        record = Record(as_text(cells["text"], required=labelled), None, [] if labelled else None, language)
+        return self.with_references(record, cells["answer"]) if labelled and cells["answer"] else record
 
     def distillation(self, settings: Distill) -> Distillation:
         raise InputError("The back_translation task cannot be distilled.")
@@ -61,7 +62,7 @@ class BackTranslation(Translation):
         tags = dict(zip(languages, self.tokenizer.ids([*map(tag, languages)]), strict=True))
         for record in records:
             other = languages[record.extra != languages[1]]
-            asked.append(Record(f"{tag(other)} {record.text}", answer=self._with_references(record).answer))
+            asked.append(Record(f"{tag(other)} {record.text}", answer=self._as_its_own(record).answer))
         backs = [tags[record.extra] if record.answer == [] else np.zeros(0, np.int32) for record in records]
         return [
             dataclasses.replace(item, record=record, examples=[item.examples[0] | {"back": back}])
@@ -70,7 +71,7 @@ class BackTranslation(Translation):
 
     def target(self, prompt: str, text: str) -> np.ndarray:
         """As MASS writes it: with nothing before the first word."""
-        (ids,) = self.tokenizer.ids([f" {text}"])
+        ((ids, _),) = self.tokenizer.first_ids([f" {text}"], self.options.max_new_tokens)
         return np.append(ids, np.int32(self.tokenizer.end_id))[: self.options.max_new_tokens]
 
     def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
@@ -93,9 +94,9 @@ class BackTranslation(Translation):
         return super().infer(model, self._turned(model, examples))
 
     def judge(self, item: Encoded, outputs: Sequence[Written]) -> Any:
-        return super().judge(dataclasses.replace(item, record=self._with_references(item.record)), outputs)
+        return super().judge(dataclasses.replace(item, record=self._as_its_own(item.record)), outputs)
 
-    def _with_references(self, record: Record) -> Record:
+    def _as_its_own(self, record: Record) -> Record:
         return dataclasses.replace(record, answer=[record.text]) if record.answer == [] else record
 
     def _turned(self, model: Any, examples: Sequence[Example]) -> list[Example]:
@@ -105,7 +106,8 @@ class BackTranslation(Translation):
         most = min(self.options.max_new_tokens, 2 * max(len(example["input_ids"]) for example in going))
         greedy, learning = self.with_parameters(self.Parameters(num_beams=1, max_new_tokens=most)), model.training
         try:
-            written = greedy.write(model.eval(), going)
+            groups = within_budget(model.eval(), going, 1, most)
+            written = [each for group in groups for each in greedy.write(model, group)]
         finally:
             model.train(learning)
         there = iter(self.tokenizer.ids([f" {each.text}" for each in written]))

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from raytrain.data.records import Example
+from raytrain.data.records import Encoded, Example
 from raytrain.errors import InputError
 from raytrain.tasks import overlap, pretrained
 from raytrain.tasks.batch import Batch
-from raytrain.tasks.generation import Generation, Written, up_to_the_end
+from raytrain.tasks.generation import Generation, Written
+from raytrain.tasks.templates import joined
 
 
 class Completion(Generation):
@@ -35,7 +36,7 @@ class Completion(Generation):
         return self.tokenizer.room() - self._answer_room
 
     def target(self, prompt: str, text: str) -> np.ndarray:
-        (ids,) = self.tokenizer.ids([spaced(prompt, text)])
+        ids = self.prompter.answer(prompt, text, self._answer_room)
         return np.append(ids, np.int32(self.tokenizer.end_id))[: self._answer_room]
 
     def batch(self, examples: Sequence[Example], targets: Sequence[np.ndarray]) -> Batch:
@@ -47,22 +48,20 @@ class Completion(Generation):
         return Batch(inputs, {k: torch.from_numpy(v).long() for k, v in answers.items()}, len(answers["labels"]))
 
     def write(self, model: Any, examples: Sequence[Example]) -> list[Written]:
-        tokenizer, search = self.tokenizer, self.search() | {"max_new_tokens": self._answer_room}
         if len(examples) > 1 and (self.asked.no_repeat_ngram_size or self.asked.repetition_penalty != 1):
             return [self.write(model, [each])[0] for each in examples]  # these would count the padding as written
         backwards = self.inputs([{"input_ids": example["input_ids"][::-1]} for example in examples])
         inputs = {name: values.flip(1).to(model.device) for name, values in backwards.items()}  # padded on the left
-        rows = model.generate(**inputs, **search, eos_token_id=tokenizer.end_id, pad_token_id=tokenizer.pad_id)
-        written = []
-        for example, row in zip(examples, rows[:, inputs["input_ids"].shape[1] :].tolist(), strict=True):
-            (ids, ended), prompt = up_to_the_end(row, tokenizer.end_id), example["input_ids"].tolist()
+        rows, written = self.generate(model, inputs, self._answer_room, start=inputs["input_ids"].shape[1]), []
+        for example, (ids, ended) in zip(examples, rows, strict=True):
             # Decoded alone, a completion would lose its leading space to some tokenizers.
-            written.append(
-                Written(tokenizer.text(prompt + ids)[len(tokenizer.text(prompt)) :], len(ids) + ended, ended)
-            )
+            prompt = example["input_ids"].tolist()
+            text = self.tokenizer.text(prompt + ids)[len(self.tokenizer.text(prompt)) :]
+            written.append(Written(text, len(ids) + ended, ended))
         return written
 
-
-def spaced(prompt: str, text: str) -> str:
-    """The text as it follows the prompt: after a space, unless either brings its own."""
-    return text if prompt[-1:].isspace() or text[:1].isspace() or not text else f" {text}"
+    def reply(self, item: Encoded, outputs: Sequence[Written], parameters: Any) -> Any:
+        """A space at the prompt's end was left for the model to write, and the caller has it already."""
+        if self.rules > 1 and joined(self.prompter.parts(item.record)).endswith(" "):
+            outputs = [each._replace(text=each.text.removeprefix(" ")) for each in outputs]
+        return super().reply(item, outputs, parameters)

@@ -7,7 +7,7 @@ the model reads is taken in runs of whole sentences, where BERTSUM would cut it.
 import itertools
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -26,7 +26,9 @@ from raytrain.errors import InputError
 from raytrain.tasks import overlap, pretrained
 from raytrain.tasks.base import Scores, Task
 from raytrain.tasks.batch import Batch, pad
-from raytrain.tasks.generation import references_in
+from raytrain.tasks.references import READ_AS_REFERENCES, references_in, unpacked
+
+Words = Callable[[str], list[str]]
 
 
 class ExtractOptions(Section):
@@ -81,13 +83,17 @@ class ExtractiveSummarization(Task):
         return columns
 
     def parse(self, cells: Mapping[str, Any], labelled: bool) -> Record:
-        text, given = as_text(cells["text"], required=labelled), cells["text"]
-        spans = sentence_spans(text)
+        given = unpacked(cells["text"], "references", self.rules)
+        text = as_text(given, required=labelled)
+        spans = sentence_spans(text, self.rules)
         if isinstance(given, list):
             ends = itertools.accumulate(len(each) + 1 for each in given)
             spans = [(end - len(each) - 1, end - 1) for each, end in zip(given, ends, strict=True) if each.strip()]
-        answer = references_in(cells["answer"]) if labelled else None
-        return Record(text, answer=answer, extra=[list(span) for span in spans] or [[0, 0]])
+        answer = mended = None
+        if labelled:
+            target = unpacked(cells["answer"], "references", self.rules)
+            answer, mended = references_in(target), None if target is cells["answer"] else READ_AS_REFERENCES
+        return Record(text, answer=answer, extra=[list(span) for span in spans] or [[0, 0]], mended=mended)
 
     def sample(self, reading: Reading) -> Record:
         return self.parse({"text": "a b"}, labelled=False)
@@ -104,9 +110,10 @@ class ExtractiveSummarization(Task):
 
     def _encode(self, record: Record) -> Encoded:
         sentences, room = _sentences(record), self.tokenizer.room()
-        pieces = self.tokenizer.ids(sentences)
-        framed = [self.tokenizer.frame(ids[:room])["input_ids"] for ids in pieces]
-        best = oracle(sentences, record.answer, self.options.sentences) if record.answer else []
+        pieces = self.tokenizer.first_ids(sentences, room)
+        framed = [self.tokenizer.frame(ids)["input_ids"] for ids, _ in pieces]
+        words = overlap.words if self.rules > 1 else _first_words
+        best = oracle(sentences, record.answer, self.options.sentences, words) if record.answer else []
         runs: list[list[int]] = [[]]
         for number in range(len(framed)):
             if sum(len(framed[n]) for n in [*runs[-1], number]) > self.tokenizer.max_length:
@@ -119,7 +126,9 @@ class ExtractiveSummarization(Task):
             if self.tokenizer.has_segments:
                 example["token_type_ids"] = np.repeat(np.arange(len(run)) % 2, lengths).astype(np.int8)
             examples.append(example | {"labels": np.isin(run, best).astype(np.float32)})
-        return Encoded(record, examples, sum(map(len, framed)), any(len(ids) > room for ids in pieces))
+        unseen = self.rules == 1 and overlap.unseen_by_the_first_rules(record.answer or (), self.metrics)
+        truncated = any(length > room for _, length in pieces)
+        return Encoded(record, examples, sum(map(len, framed)), truncated, overlap.UNSEEN if unseen else None)
 
     def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
         labels = torch.from_numpy(np.concatenate([example["labels"] for example in examples]))
@@ -142,10 +151,11 @@ class ExtractiveSummarization(Task):
 
     def decode(self, item: Encoded, outputs: Sequence[np.ndarray]) -> dict[str, Any]:
         logits, sentences = np.concatenate(outputs), _sentences(item.record)
+        words = overlap.spaced_words if self.rules > 1 else _first_words  # three characters would block too much
         taken: list[int] = []
         seen: set[tuple[str, ...]] = set()
         for number in np.argsort(-logits, kind="stable").tolist():
-            trigrams = _grams(sentences[number], 3).keys()
+            trigrams = _grams(words(sentences[number]), 3).keys()
             if len(taken) < self.options.sentences and (seen.isdisjoint(trigrams) or not self.options.block_trigrams):
                 taken, seen = sorted([*taken, number]), seen | trigrams
         summary = "\n".join(sentences[number] for number in taken)
@@ -157,16 +167,16 @@ class ExtractiveSummarization(Task):
     def judge(self, item: Encoded, outputs: Sequence[np.ndarray]) -> Any:
         logits, labels = np.concatenate(outputs), np.concatenate([example["labels"] for example in item.examples])
         loss = float((np.logaddexp(0, logits) - labels * logits).sum())
-        return [overlap.rouge(self.decode(item, outputs)["output"], item.record.answer), loss, len(labels)]
+        return [overlap.rouge(self.decode(item, outputs)["output"], item.record.answer, self.rules), loss, len(labels)]
 
     def score(self, outcomes: Sequence[Any]) -> Scores:
         rouges, losses, counts = zip(*outcomes, strict=True)
         return Scores(overlap.mean_rouge(rouges) | {"loss": sum(losses) / sum(counts)})
 
 
-def oracle(sentences: Sequence[str], references: Sequence[str], most: int) -> list[int]:
+def oracle(sentences: Sequence[str], references: Sequence[str], most: int, words: Words = overlap.words) -> list[int]:
     """Sentences are added, each time the best, while ROUGE-1 plus ROUGE-2 with the closest reference rises."""
-    own, wanted = ([[_grams(text, n) for n in (1, 2)] for text in texts] for texts in (sentences, references))
+    own, wanted = ([[_grams(words(text), n) for n in (1, 2)] for text in texts] for texts in (sentences, references))
 
     def worth(chosen: list[int]) -> float:
         given = [sum((own[number][n] for number in chosen), Counter()) for n in range(2)]
@@ -184,8 +194,12 @@ def oracle(sentences: Sequence[str], references: Sequence[str], most: int) -> li
     return chosen
 
 
-def _grams(text: str, length: int) -> Counter[tuple[str, ...]]:
-    words = re.findall(r"\w+", text.lower())
+def _first_words(text: str) -> list[str]:
+    """As the first release found them."""
+    return re.findall(r"\w+", text.lower())
+
+
+def _grams(words: list[str], length: int) -> Counter[tuple[str, ...]]:
     return Counter(zip(*(words[start:] for start in range(length)), strict=False))
 
 

@@ -1,5 +1,6 @@
 """What tasks that write text share: a template, references, beam search and their scores."""
 
+import contextlib
 import dataclasses
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
@@ -8,27 +9,31 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
-import transformers
-from pydantic import Field
+from pydantic import Field, ValidationError
 from torch.nn.functional import cross_entropy
 
 from raytrain.config.data import Reading
 from raytrain.config.job import Distill
 from raytrain.config.section import Section, Strings
-from raytrain.data.records import BadRow, Column, Encoded, Example, Record, as_text
+from raytrain.data.records import Column, Encoded, Example, Record, as_text
 from raytrain.kernels.cross_entropy import summed_loss
-from raytrain.tasks import overlap
+from raytrain.tasks import generation_config, overlap, pretrained
 from raytrain.tasks.base import Scores, Task, logits_at
 from raytrain.tasks.batch import Batch
+from raytrain.tasks.budget import within_budget
 from raytrain.tasks.distillation import Distillation
+from raytrain.tasks.references import READ_AS_REFERENCES, Lists, references_in, unpacked
 from raytrain.tasks.sequence import flag_truncation
-from raytrain.tasks.templates import Template, filled, fitted, refuse_a_stray_pair
+from raytrain.tasks.templates import Prompter, Template, joined, refuse_a_stray_pair
 
 MAX_NEW_TOKENS = 1024
 
 _CUT_TARGET = "have a target that is cut at options.max_new_tokens, so the model does not learn where it ends"
-_ONLY_FOR_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p")
-_ONLY_FOR_BEAMS = ("early_stopping", "length_penalty")
+_LINES_LOST = "have a target with line breaks, which this tokenizer drops, so the model can never write them"
+_JSON_LIST = (
+    "have a target that is a list in JSON, which is learnt as it is written; "
+    "set options.list_targets to text to confirm that, or to references"
+)
 
 
 class Decoding(Section):
@@ -46,8 +51,11 @@ class Decoding(Section):
 
 class GenerationOptions(Decoding):
     template: Template = "{text}"
-    bleu_tokenizer: Literal["13a", "intl", "zh", "char"] = "13a"
+    bleu_tokenizer: Literal["13a", "intl", "zh", "char"] | None = None
+    """By default 13a, with each character as a word in scripts that are written without spaces."""
     bleu_lowercase: bool = False
+    list_targets: Lists = None
+    """What a target is that spells a list of texts."""
 
 
 class GenerationParameters(Decoding):
@@ -68,8 +76,12 @@ class Written(NamedTuple):
     """The sum over the first reference's tokens, and their number."""
 
 
+@dataclasses.dataclass(frozen=True)
 class Generation(Task):
-    """A record's `answer` is its references. An example has them all, and a step trains on one."""
+    """A record's `answer` is its references, and a step trains on one.
+
+    An example has the tokens of them all in `labels`, and where each one stops in `ends`.
+    """
 
     Options: ClassVar[type[Section]] = GenerationOptions
     Parameters = GenerationParameters
@@ -80,6 +92,11 @@ class Generation(Task):
     reply_key: ClassVar[str] = "generated_text"
     continues: ClassVar[bool] = False
     """Whether what it writes follows on from the prompt's last word."""
+    writes_prose: ClassVar[bool] = False
+    """If not, a target may well be meant as JSON."""
+
+    saved_ends: Sequence[int] = ()
+    """The tokens at which plain transformers stops, for a model that was opened from a folder."""
 
     @property
     @abstractmethod
@@ -96,6 +113,10 @@ class Generation(Task):
     @abstractmethod
     def write(self, model: Any, examples: Sequence[Example]) -> list[Written]: ...
 
+    def longest_row(self, config: Any) -> int:
+        """The most tokens that a row from `generate` can have."""
+        return max(getattr(config, "max_position_embeddings", None) or 0, self.tokenizer.max_length)
+
     def columns(self, reading: Reading, labelled: bool) -> dict[str, Column]:
         refuse_a_stray_pair(self.options.template, reading.text_pair)
         columns = {"text": Column.named("data.text", reading.text, *self.text_names)}
@@ -107,21 +128,52 @@ class Generation(Task):
 
     def parse(self, cells: Mapping[str, Any], labelled: bool) -> Record:
         pair = as_text(cells["pair"], "second text", required=False) if "pair" in cells else None
-        answer = references_in(cells["answer"]) if labelled else None
-        return Record(as_text(cells["text"], required=labelled), pair, answer)
+        text = unpacked(cells["text"], "references" if self.writes_prose else "text", self.rules)
+        record = Record(as_text(text, required=labelled), pair)
+        return self.with_references(record, cells["answer"]) if labelled else record
+
+    def with_references(self, record: Record, cell: Any) -> Record:
+        given = self.options.list_targets
+        target = unpacked(cell, given or ("references" if self.writes_prose else None), self.rules)
+        mended = None if given or target is cell else f"{READ_AS_REFERENCES} (see options.list_targets)"
+        return dataclasses.replace(record, answer=references_in(target), mended=mended)
+
+    @property
+    def prompter(self) -> Prompter:
+        return Prompter(self.tokenizer, self.options.template, self.continues, self.rules)
+
+    def faults_of_the_first_rules(self) -> list[str]:
+        faults = self.prompter.faults_of_the_first_rules()
+        if self.saved_ends and self.tokenizer.end_id not in self.saved_ends:
+            faults.append(f"In plain transformers it stops only if you pass eos_token_id={self.tokenizer.end_id}.")
+        return faults
 
     def encode(self, records: Sequence[Record]) -> list[Encoded]:
-        prompts, encoded = [filled(self.options.template, record) for record in records], []
-        pieces = fitted(self.tokenizer, prompts, self.prompt_room, self.continues)
-        for record, parts, (ids, length) in zip(records, prompts, pieces, strict=True):
-            example, targets = self.tokenizer.frame(ids), []
+        prompts, encoded = [*map(self.prompter.parts, records)], []
+        examples = self.prompter.examples(prompts, self.prompt_room, keep_the_end=self.continues)
+        for record, parts, (example, lost) in zip(records, prompts, examples, strict=True):
+            caution = None
             if record.answer is not None:
-                targets = [self.target("".join(text for text, _ in parts), text) for text in record.answer]
+                targets = [self.target(joined(parts), text) for text in record.answer]
                 example |= {"labels": np.concatenate(targets), "ends": np.cumsum([*map(len, targets)], dtype=np.int32)}
-            specials = self.tokenizer.max_length - self.tokenizer.room()
-            caution = _CUT_TARGET if any(target[-1] != self.tokenizer.end_id for target in targets) else None
-            encoded.append(Encoded(record, [example], length + specials, length > len(ids), caution))
+                caution = self._caution(record.answer, targets)
+            encoded.append(Encoded(record, [example], len(example["input_ids"]) + lost, lost > 0, caution))
         return encoded
+
+    def _caution(self, references: list[str], targets: list[np.ndarray]) -> str | None:
+        unnamed = "rouge1" in self.metrics or not self.options.bleu_tokenizer
+        if self.rules == 1 and unnamed and overlap.unseen_by_the_first_rules(references, self.metrics):
+            return overlap.UNSEEN
+        if any(target[-1] != self.tokenizer.end_id for target in targets):
+            return _CUT_TARGET
+        if self.writes_prose:
+            return None
+        first = references[0]
+        if "\n" in first.lstrip() and "\n" not in self.tokenizer.text(targets[0].tolist()):
+            return _LINES_LOST
+        if not self.options.list_targets and unpacked(first, "references", self.rules) is not first:
+            return _JSON_LIST
+        return None
 
     def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
         return self.batch(examples, [_targets(each)[rng.integers(len(each["ends"]))] for each in examples])
@@ -140,13 +192,20 @@ class Generation(Task):
         return [""]
 
     def save(self, folder: Path, config: Any) -> None:
-        """So that plain transformers searches as the job did."""
         super().save(folder, config)
-        if (folder / "generation_config.json").is_file():
-            stored = transformers.GenerationConfig.from_pretrained(folder)
-            unused = _ONLY_FOR_SAMPLING + _ONLY_FOR_BEAMS * (self.asked.num_beams == 1)
-            stored.update(**dict.fromkeys(unused) | self.search())
-            stored.save_pretrained(folder)
+        if (folder / generation_config.FILE).is_file():
+            ends = self.ends(generation_config.read(folder).get("eos_token_id"))
+            generation_config.revise(folder, self.search(), self.tokenizer, ends, self.longest_row(config))
+
+    def in_folder(self, folder: Path, config: Any) -> Self:
+        """An option of the search that is not given is as in the model's generation config, if that is in range."""
+        stored, options = generation_config.read(folder), self.options.model_dump(exclude_unset=True)
+        own = generation_config.search_in(stored, pretrained.has_decoder(config)) if self.rules > 1 else {}
+        for name, value in own.items():
+            with contextlib.suppress(ValidationError):
+                options.setdefault(name, getattr(Decoding(**{name: value}), name))
+        ends = generation_config.listed(stored.get("eos_token_id"))
+        return dataclasses.replace(super().in_folder(folder, config), options=self.Options(**options), saved_ends=ends)
 
     def with_parameters(self, parameters: Any) -> Self:
         return dataclasses.replace(self, parameters=parameters)
@@ -167,7 +226,31 @@ class Generation(Task):
         sampling = {"do_sample": True, "temperature": asked.temperature, "top_p": asked.top_p, "top_k": 0}
         return search | (sampling if asked.temperature > 1e-4 else {})
 
+    def ends(self, named: int | Sequence[int] | None) -> list[int]:
+        """The tokens that end a text: the one that is trained, and those that a generation config names."""
+        return list(dict.fromkeys([self.tokenizer.end_id, *generation_config.listed(named if self.rules > 1 else ())]))
+
+    def generate(
+        self, model: Any, inputs: Mapping[str, torch.Tensor], most: int, start: int
+    ) -> list[tuple[list[int], bool]]:
+        """The tokens that each row has from `start` up to its end, and whether it came to one."""
+        ends = self.ends(model.generation_config.eos_token_id)
+        settings = self.search() | {"max_new_tokens": most, "eos_token_id": ends, "pad_token_id": self.tokenizer.pad_id}
+        # A model's own config may ask for output of another shape. Its stop strings are in `options.stop`.
+        rows = model.generate(
+            **inputs, **settings, num_return_sequences=1, return_dict_in_generate=False, stop_strings=None
+        )
+        found = []
+        for row in rows[:, start:].tolist():
+            length = next((place for place, token in enumerate(row) if token in ends), len(row))
+            found.append((row[:length], length < len(row)))
+        return found
+
     def infer(self, model: Any, examples: Sequence[Example]) -> list[Written]:
+        groups = within_budget(model, examples, self.asked.num_beams, self.asked.max_new_tokens)
+        return [written for group in groups for written in self._infer(model, group)]
+
+    def _infer(self, model: Any, examples: Sequence[Example]) -> list[Written]:
         if (seed := self.asked.seed) is None:
             written = self.write(model, examples)
         else:  # one at a time, so that what is drawn does not depend on the batch
@@ -204,13 +287,15 @@ class Generation(Task):
 
     def judge(self, item: Encoded, outputs: Sequence[Written]) -> Any:
         given, references = outputs[0].text.strip(), item.record.answer
-        outcome: dict[str, Any] = {"loss": list(outputs[0].loss), "exact": int(given in map(str.strip, references))}
+        same = given in map(str.strip, references)
+        if self.rules > 1:
+            same = overlap.composed(given) in (overlap.composed(text.strip()) for text in references)
+        outcome: dict[str, Any] = {"loss": list(outputs[0].loss), "exact": int(same)}
         if "rouge1" in self.metrics:
-            outcome["rouge"] = overlap.rouge(given, references)
+            outcome["rouge"] = overlap.rouge(given, references, self.rules)
         if "bleu" in self.metrics:
-            outcome["bleu"] = overlap.bleu_counts(
-                given, references, self.options.bleu_tokenizer, self.options.bleu_lowercase
-            )
+            tokenizer = self.options.bleu_tokenizer or ("13a" if self.rules == 1 else None)
+            outcome["bleu"] = overlap.bleu_counts(given, references, tokenizer, self.options.bleu_lowercase)
         return outcome
 
     def score(self, outcomes: Sequence[Any]) -> Scores:
@@ -229,7 +314,7 @@ class _SequenceDistillation(Distillation):
     _task: Generation
 
     def lessons(self, item: Encoded, teacher: Task, question: Encoded, outputs: Sequence[Any]) -> list[np.ndarray]:
-        prompt = "".join(text for text, _ in filled(self._task.options.template, item.record))
+        prompt = joined(self._task.prompter.parts(item.record))
         return [self._task.target(prompt, outputs[0].text.strip())]
 
     def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
@@ -243,18 +328,6 @@ class _SequenceDistillation(Distillation):
 
     def loss(self, model: Any, batch: Batch) -> torch.Tensor:
         return self._task.loss(model, batch)
-
-
-def references_in(cell: Any) -> list[str]:
-    """A list is several references."""
-    texts = [as_text(each, "target", required=False) for each in (cell if isinstance(cell, list) else [cell])]
-    if not (references := [text.rstrip() for text in texts if text.strip()]):
-        raise BadRow("the target is empty")
-    return references
-
-
-def up_to_the_end(row: list[int], end: int) -> tuple[list[int], bool]:
-    return (row[: row.index(end)], True) if end in row else (row, False)
 
 
 def _targets(example: Example) -> list[np.ndarray]:

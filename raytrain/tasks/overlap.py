@@ -1,41 +1,84 @@
-"""How close a text is to its references: SQuAD's measures, ROUGE from rouge-score, and BLEU from sacreBLEU."""
+"""How close a text is to its references: SQuAD's measures, ROUGE from rouge-score, and BLEU from sacreBLEU.
+
+As published they see words only in Latin script, or only between spaces. Here a word may be in any script, and each
+character counts as one in those that are written without spaces. Text in plain ASCII scores exactly as published.
+"""
 
 import functools
 import re
 import string
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import regex
 
+from raytrain.config.data import RULES
 from raytrain.data.sentences import sentence_spans
 
 ROUGE = ("rouge1", "rouge2", "rougeL", "rougeLsum")
 ROUGE_SCORING = "ROUGE F1 by rouge-score, stemmed, against the closest reference"
 
+UNSEEN = "have answers in letters that the first release's scores do not see as words, so those scores are wrong"
+
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+_WORD = regex.compile(r"[\p{L}\p{Nd}][\p{L}\p{M}\p{Nd}]*")
+_UNSPACED = regex.compile(
+    r"[\p{Han}\p{Hiragana}\p{Katakana}\u30fc\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\u3001\u3002\uff01\uff0c\uff1f]\p{M}*"
+)
+_NOT_ASCII = regex.compile(r"[\p{L}--\p{ASCII}]|(?<=\p{L})\p{M}", regex.VERSION1)
+_NOT_LATIN = regex.compile(r"[\p{L}--[\p{Latin}\p{Greek}\p{Common}]]|\p{Greek}{3}", regex.VERSION1)
+"""English borrows single Greek letters."""
+_PUNCTUATION = regex.compile(r"\p{P}")
 
 
-def answer_words(text: str) -> list[str]:
+def composed(text: str) -> str:
+    """An accent may be stored as part of its letter or after it, and the text is the same."""
+    return unicodedata.normalize("NFC", text)
+
+
+def spaced_words(text: str) -> list[str]:
+    """In lower case. Where a script has no spaces, a whole clause is one."""
+    return _WORD.findall(composed(text).lower())
+
+
+def words(text: str) -> list[str]:
+    return spaced_words(_spread(composed(text)))
+
+
+def unseen_by_the_first_rules(texts: Sequence[str], metrics: Sequence[str]) -> bool:
+    unseen = _NOT_ASCII if "rouge1" in metrics else _UNSPACED if "bleu" in metrics else _NOT_LATIN
+    return any(map(unseen.search, texts))
+
+
+def answer_words(text: str, any_script: bool = False) -> list[str]:
+    text = _spread(_PUNCTUATION.sub("", text)) if any_script else text
     return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_NO_PUNCTUATION)).split()
 
 
-def answer_match(given: str, right: Sequence[str]) -> tuple[int, float]:
-    """Exact match and F1. With no right answer, only an empty one scores."""
-    words, golds = answer_words(given), [gold for gold in map(answer_words, right) if gold] or [[]]
-    shared = [(Counter(words) & Counter(gold)).total() for gold in golds]
-    f1 = [2 * n / (len(words) + len(gold)) if words or gold else 1.0 for n, gold in zip(shared, golds, strict=True)]
-    return int(words in golds), max(f1)
+def answer_match(given: str, right: Sequence[str], rules: int = RULES) -> tuple[int, float]:
+    """Exact match and F1. With no right answer, only an empty one scores.
+
+    SQuAD's rules drop only ASCII's punctuation. Where an answer is not in Latin script, all is dropped.
+    """
+    texts = [composed(text) if rules > 1 else text for text in (given, *right)]
+    any_script = rules > 1 and any(map(_NOT_LATIN.search, texts[1:]))
+    own, *golds = (answer_words(text, any_script) for text in texts)
+    golds = [gold for gold in golds if gold] or [[]]
+    shared = [(Counter(own) & Counter(gold)).total() for gold in golds]
+    f1 = [2 * n / (len(own) + len(gold)) if own or gold else 1.0 for n, gold in zip(shared, golds, strict=True)]
+    return int(own in golds), max(f1)
 
 
-def rouge(given: str, references: Sequence[str]) -> list[float]:
+def rouge(given: str, references: Sequence[str], rules: int = RULES) -> list[float]:
     """In the order of `ROUGE`."""
 
     def by_line(text: str) -> str:
-        return "\n".join(text[start:end] for start, end in sentence_spans(text))
+        return "\n".join(text[start:end] for start, end in sentence_spans(text, rules))
 
-    found = _rouge_scorer().score_multi([by_line(text) for text in references], by_line(given))
+    found = _rouge_scorer(rules).score_multi([by_line(text) for text in references], by_line(given))
     return [float(found[name].fmeasure) for name in ROUGE]
 
 
@@ -43,9 +86,10 @@ def mean_rouge(rows: Sequence[list[float]]) -> dict[str, float]:
     return dict(zip(ROUGE, np.mean(rows, axis=0).tolist(), strict=True))
 
 
-def bleu_counts(given: str, references: Sequence[str], tokenizer: str, lowercase: bool) -> list[int]:
-    """What one sentence adds to a corpus's BLEU."""
-    found = _bleu_scorer(tokenizer, lowercase).sentence_score(given, list(references))
+def bleu_counts(given: str, references: Sequence[str], tokenizer: str | None, lowercase: bool) -> list[int]:
+    """What one sentence adds to a corpus's BLEU. With no tokenizer named, it is 13a, for any script."""
+    given, *references = (text if tokenizer else _spread(composed(text)) for text in (given, *references))
+    found = _bleu_scorer(tokenizer or "13a", lowercase).sentence_score(given, references)
     return [*found.counts, *found.totals, found.sys_len, found.ref_len]
 
 
@@ -56,12 +100,27 @@ def corpus_bleu(rows: Sequence[list[int]]) -> float:
     return float(BLEU.compute_bleu(sums[:4], sums[4:8], sums[8], sums[9], smooth_method="exp").score)
 
 
+def _spread(text: str) -> str:
+    return _UNSPACED.sub(r" \g<0> ", text)
+
+
+class _AnyScript:
+    """A tokenizer for rouge-score, whose own one stems the words of English and drops every other letter."""
+
+    def __init__(self, english: Any) -> None:
+        self._english = english
+
+    def tokenize(self, text: str) -> list[str]:
+        return [self._english.tokenize(word)[0] if word.isascii() else word for word in words(text)]
+
+
 @functools.cache
-def _rouge_scorer() -> Any:
+def _rouge_scorer(rules: int) -> Any:
     from rouge_score.rouge_scorer import RougeScorer
     from rouge_score.tokenizers import DefaultTokenizer
 
-    return RougeScorer(list(ROUGE), tokenizer=DefaultTokenizer(use_stemmer=True))
+    english = DefaultTokenizer(use_stemmer=True)
+    return RougeScorer(list(ROUGE), tokenizer=_AnyScript(english) if rules > 1 else english)
 
 
 @functools.cache

@@ -19,9 +19,11 @@ from raytrain.errors import InputError
 from raytrain.tasks import pretrained
 from raytrain.tasks.base import logits_at
 from raytrain.tasks.batch import Batch, pad
+from raytrain.tasks.budget import within_budget
 from raytrain.tasks.classification import Classification, ClassificationOptions
-from raytrain.tasks.completion import spaced
-from raytrain.tasks.templates import Part, Template, filled, fitted, refuse_a_stray_pair
+from raytrain.tasks.templates import Part, Prompter, Template, joined, refuse_a_stray_pair, spaced
+
+_UNKNOWN_IN_LABEL = "have a label whose words have characters that the tokenizer lacks; see options.labels"
 
 
 def _own_words(value: Any) -> Any:
@@ -80,17 +82,27 @@ class Prompted(Classification):
     def outputs(self) -> list[str]:
         return list(self.labels)
 
+    def faults_of_the_first_rules(self) -> list[str]:
+        return super().faults_of_the_first_rules() + self._prompter.faults_of_the_first_rules()
+
     def encode(self, records: Sequence[Record]) -> list[Encoded]:
-        template, shown = self.options.template, list[Part]()
+        shown = list[Part]()
         for shot in self.shots:
-            answer = spaced(template, self._words.get(shot.answer, shot.answer))
-            shown += [*filled(template, shot), (f"{answer}\n\n", False)]
+            answer = spaced(self._any_prompt, self._words.get(shot.answer, shot.answer))
+            shown += [*self._parts(shot), (f"{answer}\n\n", False)]
         room = self.tokenizer.room() - max(map(len, self._pieces)) + 1
-        prompts, encoded = fitted(self.tokenizer, [shown + filled(template, each) for each in records], room), []
-        for record, (ids, length) in zip(records, prompts, strict=True):
+        examples, encoded = self._prompter.examples([shown + self._parts(each) for each in records], room), []
+        for record, (example, lost) in zip(records, examples, strict=True):
             labels = {} if record.answer is None else {"labels": self.encode_answer(record.answer)}
-            encoded.append(Encoded(record, [self.tokenizer.frame(ids) | labels], length, length > len(ids)))
+            caution = _UNKNOWN_IN_LABEL if record.answer in self._unspellable else None
+            encoded.append(Encoded(record, [example | labels], len(example["input_ids"]) + lost, lost > 0, caution))
         return encoded
+
+    def infer(self, model: Any, examples: Sequence[Example]) -> list[Any]:
+        outputs = []
+        for group in within_budget(model, examples, len(self._starts), max(map(len, self._pieces))):
+            outputs += super().infer(model, group)
+        return outputs
 
     def inputs(self, examples: Sequence[Example]) -> dict[str, torch.Tensor]:
         """A row for each way that a label begins. Labels of one token all share one."""
@@ -113,14 +125,32 @@ class Prompted(Classification):
     def exportable(self) -> bool:
         return False
 
+    @property
+    def _prompter(self) -> Prompter:
+        return Prompter(self.tokenizer, self.options.template, answered=True, rules=self.rules)
+
+    @property
+    def _any_prompt(self) -> str:
+        return joined(self._prompter.parts(Record("a", "a")))
+
+    def _parts(self, record: Record) -> list[Part]:
+        """A label has the same pieces after every prompt, so a text that it follows may not end in spaces."""
+        *before, (text, _), (after, _) = self._prompter.parts(record)
+        return [*before, (text.rstrip() if self.rules > 1 and after in ("", " ") else text, True), (after, False)]
+
+    @functools.cached_property
+    def _unspellable(self) -> set[str]:
+        pieces = zip(self.labels, self._pieces, strict=False)
+        return {label for label, ids in pieces if self.tokenizer.has_unknowns(np.array(ids))}
+
     @functools.cached_property
     def _words(self) -> dict[str, str]:
         return {label: self.options.labels.get(label, label) for label in self.labels}
 
     @functools.cached_property
     def _pieces(self) -> list[tuple[int, ...]]:
-        texts = [spaced(self.options.template, words) for words in self._words.values()]
-        pieces = [tuple(ids.tolist()) for ids in self.tokenizer.ids(texts)]
+        prompt, most = self._any_prompt, self.tokenizer.max_length
+        pieces = [tuple(self._prompter.answer(prompt, words, most).tolist()) for words in self._words.values()]
         if len(set(pieces)) < len(pieces) or not all(pieces):
             raise InputError("options.labels: each label needs words of its own.")
         return pieces or [(self.tokenizer.end_id,)]

@@ -20,6 +20,7 @@ from raytrain.data.records import Encoded, Example
 from raytrain.errors import InputError
 from raytrain.tasks.base import logits_at
 from raytrain.tasks.batch import IGNORE, Batch, pad
+from raytrain.tasks.budget import within_budget
 from raytrain.tasks.distillation import Distillation
 from raytrain.tasks.ner import EntityRecognition
 from raytrain.tasks.seq2seq import with_decoder_start
@@ -64,6 +65,10 @@ class SentScore(EntityRecognition):
         return logits_at(model, batch.inputs, batch.answers["positions"])[:, self._tokens]
 
     def infer(self, model: Any, examples: Sequence[Example]) -> list[np.ndarray]:
+        groups = within_budget(model, examples, self.options.num_beams, 2 * max(len(each["tags"]) for each in examples))
+        return [rows for group in groups for rows in self._infer(model, group)]
+
+    def _infer(self, model: Any, examples: Sequence[Example]) -> list[np.ndarray]:
         counts = [len(example["tags"]) for example in examples]
         paths = [path[:count] for path, count in zip(self._search(model, examples), counts, strict=True)]
         logits = self.logits(model, self._batch(examples, paths).to(model.device)).cpu().split(counts)
@@ -115,6 +120,7 @@ class SentScore(EntityRecognition):
             max_new_tokens=2 * max(int(counts.max()), 1),
             num_beams=beams,
             do_sample=False,
+            eos_token_id=self.tokenizer.end_id,  # never a tag, which one in the model's config might be
             decoder_start_token_id=self.tokenizer.pad_id,
         )
         return np.asarray((written[:, 2::2, None] == tokens).int().argmax(dim=2).cpu().numpy())

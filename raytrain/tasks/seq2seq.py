@@ -13,7 +13,7 @@ from raytrain.data.records import Example
 from raytrain.errors import InputError
 from raytrain.tasks import overlap, pretrained
 from raytrain.tasks.batch import IGNORE, Batch, pad
-from raytrain.tasks.generation import MAX_NEW_TOKENS, Generation, GenerationOptions, Written, up_to_the_end
+from raytrain.tasks.generation import MAX_NEW_TOKENS, Generation, GenerationOptions, Written
 
 _BLEU_SCORING = "corpus BLEU by sacreBLEU, against all references"
 
@@ -45,8 +45,15 @@ class SequenceToSequence(Generation):
         return self.tokenizer.room()
 
     def target(self, prompt: str, text: str) -> np.ndarray:
-        (ids,) = self.tokenizer.ids([text])
-        return self.tokenizer.frame(ids)["input_ids"][: self.options.max_new_tokens]
+        most, end = self.options.max_new_tokens, self.tokenizer.end_id
+        ((ids, _),) = self.tokenizer.first_ids([text], most)
+        framed = self.tokenizer.frame(ids)["input_ids"]
+        if self.rules > 1 and framed[-1] != end:  # not every tokenizer closes a text
+            framed = np.append(framed, np.int32(end))
+        return framed[:most]
+
+    def longest_row(self, config: Any) -> int:
+        return _decoder_limit(config)
 
     def batch(self, examples: Sequence[Example], targets: Sequence[np.ndarray]) -> Batch:
         return to_write(self.inputs(examples), targets, self.tokenizer.pad_id)
@@ -55,26 +62,25 @@ class SequenceToSequence(Generation):
         return super().target_logits(model, started(model, batch))
 
     def write(self, model: Any, examples: Sequence[Example]) -> list[Written]:
-        search, tokenizer = self.search(), self.tokenizer
-        search["max_new_tokens"] = min(search["max_new_tokens"], _decoder_limit(model.config) - 1)
-        inputs = Batch(self.inputs(examples)).to(model.device).inputs
-        rows = model.generate(**inputs, **search, eos_token_id=tokenizer.end_id, pad_token_id=tokenizer.pad_id)
-        found = [up_to_the_end(row[1:], tokenizer.end_id) for row in rows.tolist()]
+        most = min(self.asked.max_new_tokens, _decoder_limit(model.config) - 1)
+        found = self.generate(model, Batch(self.inputs(examples)).to(model.device).inputs, most, start=1)
         # BART is made to write an end where the room runs out.
-        room = search["max_new_tokens"] - (model.generation_config.forced_eos_token_id is not None)
-        return [Written(tokenizer.text(ids).strip(), len(ids) + ended, len(ids) < room) for ids, ended in found]
+        room = most - (model.generation_config.forced_eos_token_id is not None)
+        return [Written(self.tokenizer.text(ids).strip(), len(ids) + ended, len(ids) < room) for ids, ended in found]
 
 
 class Summarization(SequenceToSequence):
     metrics = (*overlap.ROUGE, "loss")
     scoring = overlap.ROUGE_SCORING
     reply_key = "summary_text"
+    writes_prose = True
 
 
 class Translation(SequenceToSequence):
     metrics = ("bleu", "loss")
     scoring = _BLEU_SCORING
     reply_key = "translation_text"
+    writes_prose = True
 
 
 def to_write(inputs: dict[str, torch.Tensor], targets: Sequence[np.ndarray], pad_id: int) -> Batch:
