@@ -11,7 +11,7 @@ import numpy as np
 
 from raytrain.config.data import Data, Reading
 from raytrain.data.blocks import blocks_in
-from raytrain.data.encoding import refuse_empty_splits, write_split
+from raytrain.data.encoding import UNKNOWN_IN_TEXT, refuse_empty_splits, write_split
 from raytrain.data.pieces import Piece, contents_of, cut_up
 from raytrain.data.prepared import Prepared, SplitSummary, Summary, describe_lengths
 from raytrain.data.reading import Leftovers
@@ -93,7 +93,8 @@ def _train_split(corpora: Mapping[str, list[Tokenized]], task: Encoder) -> Split
             lengths.update(each.lengths)
     windowed = sum(count for length, count in lengths.items() if length > size)
     content = digest([[each.content for each in corpus] for corpus in corpora.values()])
-    return SplitSummary(lengths.total(), blocks, [], {}, describe_lengths(lengths), 0, windowed, {}, 0, content)
+    cautions = {UNKNOWN_IN_TEXT: sum(each.with_unknowns for corpus in corpora.values() for each in corpus)}
+    return SplitSummary(lengths.total(), blocks, [], {}, describe_lengths(lengths), 0, windowed, cautions, 0, content)
 
 
 def _write_terms(pieces: Sequence[Piece], folder: Path) -> str:

@@ -4,6 +4,8 @@ from itertools import pairwise
 
 import regex
 
+from raytrain.config.data import RULES
+
 _BREAK = regex.compile(
     r"""(?<=[.!?]["'\u201d\u2019)\]]?)
         (?: [^\S\n]*\n
@@ -12,11 +14,19 @@ _BREAK = regex.compile(
       | \n[^\S\n]*\n""",
     regex.VERBOSE,
 )
+_BREAK_IN_ANY_SCRIPT = regex.compile(
+    _BREAK.pattern
+    + r"""
+      | (?<=[.!?]["'\u201d\u2019)\]]?) (?<!\b\p{L}\.) \s+ (?=["'\u201c(\[]?\p{Lo})  # a letter that has no capital
+      | (?<=[\u0589\u061f\u06d4\u0964\u0965\u104b\u1362\u17d4]) \s+  # other scripts' own stops""",
+    regex.VERBOSE,
+)
 
 
-def sentence_spans(text: str) -> list[tuple[int, int]]:
-    """A sentence ends at a blank line, or at a stop before a capital or a line's end."""
-    cuts = [0, *(match.end() for match in _BREAK.finditer(text)), len(text)]
+def sentence_spans(text: str, rules: int = RULES) -> list[tuple[int, int]]:
+    """A sentence ends at a blank line, or at a stop before a capital, a script without capitals or a line's end."""
+    breaks = _BREAK_IN_ANY_SCRIPT if rules > 1 else _BREAK
+    cuts = [0, *(match.end() for match in breaks.finditer(text)), len(text)]
     pieces = [(start, text[start:end]) for start, end in pairwise(cuts)]
     return [
         (start + len(piece) - len(piece.lstrip()), start + len(piece.rstrip()))

@@ -18,6 +18,7 @@ from raytrain.data.pieces import Piece, dealt
 from raytrain.data.reading import Leftovers, ahead, in_chunks
 from raytrain.data.records import Record, Spelling
 from raytrain.data.spreading import Spread, work_through
+from raytrain.data.tokenizer import unknown_id_in
 from raytrain.errors import StorageError
 from raytrain.storage import Location
 from raytrain.storage.cache import ABANDONED_AFTER_SECONDS
@@ -52,6 +53,8 @@ class Tokenized:
     """How many training documents have each number of tokens."""
     leftovers: Leftovers
     held_bytes: int | None = None
+    with_unknowns: int = 0
+    """How many training documents have characters that the tokenizer lacks."""
 
 
 _NOTE = TypeAdapter(Tokenized)
@@ -148,6 +151,7 @@ class _Tokenizing:
         self._split, self._spelling, self._shelf = split, spelling, shelf
         self._tokenizer = tokenizers.Tokenizer.from_str(spelling.tokenizer)
         self._tokenizer.encode_special_tokens = True
+        self._unknown = unknown_id_in(spelling.tokenizer)
         self._dtype = "<u2" if self._tokenizer.get_vocab_size() <= 1 << 16 else "<u4"
 
     def __call__(self, task: tuple[str, Piece, bool]) -> bool:
@@ -155,6 +159,7 @@ class _Tokenizing:
         if not piece.is_in_reach:
             return False
         leftovers, lengths, content = Leftovers(), Counter[int](), hashlib.sha256()
+        with_unknowns = 0
         with scratch_folder() as folder:
             paths = [folder / ending for ending in _FILES[:-1]]
             with paths[0].open("wb") as tokens, paths[1].open("wb") as hashes, paths[2].open("w") as held:
@@ -171,17 +176,26 @@ class _Tokenizing:
                     lengths.update(map(len, encodings))
                     content.update(run := self._joined(encodings))
                     tokens.write(run)
+                    with_unknowns += self._with_unknowns(encodings, run)
                 count = tokens.tell() // np.dtype(self._dtype).itemsize
             leftovers.refuse_bad_rows(piece.reading)
             held_bytes = paths[2].stat().st_size
             for path in paths:
                 (self._shelf / f"{name}.{path.name}").upload(path)
-        found = Tokenized(Run(name, self._dtype, count), content.hexdigest()[:24], dict(lengths), leftovers, held_bytes)
+        about = content.hexdigest()[:24], dict(lengths), leftovers, held_bytes, with_unknowns
+        found = Tokenized(Run(name, self._dtype, count), *about)
         (self._shelf / f"{name}.json").write_json(dataclasses.asdict(found))
         return True
 
     def _encode(self, records: Sequence[Record]) -> list[tokenizers.Encoding]:
         return list(self._tokenizer.encode_batch_fast([record.text for record in records], add_special_tokens=False))
+
+    def _with_unknowns(self, encodings: Sequence[tokenizers.Encoding], run: bytes) -> int:
+        around = self._spelling.before + self._spelling.after
+        if self._unknown is None or self._unknown in around:
+            return 0
+        places = np.flatnonzero(np.frombuffer(run, self._dtype) == self._unknown)
+        return len(np.unique(np.cumsum([len(each) + len(around) for each in encodings]).searchsorted(places, "right")))
 
     def _joined(self, encodings: Sequence[tokenizers.Encoding]) -> bytes:
         parts = (part for each in encodings for part in (self._spelling.before, each.ids, self._spelling.after))

@@ -17,6 +17,7 @@ from raytrain.errors import InputError
 from raytrain.inference.files import File, answer_file, labelled_records, use_and_reading, write_answers
 from raytrain.inference.running import BATCH_SIZE, outcomes_for, predictions_for
 from raytrain.inference.trained import Input, Trained
+from raytrain.tasks.overlap import UNSEEN
 
 
 @dataclass(frozen=True)
@@ -70,12 +71,13 @@ class Model:
         task = self._task.with_shots(self._shots(shots, shots_from, overrides)) if shots or shots_from else self._task
         leftovers, outcomes = Leftovers(), []
         labels: set[str] = set()
-        truncated = 0
+        truncated = unseen = 0
         for chunk in in_chunks(labelled_records(self._trained, file, overrides, leftovers), *EVALUATION_CHUNK):
             items = task.encode(chunk)
             outcomes += outcomes_for(task, self._module, items, BATCH_SIZE)
             labels |= {label for record in chunk for label in task.labels_in(record)}
             truncated += sum(item.truncated for item in items)
+            unseen += sum(item.caution == UNSEEN for item in items)
         if not (outcomes := outcomes and task.settle(outcomes)):
             raise InputError(f"{os.fspath(file)} has no records to score.")
         warnings = [f"{leftovers.bad_count:,} bad rows were left out:{leftovers.listing()}"] * bool(leftovers.bad_count)
@@ -86,6 +88,8 @@ class Model:
             warnings.append("No record has a label. Does data.label name the right column?")
         if truncated:
             warnings.append(f"{truncated:,} texts were cut to {task.tokenizer.max_length} tokens.")
+        if unseen:
+            warnings.append(f"{unseen:,} records {UNSEEN}. To score them rightly, train the model again.")
         scores = task.score(outcomes)
         return Evaluation(len(outcomes), scores.metrics, scores.per_label, task.scoring, warnings + leftovers.repairs)
 

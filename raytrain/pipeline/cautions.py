@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 
 from raytrain.config.job import Job
 from raytrain.config.validation import some
+from raytrain.data.encoding import UNKNOWN_IN_TARGET
 from raytrain.data.labels import Spellings
 from raytrain.data.prepared import Summary
 from raytrain.data.reading import Leftovers
@@ -42,7 +43,7 @@ def about_data(job: Job, summary: Summary) -> list[str]:
             f"(data.max_length); the longest has {train.lengths['longest']:,}."
         )
     for caution, count in train.cautions.items():
-        if count > _SHARE_WORTH_NOTING * train.records:
+        if caution == UNKNOWN_IN_TARGET or count > _SHARE_WORTH_NOTING * train.records:
             warnings.append(f"{count:,} of the {train.records:,} training records {caution}.")
     if unseen := [label for label, count in summary.label_counts.items() if not count]:
         warnings.append(f"Labels that are in dev or test but not in train, and cannot be learnt: {some(unseen)}.")

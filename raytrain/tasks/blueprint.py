@@ -19,7 +19,7 @@ from raytrain.errors import InputError
 from raytrain.storage import Location
 from raytrain.storage.cache import cached
 from raytrain.storage.location import digest, file_digest
-from raytrain.tasks import layers, pretrained, t_fixup, task_class
+from raytrain.tasks import generation_config, layers, pretrained, t_fixup, task_class
 from raytrain.tasks.adapters import add_adapters, is_in_body, refuse_unknown_parts
 from raytrain.tasks.base import Task
 from raytrain.tasks.buffers import refuse_running_statistics
@@ -114,9 +114,15 @@ def stage(
     if job.weights == "pretrained":
         files = pretrained.weight_files(pretrained.find_folder(job.model, weights=True), job.model)
     weights = digest([file_digest(file) for file in files]) if files else None
+    ends = []
+    if job.task and task_class(job.task).head in ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM"):
+        start = files[0].parent if files and not grafted else None
+        ends = generation_config.ends_after_training(start, tokenizer, job.data.rules or RULES)
 
     def build(folder: Path) -> None:
         config.save_pretrained(folder)
+        if ends:
+            generation_config.stage(folder, config, ends)
         tokenizer.save(folder)
         if files and job.layers and stack:
             return layers.copy_layers(files, stack, job.layers, folder)
@@ -126,7 +132,7 @@ def stage(
             shutil.copyfile(file, folder / file.name)
 
     key = digest([weights, job.layers, config.to_json_string(), tokenizer.fingerprint])
-    return cached(storage, "models", key, build), weights
+    return cached(storage, "models", digest([key, ends]) if ends else key, build), weights
 
 
 def open_task(job: Job, folder: Path) -> Task:

@@ -21,7 +21,7 @@ class CausalLanguageModel(LanguageModel):
         pretrained.refuse_an_encoder(config)
 
     def for_route(self, route: str) -> Task | None:
-        return Completion(self.tokenizer, Completion.Options()).for_route(route)
+        return Completion(self.tokenizer, Completion.Options(), rules=self.rules).for_route(route)
 
     @property
     def spelling(self) -> Spelling:

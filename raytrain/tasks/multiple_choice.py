@@ -85,17 +85,19 @@ class MultipleChoice(Task):
         return Record("a b", extra=["c", "d"])
 
     def encode(self, records: Sequence[Record]) -> list[Encoded]:
-        texts = self.tokenizer.ids([" ".join(filter(None, (record.text, record.pair))) for record in records])
-        every = iter(self.tokenizer.ids([choice for record in records for choice in record.extra]))
         room, encoded = self.tokenizer.room(pair=True), []
-        for record, text in zip(records, texts, strict=True):
+        leads = [" ".join(filter(None, (record.text, record.pair))) for record in records]
+        # What leads up to a choice is at the text's end, so that is what a cut leaves.
+        texts = self.tokenizer.first_ids(leads, room + 1, from_end=True)
+        every = iter(self.tokenizer.first_ids([choice for record in records for choice in record.extra], room + 1))
+        for record, (text, length) in zip(records, texts, strict=True):
             choices = [next(every) for _ in record.extra]
-            # What leads up to a choice is at the text's end, so that is what a cut leaves.
-            pairs = [truncate([text[::-1], choice], room) for choice in choices]
+            # The longer of two texts gets the odd piece of the room, so that one stays longer.
+            pairs = [truncate([text[::-1], choice[:room] if own < length else choice], room) for choice, own in choices]
             example = bundle([self.tokenizer.frame(first[::-1], second) for first, second in pairs])
             if record.answer is not None:
                 example["labels"] = np.array([record.answer], dtype=np.int32)
-            pieces = len(text) + max(map(len, choices))
+            pieces = length + max(own for _, own in choices)
             encoded.append(Encoded(record, [example], pieces + self.tokenizer.max_length - room, pieces > room))
         return encoded
 

@@ -26,7 +26,7 @@ from raytrain.errors import InputError
 from raytrain.tasks.base import NEVER, Scores, Task
 from raytrain.tasks.batch import Batch, pad
 from raytrain.tasks.distillation import Distillation
-from raytrain.tasks.overlap import answer_match
+from raytrain.tasks.overlap import UNSEEN, answer_match, unseen_by_the_first_rules
 from raytrain.tasks.sequence import flag_truncation
 from raytrain.tasks.windows import windows
 
@@ -131,8 +131,9 @@ class QuestionAnswering(Task):
         contexts = list({record.pair or "": None for record in records})
         pieces = dict(zip(contexts, self.tokenizer.ids_and_spans(contexts), strict=True))
         room, encoded = self.tokenizer.room(pair=True), []
-        for record, whole in zip(records, self.tokenizer.ids([record.text for record in records]), strict=True):
-            question, (ids, spans) = whole[: min(_QUESTION_TOKENS, room // 2)], pieces[record.pair or ""]
+        questions = self.tokenizer.first_ids([record.text for record in records], min(_QUESTION_TOKENS, room // 2))
+        for record, (question, whole) in zip(records, questions, strict=True):
+            ids, spans = pieces[record.pair or ""]
             left, examples = room - len(question), []
             first, last = _tokens_of(record.answer and record.answer["span"], spans)
             for number, (start, end, _, _) in enumerate(windows(len(ids), left, int(left * self.options.overlap))):
@@ -145,9 +146,11 @@ class QuestionAnswering(Task):
                         [first + at - start, last + at - start] if inside else [0, 0], dtype=np.int32
                     )
                 examples.append(example)
-            tokens = len(whole) + len(ids) + self.tokenizer.max_length - room
+            tokens = whole + len(ids) + self.tokenizer.max_length - room
             caution = self._caution(last + 1 - first, examples) if first >= 0 else None
-            encoded.append(Encoded(record, examples, tokens, len(question) < len(whole), caution))
+            if self.rules == 1 and record.answer and unseen_by_the_first_rules(record.answer["texts"], self.metrics):
+                caution = UNSEEN
+            encoded.append(Encoded(record, examples, tokens, len(question) < whole, caution))
         return encoded
 
     def _caution(self, answer_tokens: int, examples: list[Example]) -> str | None:
@@ -241,7 +244,12 @@ class QuestionAnswering(Task):
             allowed = _allowed(example)
             losses += (-log_softmax(output[allowed], axis=0)[allowed.searchsorted(example["labels"]), [0, 1]]).tolist()
         right = item.record.answer["texts"]
-        return [*answer_match(self.decode(item, outputs)["answer"], right), bool(right), sum(losses), len(losses)]
+        return [
+            *answer_match(self.decode(item, outputs)["answer"], right, self.rules),
+            bool(right),
+            sum(losses),
+            len(losses),
+        ]
 
     def score(self, outcomes: Sequence[Any]) -> Scores:
         exact, f1, answerable, losses, rows = zip(*outcomes, strict=True)

@@ -93,19 +93,20 @@ class Retrieval(Coupled, Task):
 
     def encode(self, records: Sequence[Record]) -> list[Encoded]:
         texts = list({text: None for each in records for text in (each.text, *(text for text, _ in each.answer or ()))})
-        pieces, room, encoded = dict(zip(texts, self.tokenizer.ids(texts), strict=True)), self.tokenizer.room(), []
+        room, encoded = self.tokenizer.room(), []
+        pieces = dict(zip(texts, self.tokenizer.first_ids(texts, room), strict=True))
         for record in records:
             right = [text for text, gain in record.answer or () if gain]
             wrong = [text for text, gain in record.answer or () if not gain]
             examples = [
-                bundle([self.tokenizer.frame(pieces[text][:room]) for text in group])
+                bundle([self.tokenizer.frame(pieces[text][0]) for text in group])
                 | {
                     "keys": np.array([*map(_key, group)], dtype=np.int64),
                     "relevant": np.array([*map(_key, right)], dtype=np.int64),
                 }
                 for group in [[record.text, text, *wrong] for text in right] or [[record.text]]
             ]
-            longest = max(len(pieces[text]) for text in (record.text, *right, *wrong))
+            longest = max(pieces[text][1] for text in (record.text, *right, *wrong))
             encoded.append(Encoded(record, examples, longest + self.tokenizer.max_length - room, longest > room))
         return encoded
 

@@ -47,7 +47,7 @@ def test_the_loss_and_the_beam_search_of_transformers(project, task):
         ids, labels = (tokenizer(row[key], return_tensors="pt").input_ids for key in ("text", "target"))
         logits = theirs(input_ids=ids, decoder_input_ids=theirs.prepare_decoder_input_ids_from_labels(labels)).logits
         sums += [torch.nn.functional.cross_entropy(logits[0], labels[0], reduction="sum").item(), labels.numel()]
-        written.append(tokenizer.decode(theirs.generate(ids)[0], skip_special_tokens=True).strip())
+        written.append(tokenizer.decode(theirs.generate(ids, max_new_tokens=16)[0], skip_special_tokens=True).strip())
     assert ours.evaluate(project.write("rows.jsonl", ROWS)).metrics["loss"] == pytest.approx(sums[0] / sums[1], 1e-4)
     assert [each["output"] for each in ours.predict([row["text"] for row in ROWS])] == written
 
@@ -78,7 +78,7 @@ def test_only_the_completion_counts_and_a_batch_writes_what_each_would_alone(pro
         prompt, answer = tokenizer(row["text"]).input_ids, tokenizer(f" {row['target']}<|endoftext|>").input_ids
         loss = theirs(torch.tensor([prompt + answer]), labels=torch.tensor([[-100] * len(prompt) + answer])).loss
         sums += [loss.item() * len(answer), len(answer)]
-        more = theirs.generate(torch.tensor([prompt]))[0, len(prompt) :]
+        more = theirs.generate(torch.tensor([prompt]), max_new_tokens=12)[0, len(prompt) :]
         written.append(tokenizer.decode(more, skip_special_tokens=True).strip())
     assert ours.evaluate(project.write("rows.jsonl", rows)).metrics["loss"] == pytest.approx(sums[0] / sums[1], 1e-4)
     assert [each["output"] for each in ours.predict([row["text"] for row in rows])] == written
