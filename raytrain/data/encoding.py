@@ -69,7 +69,11 @@ def write_split(
             truncated += sum(item.truncated for item in encoded)
             windowed += sum(len(item.examples) > 1 for item in encoded)
             cautions.update(caution for item in encoded for caution in _cautions(item, task.tokenizer))
-            if with_records:
+            if with_records and name == "train":
+                writer.add_with_records(
+                    [dataclasses.replace(each, examples=task.pack(each.examples)) for each in encoded]
+                )
+            elif with_records:
                 writer.add_with_records(encoded)
             else:
                 writer.add(task.pack([example for item in encoded for example in item.examples]))

@@ -16,7 +16,7 @@ def interpreted(rows: Iterator[Row], columns: Mapping[str, Column], reading: Rea
         if answer or any(column.key == "data.label_columns" for column in columns.values()):
             rows = without_totals(rows, next(iter(columns.values())), answer)
         for column in columns.values():
-            if column.holds == "text":
+            if column.holds in ("text", "document"):
                 rows = _with_listed_sentences(rows, column)
         if answer and answer.holds == "classes":
             rows = watching_for_label_columns(rows, answer)

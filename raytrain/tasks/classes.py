@@ -54,7 +54,9 @@ class ClassTask(SequenceTask):
 
 def holding(columns: Mapping[str, Column], answer: Holds) -> dict[str, Column]:
     """The columns of a task that gives one answer for a text or a pair."""
-    return {role: column.holding(answer if role == "answer" else "text") for role, column in columns.items()}
+    return {
+        role: column.holding(answer if role == "answer" else column.holds or "text") for role, column in columns.items()
+    }
 
 
 def labels_set_in(flags: Mapping[str, Any]) -> list[str]:

@@ -10,7 +10,6 @@ from pydantic import PositiveFloat
 from scipy.special import log_softmax
 from torch.nn.functional import cross_entropy
 
-from raytrain.config.section import Section
 from raytrain.config.validation import suggest
 from raytrain.data.cells import structured
 from raytrain.data.records import BadRow, Encoded, Example, Record, as_text
@@ -19,12 +18,12 @@ from raytrain.tasks.base import Scores, label_config
 from raytrain.tasks.batch import IGNORE, Batch
 from raytrain.tasks.classes import ClassTask, labels_set_in
 from raytrain.tasks.counting import Counts
-from raytrain.tasks.sequence import flag_truncation
+from raytrain.tasks.sequence import SequenceOptions
 
 _NEGLIGIBLE = 1e-4
 
 
-class ClassificationOptions(Section):
+class ClassificationOptions(SequenceOptions):
     class_weights: Literal["balanced"] | dict[str | int, PositiveFloat] | None = None
     """`balanced` weighs each label inversely to its count in train. In a mapping, labels left out weigh 1."""
 
@@ -67,7 +66,7 @@ class Classification(ClassTask):
     def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
         labels = torch.tensor([int(example["labels"][0]) for example in examples])
         weights = self._weights[labels]
-        return Batch(self.inputs(examples), {"labels": labels, "weights": weights}, float(weights.sum()))
+        return self.batch(examples, rng, {"labels": labels, "weights": weights}, float(weights.sum()))
 
     def row_losses(self, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
         return cross_entropy(logits, batch.answers["labels"], reduction="none") * batch.answers["weights"]
@@ -81,13 +80,14 @@ class Classification(ClassTask):
         return self.labels[0] if self.labels else ""
 
     def decode(self, item: Encoded, outputs: Sequence[np.ndarray]) -> dict[str, Any]:
-        best = int(outputs[0].argmax())
-        score = float(np.exp(log_softmax(outputs[0])[best]))
-        return {"label": self.labels[best], "score": score} | flag_truncation(item)
+        logs = log_softmax(self.pooled(outputs))
+        best = int(logs.argmax())
+        score = float(np.exp(logs[best]))
+        return {"label": self.labels[best], "score": score} | self.remarks(item, outputs, best)
 
     def judge(self, item: Encoded, outputs: Sequence[np.ndarray]) -> Any:
         gold = item.record.answer
-        loss = -float(log_softmax(outputs[0])[self._ids[gold]]) if gold in self._ids else None
+        loss = -float(log_softmax(self.pooled(outputs))[self._ids[gold]]) if gold in self._ids else None
         return [gold, self.decode(item, outputs)["label"], loss]
 
     def score(self, outcomes: Sequence[Any]) -> Scores:

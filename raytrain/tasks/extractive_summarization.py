@@ -72,6 +72,7 @@ class ExtractiveSummarization(Task):
     Options = ExtractOptions
     lone_reply_in_list = True
     head = "AutoModel"
+    learns_from_rows = False
     uses_pooler = False
     metrics = (*overlap.ROUGE, "loss")
     scoring = overlap.ROUGE_SCORING
@@ -136,17 +137,20 @@ class ExtractiveSummarization(Task):
         answers = {"labels": labels, "at": at, "positions": (at >= 0).flatten().nonzero()[:, 0]}
         return Batch(self.inputs(examples), answers, len(labels))
 
-    def _logits(self, model: Any, batch: Batch) -> torch.Tensor:
+    def logits(self, model: Any, batch: Batch) -> torch.Tensor:
         states, at = model(**batch.inputs).last_hidden_state, batch.answers["at"]
         sentences = states.take_along_dim(at.clamp(min=0)[:, :, None], dim=1)
         logits: torch.Tensor = model.own_head(sentences, at >= 0, batch.answers["positions"])
         return logits
 
     def loss(self, model: Any, batch: Batch) -> torch.Tensor:
-        return binary_cross_entropy_with_logits(self._logits(model, batch), batch.answers["labels"], reduction="sum")
+        return self.row_losses(self.logits(model, batch), batch).sum()
+
+    def row_losses(self, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
+        return binary_cross_entropy_with_logits(logits, batch.answers["labels"], reduction="none")
 
     def infer(self, model: Any, examples: Sequence[Example]) -> list[np.ndarray]:
-        logits = self._logits(model, self.collate(examples, np.random.default_rng(0)).to(model.device)).cpu()
+        logits = self.logits(model, self.collate(examples, np.random.default_rng(0)).to(model.device)).cpu()
         return [part.numpy() for part in logits.split([len(example["at"]) for example in examples])]
 
     def decode(self, item: Encoded, outputs: Sequence[np.ndarray]) -> dict[str, Any]:

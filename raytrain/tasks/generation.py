@@ -16,9 +16,8 @@ from raytrain.config.data import Reading
 from raytrain.config.job import Distill
 from raytrain.config.section import Section, Strings
 from raytrain.data.records import Column, Encoded, Example, Record, as_text
-from raytrain.kernels.cross_entropy import summed_loss
 from raytrain.tasks import generation_config, overlap, pretrained
-from raytrain.tasks.base import Scores, Task, logits_at
+from raytrain.tasks.base import Scores, Task, logits_at, token_loss
 from raytrain.tasks.batch import Batch
 from raytrain.tasks.budget import within_budget
 from raytrain.tasks.distillation import Distillation
@@ -86,7 +85,7 @@ class Generation(Task):
     Options: ClassVar[type[Section]] = GenerationOptions
     Parameters = GenerationParameters
     lone_reply_in_list = True
-    uses_pooler = False
+    uses_pooler = learns_from_rows = False
     text_names: ClassVar[tuple[str, ...]]
     answer_names: ClassVar[tuple[str, ...]]
     reply_key: ClassVar[str] = "generated_text"
@@ -178,11 +177,14 @@ class Generation(Task):
     def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
         return self.batch(examples, [_targets(each)[rng.integers(len(each["ends"]))] for each in examples])
 
-    def target_logits(self, model: Any, batch: Batch) -> torch.Tensor:
+    def logits(self, model: Any, batch: Batch) -> torch.Tensor:
         return logits_at(model, batch.inputs, batch.answers["positions"])
 
     def loss(self, model: Any, batch: Batch) -> torch.Tensor:
-        return summed_loss(model, lambda: self.target_logits(model, batch), batch.answers["labels"])
+        return token_loss(self, model, batch)
+
+    def row_losses(self, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
+        return cross_entropy(logits, batch.answers["labels"], reduction="none")
 
     def distillation(self, settings: Distill) -> Distillation:
         return _SequenceDistillation(self, settings)
@@ -264,7 +266,7 @@ class Generation(Task):
             return written
         firsts = [_targets(example)[0] for example in examples]
         batch = self.batch(examples, firsts).to(model.device)
-        each_token = cross_entropy(self.target_logits(model, batch), batch.answers["labels"], reduction="none")
+        each_token = self.row_losses(self.logits(model, batch), batch)
         losses = each_token.split([*map(len, firsts)])
         return [each._replace(loss=(float(own.sum()), len(own))) for each, own in zip(written, losses, strict=True)]
 

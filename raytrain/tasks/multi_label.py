@@ -12,7 +12,6 @@ from pydantic import Field
 from scipy.special import expit
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from raytrain.config.section import Section
 from raytrain.data.cells import MAX_LIST_CHARACTERS, structured
 from raytrain.data.records import BadRow, Encoded, Example, Record, as_text
 from raytrain.errors import InputError
@@ -20,12 +19,12 @@ from raytrain.tasks.base import Scores, label_config
 from raytrain.tasks.batch import Batch
 from raytrain.tasks.classes import ClassTask, labels_set_in
 from raytrain.tasks.counting import Counts
-from raytrain.tasks.sequence import flag_truncation
+from raytrain.tasks.sequence import SequenceOptions, flag_truncation
 
 _SHARE = regex.compile(r"0?\.\d+|[01](\.0*)?|\d(\.\d+)?e-\d+")
 
 
-class MultiLabelOptions(Section):
+class MultiLabelOptions(SequenceOptions):
     threshold: float = Field(default=0.5, gt=0, lt=1)
     """The probability from which a label is given."""
     separators: str = Field(default=",;|", min_length=1)
@@ -72,7 +71,7 @@ class MultiLabel(ClassTask):
 
     def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
         labels = torch.from_numpy(np.stack([self._indicator(example) for example in examples]))
-        return Batch(self.inputs(examples), {"labels": labels}, len(labels))
+        return self.batch(examples, rng, {"labels": labels}, len(labels))
 
     def row_losses(self, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
         return binary_cross_entropy_with_logits(logits, batch.answers["labels"], reduction="none").mean(dim=1)
@@ -87,13 +86,15 @@ class MultiLabel(ClassTask):
         return []
 
     def decode(self, item: Encoded, outputs: Sequence[np.ndarray]) -> dict[str, Any]:
-        chances = expit(outputs[0])
+        chances = expit(self.pooled(outputs))
         given = [index for index in np.argsort(-chances, kind="stable") if chances[index] >= self.options.threshold]
         labels, scores = [self.labels[index] for index in given], [float(chances[index]) for index in given]
-        return {"labels": labels, "scores": scores} | flag_truncation(item)
+        passages = {"passages": [self.passage(item, outputs, index) for index in given]} if self.reads_windows else {}
+        return {"labels": labels, "scores": scores} | passages | flag_truncation(item)
 
     def judge(self, item: Encoded, outputs: Sequence[np.ndarray]) -> Any:
-        losses = np.logaddexp(0, outputs[0]) - outputs[0] * self._indicator(item.examples[0])
+        logits = self.pooled(outputs)
+        losses = np.logaddexp(0, logits) - logits * self._indicator(item.examples[0])
         return [item.record.answer, sorted(self.decode(item, outputs)["labels"]), float(losses.mean())]
 
     def score(self, outcomes: Sequence[Any]) -> Scores:

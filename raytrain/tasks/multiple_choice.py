@@ -16,7 +16,7 @@ from raytrain.data.cells import structured
 from raytrain.data.labels import plain_number
 from raytrain.data.records import BadRow, Column, Encoded, Example, Record, as_text
 from raytrain.tasks.base import NEVER, Scores, Task
-from raytrain.tasks.batch import Batch, bundle, pad
+from raytrain.tasks.batch import Batch, bundle, pad, unanswered
 from raytrain.tasks.classes import holding
 from raytrain.tasks.sequence import flag_truncation, truncate
 
@@ -35,6 +35,7 @@ class MultipleChoice(Task):
 
     Options = ChoiceOptions
     head = "AutoModelForMultipleChoice"
+    learns_from_rows = False
     has_one_answer = True
     metrics = ("accuracy", "loss")
 
@@ -111,10 +112,19 @@ class MultipleChoice(Task):
         """Each choice goes in as a question of its own, so that questions may have different numbers of them."""
         return super().forward(model, {name: values[:, None] for name, values in inputs.items()})
 
-    def loss(self, model: Any, batch: Batch) -> torch.Tensor:
+    def logits(self, model: Any, batch: Batch) -> torch.Tensor:
         rows = batch.answers["rows"]
-        logits = self.forward(model, batch.inputs)[:, 0].float()[rows.clamp(min=0)].masked_fill(rows < 0, NEVER)
-        return cross_entropy(logits, batch.answers["labels"], reduction="sum")
+        return self.forward(model, batch.inputs)[:, 0].float()[rows.clamp(min=0)].masked_fill(rows < 0, NEVER)
+
+    def forward_by_logits(self, model: Any, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        rows = torch.ones_like(inputs["input_ids"][:, 0]).cumsum(dim=0)[None] - 1
+        return self.logits(model, unanswered(inputs, rows=rows)).T
+
+    def row_losses(self, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
+        return cross_entropy(logits, batch.answers["labels"], reduction="none")
+
+    def loss(self, model: Any, batch: Batch) -> torch.Tensor:
+        return self.row_losses(self.logits(model, batch), batch).sum()
 
     def decode(self, item: Encoded, outputs: Sequence[np.ndarray]) -> dict[str, Any]:
         scores = np.exp(log_softmax(outputs[0][:, 0]))

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ from raytrain.data.records import Column, Encoded, Example, Record
 from raytrain.errors import InputError
 from raytrain.tasks import pretrained
 from raytrain.tasks.base import logits_at
-from raytrain.tasks.batch import Batch, pad
+from raytrain.tasks.batch import pad
 from raytrain.tasks.budget import within_budget
 from raytrain.tasks.classification import Classification, ClassificationOptions
 from raytrain.tasks.templates import Part, Prompter, Template, joined, refuse_a_stray_pair, spaced
@@ -35,6 +35,7 @@ def _own_words(value: Any) -> Any:
 
 
 class PromptOptions(ClassificationOptions):
+    long_texts: Literal["cut"] = "cut"
     template: Template = "{text}\nAnswer:"
     labels: Annotated[dict[str, str], BeforeValidator(_own_words)] = Field(default_factory=dict)
     """The words for each label, if not the label itself. A model that was not trained here needs them all."""
@@ -117,9 +118,6 @@ class Prompted(Classification):
         positions = rows * mask.shape[1] + mask.sum(dim=1)[rows] + places[:, 1]
         logs = logits_at(model, inputs, positions.flatten()).log_softmax(dim=1)
         return (logs[texts[:, None, None] * len(places) + which, tokens.clamp(min=0)] * (tokens >= 0)).sum(dim=2)
-
-    def logits(self, model: Any, batch: Batch) -> torch.Tensor:
-        return self.forward(model, batch.inputs)
 
     @property
     def exportable(self) -> bool:

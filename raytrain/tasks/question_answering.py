@@ -24,7 +24,7 @@ from raytrain.data.cells import structured
 from raytrain.data.records import BadRow, Column, Encoded, Example, Record, as_text
 from raytrain.errors import InputError
 from raytrain.tasks.base import NEVER, Scores, Task
-from raytrain.tasks.batch import Batch, pad
+from raytrain.tasks.batch import Batch, pad, unanswered
 from raytrain.tasks.distillation import Distillation
 from raytrain.tasks.overlap import UNSEEN, answer_match, unseen_by_the_first_rules
 from raytrain.tasks.sequence import flag_truncation
@@ -188,6 +188,10 @@ class QuestionAnswering(Task):
         """Two rows for a window: its starts and its ends."""
         logits = self.forward(model, batch.inputs).float().mT
         return logits.masked_fill(~batch.answers["allowed"][:, None], NEVER).flatten(0, 1)
+
+    def forward_by_logits(self, model: Any, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        logits = self.logits(model, unanswered(inputs, allowed=inputs["attention_mask"].bool()))
+        return logits.unflatten(0, (-1, 2)).mT
 
     def row_losses(self, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
         return cross_entropy(logits, batch.answers["labels"], reduction="none")

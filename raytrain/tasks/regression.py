@@ -12,7 +12,7 @@ from raytrain.data.records import BadRow, Column, Encoded, Example, as_text
 from raytrain.tasks.base import Scores, label_config
 from raytrain.tasks.batch import Batch
 from raytrain.tasks.classes import holding
-from raytrain.tasks.sequence import SequenceTask, flag_truncation
+from raytrain.tasks.sequence import SequenceTask
 
 _NUMBER = re.compile(r"[-+]?(\d++\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _LARGEST = 1e15  # its square must fit in float32
@@ -21,6 +21,7 @@ _LARGEST = 1e15  # its square must fit in float32
 class Regression(SequenceTask):
     metrics = ("pearson", "spearman", "mse", "mae", "loss")
     answer_names = ("target", "label", "score")
+    usual_pooling = "mean"
 
     def columns(self, reading: Reading, labelled: bool) -> dict[str, Column]:
         return holding(super().columns(reading, labelled), "number")
@@ -43,7 +44,7 @@ class Regression(SequenceTask):
 
     def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
         values = torch.from_numpy(np.concatenate([example["labels"] for example in examples]))
-        return Batch(self.inputs(examples), {"labels": values}, len(examples))
+        return self.batch(examples, rng, {"labels": values}, len(examples))
 
     def row_losses(self, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
         return (logits[:, 0] - batch.answers["labels"]).square()
@@ -56,7 +57,7 @@ class Regression(SequenceTask):
         return 0.0
 
     def decode(self, item: Encoded, outputs: Sequence[np.ndarray]) -> dict[str, Any]:
-        return {"value": float(outputs[0][0])} | flag_truncation(item)
+        return {"value": float(self.pooled(outputs)[0])} | self.remarks(item, outputs, 0)
 
     def judge(self, item: Encoded, outputs: Sequence[np.ndarray]) -> Any:
         return [item.record.answer, self.decode(item, outputs)["value"]]

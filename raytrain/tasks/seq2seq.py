@@ -58,8 +58,8 @@ class SequenceToSequence(Generation):
     def batch(self, examples: Sequence[Example], targets: Sequence[np.ndarray]) -> Batch:
         return to_write(self.inputs(examples), targets, self.tokenizer.pad_id)
 
-    def target_logits(self, model: Any, batch: Batch) -> torch.Tensor:
-        return super().target_logits(model, started(model, batch))
+    def logits(self, model: Any, batch: Batch) -> torch.Tensor:
+        return super().logits(model, started(model, batch))
 
     def write(self, model: Any, examples: Sequence[Example]) -> list[Written]:
         most = min(self.asked.max_new_tokens, _decoder_limit(model.config) - 1)

@@ -62,6 +62,8 @@ class SequenceTask(Task):
 
     def columns(self, reading: Reading, labelled: bool) -> dict[str, Column]:
         columns = super().columns(reading, labelled)
+        if self.reads_windows:  # a passage's offsets are into the file as it is stored
+            columns["text"] = columns["text"].holding("document")
         if reading.text_pair:
             columns["pair"] = Column.named("data.text_pair", reading.text_pair)
         if labelled:
@@ -87,12 +89,15 @@ class SequenceTask(Task):
         return [item if item.record.answer is None else self._with_its_answer(item) for item in items]
 
     def _cut(self, records: Sequence[Record]) -> Iterator[Encoded]:
-        firsts = self.tokenizer.ids([record.text for record in records])
-        seconds = iter(self.tokenizer.ids([record.pair for record in records if record.pair is not None]))
+        most = self.tokenizer.room() + 1
+        firsts = self.tokenizer.first_ids([record.text for record in records], most)
+        seconds = iter(self.tokenizer.first_ids([record.pair for record in records if record.pair is not None], most))
         for record, first in zip(records, firsts, strict=True):
-            texts = [first] if record.pair is None else [first, next(seconds)]
-            room, pieces = self.tokenizer.room(pair=len(texts) == 2), sum(map(len, texts))
-            example = self.tokenizer.frame(*truncate(texts, room))
+            texts, lengths = zip(*([first] if record.pair is None else [first, next(seconds)]), strict=True)
+            room, pieces = self.tokenizer.room(pair=len(texts) == 2), sum(lengths)
+            # The longer of two texts gets the odd piece of the room, so that one has to stay longer.
+            kept = [ids[: room + (length == max(lengths))] for ids, length in zip(texts, lengths, strict=True)]
+            example = self.tokenizer.frame(*truncate(kept, room))
             yield Encoded(record, [example], pieces + self.tokenizer.max_length - room, pieces > room)
 
     def _in_windows(self, record: Record) -> Encoded:

@@ -82,6 +82,12 @@ def test_the_passage_is_the_one_with_the_evidence_wherever_the_model_runs(learnt
     assert (best["label"], best["passage"], best["score"]) == ("health", passage, pytest.approx(answer["score"], 1e-3))
 
 
+def test_a_passage_has_its_offsets_in_the_file_as_it_is_stored(learnt, project):
+    text = "the old case\r\n" * 30 + "fever cough"
+    (answer,) = raytrain.load(learnt[1].model).stream(project.write("letters/a.txt", text.encode()).parent)
+    assert answer["passage"]["end"] == len(text) and "\r\n" in answer["passage"]["text"]
+
+
 def test_plain_transformers_gives_the_same_score_from_the_same_windows(learnt):
     folder, text = learnt[1].model, " ".join(random.Random(0).choices(corpora.WORDS, k=84))  # three whole windows
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
