@@ -7,6 +7,7 @@ ordinary token classifier, whose outputs are called `law/O`, `law/B-court` and s
 import dataclasses
 import functools
 import statistics
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self
 
@@ -51,7 +52,7 @@ class DomainEntityRecognition(EntityRecognition):
     def labels_in(self, record: Record) -> list[str]:
         return [kind if self._pooled else f"{record.pair}/{kind}" for kind in super().labels_in(record)]
 
-    @property
+    @functools.cached_property
     def tags(self) -> list[str]:
         if self._pooled:
             return super().tags
@@ -115,16 +116,18 @@ class DomainEntityRecognition(EntityRecognition):
         return bool(self.options.heads == "pooled")
 
     def _plain(self, kinds: Sequence[str] = (), outputs: Sequence[str] = ()) -> EntityRecognition:
-        return EntityRecognition(self.tokenizer, self.options, dict.fromkeys(kinds, 0), list(outputs))
+        return EntityRecognition(self.tokenizer, self.options, dict.fromkeys(kinds, 0), list(outputs), rules=self.rules)
 
     @functools.cached_property
     def _heads(self) -> dict[str, tuple[EntityRecognition, slice]]:
         """For each domain, a plain task for its own types, and the outputs that are its own."""
         if self._pooled:
             return {"": (self._plain(self.labels, self.output_names), slice(0, len(self.tags)))}
-        parts, heads, start = [label.partition("/") for label in self.labels], {}, 0
-        for domain in dict.fromkeys(domain for domain, _, _ in parts):
-            head = self._plain([kind for other, _, kind in parts if other == domain])
+        kinds, heads, start = defaultdict(list), {}, 0
+        for domain, _, kind in (label.partition("/") for label in self.labels):
+            kinds[domain].append(kind)
+        for domain, own in kinds.items():
+            head = self._plain(own)
             heads[domain] = head, slice(start, start := start + len(head.tags))
         return heads
 

@@ -1,0 +1,124 @@
+"""The *units* of a text, at whose edges an entity can start and end, and their pieces.
+
+Corpora come split into words and served text comes raw. Both are cut into the same words (runs of letters and digits,
+and single other signs), joined by spaces and tokenized, so the model meets the same pieces either way. A unit is such a
+word, or each of its pieces. Where even pieces are too coarse, each character is tokenized as if it were a word.
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import regex
+
+from raytrain.data.records import Record
+from raytrain.data.tags import Span
+from raytrain.data.tokenizer import Tokenizer
+
+Units = Literal["words", "pieces", "characters"]
+
+# Flags are matched before \X, which would count back to the start of their run for each one.
+WORD = regex.compile(
+    r"(?V1)[\w--[\p{Han}\p{Hiragana}\p{Katakana}_]]+"
+    r"|\p{Regional_Indicator}{1,2}[\p{GCB=Extend}\p{GCB=ZWJ}\p{GCB=SpacingMark}]*"
+    r"|\X(?<!\s)"
+)
+_CHARACTER = regex.compile(r"\s+|\S\p{M}*")
+_SPACE = "_"
+"""What stands for a space among characters, which are themselves joined by spaces."""
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """Parts of a text, tokenized together. Each part has at least one piece."""
+
+    ids: np.ndarray
+    owners: np.ndarray
+    """The part of each piece."""
+    offsets: np.ndarray
+    """The character of its part at which each piece starts."""
+    firsts: np.ndarray
+    """The first piece of each part."""
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A text as pieces and units."""
+
+    ids: np.ndarray
+    firsts: np.ndarray
+    """The first piece of each unit."""
+    spans: np.ndarray
+    """A row for each unit, with its start and its end. A unit that covers no character does not end after its start."""
+
+
+def cut(tokenizer: Tokenizer, records: Sequence[Record], units: Units) -> list[Cut]:
+    spans = [_characters_of(record) if units == "characters" else words_of(record) for record in records]
+    parts = [[record.text[a:b] for a, b in own.tolist()] for record, own in zip(records, spans, strict=True)]
+    if units == "words":
+        return [Cut(each.ids, each.firsts, own) for each, own in zip(pieces_of(tokenizer, parts), spans, strict=True)]
+    blanks = [np.array([part.isspace() for part in own], dtype=bool) for own in parts]
+    shown = [[_SPACE if part.isspace() else part for part in own] for own in parts]
+    return list(map(_by_piece, pieces_of(tokenizer, shown), spans, blanks))
+
+
+def unit_spans(tokenizer: Tokenizer, record: Record, units: Units) -> np.ndarray:
+    """`Cut.spans` alone, which for words needs no tokenizing."""
+    return words_of(record) if units == "words" else cut(tokenizer, [record], units)[0].spans
+
+
+def words_of(record: Record) -> np.ndarray:
+    """A given word that is empty, or all spaces, is one too, so that every given word has a first."""
+    if record.extra is None:
+        return _matches(WORD, record.text)
+    found = ([match.span() for match in WORD.finditer(record.text, a, b)] or [(a, b)] for a, b in record.extra)
+    return np.array(list(itertools.chain.from_iterable(found)), dtype=np.int64).reshape(-1, 2)
+
+
+def pieces_of(tokenizer: Tokenizer, texts: Sequence[Sequence[str]]) -> list[Pieces]:
+    """For each text, which is given as its parts."""
+    found = []
+    for parts, (ids, spans) in zip(texts, tokenizer.ids_and_spans([" ".join(each) for each in texts]), strict=True):
+        starts = np.append(0, np.cumsum(np.fromiter(map(len, parts), np.int64, len(parts)) + 1))
+        owners = np.searchsorted(starts[1:] - 1, spans[:, 0], side="right")
+        offsets = np.maximum(spans[:, 0] - starts[owners], 0)
+        silent = np.flatnonzero(np.bincount(owners, minlength=len(parts)) == 0)  # it still needs a place for its answer
+        slots = np.searchsorted(owners, silent)
+        ids, owners = np.insert(ids, slots, tokenizer.unknown_id), np.insert(owners, slots, silent)
+        found.append(Pieces(ids, owners, np.insert(offsets, slots, 0), np.searchsorted(owners, np.arange(len(parts)))))
+    return found
+
+
+def runs_of(entities: Sequence[Span], spans: np.ndarray) -> list[Span]:
+    """Each entity as the run of units that it touches, if there are any."""
+    firsts = np.searchsorted(spans[:, 1], [start for start, _, _ in entities], side="right").tolist()
+    afters = np.searchsorted(spans[:, 0], [end for _, end, _ in entities]).tolist()
+    return [(a, b, entity[2]) for a, b, entity in zip(firsts, afters, entities, strict=True) if a < b]
+
+
+def inexact(entities: Sequence[Span], spans: np.ndarray) -> int:
+    """How many of the entities start or end inside a unit."""
+    starts, ends = set(spans[:, 0].tolist()), set(spans[:, 1].tolist())
+    return sum(start not in starts or end not in ends for start, end, _ in entities)
+
+
+def _matches(pattern: "regex.Pattern[str]", text: str) -> np.ndarray:
+    edges = itertools.chain.from_iterable(map(regex.Match.span, pattern.finditer(text)))
+    return np.fromiter(edges, np.int64).reshape(-1, 2)
+
+
+def _characters_of(record: Record) -> np.ndarray:
+    return _matches(_CHARACTER, record.text) if record.text else words_of(record)
+
+
+def _by_piece(pieces: Pieces, spans: np.ndarray, blank: np.ndarray) -> Cut:
+    """A character belongs to the last piece that starts at or before it, such as the last of its bytes."""
+    kept = pieces.owners < len(spans)  # spaces at the very end belong to no part
+    owners, offsets = pieces.owners[kept], pieces.offsets[kept]
+    offsets[pieces.firsts] = 0
+    starts = np.maximum.accumulate(spans[owners, 0] + offsets)
+    ends = np.minimum(np.append(starts, np.iinfo(np.int64).max)[1:], spans[owners, 1])
+    units = np.where(blank[owners, None], spans[owners, ::-1], np.column_stack([starts, ends]))
+    return Cut(pieces.ids, np.arange(len(units)), units)
