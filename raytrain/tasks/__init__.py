@@ -16,6 +16,8 @@ BUILT_IN = {
     "ner": "raytrain.tasks.ner:EntityRecognition",
     "domain_ner": "raytrain.tasks.domain_ner:DomainEntityRecognition",
     "sentscore": "raytrain.tasks.sentscore:SentScore",
+    "spans": "raytrain.tasks.spans:Spans",
+    "relations": "raytrain.tasks.relations:Relations",
     "multiple_choice": "raytrain.tasks.multiple_choice:MultipleChoice",
     "question_answering": "raytrain.tasks.question_answering:QuestionAnswering",
     "retrieval": "raytrain.tasks.retrieval:Retrieval",

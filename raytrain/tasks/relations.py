@@ -1,0 +1,292 @@
+"""Relations between entities that are already marked: between two mentions, or between two concepts of a document.
+
+Each ordered pair of *arguments* is one example, in which the pair's mentions are marked, and is asked of each label
+whether it holds. A pair with no label has no relation, and counts in no score.
+"""
+
+import dataclasses
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple, Self
+
+import numpy as np
+import torch
+from pydantic import Field, NonNegativeInt, PositiveInt
+from scipy.special import expit
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from raytrain.config.data import Reading
+from raytrain.config.job import Distill
+from raytrain.config.section import Section, Strings
+from raytrain.config.validation import suggest
+from raytrain.data.entities import concepts_in, entities_in, listed
+from raytrain.data.records import BadRow, Column, Encoded, Example, Record, as_text
+from raytrain.errors import InputError
+from raytrain.tasks.base import Scores, Task, label_config
+from raytrain.tasks.batch import Batch
+from raytrain.tasks.distillation import Distillation
+from raytrain.tasks.entities import confused, format_of_annotations, pooled_scores
+from raytrain.tasks.marking import Markable, Marks, gaps
+
+MAX_ENTITIES = 2000
+
+_STAND_IN_LENGTH = 8
+
+
+class RelationOptions(Section):
+    between: Literal["mentions", "concepts"] | None = None
+    """By default, as in train."""
+    pairs: tuple[tuple[str, str], ...] | None = None
+    """The types of head and tail that may be related. By default, those that are related in train."""
+    max_distance: NonNegativeInt | None = None
+    """The most characters between the closest mentions of a pair."""
+    max_pairs: PositiveInt = 1000
+    """Of a text with more, the closest are taken."""
+    threshold: float = Field(default=0.5, gt=0, lt=1)
+    no_relation: Strings = ("no_relation", "no relation", "no-relation", "no-rel", "none", "na", "n/a")
+    """Labels, in any letter case, which say that a pair is not related."""
+    entities: str | None = None
+    """The column that has them."""
+
+
+class Argument(NamedTuple):
+    name: int | str
+    """A mention's place in the list of entities, or a concept's id."""
+    kind: str
+    mentions: list[int]
+
+
+class Relations(Task):
+    """A record's `extra` has the start, end, type and concepts of each entity; `answer`, each head, tail and label.
+
+    An example's `pair` has the numbers of its two arguments. A text with no pair has one example where that is empty.
+    """
+
+    Options = RelationOptions
+    head = "AutoModelForSequenceClassification"
+    has_one_answer = True
+    metrics = ("f1", "precision", "recall", "macro_f1", "loss")
+    scoring = "micro-averaged over relations, exact head, tail and label; pairs with no relation are not counted"
+
+    def default_format(self, suffix: str) -> str | None:
+        return format_of_annotations(suffix)
+
+    def columns(self, reading: Reading, labelled: bool) -> dict[str, Column]:
+        columns = super().columns(reading, labelled)
+        columns["entities"] = Column.named("options.entities", self.options.entities, "entities", "spans")
+        if labelled:
+            columns["answer"] = Column.named("data.label", reading.label, "relations")
+        return columns
+
+    def parse(self, cells: Mapping[str, Any], labelled: bool) -> Record:
+        text, given = as_text(cells["text"], required=labelled), listed(cells["entities"], "entities")
+        if len(given) > MAX_ENTITIES:
+            raise BadRow(f"there are {len(given):,} entities, and a text may have {MAX_ENTITIES:,}; split it")
+        entities, mended = entities_in(given, text, self.rules)
+        if sum(len(each.concepts) for each in entities) > 2 * MAX_ENTITIES:
+            raise BadRow(f"the entities name concepts over {2 * MAX_ENTITIES:,} times; split the text")
+        extra = [[each.start, each.end, each.labels[0], list(each.concepts)] for each in entities]
+        if not labelled:
+            if self._of_concepts and len(entities) > 1 and not any(each.concepts for each in entities):
+                raise BadRow("this model relates concepts, so entities need a `concept`")
+            return Record(text, extra=extra, mended=mended)
+        found = (triple for item in listed(cells["answer"], "relations") for triple in self._relations(item, extra))
+        return Record(text, answer=[list(triple) for triple in dict.fromkeys(found)], extra=extra, mended=mended)
+
+    def _relations(self, item: Any, entities: list[list[Any]]) -> list[tuple[Any, Any, str]]:
+        """One, unless it has several labels, or a mention in it stands for several concepts."""
+        if not isinstance(item, dict):
+            raise BadRow("a relation needs a head, a tail and a label")
+        given = item.get("label") or item.get("labels")
+        labels = [
+            as_text(each, "relation's label").strip()
+            for each in (given if given and isinstance(given, list) else [given])
+        ]
+        sides: list[Sequence[int | str]]
+        if item.get("head") is None and item.get("head_concept") is not None:
+            if self.options.between == "mentions":
+                raise BadRow("a relation is between concepts, and options.between is mentions")
+            sides = [concepts_in(item.get(f"{side}_concept")) for side in ("head", "tail")]
+        else:
+            places = [_place(item.get(side), len(entities)) for side in ("head", "tail")]
+            sides = [entities[place][3] if self._of_concepts else [place] for place in places]
+        if not all(sides):
+            raise BadRow("a relation's head or tail has no concept")
+        none = {label.casefold() for label in self.options.no_relation}
+        return [(a, b, label) for a in sides[0] for b in sides[1] for label in labels if label.casefold() not in none]
+
+    def sample(self, reading: Reading) -> Record:
+        return Record("a b", extra=[])
+
+    def labels_in(self, record: Record) -> list[str]:
+        return [label for _, _, label in record.answer]
+
+    def traits_in(self, record: Record) -> list[str]:
+        kinds = {each.name: each.kind for concepts in (False, True) for each in _arguments(record, concepts)}
+        levels = ["concepts" if isinstance(head, str) else "mentions" for head, _, _ in record.answer]
+        return levels + [json.dumps([kinds[a], kinds[b]]) for a, b, _ in record.answer if a in kinds and b in kinds]
+
+    def with_traits(self, counts: Mapping[str, int]) -> Self:
+        between = self.options.between or ("concepts" if "concepts" in counts else "mentions")
+        related = sorted(tuple(json.loads(trait)) for trait in counts if trait.startswith("["))
+        if counts and not related:
+            raise InputError("No relation in train is between the concepts of its text's entities. Do the ids match?")
+        kinds = {kind for pair in related for kind in pair}
+        if related and self.options.pairs is not None and not set(related) & set(self.options.pairs):
+            hint = next((suggest(kind, kinds) for pair in self.options.pairs for kind in pair if kind not in kinds), "")
+            raise InputError(f"options.pairs has no types of head and tail that are related in train.{hint}")
+        pairs = tuple(related) or None if self.options.pairs is None else self.options.pairs
+        return dataclasses.replace(self, options=self.options.model_copy(update={"between": between, "pairs": pairs}))
+
+    def check(self, config: Any) -> None:
+        if not any(self.label_counts.values()):
+            raise InputError("No training record has a relation. Name the column that holds them in data.label.")
+
+    def head_config(self) -> dict[str, Any]:
+        return label_config(self.labels) | {"problem_type": "multi_label_classification"}
+
+    @property
+    def _of_concepts(self) -> bool:
+        return bool(self.options.between == "concepts")
+
+    @functools.cached_property
+    def _ids(self) -> dict[str, int]:
+        return {label: number for number, label in enumerate(self.labels)}
+
+    def encode(self, records: Sequence[Record]) -> list[Encoded]:
+        marks_of = functools.cache(functools.partial(Marks.of, self.tokenizer))
+        return [self._encode(record, marks_of) for record in records]
+
+    def _encode(self, record: Record, marks_of: Any) -> Encoded:
+        gold: dict[tuple[Any, Any], list[int]] = {}
+        for head, tail, label in record.answer or []:
+            if isinstance(head, str) != self._of_concepts:
+                raise InputError(
+                    "Some relations are between mentions, and others between concepts. "
+                    "Set options.between: concepts to take them all as the latter."
+                )
+            gold.setdefault((head, tail), []).extend([self._ids[label]] if label in self._ids else [])
+        arguments, room = _arguments(record, self._of_concepts), self.tokenizer.room()
+        text, examples, truncated = Markable.of(self.tokenizer, record.text, _spans(record)), [], False
+        for pair in self._candidates(record, arguments)[: self.options.max_pairs].tolist():
+            head, tail = (arguments[number] for number in pair)
+            marks = marks_of("@", head.kind), marks_of("#", tail.kind)
+            ids, is_cut = text.marked((head.mentions, tail.mentions), marks, room)
+            examples.append(self._example(ids, pair, gold.pop((head.name, tail.name), [])))
+            truncated |= is_cut
+        caution = (
+            "have a relation that cannot be found, since its concept has no mention, its head is its tail, or "
+            "options.pairs, options.max_distance or options.max_pairs leaves its pair out"
+        )
+        examples = examples or [self._example(text.ids[: min(room, _STAND_IN_LENGTH)], [], [])]
+        tokens = len(text.ids) + self.tokenizer.max_length - room
+        return Encoded(record, examples, tokens, truncated, caution if gold else None)
+
+    def _example(self, ids: np.ndarray, pair: Sequence[int], labels: Sequence[int]) -> Example:
+        return self.tokenizer.frame(ids) | {"pair": np.array(pair, np.int32), "labels": np.array(labels, np.int32)}
+
+    def _candidates(self, record: Record, arguments: Sequence[Argument]) -> np.ndarray:
+        """A row for each head and tail that may be related, the closest first."""
+        if not arguments:
+            return np.zeros((0, 2), dtype=np.int64)
+        spans = _spans(record)[[mention for each in arguments for mention in each.mentions]]
+        starts = np.cumsum([0, *(len(each.mentions) for each in arguments[:-1])])
+        distances = np.minimum.reduceat(np.minimum.reduceat(gaps(spans, spans), starts), starts, axis=1)
+        allowed = ~np.eye(len(arguments), dtype=bool)
+        if self.options.pairs is not None:
+            kinds = {kind: number for number, kind in enumerate({each.kind for each in arguments})}
+            related = np.zeros((len(kinds), len(kinds)), dtype=bool)
+            for head, tail in self.options.pairs:
+                if head in kinds and tail in kinds:
+                    related[kinds[head], kinds[tail]] = True
+            own = [kinds[each.kind] for each in arguments]
+            allowed &= related[np.ix_(own, own)]
+        if self.options.max_distance is not None:
+            allowed &= distances <= self.options.max_distance
+        return np.argwhere(allowed)[np.argsort(distances[allowed], kind="stable")]
+
+    def pack(self, examples: list[Example]) -> list[Example]:
+        return [example for example in examples if len(example["pair"])]
+
+    def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
+        labels = torch.from_numpy(np.stack([self._indicator(example) for example in examples]))
+        is_pair = torch.tensor([bool(len(example["pair"])) for example in examples])
+        return Batch(self.inputs(examples), {"labels": labels, "is_pair": is_pair}, int(is_pair.sum()))
+
+    def loss(self, model: Any, batch: Batch) -> torch.Tensor:
+        return self.row_losses(self.logits(model, batch), batch).sum()
+
+    def logits(self, model: Any, batch: Batch) -> torch.Tensor:
+        logits: torch.Tensor = model(**batch.inputs).logits.float()
+        return logits
+
+    def row_losses(self, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
+        losses = binary_cross_entropy_with_logits(logits, batch.answers["labels"], reduction="none")
+        return losses.sum(dim=1) * batch.answers["is_pair"]
+
+    def distillation(self, settings: Distill) -> Distillation:
+        raise InputError("The relations task cannot be distilled.")
+
+    def _found(self, item: Encoded, outputs: Sequence[np.ndarray]) -> list[tuple[Any, Any, str, float]]:
+        """The head, tail, label and probability of each relation, in the order of the arguments."""
+        arguments, found = _arguments(item.record, self._of_concepts), []
+        chances = expit(np.stack(outputs))
+        for number, label in np.argwhere(chances >= self.options.threshold).tolist():
+            if pair := item.examples[number]["pair"].tolist():
+                found.append((*pair, label, float(chances[number, label])))
+        return [(arguments[a].name, arguments[b].name, self.labels[k], score) for a, b, k, score in sorted(found)]
+
+    def decode(self, item: Encoded, outputs: Sequence[np.ndarray]) -> dict[str, Any]:
+        record, suffix = item.record, "_concept" if self._of_concepts else ""
+        arguments, relations = _arguments(record, self._of_concepts), []
+        first_mention = {each.name: slice(*record.extra[each.mentions[0]][:2]) for each in arguments}
+        for head, tail, label, score in self._found(item, outputs):
+            texts = {"head_text": record.text[first_mention[head]], "tail_text": record.text[first_mention[tail]]}
+            relations.append({f"head{suffix}": head, f"tail{suffix}": tail, "label": label, "score": score} | texts)
+        asked = len(self.pack(item.examples))
+        prediction: dict[str, Any] = {"relations": relations, "pairs": asked}
+        if asked == self.options.max_pairs and (left_out := len(self._candidates(record, arguments)) - asked):
+            prediction["pairs_left_out"] = left_out
+        return prediction | ({"truncated": True} if item.truncated else {})
+
+    def judge(self, item: Encoded, outputs: Sequence[np.ndarray]) -> Any:
+        gold = [((head, tail), label) for head, tail, label in item.record.answer]
+        found = [((head, tail), label) for head, tail, label, _ in self._found(item, outputs)]
+        losses = [
+            float((np.logaddexp(0, logits) - logits * self._indicator(example)).sum())
+            for example, logits in zip(item.examples, outputs, strict=True)
+            if len(example["pair"])
+        ]
+        labels = [sorted(label for _, label in each) for each in (gold, found, set(gold) & set(found))]
+        return [*labels, sum(losses), len(losses), confused(gold, found)]
+
+    def score(self, outcomes: Sequence[Any]) -> Scores:
+        return pooled_scores(outcomes)
+
+    def confusions(self, outcomes: Sequence[Any]) -> list[tuple[str | None, str | None]]:
+        return [(gold, given) for outcome in outcomes for gold, given in outcome[5]]
+
+    def _indicator(self, example: Example) -> np.ndarray:
+        indicator = np.zeros(len(self.labels), dtype=np.float32)
+        indicator[example["labels"]] = 1
+        return indicator
+
+
+def _place(value: Any, count: int) -> int:
+    if not (str(value).isdecimal() and len(str(value)) < 10 and int(value) < count):
+        raise BadRow(f"a relation's head and tail must be places in the list of {count} entities, counted from 0")
+    return int(value)
+
+
+def _spans(record: Record) -> np.ndarray:
+    return np.array([entity[:2] for entity in record.extra], dtype=np.int32).reshape(-1, 2)
+
+
+def _arguments(record: Record, of_concepts: bool) -> list[Argument]:
+    """A concept has the type of its first mention."""
+    arguments: dict[int | str, Argument] = {}
+    for number, (_, _, kind, concepts) in enumerate(record.extra):
+        for name in concepts if of_concepts else [number]:
+            arguments.setdefault(name, Argument(name, kind, [])).mentions.append(number)
+    return list(arguments.values())
