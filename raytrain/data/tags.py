@@ -3,6 +3,8 @@
 import re
 from collections.abc import Sequence
 
+import numpy as np
+
 TAG_FORMS = "O, or B, I, E, S, L or U with an optional -TYPE"
 UNTYPED = "ENTITY"
 
@@ -36,3 +38,29 @@ def tags_of(spans: Sequence[Span], length: int) -> list[str]:
     for start, end, kind in spans:
         tags[start:end] = [f"B-{kind}"] + [f"I-{kind}"] * (end - start - 1)
     return tags
+
+
+def best_valid_tags(scores: np.ndarray, tags: Sequence[str], bound: np.ndarray) -> np.ndarray:
+    """By Viterbi's algorithm, the IOB2 tags with the highest sum of scores in which each I continues an entity.
+
+    No entity starts or ends just before a position that is `bound`. Tags of another scheme are each chosen alone.
+    """
+    numbers = {tag: number for number, tag in enumerate(tags)}
+    if not len(scores) or not all(tag == "O" or (tag[0] in "BI" and f"B{tag[1:]}" in numbers) for tag in tags):
+        return np.asarray(scores.argmax(axis=1))
+    inside, begins = (np.array([tag[0] == prefix for tag in tags]) for prefix in "IB")
+    openers = np.array([numbers.get(f"B{tag[1:]}", number) for number, tag in enumerate(tags)])
+    totals, barred = scores.astype(np.float64), np.where(begins, -np.inf, 0)
+    totals[0, inside] = -np.inf
+    for position in range(1, len(totals)):
+        last = totals[position - 1]
+        going_on = np.maximum(last, last[openers])
+        totals[position] += going_on + barred if bound[position] else np.where(inside, going_on, last.max())
+    path = [int(totals[-1].argmax())]
+    for position in range(len(totals) - 1, 0, -1):
+        last, tag = totals[position - 1], path[-1]
+        if inside[tag] or bound[position]:
+            path.append(tag if last[tag] >= last[openers[tag]] else int(openers[tag]))
+        else:
+            path.append(int(last.argmax()))
+    return np.array(path[::-1])

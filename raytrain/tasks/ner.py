@@ -18,13 +18,13 @@ from torch.nn.functional import cross_entropy
 from raytrain.config.job import Distill
 from raytrain.config.section import Section
 from raytrain.data.records import BadRow, Encoded, Example, Record
-from raytrain.data.tags import TAG_FORMS, Span, is_tag, spans_of, tags_of
+from raytrain.data.tags import TAG_FORMS, Span, best_valid_tags, is_tag, spans_of, tags_of
 from raytrain.errors import InputError
 from raytrain.tasks.base import Task, label_config
 from raytrain.tasks.batch import IGNORE, Batch, pad
 from raytrain.tasks.distillation import Distillation, in_students_order
 from raytrain.tasks.entities import EntityTask, UnitOptions
-from raytrain.tasks.units import Cut, cut, runs_of, unit_spans
+from raytrain.tasks.units import Cut, bound_to_the_last, cut, runs_of, unit_spans
 from raytrain.tasks.windows import windows
 
 
@@ -134,7 +134,12 @@ class EntityRecognition(EntityTask):
         return np.asarray(log_softmax(logits, axis=1)) if len(logits) else logits
 
     def best_tags(self, item: Encoded, outputs: Sequence[np.ndarray]) -> np.ndarray:
-        return np.asarray(self.rows_of(item, outputs).argmax(axis=1))
+        """A word's tag is chosen alone. Finer units are many to an entity, and one stray tag would break it."""
+        logits = self.rows_of(item, outputs)
+        if self.units == "words":
+            return np.asarray(logits.argmax(axis=1))
+        bound = bound_to_the_last(item.record.text, unit_spans(self.tokenizer, item.record, self.units))
+        return best_valid_tags(logits, self.tags, bound)
 
     def decode(self, item: Encoded, outputs: Sequence[np.ndarray]) -> dict[str, Any]:
         record = item.record

@@ -25,7 +25,17 @@ WORD = regex.compile(
     r"|\p{Regional_Indicator}{1,2}[\p{GCB=Extend}\p{GCB=ZWJ}\p{GCB=SpacingMark}]*"
     r"|\X(?<!\s)"
 )
-_CHARACTER = regex.compile(r"\s+|\S\p{M}*")
+_CHARACTER = regex.compile(r"\s+|\S")
+# Thai and Lao spell some parts of a syllable with letters that cannot stand at the edge of a word.
+_INSIDE_A_SYLLABLE = regex.compile(
+    r"""(?V1)
+      (?<=\p{Logical_Order_Exception}) (?=\w)                                # after a vowel that is written first
+    | (?<=\w) (?=[[[\p{Thai}\p{Lao}]&&\p{M}]\u0e30\u0e32\u0e33\u0eb0\u0eb2\u0eb3])  # before a mark or a later vowel
+    | (?<=[\u0e31\u0e37\u0eb1\u0ebb][\u0e48-\u0e4b\u0ec8-\u0ecb]? | [\u0e40\u0e41]\w\w?\u0e47)
+      (?=\w)                                                                 # after a vowel that needs a final letter
+    """,
+    regex.VERBOSE,
+)
 _SPACE = "_"
 """What stands for a space among characters, which are themselves joined by spaces."""
 
@@ -102,6 +112,11 @@ def inexact(entities: Sequence[Span], spans: np.ndarray) -> int:
     """How many of the entities start or end inside a unit."""
     starts, ends = set(spans[:, 0].tolist()), set(spans[:, 1].tolist())
     return sum(start not in starts or end not in ends for start, end, _ in entities)
+
+
+def bound_to_the_last(text: str, spans: np.ndarray) -> np.ndarray:
+    """For each unit, whether the script allows no entity's edge just before it."""
+    return np.isin(spans[:, 0], _matches(_INSIDE_A_SYLLABLE, text)[:, 0])
 
 
 def _matches(pattern: "regex.Pattern[str]", text: str) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Entities that end inside a word, offsets that were counted in another way, and cells as tools write them."""
 
 import dataclasses
+import itertools
 import json
 import random
 from pathlib import Path
@@ -15,8 +16,9 @@ from hypothesis import strategies as st
 import raytrain
 from raytrain.config.job import Distill
 from raytrain.data.records import BadRow, Record
+from raytrain.data.tags import best_valid_tags, spans_of, tags_of
 from raytrain.pipeline.plan import make_plan
-from raytrain.tasks.units import WORD
+from raytrain.tasks.units import WORD, bound_to_the_last
 from tests.rigs import corpora
 from tests.rigs.project import run
 from tests.tasks.test_ner import encode, perfect_outputs
@@ -55,6 +57,7 @@ def found(task, item):
         ("سافرت بالقاهرة", ["القاهرة"]),
         ("anti-CD20mAb was\n" * 9, ["CD20"]),
         ("the new oslo cityreport", ["new oslo city"]),
+        ("ভারতের রাজধানী", ["ভারত"]),
         ("the reports", ["port"]),
     ],
 )
@@ -202,3 +205,25 @@ def test_flags_are_the_words_that_graphemes_make_of_them(text):
 
 def test_a_long_run_of_flags_is_cut_into_pairs():
     assert len(WORD.findall("🇳🇴" * 100_000, timeout=60)) == 100_000
+
+
+@given(st.integers(0, 1000), st.lists(st.booleans(), min_size=1, max_size=4))
+def test_the_tags_of_fine_units_are_the_best_that_are_valid(seed, bound):
+    tags = ["O", "B-X", "I-X", "B-Y", "I-Y"]
+    scores = np.random.default_rng(seed).normal(size=(len(bound), len(tags)))
+
+    def is_valid(path):
+        names = [tags[number] for number in path]
+        edges = {edge for start, end, _ in spans_of(names) for edge in (start, end) if 0 < edge < len(path)}
+        return tags_of(spans_of(names), len(names)) == names and not any(bound[edge] for edge in edges)
+
+    paths = filter(is_valid, itertools.product(range(len(tags)), repeat=len(bound)))
+    best = max(paths, key=lambda path: scores[range(len(path)), path].sum())
+    assert best_valid_tags(scores, tags, np.array(bound)).tolist() == list(best)
+
+
+def test_no_edge_falls_inside_a_thai_syllable():
+    text = "ไปเมืองเล็กวันนี้ก็มา"
+    bound = bound_to_the_last(text, np.arange(len(text))[:, None] + [0, 1])
+    cuts = [*np.flatnonzero(~bound), len(text)]
+    assert [text[a:b] for a, b in itertools.pairwise(cuts)] == ["ไป", "เมือ", "ง", "เล็ก", "วัน", "นี้", "ก็", "มา"]
