@@ -10,6 +10,8 @@ import numpy as np
 from raytrain.data.tokenizer import Tokenizer
 from raytrain.tasks.units import pieces_of
 
+HEAD, TAIL = 1, 2
+
 _PIECES_OF_A_TYPE = 4
 _ROOM_FOR_A_MENTION = 32
 """In a text that is cut, one mention is marked for so many pieces, so that each keeps some context."""
@@ -31,6 +33,13 @@ class Marks(NamedTuple):
         return len(self.opening) + len(self.closing)
 
 
+class Marked(NamedTuple):
+    ids: np.ndarray
+    sides: np.ndarray
+    """For each piece, the bits `HEAD` and `TAIL`, if it is in a mention of that argument or is one of its marks."""
+    is_cut: bool
+
+
 @dataclass(frozen=True)
 class Markable:
     ids: np.ndarray
@@ -45,8 +54,8 @@ class Markable:
         pieces = pieces_of(tokenizer, [list(parts.values())])[0]
         return cls(pieces.ids, np.append(pieces.firsts, len(pieces.ids))[np.searchsorted(list(parts), spans)])
 
-    def marked(self, arguments: Sequence[Sequence[int]], marks: Sequence[Marks], room: int) -> tuple[np.ndarray, bool]:
-        """The pieces, and whether some are left out. Each of the two arguments is the numbers of its mentions."""
+    def marked(self, arguments: Sequence[Sequence[int]], marks: Sequence[Marks], room: int) -> Marked:
+        """Each of the two arguments is the numbers of its mentions."""
         spans = [self.mentions[list(numbers)] for numbers in arguments]
 
         def room_for_text() -> int:
@@ -62,11 +71,16 @@ class Markable:
         for side, (own, mark) in enumerate(zip(spans, marks, strict=True)):
             for start, end in own.tolist():
                 inserts += [((start, 1, -end, side), mark.opening), ((end, 0, -start, -side), mark.closing)]
-        parts, done = [], 0
-        for (place, *_), pieces in sorted(inserts, key=lambda insert: insert[0]):
+        parts, sides, done, depths = [], [], 0, [0, 0]
+        for (place, opens, _, side), pieces in sorted(inserts, key=lambda insert: insert[0]):
+            before = HEAD * (depths[0] > 0) | TAIL * (depths[1] > 0)
+            depths[abs(side)] += 1 if opens else -1
             parts += [ids[done:place], pieces]
+            sides += [before, before | (HEAD, TAIL)[abs(side)]]
             done = place
-        return np.concatenate([*parts, ids[done:]])[:room], is_cut
+        parts.append(ids[done:])
+        within = np.repeat(np.array([*sides, 0], dtype=np.int8), [len(part) for part in parts])
+        return Marked(np.concatenate(parts)[:room], within[:room], is_cut)
 
 
 def gaps(firsts: np.ndarray, seconds: np.ndarray) -> np.ndarray:

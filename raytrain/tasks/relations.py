@@ -14,7 +14,8 @@ import numpy as np
 import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
 from scipy.special import expit
-from torch.nn.functional import binary_cross_entropy_with_logits
+from torch import nn
+from torch.nn.functional import binary_cross_entropy_with_logits, gelu
 
 from raytrain.config.data import Reading
 from raytrain.config.job import Distill
@@ -23,11 +24,12 @@ from raytrain.config.validation import suggest
 from raytrain.data.entities import concepts_in, entities_in, listed
 from raytrain.data.records import BadRow, Column, Encoded, Example, Record, as_text
 from raytrain.errors import InputError
-from raytrain.tasks.base import Scores, Task, label_config
-from raytrain.tasks.batch import Batch
+from raytrain.tasks import pretrained
+from raytrain.tasks.base import NEVER, Scores, Task, label_config
+from raytrain.tasks.batch import Batch, pad
 from raytrain.tasks.distillation import Distillation
 from raytrain.tasks.entities import confused, format_of_annotations, pooled_scores
-from raytrain.tasks.marking import Markable, Marks, gaps
+from raytrain.tasks.marking import HEAD, TAIL, Markable, Marked, Marks, gaps
 
 MAX_ENTITIES = 2000
 
@@ -57,6 +59,23 @@ class Argument(NamedTuple):
     mentions: list[int]
 
 
+class PairHead(nn.Module):
+    """An argument is the log-sum-exp of the states of its mentions, so that any one of them can give the evidence."""
+
+    def __init__(self, hidden_size: int, labels: int) -> None:
+        super().__init__()
+        self.mixing = nn.Linear(3 * hidden_size, hidden_size)
+        self.labels = nn.Linear(hidden_size, max(labels, 1))  # a job is checked before its labels are known
+
+    def forward(self, states: torch.Tensor, sides: torch.Tensor, present: torch.Tensor) -> torch.Tensor:
+        states, pooled = states.float(), []
+        for within in (sides % TAIL == HEAD, sides >= TAIL):
+            pooled.append(states.masked_fill(~within[:, :, None], NEVER).logsumexp(dim=1) * within.any(1, keepdim=True))
+        pooled.append((states * present[:, :, None]).sum(dim=1) / present.sum(dim=1, keepdim=True))
+        logits: torch.Tensor = self.labels(gelu(self.mixing(torch.cat(pooled, dim=1).to(self.mixing.weight.dtype))))
+        return logits
+
+
 class Relations(Task):
     """A record's `extra` has the start, end, type and concepts of each entity; `answer`, each head, tail and label.
 
@@ -64,8 +83,8 @@ class Relations(Task):
     """
 
     Options = RelationOptions
-    head = "AutoModelForSequenceClassification"
-    has_one_answer = True
+    head = "AutoModel"
+    uses_pooler = False
     metrics = ("f1", "precision", "recall", "macro_f1", "loss")
     scoring = "micro-averaged over relations, exact head, tail and label; pairs with no relation are not counted"
 
@@ -140,11 +159,16 @@ class Relations(Task):
         return dataclasses.replace(self, options=self.options.model_copy(update={"between": between, "pairs": pairs}))
 
     def check(self, config: Any) -> None:
+        if not pretrained.is_encoder(config) or pretrained.has_decoder(config):
+            raise InputError(f"The relations task needs an encoder such as BERT, not {config.model_type}.")
         if not any(self.label_counts.values()):
             raise InputError("No training record has a relation. Name the column that holds them in data.label.")
 
     def head_config(self) -> dict[str, Any]:
-        return label_config(self.labels) | {"problem_type": "multi_label_classification"}
+        return label_config(self.labels)
+
+    def own_head(self, config: Any) -> nn.Module:
+        return PairHead(config.hidden_size, len(self.labels))
 
     @property
     def _of_concepts(self) -> bool:
@@ -172,19 +196,31 @@ class Relations(Task):
         for pair in self._candidates(record, arguments)[: self.options.max_pairs].tolist():
             head, tail = (arguments[number] for number in pair)
             marks = marks_of("@", head.kind), marks_of("#", tail.kind)
-            ids, is_cut = text.marked((head.mentions, tail.mentions), marks, room)
-            examples.append(self._example(ids, pair, gold.pop((head.name, tail.name), [])))
-            truncated |= is_cut
+            marked = text.marked((head.mentions, tail.mentions), marks, room)
+            examples.append(self._example(marked, pair, gold.pop((head.name, tail.name), [])))
+            truncated |= marked.is_cut
         caution = (
             "have a relation that cannot be found, since its concept has no mention, its head is its tail, or "
             "options.pairs, options.max_distance or options.max_pairs leaves its pair out"
         )
-        examples = examples or [self._example(text.ids[: min(room, _STAND_IN_LENGTH)], [], [])]
+        start = text.ids[: min(room, _STAND_IN_LENGTH)]
+        examples = examples or [self._example(Marked(start, np.zeros(len(start), np.int8), False), [], [])]
         tokens = len(text.ids) + self.tokenizer.max_length - room
         return Encoded(record, examples, tokens, truncated, caution if gold else None)
 
-    def _example(self, ids: np.ndarray, pair: Sequence[int], labels: Sequence[int]) -> Example:
-        return self.tokenizer.frame(ids) | {"pair": np.array(pair, np.int32), "labels": np.array(labels, np.int32)}
+    def _example(self, marked: Marked, pair: Sequence[int], labels: Sequence[int]) -> Example:
+        example, prefix = self.tokenizer.frame(marked.ids), self.tokenizer.prefix_length
+        sides = np.zeros(len(example["input_ids"]), dtype=np.int8)
+        sides[prefix : prefix + len(marked.sides)] = marked.sides
+        return example | {"sides": sides, "pair": np.array(pair, np.int32), "labels": np.array(labels, np.int32)}
+
+    def inputs(self, examples: Sequence[Example]) -> dict[str, torch.Tensor]:
+        return super().inputs(examples) | {"sides": pad([example["sides"] for example in examples], 0)}
+
+    def forward(self, model: Any, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        states = model(**{name: each for name, each in inputs.items() if name != "sides"}).last_hidden_state
+        logits: torch.Tensor = model.own_head(states, inputs["sides"], inputs["attention_mask"])
+        return logits
 
     def _candidates(self, record: Record, arguments: Sequence[Argument]) -> np.ndarray:
         """A row for each head and tail that may be related, the closest first."""
@@ -218,8 +254,7 @@ class Relations(Task):
         return self.row_losses(self.logits(model, batch), batch).sum()
 
     def logits(self, model: Any, batch: Batch) -> torch.Tensor:
-        logits: torch.Tensor = model(**batch.inputs).logits.float()
-        return logits
+        return self.forward(model, batch.inputs).float()
 
     def row_losses(self, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
         losses = binary_cross_entropy_with_logits(logits, batch.answers["labels"], reduction="none")

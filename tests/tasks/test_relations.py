@@ -1,3 +1,6 @@
+import random
+import re
+
 import numpy as np
 import pytest
 
@@ -34,7 +37,7 @@ def outputs(item, *chosen):
     return [np.array([9.0 if tuple(example["pair"]) in chosen else -9.0]) for example in item.examples]
 
 
-@pytest.mark.parametrize("model", ["bert", "roberta", "albert", "gpt2"])
+@pytest.mark.parametrize("model", ["bert", "roberta", "albert"])
 def test_each_ordered_pair_of_mentions_is_marked(make_task, model):
     task = make_task("relations", model, 64, ["R"])
     texts = shown(task, encode(task))
@@ -53,7 +56,9 @@ def test_every_mention_of_a_concept_is_marked(make_task):
 
 def test_marks_nest_as_their_mentions_do(make_task):
     task = make_task("relations", labels=["R"])
-    assert shown(task, encode(task, (), "osloxy bank", [[0, 4, "A"], [0, 11, "B"]]))[0, 1] == "#b:@a:oslo@xybank#"
+    item = encode(task, (), "osloxy bank in", [[0, 4, "A"], [0, 11, "B"]])
+    assert shown(task, item)[0, 1] == "#b:@a:oslo@xybank#in"
+    assert item.examples[0]["sides"].tolist() == [0, *[2] * 3, *[3] * 5, *[2] * 4, 0, 0]
 
 
 def test_mentions_that_are_far_apart_each_keep_their_context(make_task):
@@ -139,3 +144,18 @@ def test_an_export_gives_the_same_relations(project, trained):
     given = (raytrain.load(folder).predict(rows) for folder in (trained("relations"), run(job).model))
     before, after = ([[(r["head"], r["tail"], r["label"]) for r in each["relations"]] for each in own] for own in given)
     assert before == after and any(before)
+
+
+def test_the_direction_between_two_mentions_of_one_type_is_learnt(project):
+    def rows(count, seed):
+        rng, found = random.Random(seed), []
+        for _ in range(count):
+            first, second, third = rng.choices(corpora.NAMES["PER"], k=3)
+            text = f"{first} {rng.choice(corpora.FILLERS)} {second} {rng.choice(corpora.FILLERS)} {third}"
+            words = [match.span() for match in re.finditer(r"\w+", text)]
+            relations = [{"head": 0, "tail": 1, "label": "R"}]
+            found.append({"text": text, "entities": [[*words[n], "PER"] for n in (0, 2, 4)], "relations": relations})
+        return found
+
+    train = {"steps": 80, "batch_size": 24, "micro_batch": 24, "lr": 1e-2, "eval_every": 80}
+    assert run(project.job("relations", (rows(80, 0), rows(12, 1)), train=train)).metrics["dev"]["f1"] > 0.9
