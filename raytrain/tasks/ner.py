@@ -150,7 +150,8 @@ class EntityRecognition(EntityTask):
             places, rows = words, _first_units(words, places)
         best = self.best_tags(item, outputs)[rows]
         chances = np.exp(self._log_chances(item, outputs)[rows, best]).tolist()
-        spans, starts, ends = spans_of([self.tags[tag] for tag in best.tolist()]), *places.T.tolist()
+        spans = spans_of([self.tags[tag] for tag in best.tolist()])
+        starts, ends = places.T.tolist()
         entities = []
         for first, after, kind in spans:
             start, end, score = starts[first], ends[after - 1], sum(chances[first:after]) / (after - first)

@@ -269,7 +269,7 @@ class Relations(Task):
         chances = expit(np.stack(outputs))
         for number, label in np.argwhere(chances >= self.options.threshold).tolist():
             if pair := item.examples[number]["pair"].tolist():
-                found.append((*pair, label, float(chances[number, label])))
+                found.append((pair[0], pair[1], label, float(chances[number, label])))
         return [(arguments[a].name, arguments[b].name, self.labels[k], score) for a, b, k, score in sorted(found)]
 
     def decode(self, item: Encoded, outputs: Sequence[np.ndarray]) -> dict[str, Any]:
