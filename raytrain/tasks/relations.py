@@ -34,6 +34,7 @@ from raytrain.tasks.marking import HEAD, TAIL, Markable, Marked, Marks, gaps
 MAX_ENTITIES = 2000
 
 _STAND_IN_LENGTH = 8
+_DISTANCES, _FAR = 16, 1 << 20
 
 
 class RelationOptions(Section):
@@ -60,20 +61,39 @@ class Argument(NamedTuple):
 
 
 class PairHead(nn.Module):
-    """An argument is the log-sum-exp of the states of its mentions, so that any one of them can give the evidence."""
+    """A pair is known by its two arguments, the text as a whole, and how far apart the arguments are.
+
+    An argument is the log-sum-exp of the states of its mentions, so that any one of them can give the evidence.
+    """
 
     def __init__(self, hidden_size: int, labels: int) -> None:
         super().__init__()
         self.mixing = nn.Linear(3 * hidden_size, hidden_size)
+        self.distances = nn.Embedding(2 * _DISTANCES, hidden_size)
         self.labels = nn.Linear(hidden_size, max(labels, 1))  # a job is checked before its labels are known
 
     def forward(self, states: torch.Tensor, sides: torch.Tensor, present: torch.Tensor) -> torch.Tensor:
-        states, pooled = states.float(), []
-        for within in (sides % TAIL == HEAD, sides >= TAIL):
-            pooled.append(states.masked_fill(~within[:, :, None], NEVER).logsumexp(dim=1) * within.any(1, keepdim=True))
+        states, heads, tails = states.float(), sides % TAIL == HEAD, sides >= TAIL
+        pooled = [
+            states.masked_fill(~within[:, :, None], NEVER).logsumexp(dim=1) * within.any(dim=1, keepdim=True)
+            for within in (heads, tails)
+        ]
         pooled.append((states * present[:, :, None]).sum(dim=1) / present.sum(dim=1, keepdim=True))
-        logits: torch.Tensor = self.labels(gelu(self.mixing(torch.cat(pooled, dim=1).to(self.mixing.weight.dtype))))
+        mixed = self.mixing(torch.cat(pooled, dim=1).to(self.mixing.weight.dtype))
+        logits: torch.Tensor = self.labels(gelu(mixed + self.distances(_distance_classes(heads, tails))))
         return logits
+
+
+def _distance_classes(heads: torch.Tensor, tails: torch.Tensor) -> torch.Tensor:
+    """For each row, the rounded root of the pieces between the closest head and tail, and which of them is first."""
+    places, roots = torch.arange(heads.shape[1], device=heads.device), torch.arange(1, _DISTANCES, device=heads.device)
+    ahead = (places[None, :] - places[:, None]).int()
+    apart = ~(heads[:, :, None] & tails[:, None, :])
+    forward, backward = (
+        each.masked_fill(each < 0, _FAR).masked_fill(apart, _FAR).flatten(1).amin(1)
+        for each in (ahead[None], -ahead[None])
+    )
+    return (torch.minimum(forward, backward)[:, None] >= roots * roots).sum(dim=1) + _DISTANCES * (backward < forward)
 
 
 class Relations(Task):
