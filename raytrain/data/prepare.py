@@ -61,7 +61,7 @@ def _build(
     scratch.mkdir()
     with closing(SplitIndex(scratch, data.split)) as index:
         spool = scratch / "records.jsonl"
-        found = _spool(data, {name: sources[name] for name in SPLITS}, task, leftovers, index, spool)
+        found, traits = _spool(data, {name: sources[name] for name in SPLITS}, task, leftovers, index, spool)
         leftovers.refuse_bad_rows(data)
         if not task.labels and found.keys() - set(task.with_labels(found).labels):
             # Some labels are spellings of others. Knowing them, the task reads each record as it would a clean one.
@@ -81,27 +81,30 @@ def _build(
 
         sizes = Counter(index.splits())
         refuse_empty_splits(data, sizes, leftovers)
-        task = task.with_labels(found)
+        task = task.with_labels(found).with_traits(traits)
         splits = {}
         for name in filter(sizes.get, SPLITS):
             overlap, passages = (0, iter(())) if name == "train" else (index.overlap(name), passages_of(data))
             splits[name] = write_split(name, records(name), passages, task, folder, overlap, lessons)
     shutil.rmtree(scratch)
     pool = {"kept": sizes[POOL], "held_out": sizes["held_out"], "repeated": sizes["repeated"]} if sources[POOL] else {}
-    return Summary(splits, {label: splits["train"].labels.get(label, 0) for label in found}, leftovers, pool)
+    counts = {label: splits["train"].labels.get(label, 0) for label in found}
+    return Summary(splits, counts, leftovers, pool, traits=dict(traits))
 
 
 def _spool(
     data: Data, sources: dict[str, list[Source]], task: Encoder, leftovers: Leftovers, index: SplitIndex, spool: Path
-) -> Counter[str]:
-    """Parse every file once into `spool` and `index`, and count the labels."""
+) -> tuple[Counter[str], Counter[str]]:
+    """Parse every file once into `spool` and `index`, and count the labels and train's traits."""
     found: Counter[str] = Counter()
+    traits: Counter[str] = Counter()
     with spool.open("w", encoding="utf-8") as lines:
         for split, files in sources.items():
             group = [Column("data.split.group", (data.split.group,))] if data.split.group and split == "train" else []
             for record, cells in read_records(files, task, data, leftovers, also=group):
                 labels = task.labels_in(record)
                 found.update(labels)
+                traits.update(task.traits_in(record) if split == "train" else ())
                 if len(found) > MAX_LABELS:
                     raise InputError(f"There are over {MAX_LABELS:,} labels. Does data.label name the right column?")
                 unit = str(cells[0]) if cells and cells[0] else None
@@ -109,7 +112,7 @@ def _spool(
                     unit = plain_number(unit.strip()) or None
                 index.add(split, record, min(labels, default=""), unit)
                 lines.write(record.to_json() + "\n")
-    return found
+    return found, traits
 
 
 def _spool_pool(

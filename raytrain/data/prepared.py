@@ -49,6 +49,8 @@ class Summary:
     """Where a language model's training text is. Its train split then has no shards."""
     terms: str | None = None
     """The hash of `data.terms`."""
+    traits: dict[str, int] = dataclasses.field(default_factory=dict)
+    """The task's `traits_in`, counted over train."""
 
 
 @dataclass(frozen=True)

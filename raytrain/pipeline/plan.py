@@ -108,8 +108,9 @@ def _plan(job: Job, effort: Effort) -> Plan:
     if task.spelling:  # it has no labels to wait for, and a corpus may take hours
         task.check(blueprint.config)
     teacher = teachers.find_suitable(job, task)
+    task = task if job.trains else task.with_traits({})  # a trained model's options are not the data's to choose
     data = prepare(job.data, task, locate(job.storage), teachers.lessons_of(job, task), effort)
-    task = task.with_labels(data.summary.label_counts)
+    task = task.with_labels(data.summary.label_counts).with_traits(data.summary.traits)
     task.check(blueprint.config)
     options = task.options.model_dump(mode="json", exclude_unset=True) | task.settled_options()
     job = job.model_copy(update={"options": options})

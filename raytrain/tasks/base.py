@@ -131,6 +131,14 @@ class Task(PlainText, ABC):
 
         return dataclasses.replace(self, label_counts={label: counts[label] for label in sorted(counts, key=natural)})
 
+    def traits_in(self, record: Record) -> list[str]:
+        """Names for what a training record shows about options that were left to the data."""
+        return []
+
+    def with_traits(self, counts: Mapping[str, int]) -> Self:
+        """This task with those options set, before any record is encoded."""
+        return self
+
     def with_outputs(self, names: Sequence[str]) -> Self:
         """This task for a trained model whose config gives its outputs these names."""
         return dataclasses.replace(self, label_counts=dict.fromkeys(names, 0), output_names=list(names))

@@ -48,7 +48,7 @@ class EntityTask(Task):
         return format_of_annotations(suffix)
 
     def columns(self, reading: Reading, labelled: bool) -> dict[str, Column]:
-        columns = {"text": Column.named("data.text", reading.text, "tokens", "words", "text")}
+        columns = {"text": Column.named("data.text", reading.text, "tokens", "words", "text").holding("document")}
         if labelled:
             names = ("tags", "ner_tags", "entities", "spans", "labels", "label")
             columns["answer"] = Column.named("data.label", reading.label, *names)

@@ -113,6 +113,7 @@ class Relations(Task):
 
     def columns(self, reading: Reading, labelled: bool) -> dict[str, Column]:
         columns = super().columns(reading, labelled)
+        columns["text"] = columns["text"].holding("document")
         columns["entities"] = Column.named("options.entities", self.options.entities, "entities", "spans")
         if labelled:
             columns["answer"] = Column.named("data.label", reading.label, "relations")

@@ -15,18 +15,17 @@ import torch
 from pydantic import Field
 
 from raytrain.config.job import Distill
-from raytrain.config.section import Section
 from raytrain.data.records import Encoded, Example
 from raytrain.errors import InputError
 from raytrain.tasks.base import logits_at
 from raytrain.tasks.batch import IGNORE, Batch, pad
 from raytrain.tasks.budget import within_budget
 from raytrain.tasks.distillation import Distillation
-from raytrain.tasks.ner import EntityRecognition
+from raytrain.tasks.ner import EntityRecognition, TagOptions
 from raytrain.tasks.seq2seq import with_decoder_start
 
 
-class SentScoreOptions(Section):
+class SentScoreOptions(TagOptions):
     num_beams: int = Field(default=1, ge=1, le=16)
 
 

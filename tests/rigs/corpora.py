@@ -9,7 +9,7 @@ TOPICS = {
 }
 FILLERS = "the a of and in was with for on by this that new old report case year city first last".split()  # noqa: SIM905
 NAMES = {"PER": ["alice", "bruno", "chen"], "LOC": ["oslo", "lima", "cairo"]}
-ANSWERS = {"label", "labels", "target", "tags", "answers", "positive"}
+ANSWERS = {"label", "labels", "target", "tags", "answers", "positive", "spans", "relations"}
 WORDS = [*FILLERS, *(word for words in (*TOPICS.values(), *NAMES.values()) for word in words)]
 
 
@@ -66,6 +66,39 @@ def short_ner(count, seed=0):
     """A tiny T5 is slow to learn to keep its place in a longer text."""
     parts = [slice(2), slice(-3, None)]
     return [{key: cell[parts[n % 2]] for key, cell in row.items()} for n, row in enumerate(ner(count, seed))]
+
+
+def spans(count, seed=0):
+    """Each name is an entity, and so is a place with the word "city" after it. Some texts need two windows."""
+    rng, rows = random.Random(seed), []
+    for _ in range(count):
+        text, found = "", []
+        for _ in range(rng.randint(1, 4)):
+            text += " ".join(rng.choices(FILLERS[:12], k=rng.randint(1, 12))) + " "
+            kind, start = rng.choice(list(NAMES)), len(text)
+            text += rng.choice(NAMES[kind])
+            found.append({"start": start, "end": len(text), "label": kind})
+            if kind == "LOC" and rng.random() < 0.5:
+                text += " city"
+                found.append({"start": start, "end": len(text), "label": "TOWN"})
+            text += " "
+        rows.append({"text": text, "spans": found})
+    return rows
+
+
+def relations(count, seed=0):
+    """A person's relation to each place follows from the topic, and in finance there is none."""
+    rng, rows = random.Random(seed), []
+    for number in range(count):
+        topic, text, entities = list(TOPICS)[number % 3], "", []
+        for kind in ["PER", *["LOC"] * (1 + (number % 4 == 3))]:
+            name = rng.choice(NAMES[kind])
+            entities.append({"start": len(text), "end": len(text) + len(name), "label": kind})
+            text += f"{name} {rng.choice(FILLERS)} {rng.choice(TOPICS[topic])} "
+        tails = range(1, len(entities)) if topic != "finance" else ()
+        found = [{"head": 0, "tail": tail, "label": topic} for tail in tails]
+        rows.append({"text": text, "entities": entities, "relations": found})
+    return rows
 
 
 def question_answering(count, seed=0):
@@ -127,6 +160,8 @@ BY_TASK = {
     "ner": ner,
     "domain_ner": domain_ner,
     "sentscore": short_ner,
+    "spans": spans,
+    "relations": relations,
     "multiple_choice": multiple_choice,
     "question_answering": question_answering,
     "retrieval": retrieval,

@@ -30,6 +30,8 @@ GOALS = {
     "ner": 0.9,
     "domain_ner": 0.9,
     "sentscore": 0.75,
+    "spans": 0.9,
+    "relations": 0.9,
     "multiple_choice": 0.9,
     "question_answering": 0.9,
     "retrieval": 0.9,
@@ -87,6 +89,8 @@ def assert_the_same_answer(reply, prediction):
     if "entities" in prediction:
         expected = [(each["label"], each["start"], each["end"]) for each in prediction["entities"]]
         assert [(each["entity_group"], each["start"], each["end"]) for each in reply] == expected
+    elif "relations" in prediction:
+        assert reply == prediction | {"relations": [pytest.approx(each, abs=1e-4) for each in prediction["relations"]]}
     elif "output" in prediction:
         assert [text.strip() for text in reply.values()] == [prediction["output"]]
     elif "embedding" in prediction:
