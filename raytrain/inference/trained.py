@@ -19,7 +19,7 @@ from raytrain.kernels.attention import avoid_cudnn_attention
 from raytrain.storage import locate
 from raytrain.storage.layout import PROVENANCE
 from raytrain.storage.location import digest, file_digest
-from raytrain.tasks import pretrained, task_class
+from raytrain.tasks import padding, pretrained, task_class
 from raytrain.tasks.base import Task
 from raytrain.tasks.blueprint import DEFAULT_MAX_LENGTH, load_model
 
@@ -54,14 +54,18 @@ class Trained:
         tokenizer = Tokenizer(pretrained.load_tokenizer(folder, name), max_length)
         options = validate(kind.Options, description.options, name, prefix="options.")
         task = kind(tokenizer, options, rules=description.reading.rules or RULES)
-        if getattr(config, "pad_token_id", None) is None:
+        if padding.reads_the_last_token(kind.head, config):
+            padding.follow_the_config(tokenizer, config)
+        elif getattr(config, "pad_token_id", None) is None:
             config.pad_token_id = tokenizer.pad_id
         return cls(name, folder, config, description, task.in_folder(folder, config))
 
     @property
     def warnings(self) -> list[str]:
         """What a model of the first release does wrongly, and goes on doing because it was trained so."""
-        faults = self.task.faults_of_the_first_rules() if self.task.rules == 1 else []
+        if self.task.rules > 1:
+            return []
+        faults = self.task.faults_of_the_first_rules() + padding.faults_of_the_first_rules(self.task, self.config)
         return [f"{self.name} was trained by the first release. {fault}" for fault in faults]
 
     @property

@@ -18,8 +18,9 @@ from raytrain.pipeline.cautions import about_data, differences_in_reading
 from raytrain.pipeline.texts import TextPlan, plan_text
 from raytrain.pipeline.uploads import refuse_temporary_storage
 from raytrain.storage import Location, locate
-from raytrain.tasks import hub, pretrained
+from raytrain.tasks import hub, padding, pretrained
 from raytrain.tasks.blueprint import Blueprint, draw_up
+from raytrain.tasks.warm_start import WarmStart
 from raytrain.training.workload import order_of, total_steps
 
 
@@ -66,7 +67,9 @@ def _faults_of_the_first_rules(plan: Plan) -> list[str]:
     job, task = plan.job, plan.blueprint.task
     if not job.trains:
         return []
-    faults = task.faults_of_the_first_rules()
+    faults = task.faults_of_the_first_rules() + padding.faults_of_the_first_rules(task, plan.blueprint.config)
+    if job.weights == "pretrained":
+        faults += WarmStart.of(job, task, plan.blueprint.config).faults_of_the_first_rules()
     if not task.spelling:
         data = job.data.model_copy(update={"rules": RULES})
         present = dataclasses.replace(task, rules=RULES, label_counts={})
@@ -128,6 +131,8 @@ def _plan(job: Job, effort: Effort) -> Plan:
         raise InputError(f"The {job.task} task needs a train.micro_batch of at least {task.least_micro_batch}.")
     job, capped = _cap_workers(job, data.summary.splits["train"].examples)
     warnings = [] if job.export else blueprint.warnings + about_data(job, data.summary) + capped
+    if job.trains and job.weights == "pretrained" and task.rules > 1:
+        warnings += WarmStart.of(job, task, blueprint.config).warnings()
     return Plan(job, dataclasses.replace(blueprint, task=task), data, warnings, teacher)
 
 

@@ -1,5 +1,6 @@
 """A job with stages: each is an ordinary run in a folder of its own, and all are checked before the first starts."""
 
+import copy
 import dataclasses
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -77,6 +78,7 @@ def plans_of(jobs: list[Job], effort: Effort = Effort()) -> Iterator[tuple["Plan
             stage, ready = str(job.stage), finished.issuperset(references(job))
             with _naming_stages(job.stage, scratch):
                 plan = plan_for(with_models(job, models), dataclasses.replace(effort, sample=not ready))
+            plan = dataclasses.replace(plan, warnings=[each.replace(f"{scratch}/", "@") for each in plan.warnings])
             yield plan, ready
             if result := read_result(locate(job.storage) / job.path):
                 finished.add(stage)
@@ -96,13 +98,16 @@ def _stand_in(plan: "Plan | TextPlan", folder: Path) -> str:
     from raytrain.inference.folder import Description
     from raytrain.inference.trained import Trained
     from raytrain.pipeline.texts import TextPlan
-    from raytrain.tasks.pretrained import make_config
+    from raytrain.tasks.blueprint import head_changes
+    from raytrain.tasks.pretrained import make_config, skeleton
 
     if isinstance(plan, TextPlan):
         plan.stand_in(folder)
         return str(folder)
-    task = plan.blueprint.task
-    make_config(**(plan.blueprint.config.to_dict() | task.head_config())).save_pretrained(folder)
+    task, start = plan.blueprint.task, plan.blueprint.config
+    config = make_config(**(start.to_dict() | head_changes(task, start)))
+    config.architectures = [type(skeleton(task.head, copy.deepcopy(config))).__name__]
+    config.save_pretrained(folder)
     task.tokenizer.save(folder)
     (Trained.find(plan.job.model).description if plan.job.merge else Description.of(plan.job)).write(folder)
     return str(folder)

@@ -19,15 +19,17 @@ from raytrain.errors import InputError
 from raytrain.storage import Location
 from raytrain.storage.cache import cached
 from raytrain.storage.location import digest, file_digest
-from raytrain.tasks import generation_config, layers, pretrained, t_fixup, task_class
+from raytrain.tasks import generation_config, layers, padding, pretrained, t_fixup, task_class
 from raytrain.tasks.adapters import add_adapters, is_in_body, refuse_unknown_parts
-from raytrain.tasks.base import Task
+from raytrain.tasks.base import Task, label_config
 from raytrain.tasks.buffers import refuse_running_statistics
 from raytrain.tasks.frozen import PRECISIONS, matrices_of
+from raytrain.tasks.warm_start import WarmStart
 
 DEFAULT_MAX_LENGTH = 512
 
 _MAY_BE_NEW = re.compile(r"pooler|^own_head\.")
+_NO_LABELS = label_config(["LABEL_0", "LABEL_1"]) | {"problem_type": None}
 
 
 @dataclass(frozen=True)
@@ -61,8 +63,8 @@ def draw_up(job: Job) -> Blueprint:
 
     def configured(**changes: Any) -> Any:
         if folder is None:
-            return pretrained.make_config(job.model, **changes)
-        return pretrained.load_config(folder, job.model, **changes)
+            return pretrained.make_config(**({"model_type": job.model} | changes))
+        return pretrained.load_config(folder, job.model, **(named_type(job) | changes))
 
     original = configured()
     for key in job.config:
@@ -85,6 +87,12 @@ def draw_up(job: Job) -> Blueprint:
         config = t_fixup.without_norms(config)
     if len(tokenizer) > config.vocab_size:
         raise InputError(f"The tokenizer has {len(tokenizer):,} tokens but the model has only {config.vocab_size:,}.")
+    rules = job.data.rules or RULES
+    if rules > 1 and padding.reads_the_last_token(cls.head, config):
+        named = configured(**changes).pad_token_id if job.weights == "pretrained" else config.pad_token_id
+        config.pad_token_id = padding.agree_on_padding(tokenizer, named)
+        if job.config.get("pad_token_id", config.pad_token_id) != config.pad_token_id:
+            warnings.append(f"config.pad_token_id is no special token, so {config.pad_token_id} is used in its place.")
     model = skeleton(config)
     if job.weights == "pretrained" and job.config:
         _refuse_new_shapes(model, skeleton(original))
@@ -93,7 +101,7 @@ def draw_up(job: Job) -> Blueprint:
     if limit and max_length > limit:
         raise InputError(f"data.max_length is {max_length}, but {job.model} reads at most {limit} tokens.")
     tokenizer.model_max_length = limit or max_length
-    task = cls(Tokenizer(tokenizer, max_length), options, rules=job.data.rules or RULES)
+    task = cls(Tokenizer(tokenizer, max_length), options, rules=rules)
     whole = cls.architecture(config, options, tokenizer)
     with torch.device("meta"):
         _add_own_head(task, model)
@@ -101,6 +109,11 @@ def draw_up(job: Job) -> Blueprint:
     if job.trains:
         refuse_running_statistics(model)
     return Blueprint(whole, task, model.num_parameters(), warnings, stack, grafted=whole is not config)
+
+
+def named_type(job: Job) -> dict[str, Any]:
+    """The job's `config.model_type`, if it has one. Without it, some older models cannot be opened at all."""
+    return {key: value for key, value in job.config.items() if key == "model_type"}
 
 
 def stage(
@@ -131,8 +144,9 @@ def stage(
         for file in files:
             shutil.copyfile(file, folder / file.name)
 
-    key = digest([weights, job.layers, config.to_json_string(), tokenizer.fingerprint])
-    return cached(storage, "models", digest([key, ends]) if ends else key, build), weights
+    side = tokenizer.pretrained.padding_side
+    key = digest([weights, job.layers, config.to_json_string(), tokenizer.fingerprint, side, ends])
+    return cached(storage, "models", key, build), weights
 
 
 def open_task(job: Job, folder: Path) -> Task:
@@ -148,7 +162,8 @@ def build_model(job: Job, task: Task, folder: Path, frozen: torch.dtype | None =
 
     The matrices that LoRA freezes are read straight into `frozen`, which by default is the job's precision.
     """
-    config = pretrained.load_config(folder, job.model, **task.head_config())
+    start = pretrained.load_config(folder, job.model)
+    config = pretrained.load_config(folder, job.model, **head_changes(task, start))
     torch.manual_seed(derive_seed(job.train.seed, "weights"))
     if job.weights == "random":
         model, fresh = getattr(transformers, task.head).from_config(config, dtype=torch.float32), list[str]()
@@ -159,6 +174,8 @@ def build_model(job: Job, task: Task, folder: Path, frozen: torch.dtype | None =
         frozen = frozen or PRECISIONS.get(job.train.precision, torch.float32)
         names = _frozen_matrices(task, config) if job.lora and frozen != torch.float32 else []
         model, fresh = load_model(task, folder, config, dtypes=dict.fromkeys(names, frozen))
+        if task.rules > 1:
+            WarmStart.of(job, task, start).fill(model, task, folder)
     body = (
         f"{model.base_model_prefix}." if model.base_model is not model else "encoder." * pretrained.has_decoder(config)
     )
@@ -172,6 +189,19 @@ def build_model(job: Job, task: Task, folder: Path, frozen: torch.dtype | None =
         if "pooler" in name and not task.uses_pooler:
             parameter.requires_grad_(False)
     return model
+
+
+def random_model(task: Task, config: Any, **settings: Any) -> Any:
+    model = getattr(transformers, task.head).from_config(config, dtype=torch.float32, **settings)
+    _add_own_head(task, model)
+    return model
+
+
+def head_changes(task: Task, start: Any) -> dict[str, Any]:
+    """The task's changes to the config. Labels of another head go, or they would set the size of one for answers."""
+    if task.rules == 1 or "id2label" in task.head_config() or start.id2label == _NO_LABELS["id2label"]:
+        return task.head_config()
+    return _NO_LABELS | task.head_config()
 
 
 def _frozen_matrices(task: Task, config: Any) -> list[str]:
@@ -200,8 +230,11 @@ def _add_own_head(task: Task, model: Any) -> torch.nn.Module | None:
 
 def tokenizer_of(job: Job) -> tuple[Any, list[str]]:
     name = job.tokenizer or job.model
-    changes = {} if job.lowercase is None else {"do_lower_case": job.lowercase}
-    tokenizer = pretrained.load_tokenizer(pretrained.find_folder(name, weights=False), name, **changes)
+    changes: dict[str, Any] = {} if job.lowercase is None else {"do_lower_case": job.lowercase}
+    folder = pretrained.find_folder(name, weights=False)
+    if named_type(job) and not job.tokenizer:
+        changes["config"] = pretrained.load_config(folder, name, **named_type(job))
+    tokenizer = pretrained.load_tokenizer(folder, name, **changes)
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
     normalizer = getattr(getattr(tokenizer, "backend_tokenizer", None), "normalizer", None)

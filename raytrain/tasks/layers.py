@@ -28,8 +28,9 @@ def find_stack(model: Any, layers: Sequence[int]) -> str:
 
 def config_changes(config: Any, layers: Sequence[int]) -> dict[str, Any]:
     changes: dict[str, Any] = {config.attribute_map.get("num_hidden_layers", "num_hidden_layers"): len(layers)}
-    if kinds := getattr(config, "layer_types", None):
-        changes["layer_types"] = [kinds[layer] for layer in layers]
+    for key in ("layer_types", "attention_window"):
+        if isinstance(each_layers := getattr(config, key, None), list | tuple):
+            changes[key] = [each_layers[layer] for layer in layers]
     return changes
 
 

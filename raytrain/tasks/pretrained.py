@@ -91,11 +91,13 @@ def load_config(folder: Path, name: str, **changes: Any) -> Any:
         stored, _ = transformers.PreTrainedConfig.get_config_dict(folder)
     except OSError as error:
         raise InputError(f"Cannot read the config of {name}: {error}") from error
-    if not stored.get("model_type"):
+    if not (stored | changes).get("model_type"):
         raise InputError(
             f"The config.json of {name} has no model_type, as in some older models, so its architecture is unknown. "
-            'Add one to a copy of the folder, such as "model_type": "bert".'
+            'Name it in the job, such as config.model_type=bert, or add "model_type": "bert" to a copy of the folder.'
         )
+    if "id2label" in changes:  # or an older config's count of labels would overrule them
+        stored.pop("num_labels", None)
     return make_config(**(stored | changes))
 
 
@@ -121,7 +123,7 @@ def load_tokenizer(folder: Path, name: str, **changes: Any) -> Any:
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **changes)
     except (OSError, ValueError) as error:
-        if (folder / "config.json").is_file():
+        if "config" not in changes and (folder / "config.json").is_file():
             load_config(folder, name)  # which may be the real cause
         raise InputError(f"Cannot load a tokenizer from {name}: {str(error).splitlines()[0]}") from error
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # what transformers makes when it finds no vocabulary
