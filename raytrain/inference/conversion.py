@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import warnings
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,15 @@ import torch
 from onnxruntime.transformers.fusion_options import FusionOptions
 from onnxruntime.transformers.optimizer import optimize_model
 
+from raytrain.config.data import Reading
 from raytrain.errors import ExportError
+from raytrain.inference.onnx_module import OnnxModule
 from raytrain.inference.quantization import quantize
-from raytrain.inference.trained import Trained
 from raytrain.storage.local import lack_of_room, scratch_folder
 from raytrain.tasks.base import Task
+
+_LENGTHS_TRIED = ((1, 18, 19), (600,))
+"""Batches of texts, in words."""
 
 
 class _Logits(torch.nn.Module):
@@ -27,18 +32,24 @@ class _Logits(torch.nn.Module):
         return self._task.forward(self.model, dict(zip(self._names, inputs, strict=True)))
 
 
-def convert(trained: Trained, file: Path, int8: bool) -> int:
-    """Returns how many layers had their attention fused. ONNX Runtime knows the pattern of BERT and its kin."""
-    config, options = trained.config, FusionOptions("bert")
+def convert(task: Task, model: Any, reading: Reading, file: Path, int8: bool, tolerance: float = 1e-2) -> int:
+    """Returns how many layers had their attention fused. ONNX Runtime knows the pattern of BERT and its kin.
+
+    `model` has eager attention. In float32 the file must give its outputs, to within `tolerance` of the largest.
+    """
+    config, options = model.config, FusionOptions("bert")
     options.use_multi_head_attention = True  # this leaves the projections as products that can be quantized
     options.enable_embed_layer_norm = not int8  # and this, the embeddings
     with scratch_folder() as folder:
         traced = folder / file.name
         logging.disable(logging.WARNING)  # it warns of each pattern that it does not find
         try:
-            _trace(trained, traced)
+            _trace(task, model, reading, traced)
             heads, width = getattr(config, "num_attention_heads", 0), getattr(config, "hidden_size", 0)
             fused = optimize_model(str(traced), "bert", heads, width, options, opt_level=0)
+            fused.topological_sort()
+            onnx.save(fused.model, traced)
+            _compare(task, model, reading, traced, tolerance)
         except Exception as error:  # tracing runs the model's own code, which may fail in any way
             if lack_of_room(error):
                 raise
@@ -46,24 +57,26 @@ def convert(trained: Trained, file: Path, int8: bool) -> int:
             raise ExportError(f"This {config.model_type} model cannot be converted to ONNX: {reason}") from error
         finally:
             logging.disable(logging.NOTSET)
-    fused.topological_sort()
     if int8:
         quantize(fused.model)
     onnx.save(fused.model, file)
     return sum(node.op_type.endswith("Attention") for node in fused.model.graph.node)
 
 
-def _trace(trained: Trained, file: Path) -> None:
-    task, sample = trained.task, trained.task.sample(trained.description.reading)
-    # Of two lengths, so that the trace takes the path with a mask.
-    items = task.encode([dataclasses.replace(sample, text=text) for text in ("a b c d", "a")])
-    inputs = task.inputs([item.examples[0] for item in items])
-    model = _Logits(task, trained.torch_module("cpu", attn_implementation="eager"), list(inputs)).eval()
+def _inputs(task: Task, reading: Reading, *texts: str) -> dict[str, torch.Tensor]:
+    sample = task.sample(reading)
+    records = [dataclasses.replace(sample, text=text) for text in texts]
+    return task.inputs([item.examples[0] for item in task.encode(records)])
+
+
+def _trace(task: Task, model: Any, reading: Reading, file: Path) -> None:
+    inputs = _inputs(task, reading, "a b c d", "a")  # of two lengths, so that the trace takes the path with a mask
+    traced = _Logits(task, model, list(inputs)).eval()
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         axes = {0: "batch", 1: "length"}
-        per_token = model(*inputs.values()).ndim == 3
+        per_token = traced(*inputs.values()).ndim == 3
         torch.onnx.export(
-            model,
+            traced,
             tuple(inputs.values()),
             file,
             dynamo=False,  # the fusions match only the older exporter's graphs
@@ -72,3 +85,17 @@ def _trace(trained: Trained, file: Path) -> None:
             output_names=["logits"],
             dynamic_axes=dict.fromkeys(inputs, axes) | {"logits": axes if per_token else {0: "batch"}},
         )
+
+
+def _compare(task: Task, model: Any, reading: Reading, file: Path, tolerance: float) -> None:
+    """A trace records one path through the model's code, and other lengths or batch sizes may need another."""
+    converted = OnnxModule(file, task.tokenizer)
+    for lengths in _LENGTHS_TRIED:
+        inputs = _inputs(task, reading, *(" ".join(islice(cycle("abcdefg"), length)) for length in lengths))
+        with torch.no_grad():
+            expected = task.forward(model, inputs)
+        errors = (converted(**inputs).logits - expected).abs()
+        if errors.ndim == 3:
+            errors = errors[inputs["attention_mask"].bool()]
+        if not errors.max() <= tolerance * expected.abs().max().clamp(min=1):
+            raise ExportError("its answers would differ from PyTorch's.")

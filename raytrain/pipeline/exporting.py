@@ -1,10 +1,12 @@
 """An export: a model converted to ONNX, and kept only if it scores nearly as well on dev."""
 
+import copy
 import dataclasses
 import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -17,13 +19,21 @@ from raytrain.inference.trained import Trained
 from raytrain.pipeline.chores import at_work, finish
 from raytrain.pipeline.measuring import Contestant, teacher_of
 from raytrain.storage.layout import new_draft
+from raytrain.storage.local import scratch_folder
+from raytrain.storage.location import digest
 from raytrain.tasks import task_class
 from raytrain.tasks.base import Scores, Task
+from raytrain.tasks.blueprint import random_model
 from raytrain.training.export import leave_outcomes, reported
 from raytrain.training.journal import Journal
 from raytrain.training.workload import Workload
 
 MAX_PARAMETERS = 500_000_000  # an ONNX file holds 2 GB, and the model passes through one in float32
+KNOWN_TO_CONVERT = ("bert", "distilbert", "roberta", "xlm-roberta", "deberta-v2", "modernbert")
+KNOWN_TO_CONVERT += ("gpt2", "llama", "qwen2", "t5", "bart")
+"""The model types whose exports are tested. Any other is tried out when its job is checked."""
+_INSTEAD = "It can be served as it is, on PyTorch."
+_tried: set[str] = set()
 
 
 def fitted_to_its_model(job: Job) -> Job:
@@ -33,15 +43,35 @@ def fitted_to_its_model(job: Job) -> Job:
     if not task.is_kin_to(task_class(job.task)):
         raise InputError(f"export.model: {job.model} is a model for {description.task}, not for {job.task}.")
     if not task.exportable:
-        raise InputError(f"A model for {description.task} cannot be exported. It can be served as it is, on PyTorch.")
+        raise InputError(f"This {source.config.model_type} model for {description.task} cannot be exported. {_INSTEAD}")
     if not (job.data.dev or job.data.split.dev):
         raise InputError("An export is judged on dev data. Set data.dev or data.split.dev.")
     if task.sample(job.data) != task.sample(description.reading):
         raise InputError(f"export.model: one of {job.model} and this job takes pairs of texts, and the other does not.")
     if source.skeleton().num_parameters() > MAX_PARAMETERS:
         raise InputError(f"{job.model} is too large to export: the limit is {MAX_PARAMETERS:,} parameters.")
+    _refuse_what_will_not_convert(source)
     job = job.with_values("data", max_length=task.tokenizer.max_length, rules=min(task.rules, job.data.rules or RULES))
     return job.model_copy(update={"task": description.task, "options": description.options})
+
+
+def _refuse_what_will_not_convert(source: Trained) -> None:
+    """With random weights, since those of an earlier stage may be hours away."""
+    config, task = source.config, source.task
+    if config.model_type == "longformer":  # a trace of it takes minutes, and holds for one length only
+        raise InputError(f"A longformer model cannot be exported: its sliding attention does not convert. {_INSTEAD}")
+    key = digest([config.to_json_string(), source.description.task])
+    if config.model_type in KNOWN_TO_CONVERT or key in _tried:
+        return
+    with torch.random.fork_rng([]), scratch_folder() as folder:
+        torch.manual_seed(0)
+        model = random_model(task, copy.deepcopy(config), attn_implementation="eager").eval()
+        try:
+            # An untrained model's outputs say little about the text, so a smaller difference counts.
+            _convert(source, model, folder / ONNX_FILE, int8=False, tolerance=1e-4)
+        except ExportError as error:
+            raise InputError(f"{str(error).rstrip('.')}. {_INSTEAD}") from None
+    _tried.add(key)
 
 
 def export_here(workload: Workload, journal: Journal, stopping: Callable[[], bool]) -> None:
@@ -80,12 +110,16 @@ def export_here(workload: Workload, journal: Journal, stopping: Callable[[], boo
 
 
 def _write_export(source: Trained, folder: Path, int8: bool) -> int:
+    source.copy_to(folder)
+    source.description.model_copy(update={"onnx": "int8" if int8 else "fp32"}).write(folder)
+    return _convert(source, source.torch_module("cpu", attn_implementation="eager"), folder / ONNX_FILE, int8=int8)
+
+
+def _convert(source: Trained, model: Any, file: Path, **settings: Any) -> int:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or ONNX Runtime reports to its maker, from its import on
     from raytrain.inference.conversion import convert
 
-    source.copy_to(folder)
-    source.description.model_copy(update={"onnx": "int8" if int8 else "fp32"}).write(folder)
-    return convert(source, folder / ONNX_FILE, int8)
+    return convert(source.task, model, source.description.reading, file, **settings)
 
 
 def _refuse_a_drop(job: Job, task: Task, before: Scores, after: Scores) -> None:
