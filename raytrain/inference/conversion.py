@@ -93,7 +93,7 @@ def _compare(task: Task, model: Any, reading: Reading, file: Path, tolerance: fl
     for lengths in _LENGTHS_TRIED:
         inputs = _inputs(task, reading, *(" ".join(islice(cycle("abcdefg"), length)) for length in lengths))
         with torch.no_grad():
-            expected = task.forward(model, inputs)
+            expected = _Logits(task, model, list(inputs))(*inputs.values())
         errors = (converted(**inputs).logits - expected).abs()
         if errors.ndim == 3:
             errors = errors[inputs["attention_mask"].bool()]
