@@ -29,8 +29,9 @@ from raytrain.training.journal import Journal
 from raytrain.training.workload import Workload
 
 MAX_PARAMETERS = 500_000_000  # an ONNX file holds 2 GB, and the model passes through one in float32
-KNOWN_TO_CONVERT = ("bert", "distilbert", "roberta", "xlm-roberta", "deberta-v2", "modernbert")
-KNOWN_TO_CONVERT += ("gpt2", "llama", "qwen2", "t5", "bart")
+KNOWN_TO_CONVERT = frozenset(
+    {"bert", "distilbert", "roberta", "xlm-roberta", "deberta-v2", "modernbert", "gpt2", "llama", "qwen2", "t5", "bart"}
+)
 """The model types whose exports are tested. Any other is tried out when its job is checked."""
 _INSTEAD = "It can be served as it is, on PyTorch."
 _tried: set[str] = set()

@@ -28,12 +28,11 @@ def agree_on_padding(tokenizer: Any, pad_id: int | None) -> int:
     """
     last = tokenizer("a")["input_ids"][-1]
     specials = [each for each in (tokenizer.pad_token_id, *sorted(tokenizer.all_special_ids)) if each is not None]
-    if pad_id not in specials:
-        pad_id = next((each for each in specials if each != last), last)
-    tokenizer.pad_token = tokenizer.convert_ids_to_tokens(pad_id)
+    chosen = pad_id if pad_id in specials else next((each for each in specials if each != last), last)
+    tokenizer.pad_token = tokenizer.convert_ids_to_tokens(chosen)
     if last != tokenizer.cls_token_id:  # XLNet reads the last position, and is padded on the left
         tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "right"
-    return int(pad_id)
+    return int(tokenizer.pad_token_id)
 
 
 def follow_the_config(tokenizer: Tokenizer, config: Any) -> None:

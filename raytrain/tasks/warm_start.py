@@ -19,6 +19,7 @@ from raytrain.tasks import pretrained
 from raytrain.tasks.base import Task
 
 _TEXTS, _WORDS, _NUMBER, _CHOICES = "classifying texts", "tagging words", "regression", "multiple choice"
+_OWN = "this task"
 _PURPOSES = {
     "ForSequenceClassification": _TEXTS,
     "ForTokenClassification": _WORDS,
@@ -52,11 +53,11 @@ class WarmStart:
         theirs = _purpose(architecture, config.problem_type, len(stored))
         ours = _purpose(task.head, task.head_config().get("problem_type"), len(task.outputs))
         wanted = task.outputs if "id2label" in task.head_config() else []
-        if theirs is None and wanted and not all(map(_UNNAMED.fullmatch, stored)):
-            # The head is of a class that transformers does not have, or is the task's own.
-            if ours is None or not hasattr(transformers, architecture):
-                theirs = ours or "this task"
-        same = theirs in (None, ours, "this task")
+        # Where the head is the task's own, or of a class that transformers lacks, only its labels show it.
+        is_named = bool(wanted) and not all(map(_UNNAMED.fullmatch, stored))
+        if theirs is None and is_named and (ours is None or not hasattr(transformers, architecture)):
+            theirs = ours or _OWN
+        same = theirs in (None, ours, _OWN)
         if job.distill and job.distill.teacher == job.model:
             stored = [job.distill.labels.get(name, name) or "" for name in stored]
         if ours in (_NUMBER, _CHOICES):

@@ -176,7 +176,7 @@ def test_a_student_made_of_its_teacher_takes_the_names_that_it_is_taught_by(proj
 
 
 def test_last_months_model_keeps_its_accuracy_with_one_label_more(project, trained):
-    data = [corpora.classification(12) + [{"text": "oslo", "label": "art"}], corpora.classification(24, seed=1)]
+    data = [[*corpora.classification(12), {"text": "oslo", "label": "art"}], corpora.classification(24, seed=1)]
     job = changed(project.job(rows=data, train=STILL), model=trained("classification"))
     assert run(job).metrics["dev"]["accuracy"] == 1
 
