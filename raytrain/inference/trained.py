@@ -116,6 +116,8 @@ class Trained:
         if fresh:
             task = self.description.task
             raise InputError(f"{self.name} is not trained for {task}: it has no weights for {fresh[0]}.")
+        if padding.reads_the_last_token(self.task.head, self.config):
+            padding.accept_any_padding(module)
         if torch.device(device).type == "cuda":
             avoid_cudnn_attention()
         return module.to(device).eval()

@@ -43,6 +43,16 @@ def follow_the_config(tokenizer: Tokenizer, config: Any) -> None:
     tokenizer.pad_id = config.pad_token_id
 
 
+def accept_any_padding(model: Any) -> None:
+    """A teacher is given its student's rows, and an export those of any program."""
+
+    def repad(_model: Any, _arguments: Any, named: dict[str, Any]) -> None:
+        if (ids := named.get("input_ids")) is not None and (mask := named.get("attention_mask")) is not None:
+            named["input_ids"] = ids.masked_fill(mask == 0, model.config.pad_token_id)
+
+    model.register_forward_pre_hook(repad, with_kwargs=True)
+
+
 def faults_of_the_first_rules(task: Task, config: Any) -> list[str]:
     if not reads_the_last_token(task.head, config) or config.pad_token_id == task.tokenizer.pretrained.pad_token_id:
         return []

@@ -57,6 +57,15 @@ def test_an_export_of_a_model_trained_elsewhere(project):
     assert chances(exported, TEXTS[:3]) == [in_plain_transformers(start, [text])[0] for text in TEXTS[:3]]
 
 
+def test_a_teacher_is_not_misled_by_its_students_padding(project):
+    """The student is a copy of it with another pad token, and so has nothing to learn."""
+    start, dropouts = str(classifier(project, "an ordinary token")), ("attn_pdrop", "embd_pdrop", "resid_pdrop")
+    distill = {"teacher": start, "hidden": 1, "gold": 0}
+    job = project.job(rows=[ROWS], train=STILL, config=dict.fromkeys(dropouts, 0.0), distill=distill)
+    run(job := changed(job, model=start))
+    assert losses(job) == [pytest.approx(0, abs=1e-5)]
+
+
 def test_a_pad_id_of_the_jobs_own_that_cannot_be_used(project):
     warnings = raytrain.check(project.job(model="gpt2", config={"pad_token_id": PERCENT})).warnings
     assert "config.pad_token_id is no special token, so 0 is used in its place." in warnings
