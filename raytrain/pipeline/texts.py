@@ -20,7 +20,7 @@ from raytrain.pipeline import identity
 from raytrain.storage import locate
 from raytrain.storage.location import digest
 from raytrain.tasks import pretrained
-from raytrain.tasks.blueprint import stage, tokenizer_of
+from raytrain.tasks.blueprint import named_type, stage, tokenizer_of
 from raytrain.texts import vocabulary
 from raytrain.training.workload import Workload
 
@@ -87,4 +87,4 @@ def reading_of(job: Job) -> Any:
 def _config_of(job: Job) -> Any:
     if job.weights == "random" and job.model in transformers.CONFIG_MAPPING:
         return pretrained.make_config(job.model)
-    return pretrained.load_config(pretrained.find_folder(job.model, weights=False), job.model)
+    return pretrained.load_config(pretrained.find_folder(job.model, weights=False), job.model, **named_type(job))
