@@ -64,11 +64,12 @@ def check(job: JobFile, overrides: Overrides = None, as_json: AsJson = False) ->
 
     parsed = jobs_from(job, overrides or ())  # a mistake in the file should not wait for torch to load
     from raytrain.cli import tables
-    from raytrain.cli.terminal import console
+    from raytrain.cli.terminal import console, plain
     from raytrain.data.corpus import Effort
     from raytrain.pipeline.checking import check_jobs
 
-    (_print_json if as_json else tables.show_check)(check_jobs(parsed, Effort(note=console(stderr=True).print)))
+    effort = Effort(note=lambda text: console(stderr=True).print(plain(text)))
+    (_print_json if as_json else tables.show_check)(check_jobs(parsed, effort))
 
 
 @app.command()
@@ -165,9 +166,10 @@ def report(
     output: Annotated[str | None, typer.Option("--output", "-o", help="By default report.html in the run.")] = None,
 ) -> None:
     """Write one HTML page, which works offline, for a run or a sweep."""
+    from raytrain.cli.terminal import print_line
     from raytrain.report import page
 
-    print(f"Wrote {page.write_report(run, output)}")
+    print_line(f"Wrote {page.write_report(run, output)}")
 
 
 @app.command()
@@ -194,24 +196,35 @@ def predict(
     model: ModelName,
     file: DataFile,
     overrides: UseKeys = None,
-    output: Annotated[str | None, typer.Option("--output", "-o", help="A JSON Lines file; by default, print.")] = None,
+    output: Annotated[
+        str | None,
+        typer.Option("--output", "-o", help="A .jsonl, .csv, .tsv, .parquet or .json file; by default, print."),
+    ] = None,
+    format: Annotated[
+        str | None, typer.Option(help="jsonl, csv, tsv, parquet or label-studio; by default what the name says.")
+    ] = None,
+    probabilities: Annotated[bool, typer.Option("--probabilities", help="Give every label's probability.")] = False,
     keep: Annotated[
         list[str] | None, typer.Option(help="A column to carry through, such as an id. Repeatable.")
     ] = None,
     workers: Annotated[
         int | None, typer.Option(min=1, max=1024, help="By default one, or all that the cluster at RAY_ADDRESS has.")
     ] = None,
+    from_name: Annotated[str, typer.Option(help="For Label Studio, the name of the project's control.")] = "label",
+    to_name: Annotated[str, typer.Option(help="For Label Studio, the name of the project's text.")] = "text",
 ) -> None:
-    """Write one JSON line for each record of a file, in order."""
-    from raytrain.inference.files import as_line, write_answers
+    """Write a prediction for each record of a file, in order."""
+    from raytrain.cli.terminal import counted, print_data, print_line
+    from raytrain.inference.output import Output
+
+    target = Output.named(output or None, format, file, model, from_name, to_name)
     from raytrain.pipeline.predicting import answers_for
 
-    answers = answers_for(model, file, overrides or (), keep or (), workers)
+    entries = answers_for(model, file, overrides or (), keep or (), workers, probabilities, target.entry)
     if output:
-        print(f"Wrote {write_answers(answers, file, output):,} predictions to {output}")
+        print_line(f"Wrote {counted(target.write(entries), 'prediction')} to {output}")
     else:
-        for answer in answers:
-            print(as_line(answer))
+        print_data(target.lines(entries))
 
 
 @app.command()
@@ -224,9 +237,10 @@ def index(
 ) -> None:
     """Make a model that answers questions from papers, with the span and its source."""
     from raytrain.cli import tables
+    from raytrain.cli.terminal import print_line
     from raytrain.pipeline.indexing import make_index
 
-    tables.show_index(make_index(papers, retriever, reader, output, overrides or (), note=print))
+    tables.show_index(make_index(papers, retriever, reader, output, overrides or (), note=print_line))
 
 
 @app.command()
@@ -239,9 +253,11 @@ def statistics(
     examples: Annotated[int, typer.Option(min=1, help="The most to go through.")] = 1000,
 ) -> None:
     """Compute what a merge needs to know of a model's data, so that it can be done without that data."""
+    from raytrain.cli.terminal import print_line
     from raytrain.pipeline.statistics import write_statistics
 
-    print(f"Wrote {output}, from {write_statistics(model, data, overrides or (), method, examples, output):,} examples")
+    count = write_statistics(model, data, overrides or (), method, examples, output)
+    print_line(f"Wrote {output}, from {count:,} examples")
 
 
 @app.command()

@@ -1,6 +1,7 @@
 """Where output goes, and how values are written."""
 
 import re
+import sys
 from collections.abc import Iterable
 from typing import IO
 
@@ -11,7 +12,7 @@ from rich.text import Text
 
 from raytrain.errors import RaytrainError, Stopped
 
-_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _PIPE_WIDTH = 160
 
 
@@ -30,6 +31,17 @@ def plain(text: str, style: str = "") -> Text:
 
 def print_line(text: str, style: str = "") -> None:
     console().print(plain(text, style), soft_wrap=True)
+
+
+def print_data(parts: Iterable[str]) -> None:
+    """A pipe or a file gets them exactly, in UTF-8. A terminal is shown their control characters."""
+    for part in parts:
+        if sys.stdout.isatty():
+            cells = re.sub(r"\r\n\Z", "\n", part).split("\t")
+            print("\t".join(plain(cell).plain for cell in cells), end="")
+        else:
+            sys.stdout.buffer.write(part.encode())
+    sys.stdout.flush()
 
 
 def table(headings: list[str], rows: Iterable[list[str]]) -> Table:

@@ -1,10 +1,8 @@
-"""A file for a trained model to read, and the file of its answers."""
+"""A file for a trained model to read."""
 
-import json
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 from raytrain.config.data import Reading
@@ -14,18 +12,16 @@ from raytrain.data.collection import passages_of
 from raytrain.data.encoding import EVALUATION_CHUNK
 from raytrain.data.reading import Leftovers, in_chunks, read_records
 from raytrain.data.records import Column, Record
-from raytrain.data.sources import find_sources, suffix_of
+from raytrain.data.sources import Source, find_sources, suffix_of
 from raytrain.errors import InputError
 from raytrain.inference.folder import is_about_use
+from raytrain.inference.output import Answer, Entry, File, beside
 from raytrain.inference.trained import Trained
-from raytrain.storage import locate
-from raytrain.storage.local import naming_failures, replacing
-from raytrain.storage.location import without_nan
 
-File = str | os.PathLike[str]
-Answer = dict[str, Any]
 Answering = Callable[[Iterator[list[Record]]], Iterable[list[Answer]]]
 """Takes chunks of records as it needs them, and gives their answers in the same order."""
+
+_FILE = Column("--keep", ("file",), required=False)
 
 
 def use_and_reading(overrides: Overrides) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -48,47 +44,29 @@ def reading_from(kept: dict[str, Any], overrides: Overrides) -> Reading:
 def labelled_records(model: Trained, file: File, overrides: Overrides, leftovers: Leftovers) -> Iterator[Record]:
     """A collection's passages come after them."""
     reading = _reading(model, file, overrides)
-    yield from (record for record, _ in _rows(model, file, reading, leftovers, labelled=True))
+    yield from (record for _, record, _ in _rows(model, file, reading, leftovers, labelled=True))
     yield from passages_of(reading)
 
 
 def answer_file(
-    model: Trained, file: File, overrides: Overrides, keep: Sequence[str], answering: Answering
+    model: Trained, file: File, overrides: Overrides, keep: Sequence[str], answering: Answering, entry: Entry = beside
 ) -> Iterator[Answer]:
+    """An entry for each record. One that was found in a folder or by a glob keeps its `file` without being asked."""
     reading, names = _reading(model, file, overrides), [keep] if isinstance(keep, str) else keep
     if reading.bad_rows == "skip":
         raise InputError("predict answers every row, so that lines match up; it cannot skip bad ones.")
-    waiting: deque[list[object]] = deque()
+    waiting: deque[tuple[Record, Answer]] = deque()
 
     def records() -> Iterator[Record]:
-        also = [Column("--keep", (name,)) for name in names]
-        for record, cells in _rows(model, file, reading, Leftovers(), labelled=False, also=also):
-            waiting.append(cells)
+        also = [_FILE, *(Column("--keep", (name,)) for name in names)]
+        for source, record, (own, *cells) in _rows(model, file, reading, Leftovers(), labelled=False, also=also):
+            place = {"file": own or source.place["file"]} if source.listed else {}
+            waiting.append((record, place | dict(zip(names, cells, strict=True))))
             yield record
 
     for answers in answering(in_chunks(records(), *EVALUATION_CHUNK)):
         for answer in answers:
-            kept = zip(names, waiting.popleft(), strict=True)
-            yield {f"input_{name}" if name in answer else name: cell for name, cell in kept} | answer
-
-
-def as_line(answer: Answer) -> str:
-    line = json.dumps(without_nan(answer), ensure_ascii=False)
-    return line.encode(errors="backslashreplace").decode()  # a kept cell may hold half of a surrogate pair
-
-
-def write_answers(answers: Iterable[Answer], file: File, output: File) -> int:
-    target = locate(output)
-    if target.path is None:
-        raise InputError(f"The output must be a local file, not {target}.")
-    if target.path.is_dir() or (target.path.exists() and Path(file).exists() and target.path.samefile(file)):
-        raise InputError(f"The output {target} is a folder, or is the input itself. Name a new file.")
-    count = 0
-    with naming_failures("write", target.path), replacing(target.path) as draft, draft.open("wb") as lines:
-        for answer in answers:
-            lines.write(as_line(answer).encode() + b"\n")
-            count += 1
-    return count
+            yield entry(*waiting.popleft(), answer)
 
 
 def _reading(model: Trained, file: File, overrides: Overrides) -> Reading:
@@ -98,8 +76,9 @@ def _reading(model: Trained, file: File, overrides: Overrides) -> Reading:
 
 def _rows(
     model: Trained, file: File, reading: Reading, leftovers: Leftovers, labelled: bool, also: Sequence[Column] = ()
-) -> Iterator[tuple[Record, list[object]]]:
-    for row in read_records(find_sources([os.fspath(file)]), model.task, reading, leftovers, labelled, also):
-        if not (leftovers.bad_count and reading.bad_rows == "error"):  # read on only to list the rest
-            yield row
+) -> Iterator[tuple[Source, Record, list[object]]]:
+    for source in find_sources([os.fspath(file)]):
+        for record, cells in read_records([source], model.task, reading, leftovers, labelled, also):
+            if not (leftovers.bad_count and reading.bad_rows == "error"):  # read on only to list the rest
+                yield source, record, cells
     leftovers.refuse_bad_rows(reading, can_skip=labelled)

@@ -1,5 +1,6 @@
 """A trained model, ready to predict and to be scored."""
 
+import functools
 import itertools
 import logging
 import os
@@ -14,8 +15,9 @@ from raytrain.data.encoding import EVALUATION_CHUNK
 from raytrain.data.reading import Leftovers, in_chunks
 from raytrain.data.records import Record
 from raytrain.errors import InputError
-from raytrain.inference.files import File, answer_file, labelled_records, use_and_reading, write_answers
-from raytrain.inference.running import BATCH_SIZE, outcomes_for, predictions_for
+from raytrain.inference.files import Answering, answer_file, labelled_records, use_and_reading
+from raytrain.inference.output import File, Output
+from raytrain.inference.running import BATCH_SIZE, check_probabilities, outcomes_for, predictions_for
 from raytrain.inference.trained import Input, Trained
 from raytrain.tasks.overlap import UNSEEN
 
@@ -49,20 +51,39 @@ class Model:
     def labels(self) -> tuple[str, ...]:
         return self._task.labels
 
-    def predict(self, inputs: Iterable[Input]) -> list[dict[str, Any]]:
+    def predict(self, inputs: Iterable[Input], probabilities: bool = False) -> list[dict[str, Any]]:
         """One prediction for each input: a text, a tuple of two texts, a list of words, or a row with named cells."""
         if isinstance(inputs, str):
             raise InputError("predict takes a list of inputs. For one text, pass [text].")
         records = (self._trained.record(number, item) for number, item in enumerate(inputs))
-        return [answer for chunk in in_chunks(records, *EVALUATION_CHUNK) for answer in self._answer(chunk)]
+        answering = self._answering(probabilities)
+        return [answer for answers in answering(in_chunks(records, *EVALUATION_CHUNK)) for answer in answers]
 
-    def predict_file(self, file: File, output: File, overrides: Overrides = (), keep: Sequence[str] = ()) -> int:
-        """Write one JSON line for each record of `file`, in order, and return how many. A failure writes nothing."""
-        return write_answers(self.stream(file, overrides, keep), file, output)
+    def predict_file(
+        self,
+        file: File,
+        output: File,
+        overrides: Overrides = (),
+        keep: Sequence[str] = (),
+        *,
+        probabilities: bool = False,
+        format: str | None = None,
+        from_name: str = "label",
+        to_name: str = "text",
+    ) -> int:
+        """Write the prediction for each record of `file`, in order, and return how many. A failure writes nothing.
 
-    def stream(self, file: File, overrides: Overrides = (), keep: Sequence[str] = ()) -> Iterator[dict[str, Any]]:
+        By default the format is the one that the output's name says. `from_name` and `to_name` are for Label Studio.
+        """
+        target = Output.named(output, format, file, self._trained.name, from_name, to_name)
+        answering = self._answering(probabilities)
+        return target.write(answer_file(self._trained, file, overrides, keep, answering, target.entry))
+
+    def stream(
+        self, file: File, overrides: Overrides = (), keep: Sequence[str] = (), probabilities: bool = False
+    ) -> Iterator[dict[str, Any]]:
         """The prediction for each record of `file`, with its columns in `keep`, without holding the file in memory."""
-        return answer_file(self._trained, file, overrides, keep, lambda chunks: map(self._answer, chunks))
+        return answer_file(self._trained, file, overrides, keep, self._answering(probabilities))
 
     def evaluate(
         self, file: File, overrides: Overrides = (), shots: int = 0, shots_from: File | None = None
@@ -106,5 +127,8 @@ class Model:
             raise InputError(f"{os.fspath(file)} has only {len(shots):,} records to take {count:,} shots from.")
         return shots[:count]
 
-    def _answer(self, records: list[Record]) -> list[dict[str, Any]]:
-        return predictions_for(self._task, self._module, records)
+    def _answering(self, probabilities: bool) -> Answering:
+        if probabilities:
+            check_probabilities(self._task)
+        answer = functools.partial(predictions_for, self._task, self._module, probabilities=probabilities)
+        return functools.partial(map, answer)

@@ -1,5 +1,6 @@
 """A model's outputs for encoded records."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,7 +8,9 @@ import torch
 
 from raytrain.data.batches import by_length
 from raytrain.data.records import Encoded, Record
+from raytrain.errors import InputError
 from raytrain.tasks.base import Task
+from raytrain.tasks.sequence import SequenceTask
 
 BATCH_SIZE = 16
 
@@ -32,6 +35,23 @@ def outcomes_for(
     return list(map(task.judge, items, outputs_for(task, model, items, batch_size, between)))
 
 
-def predictions_for(task: Task, model: Any, records: Sequence[Record]) -> list[dict[str, Any]]:
+def predictions_for(
+    task: Task, model: Any, records: Sequence[Record], probabilities: bool = False
+) -> list[dict[str, Any]]:
     items = task.encode(records)
-    return list(map(task.decode, items, outputs_for(task, model, items, BATCH_SIZE)))
+    decode = functools.partial(_with_probabilities, task) if probabilities else task.decode
+    return list(map(decode, items, outputs_for(task, model, items, BATCH_SIZE)))
+
+
+def check_probabilities(task: Task) -> None:
+    if not isinstance(task, SequenceTask) or task.function == "none":
+        raise InputError(
+            "Only a model that gives labels to a whole text, as in classification, multi_label and prompted, has a "
+            "probability for each. Entities, answers and choices come with their scores as it is."
+        )
+
+
+def _with_probabilities(task: Task, item: Encoded, outputs: Sequence[Any]) -> dict[str, Any]:
+    """They are the scores that a service would give, in the order of the model's labels."""
+    scores = {each["label"]: each["score"] for each in task.reply(item, outputs, task.Parameters())}
+    return task.decode(item, outputs) | {"probabilities": {label: scores[label] for label in task.labels}}

@@ -15,9 +15,9 @@ from raytrain.config.job import Cluster, is_users_own
 from raytrain.config.overrides import Overrides
 from raytrain.data.records import Record
 from raytrain.errors import InputError
-from raytrain.inference.files import Answer, answer_file, use_and_reading
-from raytrain.inference.model import Model
-from raytrain.inference.running import predictions_for
+from raytrain.inference.files import answer_file, use_and_reading
+from raytrain.inference.output import Answer, Entry, beside
+from raytrain.inference.running import check_probabilities, predictions_for
 from raytrain.inference.trained import Trained
 from raytrain.process import cluster_address
 from raytrain.tasks.pretrained import model_location
@@ -29,18 +29,29 @@ _WORKERS_WITHOUT_A_LIMIT = 8
 
 
 def answers_for(
-    model: str, file: str, overrides: Overrides, keep: Sequence[str], workers: int | None
+    model: str,
+    file: str,
+    overrides: Overrides,
+    keep: Sequence[str],
+    workers: int | None,
+    probabilities: bool = False,
+    entry: Entry = beside,
 ) -> Iterator[Answer]:
     """With no `workers`, as many as the cluster has, or can start, GPUs or CPUs."""
     use, reading = use_and_reading(overrides)
-    if workers == 1 or (workers is None and not cluster_address()):
-        return Model(model, overrides=use).stream(file, reading, keep)
     trained = Trained.find(model, use)
-    return answer_file(trained, file, reading, keep, functools.partial(_on_workers, trained, use, workers))
+    if probabilities:
+        check_probabilities(trained.task)
+    for warning in trained.warnings:
+        logging.getLogger("raytrain").warning(warning)
+    if workers == 1 or (workers is None and not cluster_address()):
+        return answer_file(trained, file, reading, keep, functools.partial(map, _answer(trained, probabilities)), entry)
+    on_workers = functools.partial(_on_workers, trained, use, probabilities, workers)
+    return answer_file(trained, file, reading, keep, on_workers, entry)
 
 
 def _on_workers(
-    trained: Trained, use: dict[str, Any], workers: int | None, chunks: Iterator[list[Record]]
+    trained: Trained, use: dict[str, Any], probabilities: bool, workers: int | None, chunks: Iterator[list[Record]]
 ) -> Iterator[list[Answer]]:
     from raytrain.cluster.capacity import cluster_capacity
     from raytrain.cluster.connection import connect, has_a_cluster, joined
@@ -58,7 +69,7 @@ def _on_workers(
         cluster = stack.enter_context(connect(wanted, show_worker_output=False))
         source = str(model_location(trained.name) or trained.name)
         surroundings = Surroundings.reaching(source, is_users_own(trained.description.task))
-        make = functools.partial(_answerer, source, use, cluster.threads or 1)
+        make = functools.partial(_answerer, source, use, probabilities, cluster.threads or 1)
         results = spread(cluster, surroundings, make, itertools.chain([first], chunks))
         with closing(results):
             yield from (answers for answers in results if answers is not None)
@@ -76,9 +87,14 @@ def sized_for(capacity: "Capacity", wanted: Cluster, workers: int | None) -> Clu
     return wanted.model_copy(update={"gpus": gpus, "workers": (1, workers or max(int(room), 1))})
 
 
-def _answerer(source: str, use: dict[str, Any], threads: int) -> Callable[[list[Record]], list[Answer]]:
+def _answerer(
+    source: str, use: dict[str, Any], probabilities: bool, threads: int
+) -> Callable[[list[Record]], list[Answer]]:
     if source.startswith("/") and not Path(source).is_dir():
         raise InputError(f"A node cannot see {source}. Put the model on a shared disk or in S3, or pass --workers 1.")
     torch.set_num_threads(threads)
-    trained = Trained.find(source, use)
-    return functools.partial(predictions_for, trained.task, trained.module())
+    return _answer(Trained.find(source, use), probabilities)
+
+
+def _answer(trained: Trained, probabilities: bool) -> Callable[[list[Record]], list[Answer]]:
+    return functools.partial(predictions_for, trained.task, trained.module(), probabilities=probabilities)

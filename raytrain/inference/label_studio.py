@@ -1,0 +1,68 @@
+"""Predictions as the tasks that Label Studio imports, each with one pre-annotation."""
+
+import statistics
+from dataclasses import dataclass
+from typing import Any
+
+from raytrain.data.records import Record
+from raytrain.errors import InputError
+
+Tree = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class PreAnnotations:
+    """The kind of result follows from the keys of the prediction, so a user's own task is served too."""
+
+    model: str
+    from_name: str
+    """The name of the project's control, such as its `<Labels>`."""
+    to_name: str
+    """The name of the project's `<Text>`."""
+
+    def task(self, record: Record, kept: Tree, answer: Tree) -> Tree:
+        texts, results = self._texts_and_results(record, answer)
+        prediction: Tree = {"model_version": self._version, "result": results}
+        if scores := [each["score"] for each in results if "score" in each]:
+            prediction["score"] = statistics.fmean(scores)
+        others = {key: answer[key] for key in ("probabilities", "truncated", "source", "passage") if key in answer}
+        own = texts | others
+        carried = {name if own.get(name, cell) == cell else f"input_{name}": cell for name, cell in kept.items()}
+        return {"data": carried | own, "predictions": [prediction]}
+
+    @property
+    def _version(self) -> str:
+        """The name of the run or of the model, without the path that leads to it."""
+        return self.model.rstrip("/").removesuffix("/model").rpartition("/")[2]
+
+    def _texts_and_results(self, record: Record, answer: Tree) -> tuple[Tree, list[Tree]]:
+        texts: Tree = {"text": record.text} | ({} if record.pair is None else {"text_pair": record.pair})
+        match answer:
+            case {"entities": entities}:
+                return {"text": record.text}, [self._span(n, each) for n, each in enumerate(entities)]
+            case {"answer": text, "start": _, "end": _} if record.pair is not None:
+                spans = [self._span(0, answer | {"label": "Answer", "text": text})] if text else []
+                return {"question": record.text, "text": record.pair}, spans
+            case {"choice": choice, "scores": scores}:
+                choices = [{"value": each} for each in record.extra]
+                return texts | {"choices": choices}, [self._result("choices", {"choices": [choice]}, max(scores))]
+            case {"label": label}:
+                return texts, [self._result("choices", {"choices": [label]}, answer.get("score"))]
+            case {"labels": labels, "scores": scores}:
+                return texts, [self._result("choices", {"choices": labels}, min(scores))] if labels else []
+            case {"value": value}:
+                return texts, [self._result("number", {"number": value})]
+            case {"output": text} | {"answer": text}:
+                return texts, [self._result("textarea", {"text": [text]}, answer.get("score"))]
+        raise InputError(
+            f"Label Studio has no pre-annotation for this model's predictions ({', '.join(answer)}). "
+            "Name a .jsonl, .csv or .parquet file, or add --format jsonl."
+        )
+
+    def _span(self, number: int, entity: Tree) -> Tree:
+        value = {key: entity[key] for key in ("start", "end", "text")} | {"labels": [entity["label"]]}
+        return {"id": f"span{number}"} | self._result("labels", value, entity.get("score"))
+
+    def _result(self, kind: str, value: Tree, score: float | None = None) -> Tree:
+        result: Tree = {"from_name": self.from_name, "to_name": self.to_name, "type": kind, "value": value}
+        return result if score is None else result | {"score": score}
