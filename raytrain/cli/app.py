@@ -273,6 +273,11 @@ def serve(
     max_body: Annotated[int | None, typer.Option(help="Bytes in a request; by default 1,048,576.")] = None,
     max_inputs: Annotated[int | None, typer.Option(help="Texts in a request; by default 256.")] = None,
     max_queue: Annotated[int | None, typer.Option(help="Requests that a replica holds; by default 256.")] = None,
+    max_written: Annotated[
+        int | None, typer.Option(help="A request's inputs x beams x new tokens; by default 131,072.")
+    ] = None,
+    upload_timeout: Annotated[float | None, typer.Option(help="Seconds for a body to arrive; by default 30.")] = None,
+    long_texts: Annotated[str | None, typer.Option(help="cut, the default, or refuse.")] = None,
     watch: Annotated[float | None, typer.Option(help="Seconds between looks for a new version; by default 5.")] = None,
     ask: Annotated[str | None, typer.Option(help="Send this text to each model, show the reply, and stop.")] = None,
 ) -> None:
@@ -280,8 +285,10 @@ def serve(
     from raytrain.cli.serve import run_service
 
     limits = {"max_body": max_body, "max_inputs": max_inputs, "max_queue": max_queue, "watch": watch}
+    limits |= {"max_written": max_written, "upload_timeout": upload_timeout}
     place = {"host": host, "port": port, "replicas": [replicas, max_replicas or replicas], "threads": threads}
-    run_service(models, {key: value for key, value in (limits | place).items() if value is not None}, ask)
+    settings = limits | place | {"long_texts": long_texts}
+    run_service(models, {key: value for key, value in settings.items() if value is not None}, ask)
 
 
 @app.command()

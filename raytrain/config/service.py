@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field, PositiveInt, field_validator
 
@@ -32,6 +32,12 @@ class Service(Section):
     """Texts in a request."""
     max_queue: PositiveInt = 256
     """Requests that a replica holds at once."""
+    max_written: PositiveInt = 1 << 17
+    """A request's inputs, times its beams, times its new tokens."""
+    upload_timeout: float = Field(default=30, gt=0)
+    """Seconds in which a request's body must arrive."""
+    long_texts: Literal["cut", "refuse"] = "cut"
+    """What becomes of a text that is longer than its model reads."""
     watch: float = Field(default=5, ge=0)
     """Seconds between looks for a new version of each model; 0 for never."""
 

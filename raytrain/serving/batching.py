@@ -1,26 +1,37 @@
-"""Requests that wait together are run together, on one thread, in batches of like length.
+"""Requests that wait together are run together, in batches of like length.
 
 There is no timer: a lone request runs at once, and batches form from what arrives while the last one runs. A round
-takes a few examples from each request in turn, so a long document does not hold up the short texts behind it.
+takes a few examples from each request in turn. Encoding a text and decoding its outputs cannot be cut up like that, so
+each model has a *lane*, with a thread of its own, for each size of request. Lanes take turns at running their models.
 """
 
 import asyncio
+import bisect
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from raytrain.data.records import Encoded, Example, Record
-from raytrain.serving.requests import Question
+from raytrain.data.encoding import EVALUATION_CHUNK
+from raytrain.data.reading import in_chunks
+from raytrain.data.records import Encoded, Example
+from raytrain.serving.replies import refusal_for
+from raytrain.serving.requests import Question, Refusal
+from raytrain.serving.turns import Turns, interruptible, long_work
 from raytrain.serving.versions import Version
 from raytrain.tasks.base import Task
 
 ROUND_TOKENS = 4096
 _TURN_TOKENS = 512
+_TOKENS_FOR_A_BEAM = 16  # each has logits over the whole vocabulary, however short its prompt
 _MOST_PADDING = 0.25
+_NEW_TOKENS = (64, 256)
+"""A lane writes one batch to its end before the next, so requests for many tokens have lanes of their own."""
+_SMALL_TURN_SECONDS, _LONG_TURN_SECONDS = 0.2, 0.02
 
 
 @dataclass(frozen=True)
@@ -36,8 +47,7 @@ class Answered:
 class _Request:
     version: Version
     task: Task
-    records: list[Record]
-    parameters: Any
+    question: Question
     future: "asyncio.Future[Answered]"
     items: list[Encoded] = field(default_factory=list)
     examples: list[Example] = field(default_factory=list)
@@ -49,60 +59,93 @@ _Place = tuple[_Request, int]
 
 class Batcher:
     def __init__(self, on_batch: Callable[[int], None] = lambda size: None) -> None:
-        self._arrived: deque[_Request] = deque()
-        self._started: deque[_Request] = deque()
-        self._awake, self._on_batch = threading.Event(), on_batch
-        threading.Thread(target=self._work, daemon=True, name="batcher").start()
+        self._turns, self._on_batch = Turns(), on_batch
+        self._lanes: dict[tuple[str, int, int], _Lane] = {}
 
     async def answer(self, version: Version, question: Question) -> Answered:
-        """If the caller is cancelled, what is left of its work is dropped."""
+        """Raises only `Refusal`. If the caller is cancelled, what is left of its work is dropped."""
+        sizes = question.size, bisect.bisect_left(_NEW_TOKENS, question.new_tokens)
+        if (key := (version.trained.name, *sizes)) not in self._lanes:
+            self._lanes[key] = _Lane(self._turns, self._on_batch, is_small=not any(sizes))
         task, future = question.task.with_parameters(question.parameters), asyncio.get_running_loop().create_future()
-        request = _Request(version, task, question.records, question.parameters, future)
+        self._lanes[key].add(_Request(version, task, question, future))
+        answered: Answered = await future
+        return answered
+
+
+class _Lane:
+    def __init__(self, turns: Turns, on_batch: Callable[[int], None], is_small: bool) -> None:
+        self._arrived: deque[_Request] = deque()
+        self._started: deque[_Request] = deque()
+        self._awake, self._turns, self._on_batch, self._is_small = threading.Event(), turns, on_batch, is_small
+        threading.Thread(target=self._work, daemon=True, name="batcher").start()
+
+    def add(self, request: _Request) -> None:
         self._arrived.append(request)
         self._awake.set()
-        return await request.future
 
     def _work(self) -> None:
         while True:
             self._awake.clear()
             if not (self._arrived or self._started):
                 self._awake.wait()
-            arrived = [self._arrived.popleft() for _ in range(len(self._arrived))]
-            for requests in _alike(request for request in arrived if not request.future.done()):
-                self._together_or_alone(self._encode, requests)
-            for requests in _alike(self._next_round()):
-                self._together_or_alone(self._run, requests)
+            with nullcontext() if self._is_small else long_work():
+                self._round()
+
+    def _round(self) -> None:
+        arrived = [self._arrived.popleft() for _ in range(len(self._arrived))]
+        for requests in _alike(request for request in arrived if not request.future.done()):
+            self._together_or_alone(self._encode, requests)
+        for requests in _alike(self._next_round()):
+            self._together_or_alone(self._run, requests)
 
     def _together_or_alone(self, step: Callable[[list[_Request]], None], requests: list[_Request]) -> None:
         """So that only the request that caused a failure sees it."""
         try:
-            step(requests)
-        except Exception as error:  # noqa: BLE001 - it is raised in the request
+            return step(requests)
+        except BaseException as error:  # noqa: BLE001 - a panic in the tokenizer is no Exception, and the lane must go on
+            if all(request.future.done() for request in requests):  # it was stopped halfway
+                return None
             if len(requests) == 1:
-                _settle([(requests[0], error)])
-            else:
-                for request in requests:
-                    self._together_or_alone(step, [request])
+                return _settle([(requests[0], refusal_for(error, requests[0].version.trained.name))])
+        for request in requests:  # the exception is gone by now, and with it the memory of the batch that failed
+            self._together_or_alone(step, [request])
 
     def _encode(self, requests: list[_Request]) -> None:
-        items = iter(requests[0].task.encode([r for request in requests for r in request.records]))
+        task, records = requests[0].task, (record for request in requests for record in request.question.records)
+        items = (item for chunk in in_chunks(records, *EVALUATION_CHUNK) for item in task.encode(chunk))
         for request in requests:
-            request.items = [next(items) for _ in request.records]
+            request.items = [next(items) for _ in request.question.records]
             request.examples = [example for item in request.items for example in item.examples]
-        self._started.extend(requests)
+        for request in requests:
+            if (cut := _truncated(request)) and not request.question.may_cut:
+                limit = f"{task.tokenizer.max_length:,} tokens"
+                limit += ", with those that it is to write" if getattr(task, "continues", False) else ""
+                _settle([(request, Refusal(422, f"Input {cut[0]} is more than this model reads: {limit}."))])
+            else:
+                self._started.append(request)
 
     def _next_round(self) -> Iterator[_Request]:
         tokens = 0
         while self._started and tokens < ROUND_TOKENS:
             if not (request := self._started.popleft()).future.done():
-                tokens += sum(map(_length, _turn_of(request)))
+                tokens += sum(map(_cost, _turn_of(request)))
                 yield request
 
     def _run(self, requests: list[_Request]) -> None:
         task, module, found = requests[0].task, requests[0].version.module, dict[_Place, Any]()
-        with torch.no_grad():
+
+        def give_way() -> bool:
+            """Whether nobody waits for these answers any more."""
+            self._turns.give_way(_SMALL_TURN_SECONDS if self._is_small else _LONG_TURN_SECONDS, module.device)
+            return all(request.future.done() for request in requests)
+
+        with self._turns, torch.no_grad():
+            model = interruptible(module, give_way)
             for batch in like_lengths([place for request in requests for place in _turn_of(request)], _length):
-                outputs = task.infer(module, [request.examples[n] for request, n in batch])
+                if give_way():
+                    return
+                outputs = task.infer(model, [request.examples[n] for request, n in batch])
                 found.update(zip(batch, outputs, strict=True))
                 self._on_batch(len(batch))
         for (request, number), output in found.items():
@@ -128,11 +171,16 @@ def _length(place: _Place) -> int:
     return len(place[0].examples[place[1]]["input_ids"])
 
 
+def _cost(place: _Place) -> int:
+    beams = place[0].question.beams
+    return beams * (_length(place) + _TOKENS_FOR_A_BEAM) if beams else _length(place)
+
+
 def _turn_of(request: _Request) -> Iterator[_Place]:
     tokens = 0
     for number in range(len(request.outputs), len(request.examples)):
         yield request, number
-        if (tokens := tokens + _length((request, number))) >= _TURN_TOKENS:
+        if (tokens := tokens + _cost((request, number))) >= _TURN_TOKENS:
             return
 
 
@@ -143,19 +191,22 @@ def _alike(requests: Iterator[_Request]) -> list[list[_Request]]:
     return list(groups.values())
 
 
+def _truncated(request: _Request) -> list[int]:
+    return [number for number, item in enumerate(request.items) if item.truncated]
+
+
 def _answered(request: _Request) -> Answered:
-    task, outputs = request.task, (request.outputs[n] for n in range(len(request.examples)))
-    replies = [task.reply(item, [next(outputs) for _ in item.examples], request.parameters) for item in request.items]
-    truncated = [number for number, item in enumerate(request.items) if item.truncated]
-    return Answered(replies, truncated, sum(len(example["input_ids"]) for example in request.examples))
+    outputs, parameters = (request.outputs[n] for n in range(len(request.examples))), request.question.parameters
+    replies = [request.task.reply(item, [next(outputs) for _ in item.examples], parameters) for item in request.items]
+    return Answered(replies, _truncated(request), sum(len(example["input_ids"]) for example in request.examples))
 
 
-def _settle(outcomes: Sequence[tuple[_Request, Answered | Exception]]) -> None:
+def _settle(outcomes: Sequence[tuple[_Request, Answered | Refusal]]) -> None:
     def on_the_loop() -> None:
         for request, outcome in outcomes:
             if request.future.done():
                 continue
-            if isinstance(outcome, Exception):
+            if isinstance(outcome, Refusal):
                 request.future.set_exception(outcome)
             else:
                 request.future.set_result(outcome)

@@ -1,17 +1,16 @@
 """The HTTP routes of one replica."""
 
+import asyncio
 import hmac
 import importlib.metadata
-import json
 import threading
 import time
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.security import HTTPBearer
@@ -19,22 +18,31 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.requests import ClientDisconnect
 
 from raytrain.config.service import Service
-from raytrain.serving import openai
-from raytrain.serving.batching import Answered, Batcher
+from raytrain.serving import hugging_face, openai
+from raytrain.serving.batching import Batcher
 from raytrain.serving.metrics import Board, Metrics
-from raytrain.serving.requests import SCHEMA, Question, Refusal, parse, reply_to
-from raytrain.serving.versions import Slot, Version, log
-from raytrain.storage.location import digest, without_nan
+from raytrain.serving.replies import as_json, in_pieces, refusal_for
+from raytrain.serving.requests import SMALL_BYTES, Question, Refusal
+from raytrain.serving.turns import long_work
+from raytrain.serving.versions import Slot, Version
+from raytrain.storage.location import digest
+
+T = TypeVar("T")
 
 _POST_SECONDS = 2
 _REFUSALS = {
     401: "The bearer token is missing or wrong.",
     404: "There is no such model.",
-    413: "The body, or the list of inputs, is too long.",
+    408: "The body did not arrive in time.",
+    413: "The body, the list of inputs or what is to be written is too long.",
     422: "The body is not what this model takes.",
     429: "The queue is full.",
+    500: "The server failed.",
+    503: "The server ran out of memory.",
 }
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}}
+_HEADERS |= {status: {"Retry-After": "1"} for status in (429, 503)}
+_LIMITS = {"max_body", "max_inputs", "max_queue", "max_written", "upload_timeout", "long_texts"}
 
 
 @dataclass
@@ -67,15 +75,17 @@ class Endpoint:
         app = FastAPI(title="raytrain", version=importlib.metadata.version("raytrain"), redoc_url=None)
         app.add_exception_handler(Refusal, _refused)
         guarded: dict[str, Any] = {"dependencies": [Depends(HTTPBearer(auto_error=False))] * bool(self._token)}
+        content = {"application/json": {"schema": hugging_face.SCHEMA}}
         app.post(
             "/models/{name}",
             responses={status: {"description": text} for status, text in _REFUSALS.items()},
-            openapi_extra={"requestBody": {"required": True, "content": {"application/json": {"schema": SCHEMA}}}},
+            openapi_extra={"requestBody": {"required": True, "content": content}},
             **guarded,
         )(self.predict)
         for path, route in {"/v1/embeddings": self.embeddings, "/v1/completions": self.completions}.items():
             app.post(path, **guarded)(route)
         app.get("/v1/models", **guarded)(self.names)
+        app.get("/v1/models/{name}", **guarded)(self.name)
         app.get("/models", **guarded)(self.models)
         app.get("/metrics", **guarded)(self.metrics)
         app.get("/health")(self.health)
@@ -88,10 +98,12 @@ class Endpoint:
     async def predict(self, name: str, request: Request) -> Response:
         """Answer one text, or a list of them, in the Hugging Face inference format."""
         with self._admitted(request) as visit:
-            version = self._version(name, visit)
-            question = parse(await self._body(request), version.trained, self._service.max_inputs)
-            answered, headers = await self._answer(version, question, visit)
-            return _json(reply_to(question, answered.replies), headers=headers)
+            self._name(name, visit)
+            body = await self._body(request)
+            with self._in_the_queue(name) as version:
+                parse = partial(hugging_face.Call.parse, body, version.trained, self._service)
+                call = await _aside(parse, len(body) > SMALL_BYTES)
+                return await self._answer(version, call, call.question, visit)
 
     async def embeddings(self, request: Request) -> Response:
         """A retrieval model's vectors, in OpenAI's format."""
@@ -104,12 +116,18 @@ class Endpoint:
     async def names(self, request: Request) -> Response:
         """The models, in OpenAI's format."""
         self._admit(request)
-        return _json(openai.listing(list(self._slots)))
+        return _json({"object": "list", "data": list(map(openai.entry_for, self._slots))})
+
+    async def name(self, name: str, request: Request) -> Response:
+        """One model, in OpenAI's format."""
+        self._admit(request)
+        self._name(name, _Visit())
+        return _json(openai.entry_for(name))
 
     async def models(self, request: Request) -> Response:
         """Each model's task, labels and hash, and the limits on a request."""
         self._admit(request)
-        limits = self._service.model_dump(include={"max_body", "max_inputs", "max_queue"})
+        limits = self._service.model_dump(include=_LIMITS)
         return _json({"models": [_describe(name, slot) for name, slot in self._slots.items()], "limits": limits})
 
     def metrics(self, request: Request) -> Response:
@@ -128,48 +146,52 @@ class Endpoint:
 
     async def _as_openai(self, kind: type[openai.Call], request: Request) -> Response:
         with self._admitted(request) as visit:
-            call = kind.parse(await self._body(request))
-            version = self._version(call.model, visit)
-            question = call.question(version.trained, self._service.max_inputs)
-            answered, headers = await self._answer(version, question, visit)
-            if getattr(call, "stream", False):
-                return Response(openai.as_events(call.reply(answered)), 200, headers, "text/event-stream")
-            return _json(call.reply(answered), headers=headers)
+            body = await self._body(request)
+            call = await _aside(partial(kind.parse, body), len(body) > SMALL_BYTES)
+            self._name(call.model, visit)
+            with self._in_the_queue(call.model) as version:
+                ask = partial(call.question, version.trained, self._service, len(body))
+                return await self._answer(version, call, await _aside(ask, len(body) > SMALL_BYTES), visit)
 
     @contextmanager
     def _admitted(self, request: Request) -> Iterator[_Visit]:
         began, visit = time.perf_counter(), _Visit()
-        self._held += 1
         try:
             self._admit(request)
             yield visit
-        except Refusal as refusal:
+        except Exception as error:  # noqa: BLE001 - the web server would log its message, which may quote a text
+            refusal = refusal_for(error, visit.model)
             self._metrics.count(visit.model, refusal.status)
-            raise
-        finally:
-            self._held -= 1
+            raise refusal from None
         self._metrics.count(visit.model, 200, visit.inputs, time.perf_counter() - began)
 
-    def _version(self, name: str, visit: _Visit) -> Version:
-        """The request keeps it to the end, even if another is swapped in meanwhile."""
+    def _name(self, name: str, visit: _Visit) -> None:
         if name not in self._slots:
             raise Refusal(404, f"There is no such model. This service has: {', '.join(self._slots)}.")
         visit.model = name
-        if self._held > self._service.max_queue:
-            raise Refusal(429, "The queue is full. Try again shortly.")
-        return self._slots[name].version
 
-    async def _answer(self, version: Version, question: Question, visit: _Visit) -> tuple[Answered, dict[str, str]]:
+    @contextmanager
+    def _in_the_queue(self, name: str) -> Iterator[Version]:
+        """Only a request that has all arrived takes a place. It keeps its version, even if another is swapped in."""
+        if self._held >= self._service.max_queue:
+            raise Refusal(429, "The queue is full. Try again shortly.")
+        self._held += 1
         try:
-            answered = await self._batcher.answer(version, question)
-        except Exception as error:  # noqa: BLE001 - its message may quote the text, so only its place is logged
-            frames = "".join(traceback.format_tb(error.__traceback__))
-            log.error("%s raised %s at:\n%s", version.trained.name, type(error).__name__, frames)
-            raise Refusal(422, f"The model could not process these inputs ({type(error).__name__}).") from None
+            yield self._slots[name].version
+        finally:
+            self._held -= 1
+
+    async def _answer(
+        self, version: Version, call: hugging_face.Call | openai.Call, question: Question, visit: _Visit
+    ) -> Response:
+        answered = await self._batcher.answer(version, question)
         visit.inputs, headers = len(question.records), {"X-Model-Hash": version.hash}
-        return answered, headers | (
-            {"X-Truncated": ",".join(map(str, answered.truncated))} if answered.truncated else {}
-        )
+        if answered.truncated:
+            headers["X-Truncated"] = ",".join(map(str, answered.truncated))
+        body = await _aside(lambda: b"".join(in_pieces(call.reply(answered))), question.size > 0)
+        if getattr(call, "stream", False):  # the whole text comes in one event
+            return Response(b"data: %b\n\ndata: [DONE]\n\n" % body, 200, headers, "text/event-stream")
+        return Response(body, 200, headers, "application/json")
 
     def _admit(self, request: Request) -> None:
         if self._token:
@@ -182,10 +204,13 @@ class Endpoint:
         declared = int(request.headers.get("content-length", 0))
         try:
             if declared <= limit:
-                async for part in request.stream():
-                    body += part
-                    if len(body) > limit:
-                        break
+                async with asyncio.timeout(self._service.upload_timeout):
+                    async for part in request.stream():
+                        body += part
+                        if len(body) > limit:
+                            break
+        except TimeoutError:
+            raise Refusal(408, f"The body did not arrive within {self._service.upload_timeout:g} s.") from None
         except ClientDisconnect:
             raise Refusal(422, "The body did not all arrive.") from None
         if max(declared, len(body)) > limit:
@@ -199,6 +224,11 @@ class Endpoint:
 
         if seconds:
             threading.Thread(target=repeat, daemon=True).start()
+
+
+async def _aside(work: Callable[[], T], is_long: bool) -> T:
+    """Long work goes to another thread, since every request waits while the event loop is busy."""
+    return await asyncio.to_thread(long_work()(work)) if is_long else work()
 
 
 def _is_stale(slot: Slot) -> bool:
@@ -225,8 +255,4 @@ async def _refused(request: Request, refusal: Any) -> Response:
 
 
 def _json(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    try:
-        text = json.dumps(content, allow_nan=False)
-    except ValueError:
-        text = json.dumps(without_nan(content))
-    return Response(text, status, headers, "application/json")
+    return Response(as_json(content), status, headers, "application/json")

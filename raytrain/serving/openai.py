@@ -2,7 +2,6 @@
 
 import base64
 import dataclasses
-import json
 import time
 import uuid
 from typing import Any, ClassVar, Literal, Self
@@ -10,9 +9,10 @@ from typing import Any, ClassVar, Literal, Self
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from raytrain.config.service import Service
 from raytrain.inference.trained import Trained
 from raytrain.serving.batching import Answered
-from raytrain.serving.requests import Question, Refusal, json_in, question_for
+from raytrain.serving.requests import Question, Refusal, json_in, problem_in, question_for
 
 
 class Call(BaseModel):
@@ -20,6 +20,7 @@ class Call(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
     route: ClassVar[str]
+    may_cut: ClassVar[bool] = True
 
     model: str
     user: str | None = None
@@ -30,15 +31,14 @@ class Call(BaseModel):
         try:
             return cls.model_validate({key: value for key, value in tree.items() if value is not None})
         except ValidationError as error:
-            problem = error.errors()[0]
-            if problem["loc"][0] in cls.model_fields:
-                raise Refusal(422, f"{problem['loc'][0]}: {problem['msg']}.") from None
+            if problem := problem_in(error, cls.model_fields):
+                raise Refusal(422, problem) from None
             raise Refusal(422, f"This route takes only {', '.join(cls.model_fields)}.") from None
 
-    def question(self, model: Trained, max_inputs: int) -> Question:
+    def question(self, model: Trained, service: Service, body_bytes: int) -> Question:
         if (task := model.task.for_route(self.route)) is None:
             raise Refusal(422, f"This is a model for {model.description.task}, which has no {self.route}.")
-        return question_for(dataclasses.replace(model, task=task), *self.asked(), max_inputs)
+        return question_for(dataclasses.replace(model, task=task), *self.asked(), service, body_bytes, self.may_cut)
 
     def asked(self) -> tuple[str | list[str], dict[str, Any]]:
         raise NotImplementedError
@@ -67,6 +67,7 @@ class Embeddings(Call):
 
 class Completions(Call):
     route = "completions"
+    may_cut = False
 
     prompt: str | list[str] = Field(min_length=1)
     max_tokens: int | None = Field(default=None, ge=1, le=1024)
@@ -88,8 +89,6 @@ class Completions(Call):
         return self.prompt, given | {"details": True} | ({"max_new_tokens": self.max_tokens} if self.max_tokens else {})
 
     def reply(self, answered: Answered) -> dict[str, Any]:
-        if answered.truncated:
-            raise Refusal(422, f"Prompt {answered.truncated[0]} and max_tokens are more than this model reads.")
         choices = [
             {"index": number, "text": each["generated_text"], "logprobs": None}
             | {"finish_reason": "length" if each["details"]["finish_reason"] == "length" else "stop"}
@@ -101,20 +100,13 @@ class Completions(Call):
         return about | {"model": self.model, "choices": choices, "usage": usage}
 
 
-def as_events(reply: dict[str, Any]) -> str:
-    """For a client that asks for a stream. The whole text comes in one event."""
-    return f"data: {json.dumps(reply)}\n\ndata: [DONE]\n\n"
-
-
 def error_of(refusal: Refusal) -> tuple[dict[str, Any], int]:
     """Its clients know a bad request as 400."""
-    kind = "rate_limit_error" if refusal.status == 429 else "invalid_request_error"
+    kind = "server_error" if refusal.status >= 500 else "invalid_request_error"
+    kind = "rate_limit_error" if refusal.status == 429 else kind
     error = {"message": str(refusal), "type": kind, "param": None, "code": None}
     return {"error": error}, 400 if refusal.status == 422 else refusal.status
 
 
-def listing(names: list[str]) -> dict[str, Any]:
-    return {
-        "object": "list",
-        "data": [{"id": n, "object": "model", "created": 0, "owned_by": "raytrain"} for n in names],
-    }
+def entry_for(name: str) -> dict[str, Any]:
+    return {"id": name, "object": "model", "created": 0, "owned_by": "raytrain"}

@@ -1,27 +1,24 @@
-"""The body of a request, in the Hugging Face inference format. No message here quotes a text."""
+"""What a request asks of a model, in whichever format it came. No message here quotes a text."""
 
+import bisect
 import json
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
 from pydantic import ValidationError
 
+from raytrain.config.service import Service
 from raytrain.data.records import Record
 from raytrain.errors import InputError
 from raytrain.inference.trained import Input, Trained
 from raytrain.tasks.base import Task
+from raytrain.tasks.generation import Generation
 
-_TEXT = {"type": "string"}
-_CELLS = {"type": "object", "description": "Such as text and text_pair, or question and context."}
-SCHEMA = {
-    "type": "object",
-    "required": ["inputs"],
-    "properties": {
-        "inputs": {"anyOf": [_TEXT, _CELLS, {"type": "array", "items": {"anyOf": [_TEXT, _CELLS]}}]},
-        "parameters": {"type": "object"},
-    },
-    "example": {"inputs": "Invoices are due within thirty days."},
-}
+SMALL_BYTES = 8192
+_SIZES = (SMALL_BYTES, 16 * SMALL_BYTES)
+# A request is not small either if it has over 32 inputs, or over 4 beams to write in all.
+_BYTES_FOR_AN_INPUT, _BYTES_FOR_A_BEAM = SMALL_BYTES // 32, SMALL_BYTES // 4
 
 
 class Refusal(Exception):
@@ -37,6 +34,17 @@ class Question:
     parameters: Any
     lone: bool
     """Whether `inputs` was one input and not a list."""
+    body_bytes: int = 0
+    may_cut: bool = True
+    beams: int = 0
+    """For each input. A model that does not write has none."""
+    new_tokens: int = 0
+
+    @property
+    def size(self) -> int:
+        """0 for a small request, 1 for a middling one and 2 for a large one."""
+        each = max(_BYTES_FOR_AN_INPUT, self.beams * _BYTES_FOR_A_BEAM)
+        return bisect.bisect_left(_SIZES, max(self.body_bytes, len(self.records) * each))
 
 
 def json_in(body: bytes, example: str) -> dict[str, Any]:
@@ -47,26 +55,33 @@ def json_in(body: bytes, example: str) -> dict[str, Any]:
     return tree if isinstance(tree, dict) else {}
 
 
-def parse(body: bytes, model: Trained, max_inputs: int) -> Question:
-    tree = json_in(body, '{"inputs": "a text"}')
-    if tree.get("inputs") in (None, []):
-        raise Refusal(422, 'The body needs "inputs": a text, or a list of texts.')
-    return question_for(model, tree["inputs"], tree.get("parameters"), max_inputs)
-
-
-def question_for(model: Trained, given: Any, parameters: Any, max_inputs: int) -> Question:
+def question_for(
+    model: Trained, given: Any, parameters: Any, service: Service, body_bytes: int, may_cut: bool = True
+) -> Question:
     inputs = given if isinstance(given, list) else [given]
-    if len(inputs) > max_inputs:
-        raise Refusal(413, f"There are {len(inputs):,} inputs, and a request may have {max_inputs:,}.")
+    if len(inputs) > service.max_inputs:
+        raise Refusal(413, f"There are {len(inputs):,} inputs, and a request may have {service.max_inputs:,}.")
     try:
         records = [model.record(number, _input(number, item)) for number, item in enumerate(inputs)]
     except InputError as error:
         raise Refusal(422, str(error)) from None
-    return Question(model.task, records, _parameters(parameters, model), lone=inputs is not given)
+    parameters, beams, tokens = _parameters(parameters, model), 0, 0
+    if isinstance(task := model.task.with_parameters(parameters), Generation):
+        beams, tokens = task.asked.num_beams, task.asked.max_new_tokens
+    if (written := len(inputs) * beams * tokens) > service.max_written:
+        raise Refusal(
+            413,
+            f"Inputs times beams times new tokens is {len(inputs):,} x {beams} x {tokens:,} = {written:,}, and a "
+            f"request may have {service.max_written:,}. Send fewer inputs at a time, or ask for fewer beams or tokens.",
+        )
+    may_cut = may_cut and service.long_texts == "cut"
+    return Question(model.task, records, parameters, inputs is not given, body_bytes, may_cut, beams, tokens)
 
 
-def reply_to(question: Question, replies: list[Any]) -> Any:
-    return replies[0] if question.lone and not question.task.lone_reply_in_list else replies
+def problem_in(error: ValidationError, keys: Container[str]) -> str | None:
+    """What is wrong with the value of one of these keys. None if the fault is another key, which may be a text."""
+    problem = error.errors(include_input=False)[0]
+    return f"{problem['loc'][0]}: {problem['msg']}." if problem["loc"] and problem["loc"][0] in keys else None
 
 
 def _input(number: int, item: Any) -> Input:
@@ -86,7 +101,6 @@ def _parameters(given: Any, model: Trained) -> Any:
     try:
         return kind.model_validate(given)
     except ValidationError as error:
-        problem = error.errors()[0]
-        if problem["loc"] and problem["loc"][0] in kind.model_fields:
-            raise Refusal(422, f"parameters.{problem['loc'][0]}: {problem['msg']}.") from None
+        if problem := problem_in(error, kind.model_fields):
+            raise Refusal(422, f"parameters.{problem}") from None
         raise Refusal(422, f"This model's parameters are: {', '.join(kind.model_fields) or 'none'}.") from None

@@ -1,0 +1,53 @@
+"""The body of a reply, and the status for an exception."""
+
+import json
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from raytrain.data.records import BadRow
+from raytrain.errors import InputError
+from raytrain.serving.requests import Refusal
+from raytrain.serving.versions import log
+from raytrain.storage.location import without_nan
+
+_ITEMS_AT_A_TIME = 256
+# On a CPU, PyTorch and ONNX Runtime have no class of exception for it.
+_NO_MEMORY = ("can't allocate memory", "not enough memory", "out of memory", "Failed to allocate memory", "bad_alloc")
+
+
+def as_json(content: Any) -> bytes:
+    try:
+        return json.dumps(content, allow_nan=False).encode()
+    except ValueError:
+        return json.dumps(without_nan(content)).encode()
+
+
+def in_pieces(content: Any) -> Iterator[bytes]:
+    """The same JSON. No other thread runs during a call of the encoder, so a long list takes many calls."""
+    if not isinstance(content, list) or not content:
+        yield as_json(content)
+        return
+    nested = isinstance(content[0], list)
+    for start in range(0, len(content), 1 if nested else _ITEMS_AT_A_TIME):
+        yield b", " if start else b"["
+        yield from in_pieces(content[start]) if nested else [as_json(content[start : start + _ITEMS_AT_A_TIME])[1:-1]]
+    yield b"]"
+
+
+def refusal_for(error: BaseException, model: str) -> Refusal:
+    """A client should try a fault of the server's again, and not one of its own.
+
+    The message of an unforeseen exception may quote a text, so only its kind and its place are told.
+    """
+    if isinstance(error, Refusal):
+        return error
+    if isinstance(error, InputError | BadRow):
+        return Refusal(422, f"The model cannot take these inputs: {error}")
+    kind = type(error).__name__
+    log.error("%s raised %s at:\n%s", model, kind, "".join(traceback.format_tb(error.__traceback__)))
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or any(words in str(error) for words in _NO_MEMORY):
+        return Refusal(503, "The server ran out of memory. Try again shortly, or with fewer or shorter inputs.")
+    return Refusal(500, f"The server failed on this request ({kind}).")
