@@ -29,8 +29,9 @@ ROUND_TOKENS = 4096
 _TURN_TOKENS = 512
 _TOKENS_FOR_A_BEAM = 16  # each has logits over the whole vocabulary, however short its prompt
 _MOST_PADDING = 0.25
-_NEW_TOKENS = (64, 256)
-"""A lane writes one batch to its end before the next, so requests for many tokens have lanes of their own."""
+_NEW_TOKENS = (8, 16, 32, 64, 128, 256, 512)
+"""A lane writes one batch to its end before the next, so small requests are parted by the tokens they ask for too."""
+_FEW_TOKENS = 64
 _SMALL_TURN_SECONDS, _LONG_TURN_SECONDS = 0.2, 0.02
 
 
@@ -64,9 +65,10 @@ class Batcher:
 
     async def answer(self, version: Version, question: Question) -> Answered:
         """Raises only `Refusal`. If the caller is cancelled, what is left of its work is dropped."""
-        sizes = question.size, bisect.bisect_left(_NEW_TOKENS, question.new_tokens)
-        if (key := (version.trained.name, *sizes)) not in self._lanes:
-            self._lanes[key] = _Lane(self._turns, self._on_batch, is_small=not any(sizes))
+        size, tokens = question.size, question.new_tokens
+        key = version.trained.name, size, 0 if size else bisect.bisect_left(_NEW_TOKENS, tokens)
+        if key not in self._lanes:
+            self._lanes[key] = _Lane(self._turns, self._on_batch, is_small=not size and tokens <= _FEW_TOKENS)
         task, future = question.task.with_parameters(question.parameters), asyncio.get_running_loop().create_future()
         self._lanes[key].add(_Request(version, task, question, future))
         answered: Answered = await future
