@@ -1,6 +1,7 @@
 """The HTTP routes of one replica."""
 
 import asyncio
+import gc
 import hmac
 import importlib.metadata
 import threading
@@ -58,6 +59,7 @@ class Endpoint:
         self, service: Service, shelf: Path, token: str | None = None, replica: str = "0", board: Board | None = None
     ) -> None:
         self._service, self._token, self._held = service, token, 0
+        gc.freeze()  # a long text sets off full collections, and each would stop all threads to go through the imports
         device = "cpu" if service.gpus == 0 else None
         self._slots = {
             name: Slot(source, shelf / digest([name, source]), device, service.threads)

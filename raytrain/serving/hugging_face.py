@@ -23,7 +23,7 @@ SCHEMA = {
     "example": {"inputs": "Invoices are due within thirty days."},
 }
 # With these values they ask for what is done anyway. With any other they are refused, as unknown parameters.
-_NEUTRAL = {
+_NEUTRAL: dict[str, list[Any]] = {
     "best_of": [1],
     "clean_up_tokenization_spaces": [False],
     "decoder_input_details": [False],
@@ -37,7 +37,7 @@ _NEUTRAL = {
     "watermark": [False],
 }
 # The client's `feature_extraction` puts its parameters beside `inputs`.
-_NOT_FOR_VECTORS = {"dimensions": [None], "prompt_name": [None], "truncation_direction": [None, "right", "Right"]}
+_NEUTRAL_FOR_VECTORS: dict[str, list[Any]] = {"dimensions": [], "prompt_name": [], "truncation_direction": ["right"]}
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,8 @@ class Call:
         tree = json_in(body, '{"inputs": "a text"}')
         if tree.get("inputs") in (None, []):
             raise Refusal(422, 'The body needs "inputs": a text, or a list of texts.')
-        for key, allowed in _NOT_FOR_VECTORS.items():
-            if tree.get(key) not in allowed and model.task.for_route("embeddings"):
+        for key, allowed in _NEUTRAL_FOR_VECTORS.items():
+            if tree.get(key) not in [None, *allowed] and model.task.for_route("embeddings"):
                 raise Refusal(422, f"{key} would change the vectors, and is not supported.")
         parameters, stream, may_cut = (
             tree.get("parameters"),
@@ -87,7 +87,7 @@ class Call:
 
 
 def _search(given: dict[str, Any], task: Generation) -> dict[str, Any]:
-    """The parameters that the client's `text_generation`, `summarization` and `translation` send, in the task's terms."""
+    """What the client's `text_generation`, `summarization` and `translation` send, in the task's terms."""
     if isinstance(inner := given.get("generate_parameters"), dict):
         given = {key: value for key, value in given.items() if key != "generate_parameters"} | inner
     search = {key: value for key, value in given.items() if value is not None and value not in _NEUTRAL.get(key, ())}
