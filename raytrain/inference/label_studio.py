@@ -40,6 +40,8 @@ class PreAnnotations:
         match answer:
             case {"entities": entities}:
                 return {"text": record.text}, [self._span(n, each) for n, each in enumerate(entities)]
+            case {"relations": relations}:
+                return texts, self._relations(record, relations)
             case {"answer": text, "start": _, "end": _} if record.pair is not None:
                 spans = [self._span(0, answer | {"label": "Answer", "text": text})] if text else []
                 return {"question": record.text, "text": record.pair}, spans
@@ -58,6 +60,23 @@ class PreAnnotations:
             f"Label Studio has no pre-annotation for this model's predictions ({', '.join(answer)}). "
             "Name a .jsonl, .csv or .parquet file, or add --format jsonl."
         )
+
+    def _relations(self, record: Record, relations: list[Tree]) -> list[Tree]:
+        """The entities that were given, and the arrows between them. A concept stands at its first mention."""
+        results, first_mention = [], dict[str, int]()
+        for number, (start, end, label, concepts) in enumerate(record.extra):
+            entity = {"start": start, "end": end, "text": record.text[start:end], "label": label}
+            results.append(self._span(number, entity))
+            for concept in concepts:
+                first_mention.setdefault(concept, number)
+        for each in relations:
+            if "head" in each:
+                head, tail = each["head"], each["tail"]
+            else:
+                head, tail = first_mention[each["head_concept"]], first_mention[each["tail_concept"]]
+            arrow = {"type": "relation", "from_id": f"span{head}", "to_id": f"span{tail}", "direction": "right"}
+            results.append(arrow | {"labels": [each["label"]], "score": each["score"]})
+        return results
 
     def _span(self, number: int, entity: Tree) -> Tree:
         value = {key: entity[key] for key in ("start", "end", "text")} | {"labels": [entity["label"]]}

@@ -19,6 +19,7 @@ from raytrain import InputError
 from raytrain.cli.app import main
 from raytrain.data.spreadsheets import inert
 from raytrain.inference import tables
+from raytrain.inference.label_studio import PreAnnotations
 from raytrain.inference.output import Output
 from raytrain.pipeline import predicting
 from tests.rigs import corpora
@@ -192,6 +193,16 @@ def test_written_text_and_numbers_for_label_studio(trained, project):
     model = raytrain.load(trained("regression"))
     (result,) = pre_annotated(model, project, ROWS[:1])[0]["predictions"][0]["result"]
     assert (result["type"], result["value"]) == ("number", {"number": model.predict(TEXTS[:1])[0]["value"]})
+
+
+@pytest.mark.parametrize("sides", [{"head": 1, "tail": 0}, {"head_concept": "D2", "tail_concept": "D1"}])
+def test_relations_for_label_studio(sides):
+    marked = [[0, 5, "Sign", ["D1"]], [11, 15, "Drug", ["D2"]], [17, 22, "Sign", ["D1"]]]
+    record, answer = raytrain.Record("fever from dose, fever", extra=marked), sides | {"label": "causes", "score": 0.75}
+    task = PreAnnotations("m", "label", "text").task(record, {}, {"relations": [answer]})
+    *spans, arrow = task["predictions"][0]["result"]
+    starts = {span["id"]: span["value"]["start"] for span in spans}
+    assert (starts[arrow["from_id"]], starts[arrow["to_id"]], arrow["labels"], len(starts)) == (11, 0, ["causes"], 3)
 
 
 def test_what_label_studio_cannot_show_is_refused(models, project):
