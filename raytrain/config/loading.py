@@ -12,7 +12,6 @@ from ruamel.yaml import YAMLError
 
 from raytrain.config.job import Job, is_users_own
 from raytrain.config.overrides import (
-    _TEXT_KEYS,
     Overrides,
     change,
     parse_overrides,
@@ -25,8 +24,6 @@ from raytrain.errors import InputError
 MAX_JOB_BYTES = 1 << 20
 
 JobSource = str | os.PathLike[str] | Mapping[str, Any] | Job
-
-_TEXT_KEYS |= {"options.template"}
 
 
 def job_from(source: JobSource, overrides: Overrides = ()) -> Job:

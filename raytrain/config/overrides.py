@@ -17,6 +17,7 @@ Overrides = Iterable[str] | Mapping[str, Any]
 _ALTERNATIVES = {"train.steps": "epochs", "train.epochs": "steps"}
 # Taken as typed: `data.separator=@` and `name=007` are not meant as YAML.
 _TEXT_KEYS = {"name", "data.separator", "data.text", "data.text_pair", "data.label", "data.target", "data.domain"}
+_TEXT_KEYS |= {"options.template"}
 
 
 def change(tree: dict[str, Any], changes: Mapping[str, Any]) -> None:

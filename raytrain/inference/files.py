@@ -60,7 +60,7 @@ def answer_file(
     def records() -> Iterator[Record]:
         also = [_FILE, *(Column("--keep", (name,)) for name in names)]
         for source, record, (own, *cells) in _rows(model, file, reading, Leftovers(), labelled=False, also=also):
-            place = {"file": own or source.place["file"]} if source.listed else {}
+            place = {"file": own or source.within} if source.listed else {}
             waiting.append((record, place | dict(zip(names, cells, strict=True))))
             yield record
 

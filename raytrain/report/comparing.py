@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from raytrain.config.validation import suggest
+from raytrain.data.spreadsheets import inert
 from raytrain.errors import InputError
 from raytrain.report.intervals import Outcomes, Sample, interval
 from raytrain.report.runs import Run, find_run, runs_in, shown
@@ -54,7 +55,7 @@ class Comparison:
         text = io.StringIO()
         writer = csv.writer(text)
         writer.writerow(["split", *names])
-        writer.writerows([self.split, *(_inert(getattr(cell, name)) for name in names)] for cell in self.cells)
+        writer.writerows([self.split, *(inert(getattr(cell, name)) for name in names)] for cell in self.cells)
         return text.getvalue()
 
 
@@ -222,7 +223,3 @@ def _is_named(row: str, baseline: str) -> bool:
         return float(row) == float(name)
     except ValueError:
         return row in (baseline, name)
-
-
-def _inert(value: object) -> object:
-    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value

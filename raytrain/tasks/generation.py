@@ -62,6 +62,7 @@ class GenerationParameters(Decoding):
 
     temperature: float = Field(default=0, ge=0, le=2)
     top_p: float = Field(default=1, gt=0, le=1)
+    top_k: int = Field(default=0, ge=0)
     seed: int | None = Field(default=None, ge=0, lt=1 << 63)
     details: bool = False
 
@@ -225,7 +226,7 @@ class Generation(Task):
         asked = self.asked
         left_out = {"stop"} | ({"length_penalty"} if asked.num_beams == 1 else set())
         search = asked.model_dump(include=set(Decoding.model_fields) - left_out) | {"do_sample": False}
-        sampling = {"do_sample": True, "temperature": asked.temperature, "top_p": asked.top_p, "top_k": 0}
+        sampling = {"do_sample": True, "temperature": asked.temperature, "top_p": asked.top_p, "top_k": asked.top_k}
         return search | (sampling if asked.temperature > 1e-4 else {})
 
     def ends(self, named: int | Sequence[int] | None) -> list[int]:

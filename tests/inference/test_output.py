@@ -134,10 +134,20 @@ def test_probabilities_on_a_worker_and_from_a_model_that_has_none(trained, model
 def test_each_document_of_a_folder_is_named(model, project):
     for name, text in {"a.txt": "a loan", "b.txt": "", "c.txt": "the court\r\nof appeal"}.items():
         project.write(f"docs/{name}", text)
-    project.write("docs/d.csv", "text\nfever\ncough\n")
-    for place in (project.folder / "docs", project.folder / "docs" / "*"):
-        assert [answer["file"] for answer in model.stream(place)] == ["a.txt", "b.txt", "c.txt", "d.csv", "d.csv"]
+    project.write("docs/d/e.csv", "text\nfever\ncough\n")
+    for place in (project.folder / "docs", project.folder / "docs" / "**" / "*"):
+        assert [answer["file"] for answer in model.stream(place)] == ["a.txt", "b.txt", "c.txt", "d/e.csv", "d/e.csv"]
     assert "file" not in next(model.stream(project.folder / "docs" / "a.txt"))
+
+
+@pytest.mark.parametrize("keep", [[], ["folder"], ["file"]])
+def test_entities_of_a_folder_are_at_their_places_in_its_files(trained, project, keep):
+    files = {"a/1.txt": "the case\r\nof Alice\r\nin Oslo", "b/1.txt": "", "c.txt": "the report\r\n\r\nin Lima"}
+    for name, text in files.items():
+        project.write(f"docs/{name}", text)
+    answers = raytrain.load(trained("ner")).stream(project.folder / "docs", keep=keep)
+    found = {each["file"]: [files[each["file"]][e["start"] : e["end"]] for e in each["entities"]] for each in answers}
+    assert found == {"a/1.txt": ["Alice", "Oslo"], "b/1.txt": [], "c.txt": ["Lima"]}
 
 
 def test_a_file_name_that_is_not_utf_8(model, project):

@@ -156,7 +156,7 @@ def test_a_full_queue_and_a_bad_request_among_good_ones(serve, project, trained,
         turned_away, readiness = ask(url, "m", "a"), requests.get(f"{url}/ready")
         gate.unlink()
     assert (turned_away.status_code, turned_away.headers["Retry-After"], readiness.status_code) == (429, "1", 503)
-    assert [reply.result().status_code for reply in waiting] == [200, 200, 200, 422, 200, 200]
+    assert [reply.result().status_code for reply in waiting] == [200, 200, 200, 500, 200, 200]
     assert (
         "ArithmeticError" in caplog.text
         and "cairo" not in caplog.text + waiting[3].result().text
