@@ -29,7 +29,7 @@ class _Logits(torch.nn.Module):
         self._task, self.model, self._names = task, model, names
 
     def forward(self, *inputs: torch.Tensor) -> Any:
-        return self._task.forward(self.model, dict(zip(self._names, inputs, strict=True)))
+        return self._task.predicting_forward(self.model, dict(zip(self._names, inputs, strict=True)))
 
 
 def convert(task: Task, model: Any, reading: Reading, file: Path, int8: bool, tolerance: float = 1e-2) -> int:

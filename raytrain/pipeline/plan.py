@@ -20,6 +20,8 @@ from raytrain.pipeline.uploads import refuse_temporary_storage
 from raytrain.storage import Location, locate
 from raytrain.tasks import hub, padding, pretrained
 from raytrain.tasks.blueprint import Blueprint, draw_up
+from raytrain.tasks.hooks import unused_hooks
+from raytrain.tasks.sequence import SequenceTask
 from raytrain.tasks.warm_start import WarmStart
 from raytrain.training.workload import order_of, total_steps
 
@@ -104,6 +106,8 @@ def _plan(job: Job, effort: Effort) -> Plan:
         raise InputError(
             f"The {job.task} task writes text at each step, which train.zero: 3 cannot keep in step. Use 2."
         )
+    if train.zero == 3 and isinstance(task, SequenceTask) and task.reads_windows:
+        raise InputError("Texts in windows take unequal numbers of passes, which train.zero: 3 cannot follow. Use 2.")
     if job.data.terms:
         task.with_terms(())
     job = job.with_values("data", max_length=task.tokenizer.max_length)
@@ -130,7 +134,11 @@ def _plan(job: Job, effort: Effort) -> Plan:
     if min(each.micro_batch or 1 for each in job.train.phases or [job.train]) < task.least_micro_batch:
         raise InputError(f"The {job.task} task needs a train.micro_batch of at least {task.least_micro_batch}.")
     job, capped = _cap_workers(job, data.summary.splits["train"].examples)
-    warnings = [] if job.export else blueprint.warnings + about_data(job, data.summary) + capped
+    warnings = (
+        []
+        if job.export
+        else blueprint.warnings + about_data(job, data.summary) + unused_hooks(task, bool(job.distill)) + capped
+    )
     if job.trains and job.weights == "pretrained" and task.rules > 1:
         warnings += WarmStart.of(job, task, blueprint.config).warnings()
     return Plan(job, dataclasses.replace(blueprint, task=task), data, warnings, teacher)

@@ -83,7 +83,9 @@ class DomainEntityRecognition(EntityRecognition):
         return dataclasses.replace(batch, answers=batch.answers | {"heads": torch.from_numpy(heads)})
 
     def logits(self, model: Any, batch: Batch) -> torch.Tensor:
-        logits, heads = super().logits(model, batch), batch.answers["heads"]
+        logits = super().logits(model, batch)
+        if (heads := batch.answers.get("heads")) is None:  # in prediction, `decode` picks the head
+            return logits
         outputs = torch.arange(logits.shape[1], device=logits.device)
         return logits.masked_fill((outputs < heads[:, :1]) | (outputs >= heads[:, 1:]), NEVER)
 

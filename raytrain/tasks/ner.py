@@ -6,7 +6,7 @@ The model tags the first piece of each unit (see `units`). Entities are kept as 
 import dataclasses
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -21,7 +21,7 @@ from raytrain.data.records import BadRow, Encoded, Example, Record
 from raytrain.data.tags import TAG_FORMS, Span, best_valid_tags, is_tag, spans_of, tags_of
 from raytrain.errors import InputError
 from raytrain.tasks.base import Task, label_config
-from raytrain.tasks.batch import IGNORE, Batch, pad
+from raytrain.tasks.batch import IGNORE, Batch, pad, unanswered
 from raytrain.tasks.distillation import Distillation, in_students_order
 from raytrain.tasks.entities import EntityTask, UnitOptions
 from raytrain.tasks.units import Cut, bound_to_the_last, cut, runs_of, unit_spans
@@ -111,6 +111,11 @@ class EntityRecognition(EntityTask):
     def logits(self, model: Any, batch: Batch) -> torch.Tensor:
         logits: torch.Tensor = model(**batch.inputs).logits.flatten(0, 1)[batch.answers["positions"]].float()
         return logits
+
+    def forward_by_logits(self, model: Any, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        ids = inputs["input_ids"]
+        positions = torch.ones_like(ids).flatten().cumsum(dim=0) - 1
+        return self.logits(model, unanswered(inputs, positions=positions)).view(*ids.shape, -1)
 
     def row_losses(self, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
         return cross_entropy(logits, batch.answers["labels"].flatten()[batch.answers["positions"]], reduction="none")

@@ -26,7 +26,7 @@ from raytrain.data.records import BadRow, Column, Encoded, Example, Record, as_t
 from raytrain.errors import InputError
 from raytrain.tasks import pretrained
 from raytrain.tasks.base import NEVER, Scores, Task, label_config
-from raytrain.tasks.batch import Batch, pad
+from raytrain.tasks.batch import Batch, pad, unanswered
 from raytrain.tasks.distillation import Distillation
 from raytrain.tasks.entities import confused, format_of_annotations, pooled_scores
 from raytrain.tasks.marking import HEAD, TAIL, Markable, Marked, Marks, gaps
@@ -276,6 +276,9 @@ class Relations(Task):
 
     def logits(self, model: Any, batch: Batch) -> torch.Tensor:
         return self.forward(model, batch.inputs).float()
+
+    def forward_by_logits(self, model: Any, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        return self.logits(model, unanswered(inputs))
 
     def row_losses(self, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
         losses = binary_cross_entropy_with_logits(logits, batch.answers["labels"], reduction="none")

@@ -15,7 +15,7 @@ from raytrain.tasks.generation import Generation
 from raytrain.tasks.hooks import unused_hooks
 from tests.rigs import corpora
 
-WITH_LOGITS = [name for name in corpora.BY_TASK if name != "retrieval"]
+WITH_LOGITS = [name for name in corpora.BY_TASK if name not in ("retrieval", "spans")]
 
 
 def subclassed(task, **methods):
