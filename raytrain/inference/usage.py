@@ -19,7 +19,7 @@ from raytrain.tasks.multi_label import MultiLabel
 from raytrain.tasks.multiple_choice import MultipleChoice
 from raytrain.tasks.ner import EntityRecognition
 from raytrain.tasks.prompted import Prompted
-from raytrain.tasks.question_answering import _QUESTION_TOKENS, QuestionAnswering
+from raytrain.tasks.question_answering import QUESTION_TOKENS, QuestionAnswering
 from raytrain.tasks.regression import Regression
 from raytrain.tasks.retrieval import Retrieval
 from raytrain.tasks.seq2seq import SequenceToSequence, Summarization, Translation
@@ -239,7 +239,7 @@ def _around(task: Task) -> tuple[list[int], list[int]]:
 
 def _one_answer(ending: str) -> "Writer":
     def write(task: Any, reading: Reading) -> str | None:
-        if task.options.model_dump().get("long_texts") != "windows":
+        if not task.reads_windows:
             return _code(task, _CUT_TEXT + ending)
         if reading.text_pair:
             return None
@@ -254,7 +254,7 @@ def _embedding(task: Task, reading: Reading) -> str:
 
 
 def _answer(task: Task, reading: Reading) -> str:
-    longest = min(_QUESTION_TOKENS, task.tokenizer.room(pair=True) // 2)
+    longest = min(QUESTION_TOKENS, task.tokenizer.room(pair=True) // 2)
     return _code(task, _WINDOWS, _IN_WINDOWS, _ANSWER, longest_question=longest)
 
 

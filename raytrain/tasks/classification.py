@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from pydantic import PositiveFloat
 from scipy.special import log_softmax
 from torch.nn.functional import cross_entropy
 
+from raytrain.config.section import Section
 from raytrain.config.validation import suggest
 from raytrain.data.cells import structured
 from raytrain.data.records import BadRow, Encoded, Example, Record, as_text
@@ -29,7 +30,7 @@ class ClassificationOptions(SequenceOptions):
 
 
 class Classification(ClassTask):
-    Options = ClassificationOptions
+    Options: ClassVar[type[Section]] = ClassificationOptions
     function = "softmax"
     metrics = ("accuracy", "macro_f1", "loss")
     answer_holds = "class"

@@ -37,7 +37,8 @@ def in_windows(tokenizer: Tokenizer, texts: list[str], overlap: float) -> tuple[
     for window in windows(len(ids[longer]), room, int(room * overlap)):
         parts[longer], covered = ids[longer][window.start : window.end], spans[longer][window.start : window.end]
         passage = [longer, covered[0, 0], covered[-1, 1]] if len(covered) else [longer, 0, 0]
-        marks = {"passage": np.array(passage, dtype=np.int32), "opens": np.array([not examples], dtype=np.int8)}
+        marks: Example = {"passage": np.array(passage, dtype=np.int32)}
+        marks["opens"] = np.array([not examples], dtype=np.int8)
         examples.append(tokenizer.frame(*parts) | marks)
     pieces = sum(map(len, ids))
     return examples, pieces, pieces > len(ids[longer]) + repeated

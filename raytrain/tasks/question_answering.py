@@ -30,7 +30,7 @@ from raytrain.tasks.overlap import UNSEEN, answer_match, unseen_by_the_first_rul
 from raytrain.tasks.sequence import flag_truncation
 from raytrain.tasks.windows import windows
 
-_QUESTION_TOKENS = 64
+QUESTION_TOKENS = 64
 _NO_ANSWER: dict[str, Any] = {"texts": [], "span": None}
 
 
@@ -131,7 +131,7 @@ class QuestionAnswering(Task):
         contexts = list({record.pair or "": None for record in records})
         pieces = dict(zip(contexts, self.tokenizer.ids_and_spans(contexts), strict=True))
         room, encoded = self.tokenizer.room(pair=True), []
-        questions = self.tokenizer.first_ids([record.text for record in records], min(_QUESTION_TOKENS, room // 2))
+        questions = self.tokenizer.first_ids([record.text for record in records], min(QUESTION_TOKENS, room // 2))
         for record, (question, whole) in zip(records, questions, strict=True):
             ids, spans = pieces[record.pair or ""]
             left, examples = room - len(question), []
