@@ -1,7 +1,8 @@
 """The longest wait of small requests beside each of the worst requests that the default limits allow, with BERT-Tiny.
 
 One replica's routes are served in a process of their own, without Ray. The models have had one step of training, so the
-tagger finds an entity nearly everywhere and the summarizer never stops: both are at their worst.
+tagger finds an entity nearly everywhere and the summarizer never stops: both are at their worst. The regressor
+reads whole documents in windows.
 """
 
 import json
@@ -22,7 +23,7 @@ import typer
 from benchmarks.rig import BERT_TINY, scratch
 from raytrain.process import collect_less_often
 from tests.rigs.endpoints import running
-from tests.rigs.project import Project, run
+from tests.rigs.project import Project, changed, run
 
 LIMIT_SECONDS = 1
 ROOM = (1 << 20) - 20_000
@@ -33,6 +34,9 @@ ALWAYS = ("classification", "summarization")
 SMALL = {
     "classification": {"inputs": PROSE},
     "ner": {"inputs": PROSE},
+    "spans": {"inputs": PROSE},
+    "regression": {"inputs": PROSE},
+    "relations": {"inputs": {"text": PROSE, "entities": [[17, 27, "PER"], [31, 35, "LOC"]]}},
     "question_answering": {"inputs": {"question": "Who?", "context": PROSE}},
     "multiple_choice": {"inputs": {"text": PROSE, "choices": ["yes", "no"]}},
     "retrieval": {"inputs": PROSE},
@@ -59,6 +63,14 @@ def worst() -> Iterator[tuple[str, str, dict[str, Any]]]:
         yield model, "256 texts of 4 kB", {"inputs": [f"{n} {filling(PROSE, 256)}" for n in range(256)]}
     yield "ner", "200,000 words in a list", {"inputs": {"tokens": ["a"] * (ROOM // 5)}}
     yield "ner", "the largest small request", {"inputs": "." * 8000}
+    for model in ("spans", "regression"):
+        yield from ((model, f"1 MB of {name}", {"inputs": filling(texts[name])}) for name in ("prose", "dots"))
+    for name, count in [("2,000 entities", 1000), ("the largest small request", 70)]:
+        starts = range(0, count * len(PROSE), len(PROSE))
+        entities = [
+            [at + start, at + end, kind] for at in starts for start, end, kind in [(17, 27, "PER"), (31, 35, "LOC")]
+        ]
+        yield "relations", name, {"inputs": {"text": PROSE * count, "entities": entities}}
     most = {"top_k": 100, "max_answer_len": 512}
     for name, context in [("1 MB of prose", filling(PROSE)), ("1 MB of dots", filling(".")), ("8 kB", "." * 8000)]:
         body = {"inputs": {"question": "Who? " * 32, "context": context}, "parameters": most}
@@ -76,7 +88,7 @@ def worst() -> Iterator[tuple[str, str, dict[str, Any]]]:
 
 def barely_trained(task: str, start: str, folder: Path) -> str:
     job = Project(folder / task, {"bert": start}).job(task, [8], "bert", data__max_length=512, train__steps=1)
-    return str(run(job).model)
+    return str(run(changed(job, options__long_texts="windows") if task == "regression" else job).model)
 
 
 def _serve(shelf: Path, models: dict[str, str], pipe: Connection) -> None:

@@ -5,6 +5,8 @@ import pytest
 
 from raytrain import InputError
 from raytrain.pipeline.drill import kinds_from
+from raytrain.storage import locate
+from raytrain.training.logs import read_lines
 from tests.rigs.background import Command
 from tests.rigs.scripted import scripted
 from tests.rigs.servers import wait_for
@@ -46,8 +48,14 @@ def test_a_storm_of_fifty_faults_of_every_kind(project):
     output = drill(project, "--faults=all", "--count=50", "--nodes=3", steps=3000, until=all_were_caused_and_overcome)
     for what in ("nodes killed", "workers frozen", "workers hung", "workers slowed", "workers corrupted"):
         assert re.search(rf"{what} +0 +10\b", output)
-    assert output.count("hung, and is being replaced") == output.count("was outvoted") == 10
-    assert re.search(r"steps redone +0 +0\b", output)
+    assert_each_was_found_and_cost_no_step(read_lines(locate(project.folder / "runs/run-drill-1/events.jsonl")))
+
+
+def assert_each_was_found_and_cost_no_step(events):
+    """But for a bit that flips just before an evaluation or a save, where any difference sends the run back."""
+    hung, diverged, resumed = ([e for e in events if e["event"] == kind] for kind in ("hung", "diverged", "resumed"))
+    assert len(hung) == len(diverged) == 10 and all(each["outvoted"] for each in diverged)
+    assert len(resumed) == sum(each["went_back"] for each in diverged) < 5
 
 
 def test_an_unknown_fault_is_named():
