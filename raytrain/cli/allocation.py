@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
+from typing import TextIO
 
 from raytrain.errors import RaytrainError, Stopped
 from raytrain.pipeline import scontrol
@@ -47,7 +48,8 @@ def head(*arguments: str) -> None:
 
     os.environ["RAY_ADDRESS"] = os.environ["RAYTRAIN_HEAD"]
     stop, before = StopSignal(), _progress(arguments)
-    threading.Thread(target=_stop_when_too_small, args=[stop], daemon=True).start()
+    job_output = os.fdopen(os.dup(sys.stderr.fileno()), "w")  # a run points stderr itself at its ray.log
+    threading.Thread(target=_stop_when_too_small, args=[stop, job_output], daemon=True).start()
     try:
         with stop.handled(at_once=True), LocalCluster(*_allotted(), address=os.environ["RAY_ADDRESS"]):
             main(["run", *arguments], stopped_status=RESUMABLE)
@@ -127,13 +129,14 @@ def _is_ending(job: scontrol.Allocation | None) -> bool:
     return job is not None and job.state == "COMPLETING"
 
 
-def _stop_when_too_small(stop: StopSignal) -> None:
+def _stop_when_too_small(stop: StopSignal, job_output: TextIO) -> None:
     """An allocation never grows, so with too few nodes the run would wait until the time limit."""
     least = int(os.environ.get("RAYTRAIN_LEAST_NODES", 1))
     while least > 1:
         time.sleep(_COUNT_NODES_SECONDS)
         if (job := scontrol.allocation()) and len(job.nodes) < least:
-            _say(f"The run needs {least} nodes and has {len(job.nodes)} left. It saves and goes back into the queue.")
+            message = f"The run needs {least} nodes and has {len(job.nodes)} left. It saves and goes back in the queue."
+            print(message, file=job_output, flush=True)
             stop.send()
             return
 
