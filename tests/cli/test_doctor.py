@@ -107,7 +107,7 @@ def test_nodes_that_hang_have_other_code_or_lack_their_gpu(project):
     (other / "raytrain" / "cluster" / "probe.py").unlink()
     stalled = project.write("stalled/torch.py", "import time\ntime.sleep(3600)\n").parent
     with LocalCluster(cpus=0) as cluster:
-        add_node(cluster, 1, gpus=1, PATH=os.devnull, CUDA_VISIBLE_DEVICES="99")  # no card and no nvidia-smi anywhere
+        add_node(cluster, 1, gpus=1, PATH=str(other), CUDA_VISIBLE_DEVICES="99")  # no card and no nvidia-smi anywhere
         add_node(cluster, cpus=2, first_on_path=other)
         add_node(cluster, cpus=3, first_on_path=stalled)
         found = report(project, cluster, "storage=runs", "--timeout", 90, status=1)

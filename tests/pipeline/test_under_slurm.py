@@ -62,6 +62,11 @@ def raylets(slurm):
     return [line for node in NODES for line in commands_on(slurm, node).values() if "/raylet " in line]
 
 
+def resources_of(raylet):
+    words = raylet.partition("--static_resource_list=")[2].split()[0].split(",")
+    return dict(zip(words[::2], map(float, words[1::2]), strict=True))
+
+
 def with_workers(project, job, count):
     """Each allocation reads the job file anew. Given a range, a quick worker could finish before another joins."""
     project.job_file(job.with_values("cluster", workers=(count, count)))
@@ -75,7 +80,7 @@ def test_a_preempted_run_saves_is_requeued_and_ends_as_if_undisturbed(project, s
     batch = slurm.submit(script)
     batch.until(lambda: trains_on(job, 2))
     with_workers(project, job, 1)
-    assert [("CPU,1," in raylet, "GPU," in raylet) for raylet in raylets(slurm)] == [(True, False)] * 2
+    assert [(each["CPU"], each.get("GPU", 0)) for each in map(resources_of, raylets(slurm))] == [(1, 0)] * 2
     slurm.preempt("n2,n3")
     batch.until(lambda: batch["Restarts"] == "1")
     status = raytrain.status(folder_of(job))
@@ -186,4 +191,4 @@ def test_a_cancelled_run_and_a_mistaken_one_are_not_requeued(project, slurm, slo
 def test_ray_is_given_the_allotted_gpus(project, slurm):
     batch = slurm.submit(script_for(project, project.job(cluster__workers=2)))
     batch.until(lambda: len(raylets(slurm)) == 2)
-    assert all("GPU,1," in raylet for raylet in raylets(slurm))
+    assert [resources_of(raylet).get("GPU") for raylet in raylets(slurm)] == [1, 1]
