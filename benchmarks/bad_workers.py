@@ -19,8 +19,8 @@ from benchmarks.rig import (
     wait_until,
 )
 from raytrain.cluster.connection import attached
-from raytrain.cluster.preemptor import Preemptor, drill_cluster, throttle, worker_on
-from raytrain.pipeline.drill import stalls_after
+from raytrain.cluster.local.fault_injector import FaultInjector, drill_cluster, throttle, worker_on
+from raytrain.commands.drill import stalls_after
 
 SETTLING_STEPS = 5
 """Shares follow the median of five timings, which are each a step old."""
@@ -31,7 +31,7 @@ def hung(data: Path, count: int) -> str:
     with scratch() as storage:
         run = Observed(clauses_job(data, storage, "hung", ENDLESS | keys))
         with drill_cluster() as cluster, attached(cluster.address):
-            preemptor = Preemptor(cluster, 2, count, every=0, kinds=["hang"])
+            preemptor = FaultInjector(cluster, 2, count, every=0, kinds=["hang"])
 
             def scenario() -> None:
                 with preemptor.preempting(run.workers):

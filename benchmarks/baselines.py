@@ -12,17 +12,17 @@ from rank_bm25 import BM25Okapi
 
 from raytrain import Job
 from raytrain.config.loading import job_from
-from raytrain.data.collection import PASSAGE
-from raytrain.data.reading import Leftovers, read_records
+from raytrain.data.io.collection import PASSAGE
+from raytrain.data.io.reading import ReadReport, read_records
+from raytrain.data.io.sources import find_sources
 from raytrain.data.records import Record
 from raytrain.data.sentences import sentence_spans
-from raytrain.data.sources import find_sources
-from raytrain.inference.running import BATCH_SIZE, outcomes_for
-from raytrain.inference.trained import Trained
+from raytrain.inference.batching import BATCH_SIZE, outcomes_for
+from raytrain.inference.saved_model import SavedModel
+from raytrain.metrics import text as text_metrics
 from raytrain.pipeline.plan import make_plan
-from raytrain.pipeline.results import read_result
+from raytrain.runs.result import read_result
 from raytrain.storage import locate
-from raytrain.tasks import overlap
 from raytrain.tasks.retrieval import rank_scores
 
 Figures = Iterator[tuple[str, dict[str, float]]]
@@ -37,7 +37,7 @@ class Setting:
 
     def untrained(self, shots: Iterable[Record] = (), **use: object) -> dict[str, float]:
         keys = {"task": self.job.task, "options": self.job.options, "data.max_length": self.job.data.max_length}
-        model = Trained.find(self.job.model, keys | use)
+        model = SavedModel.find(self.job.model, keys | use)
         task = model.task.with_shots(list(shots)) if shots else model.task
         return task.score(task.settle(outcomes_for(task, model.module(), task.encode(self.test), BATCH_SIZE))).metrics
 
@@ -75,13 +75,15 @@ def tagging(setting: Setting) -> Figures:
 
 def answering(setting: Setting) -> Figures:
     def scores(answers: Iterable[str]) -> dict[str, float]:
-        rows = [overlap.answer_match(a, each.answer["texts"]) for a, each in zip(answers, setting.test, strict=True)]
+        rows = [
+            text_metrics.answer_match(a, each.answer["texts"]) for a, each in zip(answers, setting.test, strict=True)
+        ]
         return dict(zip(("exact_match", "f1"), np.mean(rows, axis=0), strict=True))
 
     def best_sentence(record: Record) -> str:
         sentences = sentences_of(record.pair or "")
-        index = BM25Okapi([overlap.answer_words(sentence) for sentence in sentences])
-        return sentences[index.get_scores(overlap.answer_words(record.text)).argmax()]
+        index = BM25Okapi([text_metrics.answer_words(sentence) for sentence in sentences])
+        return sentences[index.get_scores(text_metrics.answer_words(record.text)).argmax()]
 
     yield "never answering", scores("" for _ in setting.test)
     yield "BM25's best sentence", scores(map(best_sentence, setting.test))
@@ -89,9 +91,9 @@ def answering(setting: Setting) -> Figures:
 
 def retrieving(setting: Setting) -> Figures:
     passages = list({record.text: None for record in setting.test if record.extra == PASSAGE})
-    index, rows = BM25Okapi([overlap.answer_words(passage) for passage in passages]), []
+    index, rows = BM25Okapi([text_metrics.answer_words(passage) for passage in passages]), []
     for record in (record for record in setting.test if record.extra != PASSAGE):
-        ranks = (-index.get_scores(overlap.answer_words(record.text))).argsort().argsort() + 1
+        ranks = (-index.get_scores(text_metrics.answer_words(record.text))).argsort().argsort() + 1
         texts, gains = zip(*record.answer, strict=True)
         rows.append(rank_scores(ranks[[passages.index(text) for text in texts]], np.array(gains)))
     yield "BM25", dict(zip(("ndcg_10", "mrr", "recall_1", "recall_10", "recall_100"), np.mean(rows, 0), strict=True))
@@ -101,7 +103,10 @@ def retrieving(setting: Setting) -> Figures:
 def extracting(setting: Setting) -> Figures:
     count = setting.job.options.get("sentences", 3)
     leads = (each.text[: each.extra[:count][-1][1]] for each in setting.test)
-    yield f"lead-{count}", overlap.mean_rouge([*map(overlap.rouge, leads, (each.answer for each in setting.test))])
+    yield (
+        f"lead-{count}",
+        text_metrics.mean_rouge([*map(text_metrics.rouge, leads, (each.answer for each in setting.test))]),
+    )
 
 
 def summarizing(setting: Setting) -> Figures:
@@ -109,8 +114,8 @@ def summarizing(setting: Setting) -> Figures:
 
 
 def translating(setting: Setting) -> Figures:
-    counts = [overlap.bleu_counts(each.text, each.answer, "13a", lowercase=True) for each in setting.test]
-    yield "the source, copied", {"bleu": overlap.corpus_bleu(counts)}
+    counts = [text_metrics.bleu_counts(each.text, each.answer, "13a", lowercase=True) for each in setting.test]
+    yield "the source, copied", {"bleu": text_metrics.corpus_bleu(counts)}
 
 
 BY_TASK = {
@@ -133,7 +138,7 @@ def main(runs: list[Path]) -> None:
     for run in runs:
         plan, result = make_plan(job_from(run / "job.yaml")), read_result(locate(run))
         data, test = plan.job.data, list(plan.data.open()["test"].records())
-        rows = read_records(find_sources(data.train, data.root), plan.blueprint.task, data, Leftovers())
+        rows = read_records(find_sources(data.train, data.root), plan.model_spec.task, data, ReadReport())
         held_out = {record.text for record in test}
         setting = Setting(plan.job, test, [record for record, _ in rows if record.text not in held_out])
         print(f"{plan.job.path}, on {sum(record.extra != PASSAGE for record in test):,} records")

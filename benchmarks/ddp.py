@@ -12,18 +12,18 @@ import typer
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 
 from raytrain.config.loading import job_from
-from raytrain.data.batches import share_out
+from raytrain.data.samplers import assign_micro_batches
+from raytrain.models.spec import build_model
 from raytrain.pipeline.plan import make_plan
-from raytrain.pipeline.supplies import lay_in
-from raytrain.tasks.blueprint import build_model
+from raytrain.pipeline.stages.materialize import materialize
+from raytrain.training.data_loader import StepLoader, phases_of
 from raytrain.training.device import speed_up_on_cpu, tune_model
-from raytrain.training.feed import Feed, stretches_of
 
 
-def step_ends(workload: Any, task: Any, kernels: bool, half: bool) -> list[float]:
+def step_ends(run_spec: Any, task: Any, kernels: bool, half: bool) -> list[float]:
     """With `kernels` the model computes as raytrain's does, so that only the exchange and the membership differ."""
-    job = workload.job
-    model = build_model(job, task, workload.model.fetch()).train()
+    job = run_spec.job
+    model = build_model(job, task, run_spec.model.fetch()).train()
     if kernels:
         tune_model(model, job.train, model.device)
         speed_up_on_cpu(model)
@@ -31,10 +31,10 @@ def step_ends(workload: Any, task: Any, kernels: bool, half: bool) -> list[float
     if half:
         wrapped.register_comm_hook(None, fp16_compress_hook)  # its bf16 twin is for NCCL only
     optimizer = torch.optim.AdamW(model.parameters(), job.train.lr, fused=True)
-    feed, ends = Feed(task, stretches_of(workload, task, workload.data.open()["train"]), job.train.seed), []
+    feed, ends = StepLoader(task, phases_of(run_spec, task, run_spec.data.open()["train"]), job.train.seed), []
     for step in range(1, job.train.steps + 1):
         batch = feed.get(step, dist.get_rank(), [1, 1])
-        batch = batch.assigned(share_out(batch.costs, 2), targets=())
+        batch = batch.assigned(assign_micro_batches(batch.costs, 2), targets=())
         share = batch.shares[dist.get_rank()]
         for number in reversed(share):
             with nullcontext() if number == share[0] else wrapped.no_sync():
@@ -59,11 +59,11 @@ def main(job: Path, rank: int, store: str, variants: list[str]) -> None:
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     plan = make_plan(job_from(job))
-    workload, task = lay_in(plan)[0], plan.blueprint.task
+    run_spec, task = materialize(plan)[0], plan.model_spec.task
     ends = [
-        bare_ends(plan.blueprint.parameters)
+        bare_ends(plan.model_spec.parameters)
         if each == "bare"
-        else step_ends(workload, task, "kernels" in each, "16" in each)
+        else step_ends(run_spec, task, "kernels" in each, "16" in each)
         for each in variants
     ]
     print(json.dumps(ends))

@@ -10,8 +10,8 @@ import typer
 
 from benchmarks.rig import apart, scratch
 from raytrain.config.loading import dump_job, job_from
+from raytrain.runs.writer import Callback, RunWriter
 from raytrain.storage import Location, locate
-from raytrain.training.journal import Journal, Watcher
 
 JOB = {"name": "run", "task": "classification", "model": "bert", "data": {"train": "train.csv"}}
 JOB_KEYS = {"train.metric": "accuracy"}
@@ -45,10 +45,10 @@ def seconds_to_resume(address: str) -> float:
     job, run = job_from(JOB, JOB_KEYS), locate(address)
     run.is_file()
     began = time.perf_counter()
-    with closing(Journal(job, run, 10**7, Watcher())) as journal:
-        journal.record({"event": "resumed", "step": journal.status.step - REDONE, "damaged": {}})
-        journal.record(step(journal.status.step + 1))
-        journal.abandon("stopped", "")
+    with closing(RunWriter(job, run, 10**7, Callback())) as run_writer:
+        run_writer.record({"event": "resumed", "step": run_writer.status.step - REDONE, "damaged": {}})
+        run_writer.record(step(run_writer.status.step + 1))
+        run_writer.abandon("stopped", "")
     return time.perf_counter() - began
 
 

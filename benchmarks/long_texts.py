@@ -6,8 +6,8 @@ import typer
 
 from benchmarks.rig import BERT_TINY, scratch
 from raytrain.config.loading import job_from
-from raytrain.pipeline.running import in_this_process, run_job
-from raytrain.training.journal import Watcher
+from raytrain.pipeline.runner import in_this_process, run_job
+from raytrain.runs.writer import Callback
 
 
 def main(file: Path, group: str = "family", seeds: int = 3, max_length: int = 128, model: str = BERT_TINY) -> None:
@@ -19,7 +19,7 @@ def main(file: Path, group: str = "family", seeds: int = 3, max_length: int = 12
             with scratch() as storage:
                 keys = {"name": "documents", "storage": storage, "task": "classification", "model": model}
                 job = job_from(keys | {"data": data, "train": train, "options": options})
-                scores = run_job(job, Watcher(), in_this_process).metrics["test"]
+                scores = run_job(job, Callback(), in_this_process).metrics["test"]
             print(f"seed {seed}, {options['long_texts']}: accuracy {scores['accuracy']:.3f}, ", end="")
             print(f"macro F1 {scores['macro_f1']:.3f}", flush=True)
 

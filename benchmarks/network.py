@@ -10,12 +10,12 @@ from pathlib import Path
 
 from benchmarks.rig import wait_until
 from raytrain.cluster.connection import attached
-from raytrain.cluster.local import LocalCluster
+from raytrain.cluster.local.cluster import LocalCluster
 
 HEAD = "10.77.0.1:6379"
 _NODE = f"""
 import sys
-from raytrain.cluster.local import LocalCluster
+from raytrain.cluster.local.cluster import LocalCluster
 with LocalCluster(1, address="{HEAD}", head=False):
     sys.stdin.read()
 """

@@ -8,8 +8,8 @@ import typer
 from benchmarks.rig import BERT_TINY, scratch
 from raytrain import Result
 from raytrain.config.loading import job_from
-from raytrain.pipeline.running import in_this_process, run_job
-from raytrain.training.journal import Watcher
+from raytrain.pipeline.runner import in_this_process, run_job
+from raytrain.runs.writer import Callback
 
 SIZE = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
 ENCODER = SIZE | {"intermediate_size": 256}
@@ -46,7 +46,7 @@ def main(text: Path, steps: int = 200) -> None:
         def run(name: str, keys: dict[str, Any]) -> Result:
             data = {"root": storage, "train": str(text.absolute()), "split": {"dev": 0.05}, "max_length": 48}
             tree = {"name": name, "storage": storage, "weights": "random", "data": data}
-            return run_job(job_from(tree, keys), Watcher(), in_this_process)
+            return run_job(job_from(tree, keys), Callback(), in_this_process)
 
         usual = run("usual", {"model": BERT_TINY, "vocabulary": {"kind": "wordpiece", "size": 2000}})
         with_sentinels = run("t5", {"model": "google-t5/t5-small", "vocabulary": {"kind": "unigram", "size": 2000}})

@@ -8,8 +8,8 @@ import typer
 import raytrain
 from benchmarks.rig import ENDLESS, Observed, clauses_job, lines, scratch
 from raytrain.cluster.connection import attached
-from raytrain.cluster.keeper import processes_of
-from raytrain.cluster.local import LocalCluster
+from raytrain.cluster.local.cluster import LocalCluster
+from raytrain.cluster.local.node_supervisor import processes_of
 
 SYNCHRONOUS = "benchmarks.synchronous_saves:MaskedLanguageModel"
 REPLICAS = 4

@@ -9,7 +9,7 @@ import typer
 
 from benchmarks.network import Host, ip, start_again_in_isolation, two_hosts
 from benchmarks.rig import ENDLESS, Observed, clauses_job, same_as_undisturbed, scratch
-from raytrain.pipeline.drill import stalls_after
+from raytrain.commands.drill import stalls_after
 
 
 @contextmanager

@@ -6,9 +6,9 @@ from typing import Any
 
 from ray import serve
 
-from raytrain.cluster import serve_internals
+from raytrain.cluster.compat import serve as serve_compat
 from raytrain.cluster.connection import attached, cores_here
-from raytrain.cluster.local import LocalCluster, free_port
+from raytrain.cluster.local.cluster import LocalCluster, free_port
 
 
 class Pipeline:
@@ -24,7 +24,7 @@ class Pipeline:
 @contextmanager
 def plain(model: str) -> Iterator[str]:
     """Ray Serve's defaults, with every core."""
-    port, hook = free_port(), f"{serve_internals.__name__}.keep_to_loopback"
+    port, hook = free_port(), f"{serve_compat.__name__}.keep_to_loopback"
     with LocalCluster(cores_here()) as cluster, attached(cluster.address, setup_hook=hook):
         serve.start(http_options={"host": "127.0.0.1", "port": port})
         serve.run(serve.deployment(Pipeline, ray_actor_options={"num_cpus": cores_here()}).bind(model))

@@ -11,14 +11,14 @@ import typer
 from benchmarks import ray_train_elastic
 from benchmarks.rig import ENDLESS, Observed, apart, clauses_job, same_as_undisturbed, scratch, wait_until
 from raytrain.cluster.connection import attached
-from raytrain.cluster.local import LocalCluster
-from raytrain.cluster.preemptor import Preemptor
-from raytrain.pipeline.drill import stalls_after
+from raytrain.cluster.local.cluster import LocalCluster
+from raytrain.cluster.local.fault_injector import FaultInjector
+from raytrain.commands.drill import stalls_after
 
 
 def kill_nodes(cluster: LocalCluster, run: Any, kills: int, every: float, then_for_good: bool) -> list[float]:
     """A new node starts at each kill, except at a last one `then_for_good`. Returns the instants."""
-    preemptor = Preemptor(cluster, 2, kills, every)
+    preemptor = FaultInjector(cluster, 2, kills, every)
     with preemptor.preempting(run.workers):
         wait_until(run.workers)
         end = time.monotonic() + kills * every

@@ -13,10 +13,10 @@ import numpy as np
 import typer
 
 from raytrain.config.loading import job_from
+from raytrain.models.spec import resolve_model
 from raytrain.pipeline.plan import make_plan
-from raytrain.tasks.blueprint import draw_up
-from raytrain.training.feed import Feed, stretches_of
-from raytrain.training.workload import Workload
+from raytrain.training.data_loader import StepLoader, phases_of
+from raytrain.training.run_spec import RunSpec
 
 MODEL = "google/bert_uncased_L-2_H-128_A-2"
 
@@ -40,7 +40,7 @@ def generate(words: list[str], file: Path, megabytes: int) -> None:
 
 def bare(folder: Path) -> float:
     """Its fastest call, on lines that are already in memory. The ids are not even taken out."""
-    tokenizer, seconds = draw_up(job_in(folder)).task.tokenizer.pretrained.backend_tokenizer, 0.0
+    tokenizer, seconds = resolve_model(job_in(folder)).task.tokenizer.pretrained.backend_tokenizer, 0.0
     with (folder / "corpus.txt").open(encoding="utf-8") as stream:
         while lines := list(itertools.islice(stream, 2000)):
             began = time.perf_counter()
@@ -51,15 +51,15 @@ def bare(folder: Path) -> float:
 
 def prepare(folder: Path) -> tuple[float, int, list[float]]:
     """Seconds; peak MB; and the milliseconds from opening the data to the batch of step 10, and of step 1,000,000."""
-    draw_up(job := job_in(folder))  # imports are not timed
+    resolve_model(job := job_in(folder))  # imports are not timed
     began = time.perf_counter()
     plan = make_plan(job)
-    seconds, task = time.perf_counter() - began, plan.blueprint.task
+    seconds, task = time.perf_counter() - began, plan.model_spec.task
 
     def first_batch(step: int) -> float:
         began = time.perf_counter()
-        batch = Feed(
-            task, stretches_of(Workload(plan.job, plan.data.location, plan.data, plan.data.location), task, None), 0
+        batch = StepLoader(
+            task, phases_of(RunSpec(plan.job, plan.data.location, plan.data, plan.data.location), task, None), 0
         ).make(step)
         list(map(batch.micro_batch, range(len(batch.costs))))
         return 1000 * (time.perf_counter() - began)

@@ -10,13 +10,13 @@ import typer
 
 from raytrain.cluster.connection import attached
 from raytrain.cluster.coordinator import Coordinator
-from raytrain.cluster.liveness import Liveness
-from raytrain.cluster.local import LocalCluster
-from raytrain.cluster.messages import Beat, Poll
+from raytrain.cluster.local.cluster import LocalCluster
 from raytrain.config.loading import job_from
-from raytrain.tasks.blueprint import draw_up
-from raytrain.tasks.pretrained import skeleton
-from raytrain.training.utilisation import Arithmetic, peak_flops
+from raytrain.distributed.failure_detector import FailureDetector
+from raytrain.distributed.messages import Heartbeat, PollRequest
+from raytrain.models.hf import meta_model
+from raytrain.models.spec import resolve_model
+from raytrain.training.flops import FlopCounter, peak_flops
 
 NODES, WORKERS = 32, 256
 JOBS = Path(__file__).parents[1] / "jobs"
@@ -33,13 +33,13 @@ class Step:
 
 def steps_of(name: str, targets_per_token: float) -> list[Step]:
     job = job_from(JOBS / f"{name}.yaml")
-    blueprint, found = draw_up(job), []
-    arithmetic = Arithmetic.of(skeleton(blueprint.task.head, blueprint.config))
+    model_spec, found = resolve_model(job), []
+    arithmetic = FlopCounter.of(meta_model(model_spec.task.head, model_spec.config))
     for each in job.train.phases or [job.train]:
         length, batch = getattr(each, "max_length", job.data.max_length), each.batch_size
         flops = arithmetic.flops(batch, batch * length, batch * length * targets_per_token)
         passes = max(batch // each.micro_batch // WORKERS, 1)
-        found.append(Step(f"{name}, {batch:,} x {length}", blueprint.parameters, flops, passes))
+        found.append(Step(f"{name}, {batch:,} x {length}", model_spec.parameters, flops, passes))
     return found
 
 
@@ -50,14 +50,14 @@ def coordinators_load(rounds: int = 10) -> float:
         process = psutil.Process(ray.get(actor.__ray_call__.remote(lambda _: psutil.Process().pid)))
         view = None
         while view is None:
-            actor.poll.remote(Poll())
-            view = ray.get([actor.beat.remote(Beat(f"w{n}", phase="ready")) for n in range(WORKERS)])[0].view
-        began, interval = sum(process.cpu_times()[:2]), Liveness(WORKERS).interval
+            actor.poll.remote(PollRequest())
+            view = ray.get([actor.beat.remote(Heartbeat(f"w{n}", phase="ready")) for n in range(WORKERS)])[0].view
+        began, interval = sum(process.cpu_times()[:2]), FailureDetector(WORKERS).interval
         for step in range(1, rounds + 1):
             stamp = view.generation, step
             state = {"phase": "working", "view": stamp[0], "stamp": stamp, "reports": ((stamp, {"step": step}),)}
             for number in range(WORKERS):
-                assert ray.get(actor.beat.remote(Beat(f"w{number}", **state))).view == view
+                assert ray.get(actor.beat.remote(Heartbeat(f"w{number}", **state))).view == view
                 time.sleep(interval / WORKERS / 2)
         return (sum(process.cpu_times()[:2]) - began) / (rounds * interval)
 
@@ -81,7 +81,7 @@ def main(
             seconds = {bits: compute + max(each - hidden, 0) for bits, each in ring.items()}
             enough = gigabits * ring[16] / (compute / 0.9 - compute + hidden)
             # A loss is noticed by silence and wastes a step. The newcomer then takes weights and both moments.
-            noticing = Liveness(WORKERS, seconds[16]).silence(corroborated=False) + seconds[16]
+            noticing = FailureDetector(WORKERS, seconds[16]).silence(corroborated=False) + seconds[16]
             pause = noticing + 2 * regroup_seconds + 12 * step.parameters / bytes_per_second
             print(
                 f"{step.title}, {card}: compute {compute:.2f} s; scaling {compute / seconds[32]:.0%}, or "

@@ -81,7 +81,7 @@ class Run:
         from ray.train import CheckpointConfig, FailureConfig, RunConfig, ScalingConfig
         from ray.train.torch import TorchTrainer
 
-        from raytrain.tasks.pretrained import find_folder
+        from raytrain.models.hf import find_folder
 
         rows = [json.loads(line) for line in (self._data / "train.jsonl").read_text().splitlines()]
         settings = {"rows": rows, "model": str(find_folder(BERT_TINY, weights=True)), "log": str(self._log)}

@@ -14,9 +14,9 @@ from unittest import mock
 
 from raytrain import Job, Status, Stopped
 from raytrain.config.loading import job_from
-from raytrain.pipeline.running import Train, Venue, in_this_process, on_ray, run_job
+from raytrain.pipeline.runner import Launcher, Train, in_this_process, on_ray, run_job
 from raytrain.process import use_large_pages
-from raytrain.training.journal import Watcher
+from raytrain.runs.writer import Callback
 
 BERT_TINY = "google/bert_uncased_L-2_H-128_A-2"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -58,7 +58,7 @@ def wait_until(condition: Callable[[], object], seconds: float = 600) -> None:
         time.sleep(0.05)
 
 
-class Observed(Watcher):
+class Observed(Callback):
     """A run that stops, with a save, when a condition holds."""
 
     def __init__(self, job: Job) -> None:
@@ -75,13 +75,13 @@ class Observed(Watcher):
         step = self.latest.step
         wait_until(lambda: self.workers() == workers and self.latest.step > step + 5)
 
-    def run(self, until: Callable[[], bool], venue: Venue = on_ray) -> None:
+    def run(self, until: Callable[[], bool], launcher: Launcher = on_ray) -> None:
         @contextmanager
         def stoppable(job: Job, show_worker_output: bool) -> Iterator[tuple[Job, Train]]:
-            with venue(job, show_worker_output) as (fitted, train):
+            with launcher(job, show_worker_output) as (fitted, train):
                 yield (
                     fitted,
-                    lambda workload, journal, stopping: train(workload, journal, lambda: stopping() or until()),
+                    lambda run_spec, run_writer, stopping: train(run_spec, run_writer, lambda: stopping() or until()),
                 )
 
         with suppress(Stopped):

@@ -20,9 +20,9 @@ import raytrain
 from benchmarks.plain_serve import plain
 from benchmarks.rig import apart, scratch
 from raytrain.config.loading import job_from
-from raytrain.data.reading import Leftovers
+from raytrain.data.io.reading import ReadReport
 from raytrain.inference.files import labelled_records
-from raytrain.inference.trained import Trained
+from raytrain.inference.saved_model import SavedModel
 
 CONNECTIONS = 32
 
@@ -116,7 +116,7 @@ def faults(old: str, new: str, texts: list[str], seconds: float) -> dict[str, st
 def main(run: Path, file: Path, seconds: float = 20) -> None:
     """RUN is the folder of jobs/finance-distil.yaml, and FILE its test.csv, whose texts are the requests."""
     teacher, student, release = (str(run.absolute() / stage / "model") for stage in ("teacher", "student", "release"))
-    texts = [record.text for record in labelled_records(Trained.find(teacher), file, (), Leftovers())]
+    texts = [record.text for record in labelled_records(SavedModel.find(teacher), file, (), ReadReport())]
     np.random.default_rng(0).shuffle(texts)
     with scratch() as storage:
         keys = {"storage": storage, "export": {"model": teacher}, "data.test": None}

@@ -11,15 +11,15 @@ from pathlib import Path
 import typer
 
 from benchmarks.rig import clauses_job, lines, scratch
-from raytrain.cluster.local import LocalCluster
+from raytrain.cluster.local.cluster import LocalCluster
 from raytrain.config.loading import dump_job
 
 COMMAND = ["-m", "raytrain", "run"]
 WITH_NO_RAY = """
 import sys
 from raytrain.config.loading import job_from
-from raytrain.pipeline.running import in_this_process, run_job
-from raytrain.training.journal import Watcher
+from raytrain.pipeline.runner import in_this_process, run_job
+from raytrain.runs.writer import Watcher
 run_job(job_from(sys.argv[1]), Watcher(), in_this_process)
 """
 

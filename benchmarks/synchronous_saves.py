@@ -3,16 +3,16 @@
 from typing import Any
 
 from raytrain.tasks.mlm import MaskedLanguageModel
-from raytrain.training.checkpoints import Saver
+from raytrain.training.checkpoints import AsyncCheckpointer
 
 __all__ = ["MaskedLanguageModel"]
 
-_start = Saver.start
+_start = AsyncCheckpointer.start
 
 
-def _start_and_wait(saver: Saver, *arguments: Any) -> None:
+def _start_and_wait(saver: AsyncCheckpointer, *arguments: Any) -> None:
     _start(saver, *arguments)
     saver.wait()
 
 
-Saver.start = _start_and_wait
+AsyncCheckpointer.start = _start_and_wait

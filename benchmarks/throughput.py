@@ -12,8 +12,8 @@ from benchmarks.rig import MINILM, clauses_job, lines, scratch, with_large_pages
 from benchmarks.trainer import WARM_UP, Pace, trainers_pace, tuned_pace
 from raytrain import Job
 from raytrain.config.loading import job_from
-from raytrain.pipeline.running import Venue, in_this_process, on_ray, run_job
-from raytrain.training.journal import Watcher
+from raytrain.pipeline.runner import Launcher, in_this_process, on_ray, run_job
+from raytrain.runs.writer import Callback
 
 BERT_BASE = "google-bert/bert-base-uncased"
 PEERS = {"defaults": trainers_pace, "tuned": tuned_pace}
@@ -39,8 +39,8 @@ ON_A_GPU = {
 }
 
 
-def our_pace(job: Job, venue: Venue) -> Pace:
-    run_job(job, Watcher(), venue)
+def our_pace(job: Job, launcher: Launcher) -> Pace:
+    run_job(job, Callback(), launcher)
     steps = lines(job)
     seconds, timed = steps[-1]["time"] - steps[WARM_UP - 1]["time"], steps[WARM_UP:]
     if "ideal_seconds" in steps[-1]:
@@ -79,7 +79,7 @@ def main(
         shared = {"train.steps": steps, "train.lr": 5e-5, "train.warmup": 0, "cluster.threads": torch.get_num_threads()}
         if on_gpu:
             shared |= {"cluster.gpus": 1, "train.compile": True, "train.micro_batch": keys.get("train.batch_size", 32)}
-        measures = {"raytrain": functools.partial(our_pace, venue=on_ray if ray else in_this_process)}
+        measures = {"raytrain": functools.partial(our_pace, launcher=on_ray if ray else in_this_process)}
         measures |= {"raytrain with no Ray": pace_with_no_ray} if ray and title == "minilm" else {}
         measures |= {f"Trainer, {name}": each for name, each in peers.items()}
         paces: dict[str, list[Pace]] = {name: [] for name in measures}

@@ -9,11 +9,11 @@ import transformers
 
 from benchmarks.rig import with_large_pages
 from raytrain import Job
+from raytrain.distillation.labelling import training_examples
+from raytrain.models.hf import find_folder
 from raytrain.pipeline.plan import make_plan
-from raytrain.pipeline.supplies import lay_in
-from raytrain.tasks.pretrained import find_folder
-from raytrain.training.feed import stretches_of
-from raytrain.training.teaching import training_examples
+from raytrain.pipeline.stages.materialize import materialize
+from raytrain.training.data_loader import phases_of
 
 WARM_UP = 2
 """Steps that are not timed."""
@@ -29,11 +29,15 @@ class Pace:
 def batches_of(job: Job) -> tuple[Any, list[list[dict[str, Any]]]]:
     """Its task, and each step's rows as transformers takes them."""
     plan = make_plan(job)
-    task, workload = plan.blueprint.task, lay_in(plan)[0]
-    (stretch,) = stretches_of(workload, task, training_examples(workload, workload.data.open()))
+    task, run_spec = plan.model_spec.task, materialize(plan)[0]
+    (stretch,) = phases_of(run_spec, task, training_examples(run_spec, run_spec.data.open()))
 
     def row(example: Any) -> dict[str, Any]:
-        ids = task.tokenizer.frame(example["input_ids"])["input_ids"] if job.task == "mlm" else example["input_ids"]
+        ids = (
+            task.tokenizer.add_special_tokens(example["input_ids"])["input_ids"]
+            if job.task == "mlm"
+            else example["input_ids"]
+        )
         if job.task == "classification":
             return {"input_ids": ids.tolist(), "label": example["labels"].item()}
         return {"input_ids": ids.tolist()} | ({"labels": example["labels"].tolist()} if "labels" in example else {})

@@ -7,8 +7,8 @@ import typer
 import raytrain
 from benchmarks.rig import clauses_job, lines, scratch
 from raytrain.cluster.connection import attached
-from raytrain.cluster.local import LocalCluster
-from raytrain.pipeline.drill import weights_digest
+from raytrain.cluster.local.cluster import LocalCluster
+from raytrain.commands.drill import weights_digest
 
 
 def main(data: Path, steps: int = 102) -> None:

@@ -7,21 +7,21 @@ from raytrain.errors import ExportError, InputError, RaytrainError, Stopped, Sto
 
 if TYPE_CHECKING:
     from raytrain.api import check, doctor, index, load, run, serve, status, tune
+    from raytrain.commands.check import Check
+    from raytrain.commands.doctor import Diagnosis
+    from raytrain.commands.index import Index
     from raytrain.config.job import Job
     from raytrain.config.section import Section
     from raytrain.data.records import BadRow, Column, Encoded, Record
     from raytrain.inference.model import Evaluation, Model
-    from raytrain.pipeline.checking import Check
-    from raytrain.pipeline.doctor import Diagnosis
-    from raytrain.pipeline.indexing import Index
-    from raytrain.pipeline.results import Result
-    from raytrain.report.comparing import Cell, Comparison, compare
+    from raytrain.report.comparison import Cell, Comparison, compare
     from raytrain.report.page import write_report
-    from raytrain.sweep.record import SweepStatus
+    from raytrain.runs.result import Result
+    from raytrain.runs.status import Status
     from raytrain.sweep.results import SweepResult, Winner
-    from raytrain.tasks.base import Scores, Task
-    from raytrain.tasks.batch import Batch
-    from raytrain.training.status import Status
+    from raytrain.sweep.state import SweepStatus
+    from raytrain.tasks.core.batch import Batch
+    from raytrain.tasks.core.task import Scores, Task
 
 __all__ = [
     "BadRow",
@@ -70,17 +70,17 @@ _HOMES = {
     "Section": "config.section",
     **dict.fromkeys(("BadRow", "Column", "Encoded", "Record"), "data.records"),
     **dict.fromkeys(("Evaluation", "Model"), "inference.model"),
-    "Check": "pipeline.checking",
-    "Diagnosis": "pipeline.doctor",
-    "Index": "pipeline.indexing",
-    "Result": "pipeline.results",
-    **dict.fromkeys(("Cell", "Comparison", "compare"), "report.comparing"),
+    "Check": "commands.check",
+    "Diagnosis": "commands.doctor",
+    "Index": "commands.index",
+    "Result": "runs.result",
+    **dict.fromkeys(("Cell", "Comparison", "compare"), "report.comparison"),
     "write_report": "report.page",
-    "SweepStatus": "sweep.record",
+    "SweepStatus": "sweep.state",
     **dict.fromkeys(("SweepResult", "Winner"), "sweep.results"),
-    **dict.fromkeys(("Scores", "Task"), "tasks.base"),
-    "Batch": "tasks.batch",
-    "Status": "training.status",
+    **dict.fromkeys(("Scores", "Task"), "tasks.core.task"),
+    "Batch": "tasks.core.batch",
+    "Status": "runs.status",
 }
 
 

@@ -9,56 +9,56 @@ from raytrain.config.loading import JobSource
 from raytrain.config.overrides import Overrides
 from raytrain.config.stages import jobs_from
 from raytrain.config.sweep import SweepSource
-from raytrain.pipeline.stopping import StopSignal
+from raytrain.pipeline.signals import StopSignal
 from raytrain.report.runs import find_run
-from raytrain.sweep.record import Record, SweepStatus
-from raytrain.training.status import Status, read_status
+from raytrain.runs.status import Status, read_status
+from raytrain.sweep.state import SweepState, SweepStatus
 
 if TYPE_CHECKING:
+    from raytrain.commands.check import Check
+    from raytrain.commands.doctor import Diagnosis
+    from raytrain.commands.index import Index
     from raytrain.inference.model import Model
-    from raytrain.pipeline.checking import Check
-    from raytrain.pipeline.doctor import Diagnosis
-    from raytrain.pipeline.indexing import Index
-    from raytrain.pipeline.results import Result
+    from raytrain.runs.result import Result
     from raytrain.sweep.results import SweepResult
 
 
 def run(job: JobSource, overrides: Overrides = ()) -> "Result":
     """Run a job, resume it, or return its result if it has finished. Overrides are like `{"train.lr": 1e-4}`."""
-    from raytrain.pipeline.stages import run_jobs
-    from raytrain.training.journal import Watcher
+    from raytrain.pipeline.multi_stage import run_jobs
+    from raytrain.runs.writer import Callback
 
     with StopSignal().handled(at_once=True):
-        return run_jobs(jobs_from(job, overrides), Watcher())
+        return run_jobs(jobs_from(job, overrides), Callback())
 
 
 def check(job: JobSource, overrides: Overrides = ()) -> "Check":
     """Read a job's data and model with no cluster. Raises `InputError` for what would stop the run."""
     parsed = jobs_from(job, overrides)  # a mistake in the file should not wait for torch to load
-    from raytrain.pipeline.checking import check_jobs
+    from raytrain.commands.check import check_jobs
 
     return check_jobs(parsed)
 
 
 def doctor(job: JobSource | None = None, overrides: Overrides = (), timeout: float = 45) -> "Diagnosis":
     """Check the cluster that `run` would use, waiting `timeout` seconds for each answer. A fault is not raised."""
-    from raytrain.pipeline.doctor import examine
+    from raytrain.commands.doctor import examine
 
     return examine(job, overrides, timeout)
 
 
 def status(run: str | os.PathLike[str]) -> Status | SweepStatus:
     """Where a run or a sweep stands, from storage alone. `run` is its folder, its file, or its name."""
-    record = Record.read(folder := find_run(run))
+    record = SweepState.read(folder := find_run(run))
     return SweepStatus(record.name, record.rows()) if record else read_status(folder)
 
 
 def tune(sweep: SweepSource, overrides: Overrides = (), retry: bool = False) -> "SweepResult":
     """Run a sweep, resume it, or return its result if it has finished. `sweep` is a sweep file, or its keys."""
-    from raytrain.sweep.recipes import Recipes
-    from raytrain.sweep.running import SweepWatcher, run_sweep
+    from raytrain.sweep.runner import SweepCallback, run_sweep
+    from raytrain.sweep.trial_jobs import TrialJobs
 
-    return run_sweep(Recipes(sweep, overrides), SweepWatcher(), retry=retry)
+    return run_sweep(TrialJobs(sweep, overrides), SweepCallback(), retry=retry)
 
 
 def load(model: str | os.PathLike[str], device: str | None = None, overrides: Overrides = ()) -> "Model":
@@ -76,7 +76,7 @@ def index(
     overrides: Overrides = (),
 ) -> "Index":
     """Write a model folder that answers questions from these papers. Overrides say how to read them."""
-    from raytrain.pipeline.indexing import make_index
+    from raytrain.commands.index import make_index
 
     return make_index(os.fspath(papers), os.fspath(retriever), os.fspath(reader), os.fspath(output), overrides)
 
@@ -86,6 +86,6 @@ def serve(models: Mapping[str, str | os.PathLike[str]], **settings: Any) -> Abst
     from raytrain.config.service import service_from
 
     service = service_from({"models": {name: os.fspath(source) for name, source in models.items()}} | settings)
-    from raytrain.serving.running import serving
+    from raytrain.serving.service import serving
 
     return serving(service)

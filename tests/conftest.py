@@ -59,7 +59,7 @@ def trained(tmp_path_factory, models):
 
 @pytest.fixture(autouse=True)
 def _brief_timings(monkeypatch):
-    monkeypatch.setattr("raytrain.pipeline.measuring.TIMED_SECONDS", 1e-6)
+    monkeypatch.setattr("raytrain.pipeline.benchmark.TIMED_SECONDS", 1e-6)
 
 
 @pytest.fixture

@@ -14,9 +14,9 @@ import time
 from collections.abc import Sequence
 from typing import TextIO
 
+from raytrain.commands import scontrol
 from raytrain.errors import RaytrainError, Stopped
-from raytrain.pipeline import scontrol
-from raytrain.pipeline.stopping import RESUMABLE, StopSignal
+from raytrain.pipeline.signals import RESUMABLE, StopSignal
 from raytrain.process import collect_less_often
 
 _HEAD_GONE_SECONDS = 10
@@ -44,7 +44,7 @@ def head(*arguments: str) -> None:
     collect_less_often()
     import raytrain.pipeline.plan  # noqa: F401
     from raytrain.cli.app import main
-    from raytrain.cluster.local import LocalCluster
+    from raytrain.cluster.local.cluster import LocalCluster
 
     os.environ["RAY_ADDRESS"] = os.environ["RAYTRAIN_HEAD"]
     stop, before = StopSignal(), _progress(arguments)
@@ -98,8 +98,8 @@ def _own_address_towards(node: str) -> str:
 def _progress(arguments: Sequence[str]) -> object:
     """A value that changes when the run has saved more. A mistake in the job is left for the run to report."""
     from raytrain.config.stages import jobs_from
+    from raytrain.runs.status import read_status
     from raytrain.storage import locate
-    from raytrain.training.status import read_status
 
     try:
         jobs = jobs_from(arguments[0], arguments[1:])
@@ -142,7 +142,7 @@ def _stop_when_too_small(stop: StopSignal, job_output: TextIO) -> None:
 
 
 def _serve_the_head() -> None:
-    from raytrain.cluster.local import LocalCluster
+    from raytrain.cluster.local.cluster import LocalCluster
 
     with LocalCluster(*_allotted(), address=os.environ["RAYTRAIN_HEAD"], head=False):
         while _answers(_HEAD_GONE_SECONDS):

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import typer
 
 from raytrain.errors import InputError, RaytrainError, Stopped
-from raytrain.pipeline.stopping import StopSignal
+from raytrain.pipeline.signals import StopSignal
 from raytrain.process import collect_less_often
 
 app = typer.Typer(
@@ -47,13 +47,13 @@ def run(job: JobFile, overrides: Overrides = None) -> None:
     """Run a job, or resume it."""
     with StopSignal().handled(at_once=True):
         from raytrain.cli import tables
-        from raytrain.cli.live import Follower, watching
+        from raytrain.cli.live import ConsoleCallback, watching
         from raytrain.config.stages import jobs_from
-        from raytrain.pipeline.stages import run_jobs
+        from raytrain.pipeline.multi_stage import run_jobs
 
         parsed = jobs_from(job, overrides or ())
-        with watching(Follower) as watcher:
-            result = run_jobs(parsed, watcher)
+        with watching(ConsoleCallback) as callback:
+            result = run_jobs(parsed, callback)
     tables.show_result(result)
 
 
@@ -65,11 +65,11 @@ def check(job: JobFile, overrides: Overrides = None, as_json: AsJson = False) ->
     parsed = jobs_from(job, overrides or ())  # a mistake in the file should not wait for torch to load
     from raytrain.cli import tables
     from raytrain.cli.terminal import console, plain
-    from raytrain.data.corpus import Effort
-    from raytrain.pipeline.checking import check_jobs
+    from raytrain.commands.check import check_jobs
+    from raytrain.data.corpus.prepare import PrepareOptions
 
-    effort = Effort(note=lambda text: console(stderr=True).print(plain(text)))
-    (_print_json if as_json else tables.show_check)(check_jobs(parsed, effort))
+    prepare_options = PrepareOptions(note=lambda text: console(stderr=True).print(plain(text)))
+    (_print_json if as_json else tables.show_check)(check_jobs(parsed, prepare_options))
 
 
 @app.command()
@@ -81,7 +81,7 @@ def doctor(
 ) -> None:
     """Check the cluster: versions, GPUs, storage, the network and the head's memory."""
     from raytrain.cli.doctor import show_conclusion, show_finding
-    from raytrain.pipeline.doctor import examine
+    from raytrain.commands.doctor import examine
 
     keys = overrides or []
     if job and "=" in job and not os.path.isfile(job):  # noqa: PTH113 - Path's raises for a long value
@@ -101,15 +101,15 @@ def status(run: RunName, as_json: AsJson = False) -> None:
     from raytrain import api
     from raytrain.cli import sweeps, tables
     from raytrain.report.runs import find_run
-    from raytrain.sweep.record import Record
-    from raytrain.training.status import Status
+    from raytrain.runs.status import Status
+    from raytrain.sweep.state import SweepState
 
     found = api.status(run)
     if as_json:
         _print_json(found)
     elif isinstance(found, Status):
         tables.show_status(found)
-    elif record := Record.read(find_run(run)):
+    elif record := SweepState.read(find_run(run)):
         sweeps.show_sweep(record)
 
 
@@ -124,14 +124,14 @@ def tune(
     """Run a sweep on Ray Tune, or resume it."""
     from raytrain.cli import sweeps
     from raytrain.cli.live import watching
-    from raytrain.sweep.recipes import Recipes
-    from raytrain.sweep.record import Record
-    from raytrain.sweep.running import run_sweep
+    from raytrain.sweep.runner import run_sweep
+    from raytrain.sweep.state import SweepState
+    from raytrain.sweep.trial_jobs import TrialJobs
 
-    recipes = Recipes(sweep, overrides or ())
-    with watching(sweeps.SweepFollower) as watcher:
-        result = run_sweep(recipes, watcher, retry=retry)
-    if record := Record.read(recipes.folder):
+    recipes = TrialJobs(sweep, overrides or ())
+    with watching(sweeps.ConsoleSweepCallback) as callback:
+        result = run_sweep(recipes, callback, retry=retry)
+    if record := SweepState.read(recipes.folder):
         sweeps.show_sweep(record)
     sweeps.show_winners(result)
 
@@ -149,10 +149,10 @@ def compare(
 ) -> None:
     """Put results side by side, and say which differences are more than noise."""
     from raytrain.cli.comparisons import show_comparison
-    from raytrain.report import comparing
+    from raytrain.report import comparison
     from raytrain.storage import locate
 
-    found = comparing.compare(
+    found = comparison.compare(
         runs, rows=rows or (), columns=columns or (), metric=metric, split=split, baseline=baseline
     )
     (_print_json if as_json else show_comparison)(found)
@@ -218,7 +218,7 @@ def predict(
     from raytrain.inference.output import Output
 
     target = Output.named(output or None, format, file, model, from_name, to_name)
-    from raytrain.pipeline.predicting import answers_for
+    from raytrain.commands.predict import answers_for
 
     entries = answers_for(model, file, overrides or (), keep or (), workers, probabilities, target.entry)
     if output:
@@ -238,7 +238,7 @@ def index(
     """Make a model that answers questions from papers, with the span and its source."""
     from raytrain.cli import tables
     from raytrain.cli.terminal import print_line
-    from raytrain.pipeline.indexing import make_index
+    from raytrain.commands.index import make_index
 
     tables.show_index(make_index(papers, retriever, reader, output, overrides or (), note=print_line))
 
@@ -254,7 +254,7 @@ def statistics(
 ) -> None:
     """Compute what a merge needs to know of a model's data, so that it can be done without that data."""
     from raytrain.cli.terminal import print_line
-    from raytrain.pipeline.statistics import write_statistics
+    from raytrain.commands.statistics import write_statistics
 
     count = write_statistics(model, data, overrides or (), method, examples, output)
     print_line(f"Wrote {output}, from {count:,} examples")
@@ -302,13 +302,13 @@ def drill(
 ) -> None:
     """Kill nodes and spoil workers under a job, and compare its weights with those of an undisturbed run."""
     from raytrain.cli import tables
-    from raytrain.cli.live import Follower, watching
+    from raytrain.cli.live import ConsoleCallback, watching
+    from raytrain.commands.drill import kinds_from, run_drill
     from raytrain.config.loading import job_from
-    from raytrain.pipeline.drill import kinds_from, run_drill
 
     parsed = job_from(job, overrides or ())
-    with watching(functools.partial(Follower, brief=True)) as watcher:
-        outcome = run_drill(parsed, watcher, nodes, kills, every, kinds_from(faults))
+    with watching(functools.partial(ConsoleCallback, brief=True)) as callback:
+        outcome = run_drill(parsed, callback, nodes, kills, every, kinds_from(faults))
     tables.show_drill(outcome)
     if not outcome.same_weights:
         raise typer.Exit(1)
@@ -323,7 +323,7 @@ def slurm(
     per_node: Annotated[int | None, typer.Option(min=1, help="Workers on a node; by default cluster.replica.")] = None,
 ) -> None:
     """Print a requeue-safe batch script for a preemptible Slurm partition."""
-    from raytrain.pipeline.slurm import batch_script
+    from raytrain.commands.slurm import batch_script
 
     print(batch_script(job, overrides or (), partition, time, per_node), end="")
 

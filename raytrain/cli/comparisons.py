@@ -1,7 +1,7 @@
 """What `compare` shows."""
 
 from raytrain.cli.terminal import console, counted, mean_and_spread, print_line, table
-from raytrain.report.comparing import Cell, Comparison
+from raytrain.report.comparison import Cell, Comparison
 
 
 def show_comparison(comparison: Comparison) -> None:

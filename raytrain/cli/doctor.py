@@ -5,8 +5,8 @@ import textwrap
 from rich.text import Text
 
 from raytrain.cli.terminal import console, counted, plain, print_line
-from raytrain.pipeline.diagnosis import Finding
-from raytrain.pipeline.doctor import Diagnosis
+from raytrain.commands.diagnosis import Finding
+from raytrain.commands.doctor import Diagnosis
 
 _STYLES = {"ok": "green", "skipped": "dim", "warning": "yellow", "failed": "bold red"}
 _NODES_NAMED = 8

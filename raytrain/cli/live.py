@@ -16,10 +16,10 @@ from rich.table import Table
 from rich.text import Text
 
 from raytrain.cli.terminal import console, counted, duration, number, plain, warning
-from raytrain.training.journal import Watcher
-from raytrain.training.status import Status
+from raytrain.runs.status import Status
+from raytrain.runs.writer import Callback
 
-Kind = TypeVar("Kind", bound="Follower")
+Kind = TypeVar("Kind", bound="ConsoleCallback")
 
 _LINE_SECONDS = 10
 _STYLES = {"killed": "bold red", "injected": "bold red", "lost": "red", "error": "red", "hung": "red"}
@@ -47,7 +47,7 @@ def watching(follower: Callable[[Console, Live | None], Kind]) -> Iterator[Kind]
                 os.close(copy)
 
 
-class Follower(Watcher):
+class ConsoleCallback(Callback):
     def __init__(self, screen: Console, live: Live | None, brief: bool = False) -> None:
         """`brief` leaves evaluations out."""
         self._screen, self._live, self._brief = screen, live, brief

@@ -12,7 +12,7 @@ import requests
 from raytrain.cli.terminal import console, print_line, warning
 from raytrain.config.service import TOKEN_VARIABLE, service_from
 from raytrain.errors import InputError, RaytrainError, Stopped
-from raytrain.pipeline.stopping import StopSignal
+from raytrain.pipeline.signals import StopSignal
 
 _WATCH_SECONDS = 2
 _LABELS_SHOWN = 3
@@ -24,7 +24,7 @@ def run_service(models: list[str], settings: dict[str, Any], ask: str | None) ->
         console().print(warning(f"Anyone who can reach {service.host} can use the models. Set {TOKEN_VARIABLE}."))
     with suppress(Stopped), StopSignal().handled(at_once=True), requests.Session() as session:
         print_line("Loading the models and starting Ray Serve", "dim")
-        from raytrain.serving.running import serving
+        from raytrain.serving.service import serving
 
         session.trust_env = False  # no proxy
         session.headers.update(

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 from rich.console import Console, Group
 from rich.live import Live
 
-from raytrain.cli.live import Follower
+from raytrain.cli.live import ConsoleCallback
 from raytrain.cli.terminal import console, mean_and_spread, number, plain, print_line, table
 from raytrain.report.runs import shown
-from raytrain.sweep.record import Record, Setting, Trial
-from raytrain.sweep.running import SweepWatcher
-from raytrain.training.status import Status
+from raytrain.runs.status import Status
+from raytrain.sweep.runner import SweepCallback
+from raytrain.sweep.state import Setting, SweepState, Trial
 
 if TYPE_CHECKING:
     from raytrain.sweep.results import SweepResult
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _SETTINGS_SHOWN = 20
 
 
-class SweepFollower(Follower, SweepWatcher):
+class ConsoleSweepCallback(ConsoleCallback, SweepCallback):
     def __init__(self, screen: Console, live: Live | None) -> None:
         super().__init__(screen, live)
         self._states: dict[str, str] = {}
@@ -30,7 +30,7 @@ class SweepFollower(Follower, SweepWatcher):
         self.say(plain(f"Ray's dashboard: {dashboard or 'this cluster has none'}"))
         self.say(plain(f"Curves: tensorboard --logdir {shlex.quote(tensorboard)}"))
 
-    def trials(self, record: Record, running: dict[str, Status]) -> None:
+    def trials(self, record: SweepState, running: dict[str, Status]) -> None:
         if time.monotonic() - self._drawn < 0.25 and running:
             return
         names = {trial.name for _, trial in record.trials()}
@@ -41,14 +41,14 @@ class SweepFollower(Follower, SweepWatcher):
             self._say_changes(record, stages)
         self._drawn = time.monotonic()
 
-    def _say_changes(self, record: Record, stages: dict[str, Status]) -> None:
+    def _say_changes(self, record: SweepState, stages: dict[str, Status]) -> None:
         now = {trial.name: (trial.state, _line(setting, trial)) for setting, trial in record.trials()}
         for name, (state, line) in (now | {name: ("running", f"{name}: running") for name in stages}).items():
             if self._states.get(name, "pending") != state and (self._drawn or state in ("running", "waiting")):
                 self.say(plain(line))
             self._states[name] = state
 
-    def _table(self, record: Record, running: dict[str, Status], stages: dict[str, Status]) -> Group:
+    def _table(self, record: SweepState, running: dict[str, Status], stages: dict[str, Status]) -> Group:
         """What is running, then the best, then what is to come, as far as the screen has room."""
         pairs = record.trials()
         pairs.sort(key=lambda pair: (pair[1].status != "running", pair[1].status == "pending", _lag(record, *pair)))
@@ -61,7 +61,7 @@ class SweepFollower(Follower, SweepWatcher):
         return Group(table(headings, rows[:room]), plain(record.tally(), "bold"))
 
 
-def show_sweep(record: Record) -> None:
+def show_sweep(record: SweepState) -> None:
     for variant, goal in record.goals.items():
         print_line(f"\n{' '.join(filter(None, [record.name, variant]))}: {record.tally(variant)}", "bold")
         if settings := record.leaderboard(variant):
@@ -104,7 +104,7 @@ def _values(values: dict[str, object]) -> str:
     return " ".join(f"{name}={shown(value)}" for name, value in values.items()) or "the job as it is"
 
 
-def _lag(record: Record, setting: Setting, trial: Trial) -> tuple[str, float]:
+def _lag(record: SweepState, setting: Setting, trial: Trial) -> tuple[str, float]:
     return setting.variant, -record.goals[setting.variant].merit(trial.dev)
 
 

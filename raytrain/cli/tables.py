@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 from raytrain.cli.terminal import console, counted, duration, number, print_line, table, warning
 
 if TYPE_CHECKING:
+    from raytrain.commands.check import Check
+    from raytrain.commands.drill import Drill
+    from raytrain.commands.index import Index
     from raytrain.inference.model import Evaluation
-    from raytrain.pipeline.checking import Check
-    from raytrain.pipeline.drill import Drill
-    from raytrain.pipeline.indexing import Index
-    from raytrain.pipeline.results import Result
-    from raytrain.training.status import Status
+    from raytrain.runs.result import Result
+    from raytrain.runs.status import Status
 
 _FAULTS = {
     "kill": "nodes killed",

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from raytrain.cluster import ray_internals
-from raytrain.cluster.ray_internals import LiveNode
+from raytrain.cluster.compat import core as ray_compat
+from raytrain.cluster.compat.core import LiveNode
 from raytrain.config.job import Cluster
 from raytrain.errors import InputError
 
@@ -111,11 +111,11 @@ def capacity_of(config: Mapping[str, Any] | None, nodes: Sequence[LiveNode]) -> 
 
 def cluster_capacity(await_a_worker: bool = False) -> Capacity:
     """Of the cluster that this process has joined. One with no autoscaler shows its hardware only once a node is up."""
-    config = ray_internals.autoscaler_config()
-    capacity = capacity_of(config, ray_internals.live_nodes())
+    config = ray_compat.autoscaler_config()
+    capacity = capacity_of(config, ray_compat.live_nodes())
     if await_a_worker and capacity.is_empty:
         logging.getLogger("raytrain").warning("No node offers a CPU yet. Waiting for one, to see whether it has a GPU.")
         while capacity.is_empty:
             time.sleep(_GLANCE_SECONDS)
-            capacity = capacity_of(config, ray_internals.live_nodes())
+            capacity = capacity_of(config, ray_compat.live_nodes())
     return capacity

@@ -10,9 +10,9 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 
 import ray
 
-from raytrain.cluster import ray_internals
 from raytrain.cluster.capacity import Capacity, cluster_capacity
-from raytrain.cluster.local import LOOPBACK, LocalCluster
+from raytrain.cluster.compat import core as ray_compat
+from raytrain.cluster.local.cluster import LOOPBACK, LocalCluster
 from raytrain.config.job import Cluster
 from raytrain.errors import InputError, RaytrainError
 from raytrain.process import cluster_address
@@ -53,7 +53,7 @@ def joined(show_worker_output: bool) -> AbstractContextManager[None]:
 
 def cores_here() -> int:
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else math.inf
-    return int(min(ray_internals.usable_cores(), allowed))
+    return int(min(ray_compat.usable_cores(), allowed))
 
 
 @contextmanager
@@ -70,7 +70,7 @@ def attached(address: str, show_worker_output: bool = False, setup_hook: str | N
         if port.isdecimal():  # Ray would go on trying for minutes
             socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
         if host == "127.0.0.1":
-            ray_internals.prepare_for_loopback()
+            ray_compat.prepare_for_loopback()
         os.environ.update(added)
         runtime = {"worker_process_setup_hook": setup_hook} if setup_hook else None
         ray.init(address, log_to_driver=show_worker_output, logging_level=logging.WARNING, runtime_env=runtime)

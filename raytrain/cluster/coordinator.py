@@ -4,9 +4,9 @@ import time
 
 import ray
 
-from raytrain.cluster.gang import Gang
-from raytrain.cluster.membership import Membership
-from raytrain.cluster.messages import Beat, Directive, News, Poll
+from raytrain.distributed.gang import GangMembership
+from raytrain.distributed.membership import Membership
+from raytrain.distributed.messages import Heartbeat, HeartbeatReply, PollReply, PollRequest
 
 NAMESPACE = "raytrain"
 
@@ -16,17 +16,19 @@ _TICK_SECONDS = 0.02
 class Coordinator:
     def __init__(self, least: int, most: int, gang: bool) -> None:
         now = time.monotonic()
-        self._machine = Gang(least, now) if gang else Membership(least, most, now, time.time_ns() // 1_000_000)
+        self._machine = (
+            GangMembership(least, now) if gang else Membership(least, most, now, time.time_ns() // 1_000_000)
+        )
         self._least, self._ticked, self._starved = least, now, False
 
-    def beat(self, beat: Beat) -> Directive:
+    def beat(self, beat: Heartbeat) -> HeartbeatReply:
         now = time.monotonic()
         self._machine.hear(beat, now)
         if now - self._ticked > _TICK_SECONDS:  # a tick looks at every member, so not one for each beat
             self._tick()
         return self._machine.direct(beat.member)
 
-    def poll(self, poll: Poll) -> News:
+    def poll(self, poll: PollRequest) -> PollReply:
         self._tick()
         news = self._machine.poll(poll)
         self._starved = news.placed < self._least and not poll.stopping

@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 from typing import Any
 
-from raytrain.cluster import ray_internals
+from raytrain.cluster.compat import core as ray_compat
 
 _STEP_SECONDS = 30.0
 
 
 def dashboard_link() -> str | None:
     """Its address, and where to find the token if it asks for one."""
-    address, token = ray_internals.dashboard_address(), ray_internals.token_whereabouts()
+    address, token = ray_compat.dashboard_address(), ray_compat.token_whereabouts()
     return f"{address} (it asks for the token in {token})" if address and token else address
 
 

@@ -54,7 +54,7 @@ class Collection(Section):
     """What a grade is worth, if not itself."""
 
 
-class Reading(Section):
+class ReadOptions(Section):
     """How the rows of a file are read. `evaluate` and `predict` take these keys too."""
 
     text: str | None = None
@@ -122,7 +122,7 @@ class Reading(Section):
         return self.model_dump(include=names | layout | {"annotators"})
 
 
-class Ingredient(Reading):
+class MixtureSource(ReadOptions):
     """One corpus of a mixture. It takes what it does not set from `data`."""
 
     weight: PositiveFloat
@@ -131,12 +131,12 @@ class Ingredient(Reading):
     train: Strings = Field(min_length=1)
 
 
-class Data(Reading):
+class Data(ReadOptions):
     root: str | None = None
     """Prefix of the paths below: a folder, s3://, https:// or hf://."""
     train: Strings = ()
     """A file, a glob, a folder, or a list of them."""
-    mix: dict[str, Ingredient] = {}
+    mix: dict[str, MixtureSource] = {}
     """Corpora by name, in place of `train`."""
     dev: Strings = ()
     """Scored during training, to choose the best model."""
@@ -153,7 +153,7 @@ class Data(Reading):
     def _ingredients_inherit(cls, value: Any) -> Any:
         if not (isinstance(value, dict) and isinstance(value.get("mix"), dict)):
             return value
-        shared = {key: each for key, each in value.items() if key in Reading.model_fields}
+        shared = {key: each for key, each in value.items() if key in ReadOptions.model_fields}
         mix = {name: shared | own if isinstance(own, dict) else own for name, own in value["mix"].items()}
         return value | {"mix": mix}
 
@@ -167,12 +167,12 @@ class Data(Reading):
         return self
 
     @property
-    def corpora(self) -> dict[str, Ingredient]:
+    def corpora(self) -> dict[str, MixtureSource]:
         """The mixture, or `train` as a mixture of one."""
         if self.mix:
             return {name: each.model_copy(update={"root": each.root or self.root}) for name, each in self.mix.items()}
-        reading = self.model_dump(include=set(Reading.model_fields))
-        return {"train": Ingredient(weight=1, root=self.root, train=self.train, **reading)}
+        reading = self.model_dump(include=set(ReadOptions.model_fields))
+        return {"train": MixtureSource(weight=1, root=self.root, train=self.train, **reading)}
 
     def paths(self) -> Iterator[tuple[str, str]]:
         """Each path to a split, with its key."""

@@ -24,7 +24,7 @@ _FIRST_KEYS = {
         "weight_decay betas eps clip seed exact eval_every metric patience keep_best precision exchange compile "
         "activation_checkpointing zero offload"
     ),
-    "Part": "lr warmup",
+    "ModelPart": "lr warmup",
     "Phase": "lr warmup share max_length batch_size micro_batch",
     "Lora": "rank alpha dropout targets",
     "Distill": "teacher unlabeled reading labels loss temperature gold hidden",
@@ -33,8 +33,8 @@ _FIRST_KEYS = {
     "Vocabulary": "kind size megabytes",
     "Corpus": "deduplicate min_words max_words topics tldr",
     "Topics": "seeds count min_share documents",
-    "Reading": _READING,
-    "Ingredient": f"{_READING} weight root train",
+    "ReadOptions": _READING,
+    "MixtureSource": f"{_READING} weight root train",
     "Data": f"{_READING} root train mix dev test terms split max_length",
     "Split": "dev test group seed",
     "Collection": "corpus queries format by_position gains",

@@ -14,12 +14,12 @@ from pydantic import (
 from raytrain.config.section import Fraction, Section
 
 
-class Part(Section):
+class ModelPart(Section):
     lr: float | None = Field(default=None, gt=0)
     warmup: float | None = Field(default=None, ge=0)
 
 
-class Phase(Part):
+class Phase(ModelPart):
     """What it does not set is as in the rest of the run."""
 
     share: float = Field(gt=0, le=1)
@@ -47,7 +47,7 @@ class Train(Section):
     """What the rate does after the warm-up."""
     warmup: Annotated[float, Field(ge=0)] = 0.06
     """A number of steps or, below 1, a share of all steps."""
-    parts: dict[str, Part] = {}
+    parts: dict[str, ModelPart] = {}
     """A rate and a warm-up of their own for the weights whose names start with a key, such as `decoder`."""
     layer_decay: float = Field(default=1, ge=1)
     """Each layer's rate is that of the layer above, divided by this."""

@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from raytrain.config.data import Reading
+from raytrain.config.data import ReadOptions
 from raytrain.config.validation import some
 from raytrain.data.cells import structured
 from raytrain.data.records import BadRow, Column, Row
@@ -53,7 +53,7 @@ class Spellings:
         return label if self._are_codes else plain_number(label)
 
 
-def with_named_labels(rows: Iterable[Row], column: Column, reading: Reading) -> Iterator[Row]:
+def with_named_labels(rows: Iterable[Row], column: Column, reading: ReadOptions) -> Iterator[Row]:
     """The same rows, with names in place of the numbers and vectors in their column of labels."""
     rows, width = iter(rows), 0
     if column.holds in ("class", "classes"):
@@ -76,12 +76,12 @@ def with_named_labels(rows: Iterable[Row], column: Column, reading: Reading) -> 
         yield row
 
 
-def _names(row: Row, reading: Reading) -> Sequence[str]:
+def _names(row: Row, reading: ReadOptions) -> Sequence[str]:
     """If the job and the file have the same names, the file knows their order."""
     return row.label_names if not reading.labels or set(row.label_names) == set(reading.labels) else reading.labels
 
 
-def _vector_width(rows: Iterator[Row], column: Column, reading: Reading) -> tuple[list[Row], int]:
+def _vector_width(rows: Iterator[Row], column: Column, reading: ReadOptions) -> tuple[list[Row], int]:
     """The rows that it took to tell whether labels are vectors, and the length of those, or 0.
 
     `[0, 1]` may be a vector or the numbers of two labels. Any other cell settles that.

@@ -9,11 +9,11 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from raytrain.data.blocks import Blocks, Tokens
-from raytrain.data.reading import Leftovers
+from raytrain.data.corpus.blocks import Blocks, Tokens
+from raytrain.data.corpus.tokens import TokenFile, cache_dir_in
+from raytrain.data.io.reading import ReadReport
+from raytrain.data.labelled.shards import Shard, Shards
 from raytrain.data.records import Encoder
-from raytrain.data.shards import Shard, Shards
-from raytrain.data.tokens import Run, shelf_in
 from raytrain.storage import Location
 from raytrain.storage.cache import cached
 from raytrain.storage.location import digest, parsed
@@ -42,10 +42,10 @@ class Summary:
     splits: dict[str, SplitSummary]
     label_counts: dict[str, int]
     """Every label of any split, with its count in train."""
-    leftovers: Leftovers
+    leftovers: ReadReport
     pool: dict[str, int]
     """Unlabelled texts: `kept`, which count as train, `held_out` and `repeated`. Empty if there is no pool."""
-    corpora: list[list[Run]] = dataclasses.field(default_factory=list)
+    corpora: list[list[TokenFile]] = dataclasses.field(default_factory=list)
     """Where a language model's training text is. Its train split then has no shards."""
     terms: str | None = None
     """The hash of `data.terms`."""
@@ -63,7 +63,7 @@ class Prepared:
 
     @classmethod
     def empty(cls, storage: Location, files: dict[str, str]) -> "Prepared":
-        return cls(storage, storage, Summary({}, {}, Leftovers(), {}), files)
+        return cls(storage, storage, Summary({}, {}, ReadReport(), {}), files)
 
     @classmethod
     def once(
@@ -84,7 +84,7 @@ class Prepared:
         return {name: Shards(folder, split.shards) for name, split in self.summary.splits.items() if split.shards}
 
     def tokens(self) -> Tokens:
-        return Tokens(shelf_in(self.storage), self.summary.corpora)
+        return Tokens(cache_dir_in(self.storage), self.summary.corpora)
 
     def training_examples(self, task: Encoder) -> Shards | Blocks:
         return Blocks(self.tokens(), *task.window()) if self.summary.corpora else self.open()["train"]

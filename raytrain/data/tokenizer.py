@@ -13,7 +13,7 @@ import numpy as np
 import regex
 import tokenizers
 
-from raytrain.data.records import Example, Spelling
+from raytrain.data.records import CorpusEncoding, Example
 from raytrain.errors import InputError
 from raytrain.storage.location import digest
 
@@ -49,7 +49,7 @@ class Tokenizer:
     def fingerprint(self) -> str:
         return digest([json.loads(self._backend.to_str()), self.max_length, self.pad_id, self.end_id, self.mask_id])
 
-    def ids(self, texts: Sequence[str]) -> list[np.ndarray]:
+    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         """The pieces of each text, uncut and with no special tokens."""
         encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
         return [np.array(encoding.ids, dtype=np.int32) for encoding in encodings]
@@ -60,7 +60,7 @@ class Tokenizer:
         A very long text is tokenized only near its ends, so its length is an estimate, though always over `most`.
         """
         abridged, found = [self.abridged(text, most) for text in texts], []
-        for ids, (_, left_out) in zip(self.ids([text for text, _ in abridged]), abridged, strict=True):
+        for ids, (_, left_out) in zip(self.encode([text for text, _ in abridged]), abridged, strict=True):
             found.append((ids[max(len(ids) - most, 0) :] if from_end else ids[:most], len(ids) + left_out))
         return found
 
@@ -73,7 +73,7 @@ class Tokenizer:
             # Pieces are found from a word's start, so the text's end is taken from one, if any is near.
             word = _LAST_WORD_BREAK.search(text, max(size, len(text) - 4 * size), len(text) - size)
             start, end = text[:size], text[word.start() if word else -size :]
-            counts = [len(ids) for ids in self.ids([start, end])]
+            counts = [len(ids) for ids in self.encode([start, end])]
             if min(counts) >= most + _MARGIN:
                 return start + end, round(sum(counts) * (len(text) / len(start + end) - 1))
             size *= 2
@@ -110,7 +110,7 @@ class Tokenizer:
         """Whether some of these pieces stand for characters that the vocabulary lacks."""
         return self._lacking_id is not None and self._lacking_id in ids
 
-    def room(self, pair: bool = False) -> int:
+    def max_content_length(self, pair: bool = False) -> int:
         """How many pieces of text fit in an example."""
         return self.max_length - sum(isinstance(part, np.ndarray) for part, _ in self._templates[pair])
 
@@ -129,11 +129,13 @@ class Tokenizer:
         last = self._templates[False][-1][0]
         return isinstance(last, np.ndarray) and last[0] == self.pretrained.cls_token_id
 
-    def spelling(self, framed: bool) -> Spelling:
+    def spelling(self, framed: bool) -> CorpusEncoding:
         """Each document is followed by the end token and, if `framed`, has its other special tokens too."""
-        marked = self.frame(np.array([-1]))["input_ids"].tolist() if framed else [-1]
+        marked = self.add_special_tokens(np.array([-1]))["input_ids"].tolist() if framed else [-1]
         before, after = marked[: marked.index(-1)], marked[marked.index(-1) + 1 :]
-        return Spelling(self._backend.to_str(), tuple(before), (*after, *[self.end_id] * (after[-1:] != [self.end_id])))
+        return CorpusEncoding(
+            self._backend.to_str(), tuple(before), (*after, *[self.end_id] * (after[-1:] != [self.end_id]))
+        )
 
     @functools.cached_property
     def is_ordinary(self) -> np.ndarray:
@@ -161,13 +163,13 @@ class Tokenizer:
     def text(self, ids: Sequence[int]) -> str:
         return str(self._backend.decode(list(ids), skip_special_tokens=True))
 
-    def frame(self, *texts: np.ndarray) -> Example:
+    def add_special_tokens(self, *texts: np.ndarray) -> Example:
         """One text or a pair, with the special tokens that the model expects around them."""
         template = self._templates[len(texts) == 2]
         parts = [texts[part] if isinstance(part, int) else part for part, _ in template]
         ids = np.concatenate(parts)
         if not len(ids):
-            return self.frame(np.array([self.unknown_id], dtype=np.int32), *texts[1:])
+            return self.add_special_tokens(np.array([self.unknown_id], dtype=np.int32), *texts[1:])
         example = {"input_ids": ids}
         if len(texts) == 2 and self.has_segments:
             segments = np.array([segment for _, segment in template], dtype=np.int8)
@@ -176,14 +178,17 @@ class Tokenizer:
 
     def frame_prompt(self, ids: np.ndarray, continued: bool) -> Example:
         """As `frame`, but what the template wrote is not doubled, and nothing closes a prompt that is `continued`."""
-        around = self.frame(np.array([-1], dtype=np.int32))["input_ids"]
+        around = self.add_special_tokens(np.array([-1], dtype=np.int32))["input_ids"]
         before, after = around[: self.prefix_length], around[self.prefix_length + 1 :]
         if np.array_equal(ids[: len(before)], before):
             before = before[:0]
         if continued or np.array_equal(ids[len(ids) - len(after) :], after):
             after = after[:0]
         framed = np.concatenate([before, ids, after])
-        return {"input_ids": framed} if len(framed) else self.frame(ids)
+        return {"input_ids": framed} if len(framed) else self.add_special_tokens(ids)
+
+    # Users' tasks that were written for the first release call these methods by their first names.
+    ids, frame, room = encode, add_special_tokens, max_content_length
 
     def save(self, folder: Path) -> None:
         self.pretrained.save_pretrained(folder)

@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 
 from raytrain.config.job import Job
 from raytrain.inference.usage import example_for
-from raytrain.tasks.base import Scores, Task
+from raytrain.tasks.core.task import Scores, Task
 
 _MARKUP = re.compile(r"[^\w .,+=()/@'-]|(?<![^\W_])_|_(?![^\W_])")
 """All that Markdown or HTML might act on. An underscore inside a word is only that."""

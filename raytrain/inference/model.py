@@ -11,15 +11,15 @@ from typing import Any
 
 from raytrain.config.overrides import Overrides
 from raytrain.config.validation import some
-from raytrain.data.encoding import EVALUATION_CHUNK
-from raytrain.data.reading import Leftovers, in_chunks
+from raytrain.data.io.reading import ReadReport, in_chunks
+from raytrain.data.labelled.encoding import EVALUATION_CHUNK
 from raytrain.data.records import Record
 from raytrain.errors import InputError
+from raytrain.inference.batching import BATCH_SIZE, check_probabilities, outcomes_for, predictions_for
 from raytrain.inference.files import Answering, answer_file, labelled_records, use_and_reading
 from raytrain.inference.output import File, Output
-from raytrain.inference.running import BATCH_SIZE, check_probabilities, outcomes_for, predictions_for
-from raytrain.inference.trained import Input, Trained
-from raytrain.tasks.overlap import UNSEEN
+from raytrain.inference.saved_model import Input, SavedModel
+from raytrain.metrics.text import UNSEEN
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Model:
         use, others = use_and_reading(overrides)
         for key in others:
             raise InputError(f"{key} is not about the model. Only task, options and data.max_length are.")
-        self._trained = Trained.find(os.fspath(source), use)
+        self._trained = SavedModel.find(os.fspath(source), use)
         self._task, self._module = self._trained.task, self._trained.module(device)
         for warning in self._trained.warnings:
             logging.getLogger("raytrain").warning(warning)
@@ -90,7 +90,7 @@ class Model:
     ) -> Evaluation:
         """A prompted model may first be shown `shots` answered records of the file `shots_from`."""
         task = self._task.with_shots(self._shots(shots, shots_from, overrides)) if shots or shots_from else self._task
-        leftovers, outcomes = Leftovers(), []
+        leftovers, outcomes = ReadReport(), []
         labels: set[str] = set()
         truncated = unseen = 0
         for chunk in in_chunks(labelled_records(self._trained, file, overrides, leftovers), *EVALUATION_CHUNK):
@@ -119,7 +119,7 @@ class Model:
         if file is None or count < 1:
             raise InputError("Shots need both a number (--shots) and a file to take them from (--shots-from).")
         by_label: dict[str, list[Record]] = defaultdict(list)
-        for record in labelled_records(self._trained, file, overrides, Leftovers()):
+        for record in labelled_records(self._trained, file, overrides, ReadReport()):
             if len(own := by_label[str(self._task.labels_in(record))]) < count:
                 own.append(record)
         shots = [record for turn in itertools.zip_longest(*by_label.values()) for record in turn if record]

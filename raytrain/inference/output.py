@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from raytrain.data.io.sources import suffix_of
 from raytrain.data.records import Record
-from raytrain.data.sources import suffix_of
 from raytrain.errors import InputError
 from raytrain.inference import tables
 from raytrain.inference.label_studio import PreAnnotations

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from raytrain.data.spreadsheets import inert
+from raytrain.data.spreadsheets import escape_formula
 
 Cells = dict[str, Any]
 
@@ -37,7 +37,7 @@ def delimited(rows: Iterable[Cells], separator: str, scratch: Path | None) -> It
         lines = ([row.get(name) for name in names] for row in map(json.loads, waiting))
         for cells in itertools.chain([list(names)] if names else [], lines):
             line = io.StringIO()
-            csv.writer(line, delimiter=separator).writerow(inert(as_cell(cell)) for cell in cells)
+            csv.writer(line, delimiter=separator).writerow(escape_formula(as_cell(cell)) for cell in cells)
             yield line.getvalue()
 
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from raytrain.config.data import Reading
-from raytrain.tasks.base import Task
+from raytrain.config.data import ReadOptions
 from raytrain.tasks.classification import Classification
 from raytrain.tasks.completion import Completion
+from raytrain.tasks.core.task import Task
 from raytrain.tasks.domain_ner import DomainEntityRecognition
 from raytrain.tasks.multi_label import MultiLabel
 from raytrain.tasks.multiple_choice import MultipleChoice
@@ -209,7 +209,7 @@ def predict(text, text_pair=""):
 """
 
 
-def example_for(task: Task, reading: Reading) -> str | None:
+def example_for(task: Task, reading: ReadOptions) -> str | None:
     """None where there is no short way to the same answers."""
     if not (write := _WRITERS.get(type(task))) or not (body := write(task, reading)):
         return None
@@ -225,7 +225,10 @@ def example_for(task: Task, reading: Reading) -> str | None:
 def _code(task: Task, *parts: str, **values: Any) -> str:
     """The task's options may be named too. A value is only ever a Python literal, on one line and with no backtick."""
     before, after = _around(task)
-    known = task.options.model_dump() | {"max_length": task.tokenizer.max_length, "room": task.tokenizer.room()}
+    known = task.options.model_dump() | {
+        "max_length": task.tokenizer.max_length,
+        "room": task.tokenizer.max_content_length(),
+    }
     known |= {"before": before, "after": after} | values
     literals = {name: repr(value).replace("`", r"\x60") for name, value in known.items()}
     return string.Template("\n".join(parts)).substitute(literals)
@@ -233,12 +236,12 @@ def _code(task: Task, *parts: str, **values: Any) -> str:
 
 def _around(task: Task) -> tuple[list[int], list[int]]:
     """The special tokens before a text, and those after it."""
-    framed = task.tokenizer.frame(np.array([-1]))["input_ids"].tolist()
+    framed = task.tokenizer.add_special_tokens(np.array([-1]))["input_ids"].tolist()
     return framed[: framed.index(-1)], framed[framed.index(-1) + 1 :]
 
 
 def _one_answer(ending: str) -> "Writer":
-    def write(task: Any, reading: Reading) -> str | None:
+    def write(task: Any, reading: ReadOptions) -> str | None:
         if not task.reads_windows:
             return _code(task, _CUT_TEXT + ending)
         if reading.text_pair:
@@ -249,16 +252,16 @@ def _one_answer(ending: str) -> "Writer":
     return write
 
 
-def _embedding(task: Task, reading: Reading) -> str:
+def _embedding(task: Task, reading: ReadOptions) -> str:
     return _code(task, _EMBEDDING % ("states[0]" if task.options.pooling == "cls" else "states.mean(dim=0)"))
 
 
-def _answer(task: Task, reading: Reading) -> str:
-    longest = min(QUESTION_TOKENS, task.tokenizer.room(pair=True) // 2)
+def _answer(task: Task, reading: ReadOptions) -> str:
+    longest = min(QUESTION_TOKENS, task.tokenizer.max_content_length(pair=True) // 2)
     return _code(task, _WINDOWS, _IN_WINDOWS, _ANSWER, longest_question=longest)
 
 
-def _entities(task: Task, reading: Reading) -> str | None:
+def _entities(task: Task, reading: ReadOptions) -> str | None:
     options = task.options.model_dump()
     if options.get("units") not in (None, "words"):
         return None
@@ -287,26 +290,26 @@ def _template_has_special_tokens(task: Task) -> bool:
     return any(token in task.options.model_dump().get("template", "") for token in _special_tokens(task))
 
 
-def _rewriting(task: Any, reading: Reading) -> str | None:
+def _rewriting(task: Any, reading: ReadOptions) -> str | None:
     stop = [*filter(None, task.options.stop)]
     return _with_a_template(task, _WHOLE_PROMPT, _GENERATE % ("", ""), search=task.search(), stop=stop)
 
 
-def _completing(task: Any, reading: Reading) -> str | None:
-    search = task.search() | {"max_new_tokens": task.tokenizer.room() - task.prompt_room}
+def _completing(task: Any, reading: ReadOptions) -> str | None:
+    search = task.search() | {"max_new_tokens": task.tokenizer.max_content_length() - task.prompt_room}
     generate = _GENERATE % ("[0]", "[len(tokenizer.decode(ids[0], skip_special_tokens=True)) :]")
     stop = [*filter(None, task.options.stop)]
     return _with_a_template(task, _OPEN_PROMPT, generate, search=search, stop=stop, room=task.prompt_room)
 
 
-def _choosing_words(task: Task, reading: Reading) -> str | None:
+def _choosing_words(task: Task, reading: ReadOptions) -> str | None:
     words = task.settled_options()["labels"]
-    longest = max(map(len, task.tokenizer.ids([f" {each}" for each in words.values()])))
-    room = task.tokenizer.room() - longest + 1
+    longest = max(map(len, task.tokenizer.encode([f" {each}" for each in words.values()])))
+    room = task.tokenizer.max_content_length() - longest + 1
     return _with_a_template(task, _OPEN_PROMPT, _LIKELIEST_LABEL, words=words, room=room)
 
 
-Writer = Callable[[Any, Reading], str | None]
+Writer = Callable[[Any, ReadOptions], str | None]
 _MODULES = (("bisect", "itertools", "re"), ("regex",))
 _WRITERS: dict[type[Task], Writer] = {
     Classification: _one_answer(_LABEL),

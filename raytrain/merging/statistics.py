@@ -14,11 +14,11 @@ from safetensors.torch import load_file, save
 
 from raytrain.data.records import Example
 from raytrain.errors import InputError
-from raytrain.inference.trained import Trained
-from raytrain.tasks.adapters import linear_layers
-from raytrain.tasks.base import Task
-from raytrain.tasks.batch import Batch
-from raytrain.tasks.coupled import Coupled
+from raytrain.inference.saved_model import SavedModel
+from raytrain.models.lora import linear_layers
+from raytrain.tasks.core.batch import Batch
+from raytrain.tasks.core.grad_cache import GradCacheObjective
+from raytrain.tasks.core.task import Task
 
 FORMAT_VERSION = 1
 Tensors = dict[str, torch.Tensor]
@@ -70,7 +70,7 @@ METHODS: dict[str, Callable[[Task, Any, Iterable[Batch]], Tensors]] = {"regmean"
 
 
 def refuse_unsuitable(method: str, task: Task) -> None:
-    if method == "fisher" and isinstance(task, Coupled):
+    if method == "fisher" and isinstance(task, GradCacheObjective):
         raise InputError("Fisher's method needs a loss for each example, and this task's spans a batch. Use regmean.")
 
 
@@ -85,11 +85,11 @@ def measure(
     return {name: tensor.cpu() for name, tensor in METHODS[method](task, model, batches()).items()}
 
 
-def as_file(tensors: Tensors, method: str, model: Trained) -> bytes:
+def as_file(tensors: Tensors, method: str, model: SavedModel) -> bytes:
     return save(tensors, {"format_version": str(FORMAT_VERSION), "method": method, "weights": model.weights_digest()})
 
 
-def from_file(file: Path, name: str, method: str, model: Trained) -> Tensors:
+def from_file(file: Path, name: str, method: str, model: SavedModel) -> Tensors:
     try:
         with safe_open(file, "pt") as stored:
             about = stored.metadata() or {}

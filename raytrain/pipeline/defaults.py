@@ -6,10 +6,10 @@ import torch
 
 from raytrain.config.job import Cluster, Job
 from raytrain.errors import InputError
-from raytrain.pipeline import identity
+from raytrain.models.spec import ModelSpec
+from raytrain.pipeline import fingerprint as fingerprints
 from raytrain.process import cluster_address
 from raytrain.storage import Location
-from raytrain.tasks.blueprint import Blueprint
 
 EPOCHS = 3
 
@@ -22,16 +22,16 @@ _BUSY_CELLS = 2048 * 768
 """Tokens times width in a pass. With fewer, a GPU spends most of its time waiting for kernels to be launched."""
 
 
-def micro_batch_for(job: Job, blueprint: Blueprint, batch_size: int, max_length: int, usual_length: int) -> int:
+def micro_batch_for(job: Job, model_spec: ModelSpec, batch_size: int, max_length: int, usual_length: int) -> int:
     """It decides which examples share a dropout seed, so it never depends on the number of workers."""
-    cluster, width = job.cluster, getattr(blueprint.config, "hidden_size", 768)
+    cluster, width = job.cluster, getattr(model_spec.config, "hidden_size", 768)
     on_gpus = is_meant_for_gpus(cluster)
     size = math.ceil(batch_size / _MICRO_BATCHES)
     if on_gpus:
         size = max(math.ceil(batch_size / _MICRO_BATCHES_ON_GPUS), _BUSY_CELLS // (usual_length * width))
     # The workers of a replica come and go together, so each should have as many passes as the others.
     passes = math.ceil(math.ceil(batch_size / size) / cluster.replica) * cluster.replica
-    return min(math.ceil(batch_size / passes), _most_that_fit(job, blueprint, max_length * width, on_gpus))
+    return min(math.ceil(batch_size / passes), _most_that_fit(job, model_spec, max_length * width, on_gpus))
 
 
 def is_meant_for_gpus(cluster: Cluster) -> bool:
@@ -44,14 +44,14 @@ def is_meant_for_gpus(cluster: Cluster) -> bool:
     return bool(cluster.gpus)
 
 
-def _most_that_fit(job: Job, blueprint: Blueprint, cells_in_a_layer: int, on_gpus: bool) -> int:
+def _most_that_fit(job: Job, model_spec: ModelSpec, cells_in_a_layer: int, on_gpus: bool) -> int:
     """A power of two."""
     room = _ACTIVATION_BYTES
-    needed = cells_in_a_layer * getattr(blueprint.config, "num_hidden_layers", 12) * _BYTES_IN_A_CELL
+    needed = cells_in_a_layer * getattr(model_spec.config, "num_hidden_layers", 12) * _BYTES_IN_A_CELL
     if job.train.precision in ("bf16", "fp16") or (on_gpus and job.train.precision == "auto"):
         needed /= 2
     if on_gpus:
-        room = min(max(room, 1.25 * blueprint.parameters), 4 * room)  # only a large card holds a large model
+        room = min(max(room, 1.25 * model_spec.parameters), 4 * room)  # only a large card holds a large model
     return 1 << max(int(room // needed), 1).bit_length() - 1
 
 
@@ -68,7 +68,7 @@ def left_open(job: Job) -> list[str]:
 def as_settled_in(run: Location, job: Job) -> Job:
     """The job with the values that the run in this folder was given for the keys that both left open."""
     try:
-        stored = identity.stored_run(run) if job.trains else None
+        stored = fingerprints.stored_run(run) if job.trains else None
     except InputError:  # its job.yaml is damaged, which is dealt with when it is run
         return job
     if stored is None:
@@ -77,7 +77,7 @@ def as_settled_in(run: Location, job: Job) -> Job:
     if before.task != job.task:
         return job  # it will be refused, and should not be blamed for a value that it never had
     # The first release did not note which keys were open. Only this default has changed since.
-    keys = set(left_open(job)) & set(inputs.get(identity.DEFAULTS, ["train.micro_batch"]))
+    keys = set(left_open(job)) & set(inputs.get(fingerprints.DEFAULTS, ["train.micro_batch"]))
     if before.model != job.model:
         keys.discard("data.max_length")  # another model may not read that many
     for section, _, name in (key.partition(".") for key in keys):

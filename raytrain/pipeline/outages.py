@@ -9,10 +9,10 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import TextIO
 
 from raytrain.errors import RaytrainError, StorageError
+from raytrain.runs import manifest
 from raytrain.storage import Location
 from raytrain.storage.local import lack_of_room
 from raytrain.storage.retries import retrying_while
-from raytrain.training import manifest
 
 SECONDS_AFTER_A_STOP = 10
 """How long a run that has been told to stop goes on waiting for storage, in the hope of a save."""

@@ -10,7 +10,7 @@ from plotly.subplots import make_subplots
 
 from raytrain.report.history import MARKS, History
 from raytrain.report.runs import shown
-from raytrain.sweep.record import Setting
+from raytrain.sweep.state import Setting
 
 BLUE, ORANGE, RED, GREY, GREEN = "#2563a8", "#d9822b", "#c23030", "#9aa5b1", "#2b8a57"
 _LABELS = 20

@@ -4,9 +4,9 @@ import itertools
 import math
 from dataclasses import dataclass, field
 
+from raytrain.runs.jsonl import each_line, last_line
+from raytrain.runs.logs import EVENTS, METRICS
 from raytrain.storage import Location
-from raytrain.training.lines import each_line, last_line
-from raytrain.training.logs import EVENTS, METRICS
 
 MARKS = {
     "lost": "worker lost",

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from raytrain.report.runs import Run
-from raytrain.storage.layout import OUTCOMES
+from raytrain.report.runs import StoredRun
+from raytrain.runs.layout import OUTCOMES
 
 RESAMPLES = 1000
 LEVEL = 0.95
@@ -25,7 +25,7 @@ class Outcomes:
     stored: dict[str, Any]
 
     @classmethod
-    def of(cls, run: Run, split: str) -> "Outcomes | None":
+    def of(cls, run: StoredRun, split: str) -> "Outcomes | None":
         content = (run.folder / OUTCOMES / f"{split}.json").read()
         return cls(json.loads(content)) if content else None
 

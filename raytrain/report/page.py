@@ -12,11 +12,11 @@ from plotly.offline import get_plotlyjs
 
 from raytrain.report import figures
 from raytrain.report.history import evaluations, history_of
-from raytrain.report.runs import Run, find_run, runs_in, shown
+from raytrain.report.runs import StoredRun, find_run, runs_in, shown
+from raytrain.runs.layout import STATUS
+from raytrain.runs.status import read_status, stages_in
 from raytrain.storage import Location, locate
-from raytrain.storage.layout import STATUS
-from raytrain.sweep.record import Record, Setting
-from raytrain.training.status import read_status, stages_in
+from raytrain.sweep.state import Setting, SweepState
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Block:
 
 
 @dataclass(frozen=True)
-class Part:
+class PageSection:
     title: str
     facts: list[str]
     blocks: list[Block] = field(default_factory=list)
@@ -40,11 +40,13 @@ def write_report(run: str | os.PathLike[str], output: str | os.PathLike[str] | N
     """Write the page and return where. By default that is the run's folder or, for one in S3, the working folder."""
     folder = find_run(run)
     runs = {each.name: each for each in runs_in(folder)}
-    if record := Record.read(folder):
+    if record := SweepState.read(folder):
         parts = [part for variant in record.goals for part in _variant(record, variant, runs)]
     else:
         parts = [_run(each, each.job.stage or "") for each in runs.values()]
-        parts += [Part(stage, ["pending"]) for stage in stages_in(folder) if f"{folder.name}/{stage}" not in runs]
+        parts += [
+            PageSection(stage, ["pending"]) for stage in stages_in(folder) if f"{folder.name}/{stage}" not in runs
+        ]
     pages = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     pages.filters["plain"] = lambda figure: json.loads(figure.to_json())
     page = pages.from_string((files(__package__) / "page.html").read_text(encoding="utf-8"))
@@ -54,7 +56,7 @@ def write_report(run: str | os.PathLike[str], output: str | os.PathLike[str] | N
     return str(target)
 
 
-def _run(run: Run, title: str) -> Part:
+def _run(run: StoredRun, title: str) -> PageSection:
     job, result, blocks = run.job, run.result, []
     facts = [job.task, str(run.keys["model"]).removeprefix(f"{job.storage}/")]
     if (run.folder / STATUS).is_file():
@@ -80,15 +82,15 @@ def _run(run: Run, title: str) -> Part:
             [label, *(labels[label][name] for name in names)] for label in sorted(labels, key=lambda x: labels[x]["f1"])
         ]
         blocks.append(Block(f"Labels on {split}, weakest first", table=[["label", *names], *rows]))
-    return Part(title, facts, blocks)
+    return PageSection(title, facts, blocks)
 
 
-def _variant(record: Record, variant: str, runs: dict[str, Run]) -> list[Part]:
+def _variant(record: SweepState, variant: str, runs: dict[str, StoredRun]) -> list[PageSection]:
     metric, settings, ranked = record.goals[variant].metric, record.leaderboard(variant), record.ranked(variant)
     trials = [trial for _, trial in record.trials(variant)]
     facts = [record.tally(variant)]
     if not settings:
-        return [Part(variant, facts)]
+        return [PageSection(variant, facts)]
     names = list(settings[0].values)
     table = [["setting", *names, f"dev {metric}", "spread", "seeds", "steps", "status"], *map(_standing, settings)]
     best = [trial.name for trial in ranked[0].trials] if ranked else []
@@ -106,7 +108,10 @@ def _variant(record: Record, variant: str, runs: dict[str, Run]) -> list[Part]:
     if failures := [[trial.name, trial.error.splitlines()[0]] for trial in trials if trial.error]:
         blocks.append(Block("Failures", table=[["trial", "reason"], *failures]))
     winners = [record.best_trial(setting).name for setting in ranked[:1]]
-    return [Part(variant, facts, blocks), *(_run(runs[name], f"Best: {name}") for name in winners if name in runs)]
+    return [
+        PageSection(variant, facts, blocks),
+        *(_run(runs[name], f"Best: {name}") for name in winners if name in runs),
+    ]
 
 
 def _standing(setting: Setting) -> list[Any]:

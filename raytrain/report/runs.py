@@ -9,19 +9,19 @@ from raytrain.config.job import CHORES, Job
 from raytrain.config.loading import parse_job, read_yaml
 from raytrain.config.stages import dotted, jobs_from
 from raytrain.errors import InputError
-from raytrain.pipeline.results import Result, read_result
+from raytrain.runs.layout import JOB, STAGES, STATUS, SWEEP
+from raytrain.runs.result import Result, read_result
+from raytrain.runs.status import stages_in
 from raytrain.storage import Location, locate
-from raytrain.storage.layout import JOB, STAGES, STATUS, SWEEP
 from raytrain.storage.notices import warn
-from raytrain.sweep.record import TRIALS, Record
-from raytrain.training.status import stages_in
+from raytrain.sweep.state import TRIALS, SweepState
 
 # Where and how a run was computed, which says nothing of what it is.
 _INCIDENTAL = ("name", "storage", "cluster.", "checkpoint.", "train.seed")
 
 
 @dataclass(frozen=True)
-class Run:
+class StoredRun:
     name: str
     folder: Location
     job: Job
@@ -37,9 +37,9 @@ def find_run(run: str | os.PathLike[str]) -> Location:
     text, location = os.fspath(run), locate(run)
     if text.lower().endswith((".yaml", ".yml")) and location.path and location.is_file():
         if not {"task", "stages", *CHORES} & set(read_yaml(location.path, "job")):
-            from raytrain.sweep.recipes import Recipes
+            from raytrain.sweep.trial_jobs import TrialJobs
 
-            return Recipes(run).folder
+            return TrialJobs(run).folder
         jobs = jobs_from(run)
         return locate(jobs[0].storage) / jobs[0].name if isinstance(jobs, list) else locate(jobs.storage) / jobs.path
     if "/" not in text and not any((location / name).is_file() for name in (STATUS, STAGES, SWEEP)):
@@ -47,9 +47,9 @@ def find_run(run: str | os.PathLike[str]) -> Location:
     return location
 
 
-def runs_in(folder: Location) -> list[Run]:
+def runs_in(folder: Location) -> list[StoredRun]:
     """Those that have begun."""
-    if record := Record.read(folder):
+    if record := SweepState.read(folder):
         found = []
         for setting, trial in record.trials():
             values = ({"variant": setting.variant} if setting.variant else {}) | setting.values
@@ -67,7 +67,7 @@ def shown(value: Any) -> str:
     return value if isinstance(value, str) else f"{value:g}" if isinstance(value, float) else json.dumps(value)
 
 
-def _run(name: str, folder: Location, values: dict[str, Any] | None = None) -> Run | None:
+def _run(name: str, folder: Location, values: dict[str, Any] | None = None) -> StoredRun | None:
     if (content := (folder / JOB).read()) is None:
         return None
     if b"\0" in content or not content.endswith(b"\n"):
@@ -79,4 +79,4 @@ def _run(name: str, folder: Location, values: dict[str, Any] | None = None) -> R
             value = "@" + value.removeprefix(home).removesuffix("/model")
         own[key] = value[0] if isinstance(value, list) and len(value) == 1 else value
     setting = values or {key: value for key, value in own.items() if not key.startswith(_INCIDENTAL)}
-    return Run(name, folder, job, read_result(folder), setting, own | {"name": name} | setting)
+    return StoredRun(name, folder, job, read_result(folder), setting, own | {"name": name} | setting)

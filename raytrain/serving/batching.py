@@ -16,14 +16,14 @@ from typing import Any
 
 import torch
 
-from raytrain.data.encoding import EVALUATION_CHUNK
-from raytrain.data.reading import in_chunks
+from raytrain.data.io.reading import in_chunks
+from raytrain.data.labelled.encoding import EVALUATION_CHUNK
 from raytrain.data.records import Encoded, Example
-from raytrain.serving.replies import refusal_for
-from raytrain.serving.requests import Question, Refusal
-from raytrain.serving.turns import Turns, interruptible, long_work
-from raytrain.serving.versions import Version
-from raytrain.tasks.base import Task
+from raytrain.serving.locks import FairLock, interruptible, long_work
+from raytrain.serving.reloader import ModelVersion
+from raytrain.serving.replies import http_error_for
+from raytrain.serving.requests import HttpError, InferenceRequest
+from raytrain.tasks.core.task import Task
 
 ROUND_TOKENS = 4096
 _TURN_TOKENS = 512
@@ -46,9 +46,9 @@ class Answered:
 
 @dataclass(eq=False)
 class _Request:
-    version: Version
+    version: ModelVersion
     task: Task
-    question: Question
+    question: InferenceRequest
     future: "asyncio.Future[Answered]"
     items: list[Encoded] = field(default_factory=list)
     examples: list[Example] = field(default_factory=list)
@@ -60,11 +60,11 @@ _Place = tuple[_Request, int]
 
 class Batcher:
     def __init__(self, on_batch: Callable[[int], None] = lambda size: None) -> None:
-        self._turns, self._on_batch = Turns(), on_batch
+        self._turns, self._on_batch = FairLock(), on_batch
         self._lanes: dict[tuple[str, int, int], _Lane] = {}
 
-    async def answer(self, version: Version, question: Question) -> Answered:
-        """Raises only `Refusal`. If the caller is cancelled, what is left of its work is dropped."""
+    async def answer(self, version: ModelVersion, question: InferenceRequest) -> Answered:
+        """Raises only `HttpError`. If the caller is cancelled, what is left of its work is dropped."""
         size, tokens = question.size, question.new_tokens
         key = version.trained.name, size, 0 if size else bisect.bisect_left(_NEW_TOKENS, tokens)
         if key not in self._lanes:
@@ -76,7 +76,7 @@ class Batcher:
 
 
 class _Lane:
-    def __init__(self, turns: Turns, on_batch: Callable[[int], None], is_small: bool) -> None:
+    def __init__(self, turns: FairLock, on_batch: Callable[[int], None], is_small: bool) -> None:
         self._arrived: deque[_Request] = deque()
         self._started: deque[_Request] = deque()
         self._awake, self._turns, self._on_batch, self._is_small = threading.Event(), turns, on_batch, is_small
@@ -109,7 +109,7 @@ class _Lane:
             if all(request.future.done() for request in requests):  # it was stopped halfway
                 return None
             if len(requests) == 1:
-                return _settle([(requests[0], refusal_for(error, requests[0].version.trained.name))])
+                return _settle([(requests[0], http_error_for(error, requests[0].version.trained.name))])
         for request in requests:  # the exception is gone by now, and with it the memory of the batch that failed
             self._together_or_alone(step, [request])
 
@@ -123,7 +123,7 @@ class _Lane:
             if (cut := _truncated(request)) and not request.question.may_cut:
                 limit = f"{task.tokenizer.max_length:,} tokens"
                 limit += ", with those that it is to write" if getattr(task, "continues", False) else ""
-                _settle([(request, Refusal(422, f"Input {cut[0]} is more than this model reads: {limit}."))])
+                _settle([(request, HttpError(422, f"Input {cut[0]} is more than this model reads: {limit}."))])
             else:
                 self._started.append(request)
 
@@ -203,12 +203,12 @@ def _answered(request: _Request) -> Answered:
     return Answered(replies, _truncated(request), sum(len(example["input_ids"]) for example in request.examples))
 
 
-def _settle(outcomes: Sequence[tuple[_Request, Answered | Refusal]]) -> None:
+def _settle(outcomes: Sequence[tuple[_Request, Answered | HttpError]]) -> None:
     def on_the_loop() -> None:
         for request, outcome in outcomes:
             if request.future.done():
                 continue
-            if isinstance(outcome, Refusal):
+            if isinstance(outcome, HttpError):
                 request.future.set_exception(outcome)
             else:
                 request.future.set_result(outcome)

@@ -11,9 +11,9 @@ import ray
 from ray import serve
 
 from raytrain.cluster.capacity import cluster_capacity
+from raytrain.cluster.compat.serve import MetricsStore
 from raytrain.cluster.devices import missing_gpu
-from raytrain.cluster.serve_internals import Board
-from raytrain.cluster.sharing import Surroundings
+from raytrain.cluster.worker_env import WorkerEnv
 from raytrain.config.service import TOKEN_VARIABLE, Service, service_from
 from raytrain.errors import InputError, RaytrainError
 
@@ -48,13 +48,13 @@ def application(service: Service, own_tasks: bool = False) -> Any:
         health_check_period_s=2,
         logging_config={"enable_access_log": False},  # a path or a query may hold a user's text
     )
-    surroundings = Surroundings.reaching(" ".join(service.models.values()), own_tasks)
-    return deployment.bind(service, surroundings, os.environ.get(TOKEN_VARIABLE), uuid.uuid4().hex[:12])
+    worker_env = WorkerEnv.reaching(" ".join(service.models.values()), own_tasks)
+    return deployment.bind(service, worker_env, os.environ.get(TOKEN_VARIABLE), uuid.uuid4().hex[:12])
 
 
 class Models:
-    def __init__(self, service: Service, surroundings: Surroundings, token: str | None, build: str) -> None:
-        surroundings.adopt()
+    def __init__(self, service: Service, worker_env: WorkerEnv, token: str | None, build: str) -> None:
+        worker_env.adopt()
         import torch
 
         from raytrain.serving.endpoint import Endpoint
@@ -66,7 +66,7 @@ class Models:
         context = serve.get_replica_context()
         shelf = Path(ray.get_runtime_context().get_temp_dir(), "raytrain-models", build)
         token = token or os.environ.get(TOKEN_VARIABLE)
-        self._endpoint = Endpoint(service, shelf, token, context.replica_id.unique_id, Board(context.app_name))
+        self._endpoint = Endpoint(service, shelf, token, context.replica_id.unique_id, MetricsStore(context.app_name))
 
     def __serve_build_asgi_app__(self) -> Any:
         return self._endpoint.app()

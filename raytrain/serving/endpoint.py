@@ -21,11 +21,11 @@ from starlette.requests import ClientDisconnect
 from raytrain.config.service import Service
 from raytrain.serving import hugging_face, openai
 from raytrain.serving.batching import Batcher
-from raytrain.serving.metrics import Board, Metrics
-from raytrain.serving.replies import as_json, in_pieces, refusal_for
-from raytrain.serving.requests import SMALL_BYTES, Question, Refusal
-from raytrain.serving.turns import long_work
-from raytrain.serving.versions import Slot, Version
+from raytrain.serving.locks import long_work
+from raytrain.serving.metrics import Metrics, MetricsStoreProtocol
+from raytrain.serving.reloader import ModelReloader, ModelVersion
+from raytrain.serving.replies import as_json, http_error_for, in_pieces
+from raytrain.serving.requests import SMALL_BYTES, HttpError, InferenceRequest
 from raytrain.storage.location import digest
 
 T = TypeVar("T")
@@ -56,13 +56,18 @@ class _Visit:
 
 class Endpoint:
     def __init__(
-        self, service: Service, shelf: Path, token: str | None = None, replica: str = "0", board: Board | None = None
+        self,
+        service: Service,
+        shelf: Path,
+        token: str | None = None,
+        replica: str = "0",
+        board: MetricsStoreProtocol | None = None,
     ) -> None:
         self._service, self._token, self._held = service, token, 0
         gc.freeze()  # a long text sets off full collections, and each would stop all threads to go through the imports
         device = "cpu" if service.gpus == 0 else None
         self._slots = {
-            name: Slot(source, shelf / digest([name, source]), device, service.threads)
+            name: ModelReloader(source, shelf / digest([name, source]), device, service.threads)
             for name, source in service.models.items()
         }
         self._metrics = Metrics(replica, board, lambda: self._held)
@@ -75,7 +80,7 @@ class Endpoint:
 
     def app(self) -> FastAPI:
         app = FastAPI(title="raytrain", version=importlib.metadata.version("raytrain"), redoc_url=None)
-        app.add_exception_handler(Refusal, _refused)
+        app.add_exception_handler(HttpError, _refused)
         guarded: dict[str, Any] = {"dependencies": [Depends(HTTPBearer(auto_error=False))] * bool(self._token)}
         content = {"application/json": {"schema": hugging_face.SCHEMA}}
         app.post(
@@ -103,7 +108,7 @@ class Endpoint:
             self._name(name, visit)
             body = await self._body(request)
             with self._in_the_queue(name) as version:
-                parse = partial(hugging_face.Call.parse, body, version.trained, self._service)
+                parse = partial(hugging_face.HuggingFaceCall.parse, body, version.trained, self._service)
                 call = await _aside(parse, len(body) > SMALL_BYTES)
                 return await self._answer(version, call, call.question, visit)
 
@@ -146,7 +151,7 @@ class Endpoint:
         full = self._held >= self._service.max_queue
         return _json({"status": "busy" if full else "ready"}, 503 if full else 200)
 
-    async def _as_openai(self, kind: type[openai.Call], request: Request) -> Response:
+    async def _as_openai(self, kind: type[openai.OpenAiCall], request: Request) -> Response:
         with self._admitted(request) as visit:
             body = await self._body(request)
             call = await _aside(partial(kind.parse, body), len(body) > SMALL_BYTES)
@@ -162,21 +167,21 @@ class Endpoint:
             self._admit(request)
             yield visit
         except Exception as error:  # noqa: BLE001 - the web server would log its message, which may quote a text
-            refusal = refusal_for(error, visit.model)
+            refusal = http_error_for(error, visit.model)
             self._metrics.count(visit.model, refusal.status)
             raise refusal from None
         self._metrics.count(visit.model, 200, visit.inputs, time.perf_counter() - began)
 
     def _name(self, name: str, visit: _Visit) -> None:
         if name not in self._slots:
-            raise Refusal(404, f"There is no such model. This service has: {', '.join(self._slots)}.")
+            raise HttpError(404, f"There is no such model. This service has: {', '.join(self._slots)}.")
         visit.model = name
 
     @contextmanager
-    def _in_the_queue(self, name: str) -> Iterator[Version]:
+    def _in_the_queue(self, name: str) -> Iterator[ModelVersion]:
         """Only a request that has all arrived takes a place. It keeps its version, even if another is swapped in."""
         if self._held >= self._service.max_queue:
-            raise Refusal(429, "The queue is full. Try again shortly.")
+            raise HttpError(429, "The queue is full. Try again shortly.")
         self._held += 1
         try:
             yield self._slots[name].version
@@ -184,7 +189,11 @@ class Endpoint:
             self._held -= 1
 
     async def _answer(
-        self, version: Version, call: hugging_face.Call | openai.Call, question: Question, visit: _Visit
+        self,
+        version: ModelVersion,
+        call: hugging_face.HuggingFaceCall | openai.OpenAiCall,
+        question: InferenceRequest,
+        visit: _Visit,
     ) -> Response:
         answered = await self._batcher.answer(version, question)
         visit.inputs, headers = len(question.records), {"X-Model-Hash": version.hash}
@@ -199,7 +208,7 @@ class Endpoint:
         if self._token:
             scheme, _, given = request.headers.get("authorization", "").partition(" ")
             if scheme.lower() != "bearer" or not hmac.compare_digest(given.encode("latin-1"), self._token.encode()):
-                raise Refusal(401, _REFUSALS[401])
+                raise HttpError(401, _REFUSALS[401])
 
     async def _body(self, request: Request) -> bytes:
         limit, body = self._service.max_body, bytearray()
@@ -212,11 +221,11 @@ class Endpoint:
                         if len(body) > limit:
                             break
         except TimeoutError:
-            raise Refusal(408, f"The body did not arrive within {self._service.upload_timeout:g} s.") from None
+            raise HttpError(408, f"The body did not arrive within {self._service.upload_timeout:g} s.") from None
         except ClientDisconnect:
-            raise Refusal(422, "The body did not all arrive.") from None
+            raise HttpError(422, "The body did not all arrive.") from None
         if max(declared, len(body)) > limit:
-            raise Refusal(413, f"The body is over {limit:,} bytes.")
+            raise HttpError(413, f"The body is over {limit:,} bytes.")
         return bytes(body)
 
     def _every(self, seconds: float, action: Callable[[], None]) -> None:
@@ -233,11 +242,11 @@ async def _aside(work: Callable[[], T], is_long: bool) -> T:
     return await asyncio.to_thread(long_work()(work)) if is_long else work()
 
 
-def _is_stale(slot: Slot) -> bool:
+def _is_stale(slot: ModelReloader) -> bool:
     return slot.problem is not None
 
 
-def _describe(name: str, slot: Slot) -> dict[str, Any]:
+def _describe(name: str, slot: ModelReloader) -> dict[str, Any]:
     version = slot.version
     task, description = version.trained.task, version.trained.description
     runtime = f"onnxruntime {description.onnx}" if description.onnx else f"pytorch {version.module.device.type}"

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from raytrain.config.service import Service
-from raytrain.inference.trained import Trained
+from raytrain.inference.saved_model import SavedModel
 from raytrain.serving.batching import Answered
-from raytrain.serving.requests import Question, Refusal, json_in, question_for
-from raytrain.tasks.generation import Generation
+from raytrain.serving.requests import HttpError, InferenceRequest, json_in, request_for
+from raytrain.tasks.core.generation import Generation
 
 _TEXT = {"type": "string"}
 _CELLS = {"type": "object", "description": "Such as text and text_pair, or question and context."}
@@ -41,20 +41,20 @@ _NEUTRAL_FOR_VECTORS: dict[str, list[Any]] = {"dimensions": [], "prompt_name": [
 
 
 @dataclass(frozen=True)
-class Call:
-    question: Question
+class HuggingFaceCall:
+    question: InferenceRequest
     stream: bool = False
     with_prompt: bool = False
     """Whether a completion is to come behind its prompt."""
 
     @classmethod
-    def parse(cls, body: bytes, model: Trained, service: Service) -> Self:
+    def parse(cls, body: bytes, model: SavedModel, service: Service) -> Self:
         tree = json_in(body, '{"inputs": "a text"}')
         if tree.get("inputs") in (None, []):
-            raise Refusal(422, 'The body needs "inputs": a text, or a list of texts.')
+            raise HttpError(422, 'The body needs "inputs": a text, or a list of texts.')
         for key, allowed in _NEUTRAL_FOR_VECTORS.items():
             if tree.get(key) not in [None, *allowed] and model.task.for_route("embeddings"):
-                raise Refusal(422, f"{key} would change the vectors, and is not supported.")
+                raise HttpError(422, f"{key} would change the vectors, and is not supported.")
         parameters, stream, may_cut = (
             tree.get("parameters"),
             tree.get("stream") is True,
@@ -63,7 +63,7 @@ class Call:
         if (stream or parameters) and (writer := model.task.for_route("completions")):
             model = dataclasses.replace(model, task=writer)  # a language model that is asked for more than its loss
         if stream and (not isinstance(model.task, Generation) or isinstance(tree["inputs"], list)):
-            raise Refusal(422, "Only a model that writes can stream, and only for one input.")
+            raise HttpError(422, "Only a model that writes can stream, and only for one input.")
         with_prompt = False
         if isinstance(model.task, Generation) and isinstance(parameters := parameters or {}, dict):
             parameters = _search(parameters, model.task) | ({"details": True} if stream else {})
@@ -71,7 +71,7 @@ class Call:
             if parameters.get("truncation") in ("do_not_truncate", False):
                 may_cut = False
                 del parameters["truncation"]
-        return cls(question_for(model, tree["inputs"], parameters, service, len(body), may_cut), stream, with_prompt)
+        return cls(request_for(model, tree["inputs"], parameters, service, len(body), may_cut), stream, with_prompt)
 
     def reply(self, answered: Answered) -> Any:
         question, replies = self.question, answered.replies
@@ -105,5 +105,5 @@ def _search(given: dict[str, Any], task: Generation) -> dict[str, Any]:
 def _switch(parameters: dict[str, Any], key: str) -> bool | None:
     """Take a parameter out that the task does not know."""
     if not isinstance(value := parameters.pop(key, None), bool | None):
-        raise Refusal(422, f"parameters.{key}: Input should be true or false.")
+        raise HttpError(422, f"parameters.{key}: Input should be true or false.")
     return value

@@ -10,14 +10,14 @@ from prometheus_client.parser import text_string_to_metric_families
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
 
 
-class Board(Protocol):
+class MetricsStoreProtocol(Protocol):
     def post(self, replica: str, metrics: bytes) -> None: ...
     def read(self) -> dict[str, bytes]:
         """What each live replica last posted."""
 
 
 class Metrics:
-    def __init__(self, replica: str, board: Board | None, held: Callable[[], float]) -> None:
+    def __init__(self, replica: str, board: MetricsStoreProtocol | None, held: Callable[[], float]) -> None:
         self._replica, self._board, self._registry = replica, board, CollectorRegistry()
         own: dict[str, Any] = {"namespace": "raytrain", "registry": self._registry}
         self._requests = Counter("requests", "Requests by their status.", ["model", "status"], **own)

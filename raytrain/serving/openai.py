@@ -10,12 +10,12 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from raytrain.config.service import Service
-from raytrain.inference.trained import Trained
+from raytrain.inference.saved_model import SavedModel
 from raytrain.serving.batching import Answered
-from raytrain.serving.requests import Question, Refusal, json_in, problem_in, question_for
+from raytrain.serving.requests import HttpError, InferenceRequest, json_in, problem_in, request_for
 
 
-class Call(BaseModel):
+class OpenAiCall(BaseModel):
     """A key that would change the answer and is not supported is refused, never passed over."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -32,13 +32,13 @@ class Call(BaseModel):
             return cls.model_validate({key: value for key, value in tree.items() if value is not None})
         except ValidationError as error:
             if problem := problem_in(error, cls.model_fields):
-                raise Refusal(422, problem) from None
-            raise Refusal(422, f"This route takes only {', '.join(cls.model_fields)}.") from None
+                raise HttpError(422, problem) from None
+            raise HttpError(422, f"This route takes only {', '.join(cls.model_fields)}.") from None
 
-    def question(self, model: Trained, service: Service, body_bytes: int) -> Question:
+    def question(self, model: SavedModel, service: Service, body_bytes: int) -> InferenceRequest:
         if (task := model.task.for_route(self.route)) is None:
-            raise Refusal(422, f"This is a model for {model.description.task}, which has no {self.route}.")
-        return question_for(dataclasses.replace(model, task=task), *self.asked(), service, body_bytes, self.may_cut)
+            raise HttpError(422, f"This is a model for {model.description.task}, which has no {self.route}.")
+        return request_for(dataclasses.replace(model, task=task), *self.asked(), service, body_bytes, self.may_cut)
 
     def asked(self) -> tuple[str | list[str], dict[str, Any]]:
         raise NotImplementedError
@@ -47,7 +47,7 @@ class Call(BaseModel):
         raise NotImplementedError
 
 
-class Embeddings(Call):
+class Embeddings(OpenAiCall):
     route = "embeddings"
 
     input: str | list[str] = Field(min_length=1)
@@ -65,7 +65,7 @@ class Embeddings(Call):
         return {"object": "list", "model": self.model, "data": data, "usage": usage}
 
 
-class Completions(Call):
+class Completions(OpenAiCall):
     route = "completions"
     may_cut = False
 
@@ -100,7 +100,7 @@ class Completions(Call):
         return about | {"model": self.model, "choices": choices, "usage": usage}
 
 
-def error_of(refusal: Refusal) -> tuple[dict[str, Any], int]:
+def error_of(refusal: HttpError) -> tuple[dict[str, Any], int]:
     """Its clients know a bad request as 400."""
     kind = "server_error" if refusal.status >= 500 else "invalid_request_error"
     kind = "rate_limit_error" if refusal.status == 429 else kind

@@ -9,8 +9,8 @@ import torch
 
 from raytrain.data.records import BadRow
 from raytrain.errors import InputError
-from raytrain.serving.requests import Refusal
-from raytrain.serving.versions import log
+from raytrain.serving.reloader import log
+from raytrain.serving.requests import HttpError
 from raytrain.storage.location import without_nan
 
 _ITEMS_AT_A_TIME = 256
@@ -37,17 +37,17 @@ def in_pieces(content: Any) -> Iterator[bytes]:
     yield b"]"
 
 
-def refusal_for(error: BaseException, model: str) -> Refusal:
+def http_error_for(error: BaseException, model: str) -> HttpError:
     """A client should try a fault of the server's again, and not one of its own.
 
     The message of an unforeseen exception may quote a text, so only its kind and its place are told.
     """
-    if isinstance(error, Refusal):
+    if isinstance(error, HttpError):
         return error
     if isinstance(error, InputError | BadRow):
-        return Refusal(422, f"The model cannot take these inputs: {error}")
+        return HttpError(422, f"The model cannot take these inputs: {error}")
     kind = type(error).__name__
     log.error("%s raised %s at:\n%s", model, kind, "".join(traceback.format_tb(error.__traceback__)))
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or any(words in str(error) for words in _NO_MEMORY):
-        return Refusal(503, "The server ran out of memory. Try again shortly, or with fewer or shorter inputs.")
-    return Refusal(500, f"The server failed on this request ({kind}).")
+        return HttpError(503, "The server ran out of memory. Try again shortly, or with fewer or shorter inputs.")
+    return HttpError(500, f"The server failed on this request ({kind}).")

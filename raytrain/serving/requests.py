@@ -11,9 +11,9 @@ from pydantic import ValidationError
 from raytrain.config.service import Service
 from raytrain.data.records import Record
 from raytrain.errors import InputError
-from raytrain.inference.trained import Input, Trained
-from raytrain.tasks.base import Task
-from raytrain.tasks.generation import Generation
+from raytrain.inference.saved_model import Input, SavedModel
+from raytrain.tasks.core.generation import Generation
+from raytrain.tasks.core.task import Task
 
 SMALL_BYTES = 8192
 _SIZES = (SMALL_BYTES, 16 * SMALL_BYTES)
@@ -21,14 +21,14 @@ _SIZES = (SMALL_BYTES, 16 * SMALL_BYTES)
 _BYTES_FOR_AN_INPUT, _BYTES_FOR_A_BEAM = SMALL_BYTES // 32, SMALL_BYTES // 4
 
 
-class Refusal(Exception):
+class HttpError(Exception):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
 
 
 @dataclass(frozen=True)
-class Question:
+class InferenceRequest:
     task: Task
     records: list[Record]
     parameters: Any
@@ -51,31 +51,31 @@ def json_in(body: bytes, example: str) -> dict[str, Any]:
     try:
         tree = json.loads(body)
     except (ValueError, RecursionError):
-        raise Refusal(422, f"The body is not JSON. Send {example}.") from None
+        raise HttpError(422, f"The body is not JSON. Send {example}.") from None
     return tree if isinstance(tree, dict) else {}
 
 
-def question_for(
-    model: Trained, given: Any, parameters: Any, service: Service, body_bytes: int, may_cut: bool = True
-) -> Question:
+def request_for(
+    model: SavedModel, given: Any, parameters: Any, service: Service, body_bytes: int, may_cut: bool = True
+) -> InferenceRequest:
     inputs = given if isinstance(given, list) else [given]
     if len(inputs) > service.max_inputs:
-        raise Refusal(413, f"There are {len(inputs):,} inputs, and a request may have {service.max_inputs:,}.")
+        raise HttpError(413, f"There are {len(inputs):,} inputs, and a request may have {service.max_inputs:,}.")
     try:
         records = [model.record(number, _input(number, item)) for number, item in enumerate(inputs)]
     except InputError as error:
-        raise Refusal(422, str(error)) from None
+        raise HttpError(422, str(error)) from None
     parameters, beams, tokens = _parameters(parameters, model), 0, 0
     if isinstance(task := model.task.with_parameters(parameters), Generation):
         beams, tokens = task.asked.num_beams, task.asked.max_new_tokens
     if (written := len(inputs) * beams * tokens) > service.max_written:
-        raise Refusal(
+        raise HttpError(
             413,
             f"Inputs times beams times new tokens is {len(inputs):,} x {beams} x {tokens:,} = {written:,}, and a "
             f"request may have {service.max_written:,}. Send fewer inputs at a time, or ask for fewer beams or tokens.",
         )
     may_cut = may_cut and service.long_texts == "cut"
-    return Question(model.task, records, parameters, inputs is not given, body_bytes, may_cut, beams, tokens)
+    return InferenceRequest(model.task, records, parameters, inputs is not given, body_bytes, may_cut, beams, tokens)
 
 
 def problem_in(error: ValidationError, keys: Container[str]) -> str | None:
@@ -96,11 +96,11 @@ def _input(number: int, item: Any) -> Input:
     raise InputError(f"Input {number}: expected a text, or a pair as text and text_pair.")
 
 
-def _parameters(given: Any, model: Trained) -> Any:
+def _parameters(given: Any, model: SavedModel) -> Any:
     kind = model.task.Parameters
     try:
         return kind.model_validate(given)
     except ValidationError as error:
         if problem := problem_in(error, kind.model_fields):
-            raise Refusal(422, f"parameters.{problem}") from None
-        raise Refusal(422, f"This model's parameters are: {', '.join(kind.model_fields) or 'none'}.") from None
+            raise HttpError(422, f"parameters.{problem}") from None
+        raise HttpError(422, f"This model's parameters are: {', '.join(kind.model_fields) or 'none'}.") from None

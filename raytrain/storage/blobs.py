@@ -7,7 +7,7 @@ from typing import Any, Self, TypeVar
 from obstore.exceptions import AlreadyExistsError, GenericError, PreconditionError
 
 from raytrain.storage.blob_client import Client, Unfinished, code_of, request, status_of
-from raytrain.storage.location import Version
+from raytrain.storage.location import FileVersion
 from raytrain.storage.remote import IN_PARTS_FROM_BYTES, THREADS, RemoteLocation
 from raytrain.storage.retries import in_parallel
 from raytrain.storage.stores import AZURE, GCS
@@ -38,7 +38,7 @@ class BlobLocation(RemoteLocation):
     def upload(self, file: Path) -> None:
         self._put(file, file.stat().st_size)
 
-    def version(self) -> Version | None:
+    def version(self) -> FileVersion | None:
         found = self._if_there("read", lambda client: client.get(self.key, options={"head": True}))
         if found is None or found.attributes.get("hdi_isfolder") == "true":  # Azure's tools mark a folder so
             return None
@@ -64,7 +64,7 @@ class BlobLocation(RemoteLocation):
 
         return self._request("write", put)
 
-    def _list(self) -> dict[str, Version]:
+    def _list(self) -> dict[str, FileVersion]:
         """The marks that consoles and Spark leave for folders are listed as if they were empty files."""
         listed = self._request("list", lambda client: client.list(self.key or None).collect())
         found = {item["path"]: _version(item) for item in listed if item["path"].startswith(self._prefix)}
@@ -124,6 +124,6 @@ class AzureLocation(BlobLocation):
     store = AZURE
 
 
-def _version(found: Any) -> Version:
+def _version(found: Any) -> FileVersion:
     """Azure puts quotes around a file's tag, but not in a listing."""
-    return Version(found["size"], found["e_tag"].strip('"'))
+    return FileVersion(found["size"], found["e_tag"].strip('"'))

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from raytrain.errors import RaytrainError, StorageError
-from raytrain.storage.location import Location, Version, digest
+from raytrain.storage.location import FileVersion, Location, digest
 from raytrain.storage.processes import is_alive, pid_space
 
 # Rust's and C++'s libraries pass on only the words. The last two are SQLite's.
@@ -155,12 +155,12 @@ class LocalLocation(Location):
         walk = os.walk(self._path, followlinks=True)
         return sorted(str(Path(parent, name).relative_to(self._path)) for parent, _, names in walk for name in names)
 
-    def version(self) -> Version | None:
+    def version(self) -> FileVersion | None:
         with naming_failures("read", self._path):
             found = self._path.stat() if self.is_file() else None
-        return found and Version(found.st_size, f"{found.st_ino}-{found.st_size}-{found.st_ctime_ns}")
+        return found and FileVersion(found.st_size, f"{found.st_ino}-{found.st_size}-{found.st_ctime_ns}")
 
-    def versions(self) -> dict[str, Version]:
+    def versions(self) -> dict[str, FileVersion]:
         return {name: version for name in self.files() if (version := (self / name).version())}
 
     def delete(self) -> None:

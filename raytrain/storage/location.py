@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self
 from raytrain.storage.notices import warn
 
 
-class Version(NamedTuple):
+class FileVersion(NamedTuple):
     size: int
     tag: str
     """Changes when the file does."""
@@ -61,11 +61,11 @@ class Location(ABC):
         """The sorted relative paths of all files under this folder."""
 
     @abstractmethod
-    def version(self) -> Version | None:
+    def version(self) -> FileVersion | None:
         """None if there is no such file."""
 
     @abstractmethod
-    def versions(self) -> dict[str, Version]:
+    def versions(self) -> dict[str, FileVersion]:
         """Of each of `files`."""
 
     @abstractmethod

@@ -9,7 +9,7 @@ from typing import ClassVar, Self
 
 from raytrain.storage.damage import ends_of
 from raytrain.storage.local import LocalLocation, naming_failures, replacing, scratch_folder
-from raytrain.storage.location import Location, Version, digest, node_cache
+from raytrain.storage.location import FileVersion, Location, digest, node_cache
 from raytrain.storage.notices import warn
 from raytrain.storage.retries import in_parallel
 from raytrain.storage.stores import Store
@@ -52,7 +52,7 @@ class RemoteLocation(Location):
     def files(self) -> list[str]:
         return sorted(self.versions())
 
-    def versions(self) -> dict[str, Version]:
+    def versions(self) -> dict[str, FileVersion]:
         found = {key.removeprefix(self._prefix): version for key, version in self._list().items()}
         # Keys are any text, and are about to become local paths.
         return {name: version for name, version in found.items() if not {"", ".."} & set(name.split("/"))}
@@ -87,7 +87,7 @@ class RemoteLocation(Location):
     def _write_if_absent(self, content: bytes) -> bool: ...
 
     @abstractmethod
-    def _list(self) -> dict[str, Version]:
+    def _list(self) -> dict[str, FileVersion]:
         """The files under this folder, by their whole keys."""
 
     @abstractmethod
@@ -101,7 +101,7 @@ class RemoteLocation(Location):
     def _prefix(self) -> str:
         return f"{self.key}/" if self.key else ""
 
-    def _download(self, file: Path, version: Version) -> Path:
+    def _download(self, file: Path, version: FileVersion) -> Path:
         copy = LocalLocation(file)
         if found := copy.version():
             if found.size == version.size and self._has_the_ends_of(copy, found.size):
@@ -116,6 +116,6 @@ class RemoteLocation(Location):
         ends = ends_of(copy, size)
         return all(map(any, ends)) or ends == ends_of(self, size)
 
-    def _download_all(self, folder: Path, versions: dict[str, Version]) -> Path:
+    def _download_all(self, folder: Path, versions: dict[str, FileVersion]) -> Path:
         in_parallel(lambda name: (self / name)._download(folder / name, versions[name]), versions, THREADS)
         return folder

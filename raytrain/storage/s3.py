@@ -12,7 +12,7 @@ from typing import Any, Self, TypeVar
 from botocore.exceptions import ClientError
 
 from raytrain.errors import StorageError
-from raytrain.storage.location import Version
+from raytrain.storage.location import FileVersion
 from raytrain.storage.remote import IN_PARTS_FROM_BYTES, THREADS, RemoteLocation
 from raytrain.storage.retries import briefly, in_parallel
 from raytrain.storage.s3_client import request, status_of, will_pass
@@ -57,11 +57,11 @@ class S3Location(RemoteLocation):
             return offset + len(content)
         return super().write_from(offset, content)
 
-    def version(self) -> Version | None:
-        def head(s3: Any) -> Version | None:
+    def version(self) -> FileVersion | None:
+        def head(s3: Any) -> FileVersion | None:
             with _except_status(404):
                 found = s3.head_object(**self._address)
-                return Version(found["ContentLength"], found["ETag"])
+                return FileVersion(found["ContentLength"], found["ETag"])
             return None
 
         return self._request("read", head) if self.key else None
@@ -99,9 +99,9 @@ class S3Location(RemoteLocation):
 
         return self._request("write", put)
 
-    def _list(self) -> dict[str, Version]:
+    def _list(self) -> dict[str, FileVersion]:
         listed = self._request("list", lambda s3: self._listing(s3, "list_objects_v2", "Contents"))
-        return {item["Key"]: Version(item["Size"], item["ETag"]) for item in listed}
+        return {item["Key"]: FileVersion(item["Size"], item["ETag"]) for item in listed}
 
     def _copy_file(self, target: Self) -> None:
         self._request("copy", lambda s3: s3.copy(self._address, **target._address), in_parts=True)

@@ -5,8 +5,8 @@ from typing import Any
 
 from tensorboardX.summary import hparams
 
+from raytrain.runs import tensorboard
 from raytrain.storage import Location
-from raytrain.training import board
 
 _HPARAMS = "events.out.tfevents.0000000000.hparams"  # TensorBoard reads a folder's files in the order of their names
 
@@ -17,5 +17,5 @@ def label_for_tensorboard(run: Location, values: dict[str, Any], metric: str) ->
         for key, value in values.items()
     }
     summaries = hparams(plain, {f"dev/{metric}": 0})[1:]  # with no list of its own, TensorBoard pools all
-    records = [board.header(), *(board.record(summary=summary) for summary in summaries)]
-    (run / board.FOLDER / _HPARAMS).write(b"".join(records))
+    records = [tensorboard.header(), *(tensorboard.record(summary=summary) for summary in summaries)]
+    (run / tensorboard.FOLDER / _HPARAMS).write(b"".join(records))

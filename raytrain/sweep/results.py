@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from raytrain.config.loading import dump_tree, parse_job
-from raytrain.pipeline.results import read_result
+from raytrain.runs.layout import JOB, PROVENANCE, RESULT
+from raytrain.runs.result import read_result
+from raytrain.runs.writer import RESULT_FORMAT
 from raytrain.storage import Location
-from raytrain.storage.layout import JOB, PROVENANCE, RESULT
-from raytrain.sweep.recipes import Recipes
-from raytrain.sweep.record import TRIALS, Record, Setting
-from raytrain.training.journal import RESULT_FORMAT
+from raytrain.sweep.state import TRIALS, Setting, SweepState
+from raytrain.sweep.trial_jobs import TrialJobs
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class SweepResult:
     """By variant."""
 
 
-def conclude(recipes: Recipes, record: Record) -> SweepResult:
+def conclude(recipes: TrialJobs, record: SweepState) -> SweepResult:
     """Put each winner's job and model in place, then write `result.json`."""
     rankings = {variant: record.ranked(variant) for variant in recipes.sweep.each_variant}
     winners = {variant: _crown(recipes, record, ranked[0]) for variant, ranked in rankings.items() if ranked}
@@ -53,7 +53,7 @@ def conclude(recipes: Recipes, record: Record) -> SweepResult:
     return result
 
 
-def _crown(recipes: Recipes, record: Record, setting: Setting) -> Winner:
+def _crown(recipes: TrialJobs, record: SweepState, setting: Setting) -> Winner:
     goal, trial = record.goals[setting.variant], record.best_trial(setting)
     run, home = recipes.folder / TRIALS / trial.name, recipes.folder
     home = home / setting.variant if setting.variant else home
@@ -67,7 +67,7 @@ def _crown(recipes: Recipes, record: Record, setting: Setting) -> Winner:
     return Winner(setting.values, goal.metric, setting.score, setting.spread, trial.name, result.metrics, *places)
 
 
-def _job_file(recipes: Recipes, setting: Setting, seed: int, run: Location) -> dict[str, Any]:
+def _job_file(recipes: TrialJobs, setting: Setting, seed: int, run: Location) -> dict[str, Any]:
     """Whole, with absolute paths, so that it runs from anywhere."""
     jobs, ran = recipes.jobs(setting.variant, setting.values, seed), (run / JOB).read() or b""
     every = parse_job(ran.decode(), str(run)).train.eval_every  # a scheduler sets it

@@ -11,8 +11,8 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from optuna.trial import TrialState, create_trial
 
 from raytrain.config.sweep import MAX_TRIALS, Dimension, Sweep
-from raytrain.data.batches import derive_seed
-from raytrain.sweep.record import Record, Setting
+from raytrain.data.samplers import derive_seed
+from raytrain.sweep.state import Setting, SweepState
 
 _RANDOM_FIRST = 5
 _DRAWS_FOR_A_NEW_ONE = 200
@@ -23,7 +23,7 @@ def cells_of(sweep: Sweep) -> list[dict[str, Any]]:
     return [dict(zip(sweep.grid, cell, strict=True)) for cell in options]
 
 
-def next_values(sweep: Sweep, record: Record, variant: str) -> dict[str, Any] | None:
+def next_values(sweep: Sweep, record: SweepState, variant: str) -> dict[str, Any] | None:
     """None when the budget of trials is spent. Each cell of the grid has a search of its own, and they take turns."""
     cells: dict[str, tuple[dict[str, Any], list[Setting]]] = {_key(cell): (cell, []) for cell in cells_of(sweep)}
     for setting in record.of(variant):
@@ -59,7 +59,7 @@ def _points(sweep: Sweep) -> float:
     return math.prod(sizes)
 
 
-def _draw(sweep: Sweep, record: Record, history: list[Setting], seed: int) -> dict[str, Any]:
+def _draw(sweep: Sweep, record: SweepState, history: list[Setting], seed: int) -> dict[str, Any]:
     """With no history, a TPE sampler draws at random."""
     space = {name: _distribution(dimension) for name, dimension in sweep.sampled.items()}
     optuna.logging.set_verbosity(optuna.logging.WARNING)
@@ -79,7 +79,7 @@ def _draw(sweep: Sweep, record: Record, history: list[Setting], seed: int) -> di
     }
 
 
-def _standing(record: Record, setting: Setting) -> dict[str, Any]:
+def _standing(record: SweepState, setting: Setting) -> dict[str, Any]:
     """A setting that failed counts as pruned at once, so that the search keeps away from it."""
     merit = record.goals[setting.variant].merit
     if setting.scores:

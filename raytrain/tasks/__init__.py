@@ -7,7 +7,7 @@ from raytrain.config.validation import suggest
 from raytrain.errors import InputError
 
 if TYPE_CHECKING:
-    from raytrain.tasks.base import Task
+    from raytrain.tasks.core.task import Task
 
 BUILT_IN = {
     "classification": "raytrain.tasks.classification:Classification",
@@ -49,7 +49,7 @@ def task_class(name: str) -> "type[Task]":
             f"Unknown task {name!r}.{suggest(name, BUILT_IN)} "
             f"Choose from {', '.join(BUILT_IN)}, or name your own as package.module:Class."
         )
-    from raytrain.tasks.base import Task
+    from raytrain.tasks.core.task import Task
 
     try:
         found = getattr(importlib.import_module(module), attribute, None)

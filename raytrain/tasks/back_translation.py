@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from pydantic import field_validator
 
-from raytrain.config.data import Reading
+from raytrain.config.data import ReadOptions
 from raytrain.config.job import Distill
 from raytrain.data.records import Column, Encoded, Example, Record, as_text
 from raytrain.errors import InputError
-from raytrain.tasks.batch import IGNORE, Batch, pad
-from raytrain.tasks.budget import within_budget
-from raytrain.tasks.distillation import Distillation
-from raytrain.tasks.generation import Written
-from raytrain.tasks.language_tags import Language, is_plain_text, language_columns, language_of, tag
+from raytrain.tasks.core.batch import IGNORE, Batch, pad
+from raytrain.tasks.core.distillation import Distillation
+from raytrain.tasks.core.generation import Generated
+from raytrain.tasks.core.generation_budget import within_budget
+from raytrain.tasks.core.language_tags import Language, is_plain_text, language_columns, language_of, tag
 from raytrain.tasks.seq2seq import Seq2SeqOptions, Translation
 
 
@@ -45,7 +45,7 @@ class BackTranslation(Translation):
     def default_format(self, suffix: str) -> str | None:
         return "text" if is_plain_text(suffix, self.options.languages) else super().default_format(suffix)
 
-    def columns(self, reading: Reading, labelled: bool) -> dict[str, Column]:
+    def columns(self, reading: ReadOptions, labelled: bool) -> dict[str, Column]:
         columns = super().columns(reading, labelled) | language_columns(reading)
         return columns | ({"answer": dataclasses.replace(columns["answer"], required=False)} if labelled else {})
 
@@ -59,7 +59,7 @@ class BackTranslation(Translation):
 
     def encode(self, records: Sequence[Record]) -> list[Encoded]:
         languages, asked = self.options.languages, []
-        tags = dict(zip(languages, self.tokenizer.ids([*map(tag, languages)]), strict=True))
+        tags = dict(zip(languages, self.tokenizer.encode([*map(tag, languages)]), strict=True))
         for record in records:
             other = languages[record.extra != languages[1]]
             asked.append(Record(f"{tag(other)} {record.text}", answer=self._as_its_own(record).answer))
@@ -90,10 +90,10 @@ class BackTranslation(Translation):
         inputs = Batch(self.inputs(self._turned(model, examples))).to(model.device).inputs
         return super().loss(model, Batch(batch.inputs | inputs, batch.answers))
 
-    def infer(self, model: Any, examples: Sequence[Example]) -> list[Written]:
+    def infer(self, model: Any, examples: Sequence[Example]) -> list[Generated]:
         return super().infer(model, self._turned(model, examples))
 
-    def judge(self, item: Encoded, outputs: Sequence[Written]) -> Any:
+    def judge(self, item: Encoded, outputs: Sequence[Generated]) -> Any:
         return super().judge(dataclasses.replace(item, record=self._as_its_own(item.record)), outputs)
 
     def _as_its_own(self, record: Record) -> Record:
@@ -110,9 +110,9 @@ class BackTranslation(Translation):
             written = [each for group in groups for each in greedy.write(model, group)]
         finally:
             model.train(learning)
-        there = iter(self.tokenizer.ids([f" {each.text}" for each in written]))
+        there = iter(self.tokenizer.encode([f" {each.text}" for each in written]))
         return [
-            each | self.tokenizer.frame(np.append(each["back"], next(there))[: self.prompt_room])
+            each | self.tokenizer.add_special_tokens(np.append(each["back"], next(there))[: self.prompt_room])
             if len(each["back"])
             else each
             for each in examples

@@ -15,11 +15,11 @@ from raytrain.config.validation import suggest
 from raytrain.data.cells import structured
 from raytrain.data.records import BadRow, Encoded, Example, Record, as_text
 from raytrain.errors import InputError
-from raytrain.tasks.base import Scores, label_config
-from raytrain.tasks.batch import IGNORE, Batch
-from raytrain.tasks.classes import ClassTask, labels_set_in
-from raytrain.tasks.counting import Counts
-from raytrain.tasks.sequence import SequenceOptions
+from raytrain.metrics.classification import Counts
+from raytrain.tasks.core.batch import IGNORE, Batch
+from raytrain.tasks.core.class_labels import ClassTask, labels_set_in
+from raytrain.tasks.core.sequence import SequenceOptions
+from raytrain.tasks.core.task import Scores, label_config
 
 _NEGLIGIBLE = 1e-4
 

@@ -6,25 +6,25 @@ from typing import Any
 import numpy as np
 import torch
 
-from raytrain.data.records import Example, Spelling
-from raytrain.tasks import pretrained
-from raytrain.tasks.base import Task, logits_at
-from raytrain.tasks.batch import Batch
+from raytrain.data.records import CorpusEncoding, Example
+from raytrain.models import hf
 from raytrain.tasks.completion import Completion
-from raytrain.tasks.language import LanguageModel, Rngs, answers_for
+from raytrain.tasks.core.batch import Batch
+from raytrain.tasks.core.language_model import LanguageModel, Rngs, answers_for
+from raytrain.tasks.core.task import Task, logits_at
 
 
 class CausalLanguageModel(LanguageModel):
     head = "AutoModelForCausalLM"
 
     def check(self, config: Any) -> None:
-        pretrained.refuse_an_encoder(config)
+        hf.refuse_an_encoder(config)
 
     def for_route(self, route: str) -> Task | None:
         return Completion(self.tokenizer, Completion.Options(), rules=self.rules).for_route(route)
 
     @property
-    def spelling(self) -> Spelling:
+    def spelling(self) -> CorpusEncoding:
         return self.tokenizer.spelling(framed=True)
 
     def window(self, max_length: int | None = None) -> tuple[int, int]:
@@ -33,7 +33,7 @@ class CausalLanguageModel(LanguageModel):
         return size, size - 1
 
     def document(self, pieces: np.ndarray) -> np.ndarray:
-        ids = self.tokenizer.frame(pieces)["input_ids"]
+        ids = self.tokenizer.add_special_tokens(pieces)["input_ids"]
         return ids if ids[-1] == self.tokenizer.end_id else np.append(ids, np.int32(self.tokenizer.end_id))
 
     def batch(self, examples: Sequence[Example], rngs: Rngs) -> Batch:

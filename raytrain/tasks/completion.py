@@ -8,22 +8,23 @@ import torch
 
 from raytrain.data.records import Encoded, Example
 from raytrain.errors import InputError
-from raytrain.tasks import overlap, pretrained
-from raytrain.tasks.batch import Batch
-from raytrain.tasks.generation import Generation, Written
-from raytrain.tasks.templates import joined
+from raytrain.metrics import text as text_metrics
+from raytrain.models import hf
+from raytrain.tasks.core.batch import Batch
+from raytrain.tasks.core.generation import Generated, Generation
+from raytrain.tasks.core.templates import joined
 
 
 class Completion(Generation):
     head = "AutoModelForCausalLM"
-    metrics = ("loss", "exact_match", *overlap.ROUGE)
-    scoring = overlap.ROUGE_SCORING
+    metrics = ("loss", "exact_match", *text_metrics.ROUGE)
+    scoring = text_metrics.ROUGE_SCORING
     text_names = ("prompt", "text", "instruction", "input")
     answer_names = ("completion", "target", "response", "output", "label")
     continues = True
 
     def check(self, config: Any) -> None:
-        pretrained.refuse_an_encoder(config)
+        hf.refuse_an_encoder(config)
         if "max_new_tokens" in self.options.model_fields_set and self._answer_room < self.options.max_new_tokens:
             raise InputError("options.max_new_tokens may be at most half of data.max_length, which the prompt shares.")
 
@@ -33,7 +34,7 @@ class Completion(Generation):
 
     @property
     def prompt_room(self) -> int:
-        return self.tokenizer.room() - self._answer_room
+        return self.tokenizer.max_content_length() - self._answer_room
 
     def target(self, prompt: str, text: str) -> np.ndarray:
         ids = self.prompter.answer(prompt, text, self._answer_room)
@@ -47,7 +48,7 @@ class Completion(Generation):
         answers = {"labels": np.concatenate(targets), "positions": np.concatenate(positions)}
         return Batch(inputs, {k: torch.from_numpy(v).long() for k, v in answers.items()}, len(answers["labels"]))
 
-    def write(self, model: Any, examples: Sequence[Example]) -> list[Written]:
+    def write(self, model: Any, examples: Sequence[Example]) -> list[Generated]:
         if len(examples) > 1 and (self.asked.no_repeat_ngram_size or self.asked.repetition_penalty != 1):
             return [self.write(model, [each])[0] for each in examples]  # these would count the padding as written
         backwards = self.inputs([{"input_ids": example["input_ids"][::-1]} for example in examples])
@@ -57,10 +58,10 @@ class Completion(Generation):
             # Decoded alone, a completion would lose its leading space to some tokenizers.
             prompt = example["input_ids"].tolist()
             text = self.tokenizer.text(prompt + ids)[len(self.tokenizer.text(prompt)) :]
-            written.append(Written(text, len(ids) + ended, ended))
+            written.append(Generated(text, len(ids) + ended, ended))
         return written
 
-    def reply(self, item: Encoded, outputs: Sequence[Written], parameters: Any) -> Any:
+    def reply(self, item: Encoded, outputs: Sequence[Generated], parameters: Any) -> Any:
         """A space at the prompt's end was left for the model to write, and the caller has it already."""
         if self.rules > 1 and joined(self.prompter.parts(item.record)).endswith(" "):
             outputs = [each._replace(text=each.text.removeprefix(" ")) for each in outputs]

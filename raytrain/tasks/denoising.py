@@ -11,11 +11,11 @@ from pydantic import Field, PositiveInt
 from raytrain.config.section import Section
 from raytrain.data.records import Example
 from raytrain.errors import InputError
-from raytrain.tasks import pretrained
-from raytrain.tasks.base import logits_at
-from raytrain.tasks.batch import Batch
-from raytrain.tasks.language import LanguageModel, Rngs
-from raytrain.tasks.masking import rounded
+from raytrain.models import hf
+from raytrain.tasks.core.batch import Batch
+from raytrain.tasks.core.language_model import LanguageModel, Rngs
+from raytrain.tasks.core.masking import rounded
+from raytrain.tasks.core.task import logits_at
 from raytrain.tasks.seq2seq import started, to_write, with_a_decoder
 
 
@@ -23,13 +23,13 @@ class DenoisingOptions(Section):
     decoder_layers: PositiveInt | None = None
 
 
-class SpanOptions(DenoisingOptions):
+class SpanCorruptionOptions(DenoisingOptions):
     mask_rate: float = Field(default=0.15, gt=0, le=0.5)
     span_length: float = Field(default=3, ge=1, le=100)
     """The mean, in tokens."""
 
 
-class InfillingOptions(SpanOptions):
+class InfillingOptions(SpanCorruptionOptions):
     mask_rate: float = Field(default=0.3, gt=0, le=0.5)
 
 
@@ -47,7 +47,7 @@ class Denoising(LanguageModel):
 
     def batch(self, examples: Sequence[Example], rngs: Rngs) -> Batch:
         sources, targets = zip(*map(self.corrupt, examples, rngs), strict=True)
-        return to_write(self.inputs([*map(self.tokenizer.frame, sources)]), targets, self.tokenizer.pad_id)
+        return to_write(self.inputs([*map(self.tokenizer.add_special_tokens, sources)]), targets, self.tokenizer.pad_id)
 
     def logits(self, model: Any, batch: Batch) -> torch.Tensor:
         return logits_at(model, started(model, batch).inputs, batch.answers["positions"])
@@ -56,7 +56,7 @@ class Denoising(LanguageModel):
 class SpanCorruption(Denoising):
     """Each span becomes a sentinel, and the target lists them (Raffel et al., 2020)."""
 
-    Options = SpanOptions
+    Options = SpanCorruptionOptions
 
     def check(self, config: Any) -> None:
         if not len(self.tokenizer.sentinels):
@@ -84,7 +84,7 @@ class Infilling(Denoising):
     Options = InfillingOptions
 
     def check(self, config: Any) -> None:
-        pretrained.require_a_mask(self.tokenizer)
+        hf.require_a_mask(self.tokenizer)
 
     def corrupt(self, example: Example, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         ids, mask = example["input_ids"], self.tokenizer.mask_id or 0
@@ -95,7 +95,7 @@ class Infilling(Denoising):
         kept = ~hidden | _opens(hidden)
         empty = empty[: (~kept).sum()]  # or the block would grow
         source = np.insert(np.where(hidden, mask, ids)[kept], np.cumsum(np.append(0, kept))[empty], mask)
-        return source, self.tokenizer.frame(ids)["input_ids"]
+        return source, self.tokenizer.add_special_tokens(ids)["input_ids"]
 
 
 def scatter(lengths: np.ndarray, ordinary: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:

@@ -14,12 +14,12 @@ from typing import Any, Literal, Self
 import numpy as np
 import torch
 
-from raytrain.config.data import Reading
+from raytrain.config.data import ReadOptions
 from raytrain.data.records import BadRow, Column, Encoded, Example, Record, as_text
 from raytrain.errors import InputError
-from raytrain.tasks.base import NEVER, Scores
-from raytrain.tasks.batch import Batch
-from raytrain.tasks.counting import Counts
+from raytrain.metrics.classification import Counts
+from raytrain.tasks.core.batch import Batch
+from raytrain.tasks.core.task import MASKED_LOGIT, Scores
 from raytrain.tasks.ner import EntityOptions, EntityRecognition
 
 
@@ -34,7 +34,7 @@ class DomainEntityRecognition(EntityRecognition):
     Options = DomainOptions
     metrics = ("mean_f1", *EntityRecognition.metrics)
 
-    def columns(self, reading: Reading, labelled: bool) -> dict[str, Column]:
+    def columns(self, reading: ReadOptions, labelled: bool) -> dict[str, Column]:
         names, needed = ("domain", "language", "folder"), labelled or not self._pooled
         domain = Column.named("data.domain", reading.domain, *names, required=needed)
         return super().columns(reading, labelled) | {"domain": domain}
@@ -46,7 +46,7 @@ class DomainEntityRecognition(EntityRecognition):
             raise BadRow(f"the domain is none of this model's: {', '.join(self._heads)}")
         return dataclasses.replace(super().parse(cells, labelled), pair=domain)
 
-    def sample(self, reading: Reading) -> Record:
+    def sample(self, reading: ReadOptions) -> Record:
         return Record("a b", next(iter(self._heads), ""))
 
     def labels_in(self, record: Record) -> list[str]:
@@ -87,11 +87,11 @@ class DomainEntityRecognition(EntityRecognition):
         if (heads := batch.answers.get("heads")) is None:  # in prediction, `decode` picks the head
             return logits
         outputs = torch.arange(logits.shape[1], device=logits.device)
-        return logits.masked_fill((outputs < heads[:, :1]) | (outputs >= heads[:, 1:]), NEVER)
+        return logits.masked_fill((outputs < heads[:, :1]) | (outputs >= heads[:, 1:]), MASKED_LOGIT)
 
     def rows_of(self, item: Encoded, outputs: Sequence[np.ndarray]) -> np.ndarray:
         logits, own = super().rows_of(item, outputs), self._head_of(item.record.pair)[1]
-        rows = np.full_like(logits, NEVER)
+        rows = np.full_like(logits, MASKED_LOGIT)
         rows[:, own] = logits[:, own]
         return rows
 

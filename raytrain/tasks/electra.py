@@ -15,11 +15,11 @@ from torch.nn.functional import binary_cross_entropy_with_logits, linear
 from raytrain.config.job import Distill
 from raytrain.data.records import Example
 from raytrain.errors import InputError
-from raytrain.tasks.base import NEVER
-from raytrain.tasks.batch import Batch
-from raytrain.tasks.distillation import Distillation
-from raytrain.tasks.language import Rngs, tallied
-from raytrain.tasks.masking import Masker
+from raytrain.tasks.core.batch import Batch
+from raytrain.tasks.core.distillation import Distillation
+from raytrain.tasks.core.language_model import Rngs, tallied
+from raytrain.tasks.core.masking import Masker
+from raytrain.tasks.core.task import MASKED_LOGIT
 from raytrain.tasks.mlm import MaskedLanguageModel, MaskingOptions
 
 
@@ -86,7 +86,7 @@ class Electra(MaskedLanguageModel):
     def filled(self, logits: torch.Tensor, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
         """The rows with the generator's samples in, and where those differ from the text."""
         ordinary = torch.from_numpy(self.tokenizer.is_ordinary).to(logits.device, non_blocking=True)
-        sums = logits[:, : len(ordinary)].masked_fill(~ordinary, NEVER).softmax(dim=1).cumsum(dim=1)
+        sums = logits[:, : len(ordinary)].masked_fill(~ordinary, MASKED_LOGIT).softmax(dim=1).cumsum(dim=1)
         samples = (sums < (1 - batch.answers["draws"][:, None]) * sums[:, -1:]).sum(dim=1)
         ids, positions = batch.inputs["input_ids"], batch.answers["positions"]
         filled, original = (ids.flatten().index_put((positions,), each) for each in (samples, batch.answers["labels"]))

@@ -18,15 +18,16 @@ from torch import nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from raytrain.config.data import Reading
+from raytrain.config.data import ReadOptions
 from raytrain.config.section import Section
 from raytrain.data.records import Column, Encoded, Example, Record, as_text
 from raytrain.data.sentences import sentence_spans
 from raytrain.errors import InputError
-from raytrain.tasks import overlap, pretrained
-from raytrain.tasks.base import Scores, Task
-from raytrain.tasks.batch import Batch, pad
-from raytrain.tasks.references import READ_AS_REFERENCES, references_in, unpacked
+from raytrain.metrics import text as text_metrics
+from raytrain.models import hf
+from raytrain.tasks.core.batch import Batch, pad
+from raytrain.tasks.core.references import READ_AS_REFERENCES, references_in, unpacked
+from raytrain.tasks.core.task import Scores, Task
 
 Words = Callable[[str], list[str]]
 
@@ -74,10 +75,10 @@ class ExtractiveSummarization(Task):
     head = "AutoModel"
     learns_from_rows = False
     uses_pooler = False
-    metrics = (*overlap.ROUGE, "loss")
-    scoring = overlap.ROUGE_SCORING
+    metrics = (*text_metrics.ROUGE, "loss")
+    scoring = text_metrics.ROUGE_SCORING
 
-    def columns(self, reading: Reading, labelled: bool) -> dict[str, Column]:
+    def columns(self, reading: ReadOptions, labelled: bool) -> dict[str, Column]:
         columns = {"text": Column.named("data.text", reading.text, "text", "source", "document", "article")}
         if labelled:
             columns["answer"] = Column.named("data.target", reading.target or reading.label, "target", "summary")
@@ -96,11 +97,11 @@ class ExtractiveSummarization(Task):
             answer, mended = references_in(target), None if target is cells["answer"] else READ_AS_REFERENCES
         return Record(text, answer=answer, extra=[list(span) for span in spans] or [[0, 0]], mended=mended)
 
-    def sample(self, reading: Reading) -> Record:
+    def sample(self, reading: ReadOptions) -> Record:
         return self.parse({"text": "a b"}, labelled=False)
 
     def check(self, config: Any) -> None:
-        if not pretrained.is_encoder(config) or pretrained.has_decoder(config):
+        if not hf.is_encoder(config) or hf.has_decoder(config):
             raise InputError(f"Extractive summarization needs an encoder such as BERT, not {config.model_type}.")
 
     def own_head(self, config: Any) -> nn.Module:
@@ -110,10 +111,10 @@ class ExtractiveSummarization(Task):
         return [self._encode(record) for record in records]
 
     def _encode(self, record: Record) -> Encoded:
-        sentences, room = _sentences(record), self.tokenizer.room()
+        sentences, room = _sentences(record), self.tokenizer.max_content_length()
         pieces = self.tokenizer.first_ids(sentences, room)
-        framed = [self.tokenizer.frame(ids)["input_ids"] for ids, _ in pieces]
-        words = overlap.words if self.rules > 1 else _first_words
+        framed = [self.tokenizer.add_special_tokens(ids)["input_ids"] for ids, _ in pieces]
+        words = text_metrics.words if self.rules > 1 else _first_words
         best = oracle(sentences, record.answer, self.options.sentences, words) if record.answer else []
         runs: list[list[int]] = [[]]
         for number in range(len(framed)):
@@ -127,9 +128,9 @@ class ExtractiveSummarization(Task):
             if self.tokenizer.has_segments:
                 example["token_type_ids"] = np.repeat(np.arange(len(run)) % 2, lengths).astype(np.int8)
             examples.append(example | {"labels": np.isin(run, best).astype(np.float32)})
-        unseen = self.rules == 1 and overlap.unseen_by_the_first_rules(record.answer or (), self.metrics)
+        unseen = self.rules == 1 and text_metrics.unseen_by_the_first_rules(record.answer or (), self.metrics)
         truncated = any(length > room for _, length in pieces)
-        return Encoded(record, examples, sum(map(len, framed)), truncated, overlap.UNSEEN if unseen else None)
+        return Encoded(record, examples, sum(map(len, framed)), truncated, text_metrics.UNSEEN if unseen else None)
 
     def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
         labels = torch.from_numpy(np.concatenate([example["labels"] for example in examples]))
@@ -155,7 +156,7 @@ class ExtractiveSummarization(Task):
 
     def decode(self, item: Encoded, outputs: Sequence[np.ndarray]) -> dict[str, Any]:
         logits, sentences = np.concatenate(outputs), _sentences(item.record)
-        words = overlap.spaced_words if self.rules > 1 else _first_words  # three characters would block too much
+        words = text_metrics.spaced_words if self.rules > 1 else _first_words  # three characters would block too much
         taken: list[int] = []
         seen: set[tuple[str, ...]] = set()
         for number in np.argsort(-logits, kind="stable").tolist():
@@ -171,14 +172,20 @@ class ExtractiveSummarization(Task):
     def judge(self, item: Encoded, outputs: Sequence[np.ndarray]) -> Any:
         logits, labels = np.concatenate(outputs), np.concatenate([example["labels"] for example in item.examples])
         loss = float((np.logaddexp(0, logits) - labels * logits).sum())
-        return [overlap.rouge(self.decode(item, outputs)["output"], item.record.answer, self.rules), loss, len(labels)]
+        return [
+            text_metrics.rouge(self.decode(item, outputs)["output"], item.record.answer, self.rules),
+            loss,
+            len(labels),
+        ]
 
     def score(self, outcomes: Sequence[Any]) -> Scores:
         rouges, losses, counts = zip(*outcomes, strict=True)
-        return Scores(overlap.mean_rouge(rouges) | {"loss": sum(losses) / sum(counts)})
+        return Scores(text_metrics.mean_rouge(rouges) | {"loss": sum(losses) / sum(counts)})
 
 
-def oracle(sentences: Sequence[str], references: Sequence[str], most: int, words: Words = overlap.words) -> list[int]:
+def oracle(
+    sentences: Sequence[str], references: Sequence[str], most: int, words: Words = text_metrics.words
+) -> list[int]:
     """Sentences are added, each time the best, while ROUGE-1 plus ROUGE-2 with the closest reference rises."""
     own, wanted = ([[_grams(words(text), n) for n in (1, 2)] for text in texts] for texts in (sentences, references))
 

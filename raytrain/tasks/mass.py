@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from pydantic import Field
 
-from raytrain.config.data import Reading
-from raytrain.data.records import Column, Encoded, Example, Record, Spelling
-from raytrain.tasks import pretrained
+from raytrain.config.data import ReadOptions
+from raytrain.data.records import Column, CorpusEncoding, Encoded, Example, Record
+from raytrain.models import hf
+from raytrain.tasks.core.language_tags import Language, is_plain_text, language_columns, language_of, tag
+from raytrain.tasks.core.masking import Masker, rounded
 from raytrain.tasks.denoising import Denoising, DenoisingOptions
-from raytrain.tasks.language_tags import Language, is_plain_text, language_columns, language_of, tag
-from raytrain.tasks.masking import Masker, rounded
 
 
 class MassOptions(DenoisingOptions):
@@ -27,12 +27,12 @@ class Mass(Denoising):
     Options = MassOptions
 
     def check(self, config: Any) -> None:
-        pretrained.require_a_mask(self.tokenizer)
+        hf.require_a_mask(self.tokenizer)
 
     def default_format(self, suffix: str) -> str | None:
         return "text" if is_plain_text(suffix, self.options.languages) else super().default_format(suffix)
 
-    def columns(self, reading: Reading, labelled: bool) -> dict[str, Column]:
+    def columns(self, reading: ReadOptions, labelled: bool) -> dict[str, Column]:
         return super().columns(reading, labelled) | (language_columns(reading) if self.options.languages else {})
 
     def parse(self, cells: Mapping[str, Any], labelled: bool) -> Record:
@@ -40,12 +40,12 @@ class Mass(Denoising):
         return dataclasses.replace(super().parse(cells, labelled), extra=language)
 
     @property
-    def spelling(self) -> Spelling | None:
+    def spelling(self) -> CorpusEncoding | None:
         return None if self.options.languages else super().spelling
 
     @property
     def room(self) -> int:
-        return self.tokenizer.room() - max(map(len, self._tags.values()), default=0)
+        return self.tokenizer.max_content_length() - max(map(len, self._tags.values()), default=0)
 
     def encode(self, records: Sequence[Record]) -> list[Encoded]:
         if not self._tags:
@@ -71,7 +71,9 @@ class Mass(Denoising):
 
     @functools.cached_property
     def _tags(self) -> dict[str, np.ndarray]:
-        return dict(zip(self.options.languages, self.tokenizer.ids([*map(tag, self.options.languages)]), strict=True))
+        return dict(
+            zip(self.options.languages, self.tokenizer.encode([*map(tag, self.options.languages)]), strict=True)
+        )
 
     @functools.cached_property
     def _masker(self) -> Masker:

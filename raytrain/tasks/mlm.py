@@ -11,10 +11,10 @@ from pydantic import Field
 
 from raytrain.config.section import Section
 from raytrain.data.records import Example
-from raytrain.tasks import pretrained
-from raytrain.tasks.batch import Batch
-from raytrain.tasks.language import LanguageModel, Rngs, answers_for
-from raytrain.tasks.masking import Masker, Unit
+from raytrain.models import hf
+from raytrain.tasks.core.batch import Batch
+from raytrain.tasks.core.language_model import LanguageModel, Rngs, answers_for
+from raytrain.tasks.core.masking import Masker, Unit
 
 
 class MaskingOptions(Section):
@@ -35,7 +35,7 @@ class MaskedLanguageModel(LanguageModel):
     terms: Sequence[str] = ()
 
     def check(self, config: Any) -> None:
-        pretrained.require_a_mask(self.tokenizer)
+        hf.require_a_mask(self.tokenizer)
 
     def with_terms(self, terms: Sequence[str]) -> Self:
         return dataclasses.replace(self, terms=terms)
@@ -47,7 +47,7 @@ class MaskedLanguageModel(LanguageModel):
         return self.masked(self.framed(examples), rngs, self._plain_masker)
 
     def framed(self, examples: Sequence[Example]) -> list[Example]:
-        return [self.tokenizer.frame(example["input_ids"]) for example in examples]
+        return [self.tokenizer.add_special_tokens(example["input_ids"]) for example in examples]
 
     def masked(self, framed: Sequence[Example], rngs: Rngs, masker: Masker) -> Batch:
         rows = [example["input_ids"] for example in framed]

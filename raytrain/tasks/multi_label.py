@@ -15,11 +15,11 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from raytrain.data.cells import MAX_LIST_CHARACTERS, structured
 from raytrain.data.records import BadRow, Encoded, Example, Record, as_text
 from raytrain.errors import InputError
-from raytrain.tasks.base import Scores, label_config
-from raytrain.tasks.batch import Batch
-from raytrain.tasks.classes import ClassTask, labels_set_in
-from raytrain.tasks.counting import Counts
-from raytrain.tasks.sequence import SequenceOptions, flag_truncation
+from raytrain.metrics.classification import Counts
+from raytrain.tasks.core.batch import Batch
+from raytrain.tasks.core.class_labels import ClassTask, labels_set_in
+from raytrain.tasks.core.sequence import SequenceOptions, flag_truncation
+from raytrain.tasks.core.task import Scores, label_config
 
 _SHARE = regex.compile(r"0?\.\d+|[01](\.0*)?|\d(\.\d+)?e-\d+")
 

@@ -10,15 +10,15 @@ import torch
 from scipy.special import log_softmax
 from torch.nn.functional import cross_entropy
 
-from raytrain.config.data import Reading
+from raytrain.config.data import ReadOptions
 from raytrain.config.section import Section
 from raytrain.data.cells import structured
 from raytrain.data.labels import plain_number
 from raytrain.data.records import BadRow, Column, Encoded, Example, Record, as_text
-from raytrain.tasks.base import NEVER, Scores, Task
-from raytrain.tasks.batch import Batch, bundle, pad, unanswered
-from raytrain.tasks.classes import holding
-from raytrain.tasks.sequence import flag_truncation, truncate
+from raytrain.tasks.core.batch import Batch, bundle, pad, unanswered
+from raytrain.tasks.core.class_labels import holding
+from raytrain.tasks.core.sequence import flag_truncation, truncate
+from raytrain.tasks.core.task import MASKED_LOGIT, Scores, Task
 
 MAX_CHOICES = 26
 
@@ -39,7 +39,7 @@ class MultipleChoice(Task):
     has_one_answer = True
     metrics = ("accuracy", "loss")
 
-    def columns(self, reading: Reading, labelled: bool) -> dict[str, Column]:
+    def columns(self, reading: ReadOptions, labelled: bool) -> dict[str, Column]:
         columns = {"text": Column.named("data.text", reading.text, "text", "question", "prompt")}
         if reading.text_pair:
             columns["pair"] = Column.named("data.text_pair", reading.text_pair)
@@ -82,11 +82,11 @@ class MultipleChoice(Task):
             )
         return found[0]
 
-    def sample(self, reading: Reading) -> Record:
+    def sample(self, reading: ReadOptions) -> Record:
         return Record("a b", extra=["c", "d"])
 
     def encode(self, records: Sequence[Record]) -> list[Encoded]:
-        room, encoded = self.tokenizer.room(pair=True), []
+        room, encoded = self.tokenizer.max_content_length(pair=True), []
         leads = [" ".join(filter(None, (record.text, record.pair))) for record in records]
         # What leads up to a choice is at the text's end, so that is what a cut leaves.
         texts = self.tokenizer.first_ids(leads, room + 1, from_end=True)
@@ -95,7 +95,7 @@ class MultipleChoice(Task):
             choices = [next(every) for _ in record.extra]
             # The longer of two texts gets the odd piece of the room, so that one stays longer.
             pairs = [truncate([text[::-1], choice[:room] if own < length else choice], room) for choice, own in choices]
-            example = bundle([self.tokenizer.frame(first[::-1], second) for first, second in pairs])
+            example = bundle([self.tokenizer.add_special_tokens(first[::-1], second) for first, second in pairs])
             if record.answer is not None:
                 example["labels"] = np.array([record.answer], dtype=np.int32)
             pieces = length + max(own for _, own in choices)
@@ -114,7 +114,7 @@ class MultipleChoice(Task):
 
     def logits(self, model: Any, batch: Batch) -> torch.Tensor:
         rows = batch.answers["rows"]
-        return self.forward(model, batch.inputs)[:, 0].float()[rows.clamp(min=0)].masked_fill(rows < 0, NEVER)
+        return self.forward(model, batch.inputs)[:, 0].float()[rows.clamp(min=0)].masked_fill(rows < 0, MASKED_LOGIT)
 
     def forward_by_logits(self, model: Any, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
         rows = torch.ones_like(inputs["input_ids"][:, 0]).cumsum(dim=0)[None] - 1

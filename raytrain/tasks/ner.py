@@ -20,12 +20,12 @@ from raytrain.config.section import Section
 from raytrain.data.records import BadRow, Encoded, Example, Record
 from raytrain.data.tags import TAG_FORMS, Span, best_valid_tags, is_tag, spans_of, tags_of
 from raytrain.errors import InputError
-from raytrain.tasks.base import Task, label_config
-from raytrain.tasks.batch import IGNORE, Batch, pad, unanswered
-from raytrain.tasks.distillation import Distillation, in_students_order
-from raytrain.tasks.entities import EntityTask, UnitOptions
-from raytrain.tasks.units import Cut, bound_to_the_last, cut, runs_of, unit_spans
-from raytrain.tasks.windows import windows
+from raytrain.tasks.core.batch import IGNORE, Batch, pad, unanswered
+from raytrain.tasks.core.distillation import Distillation, in_students_order
+from raytrain.tasks.core.entities import EntityTask, UnitOptions
+from raytrain.tasks.core.task import Task, label_config
+from raytrain.tasks.core.units import Cut, bound_to_the_last, cut, runs_of, unit_spans
+from raytrain.tasks.core.windows import windows
 
 
 class TagOptions(UnitOptions):
@@ -81,18 +81,19 @@ class EntityRecognition(EntityTask):
     def _encode(self, record: Record, text: Cut) -> Encoded:
         tags = tags_of(runs_of(record.answer or [], text.spans), len(text.spans))
         gold = np.array([self._tag_ids.get(tag, IGNORE) for tag in tags], dtype=np.int32)
-        tokens = len(text.ids) + self.tokenizer.max_length - self.tokenizer.room()
+        tokens = len(text.ids) + self.tokenizer.max_length - self.tokenizer.max_content_length()
         caution = self.caution_about_edges(record, text.spans)
         return Encoded(record, self.in_windows(text.ids, text.firsts, gold), tokens, caution=caution)
 
     def in_windows(self, ids: np.ndarray, firsts: np.ndarray, gold: np.ndarray) -> list[Example]:
         """`firsts` has the first piece of each unit, and `gold` its tag."""
-        room, examples = self.tokenizer.room(), []
+        room, examples = self.tokenizer.max_content_length(), []
         for window in windows(len(ids), room, int(room * self.options.overlap)):
             owned = slice(*np.searchsorted(firsts, [window.owns_from, window.owns_to]))
             positions = (firsts[owned] - window.start + self.tokenizer.prefix_length).astype(np.int32)
             examples.append(
-                self.tokenizer.frame(ids[window.start : window.end]) | {"at": positions, "tags": gold[owned]}
+                self.tokenizer.add_special_tokens(ids[window.start : window.end])
+                | {"at": positions, "tags": gold[owned]}
             )
         return examples
 

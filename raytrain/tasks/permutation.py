@@ -11,9 +11,9 @@ from pydantic import Field
 from raytrain.config.section import Section
 from raytrain.data.records import Example
 from raytrain.errors import InputError
-from raytrain.tasks.batch import Batch, pad
-from raytrain.tasks.language import LanguageModel, Rngs, answers_for
-from raytrain.tasks.masking import rounded
+from raytrain.tasks.core.batch import Batch, pad
+from raytrain.tasks.core.language_model import LanguageModel, Rngs, answers_for
+from raytrain.tasks.core.masking import rounded
 
 
 class PermutationOptions(Section):
@@ -41,7 +41,7 @@ class PermutationLanguageModel(LanguageModel):
         return rng.permutation(candidates)[: rounded(len(candidates) * self.options.mask_rate, rng)]
 
     def batch(self, examples: Sequence[Example], rngs: Rngs) -> Batch:
-        framed = [self.tokenizer.frame(example["input_ids"]) for example in examples]
+        framed = [self.tokenizer.add_special_tokens(example["input_ids"]) for example in examples]
         rows = [example["input_ids"] for example in framed]
         orders, inputs = [*map(self.order, rows, rngs)], self.inputs(framed)
         turns = torch.zeros_like(inputs["input_ids"])

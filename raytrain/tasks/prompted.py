@@ -13,15 +13,15 @@ import numpy as np
 import torch
 from pydantic import BeforeValidator, Field
 
-from raytrain.config.data import Reading
+from raytrain.config.data import ReadOptions
 from raytrain.data.records import Column, Encoded, Example, Record
 from raytrain.errors import InputError
-from raytrain.tasks import pretrained
-from raytrain.tasks.base import logits_at
-from raytrain.tasks.batch import pad
-from raytrain.tasks.budget import within_budget
+from raytrain.models import hf
 from raytrain.tasks.classification import Classification, ClassificationOptions
-from raytrain.tasks.templates import Part, Prompter, Template, joined, refuse_a_stray_pair, spaced
+from raytrain.tasks.core.batch import pad
+from raytrain.tasks.core.generation_budget import within_budget
+from raytrain.tasks.core.task import logits_at
+from raytrain.tasks.core.templates import Part, Prompter, Template, joined, refuse_a_stray_pair, spaced
 
 _UNKNOWN_IN_LABEL = "have a label whose words have characters that the tokenizer lacks; see options.labels"
 
@@ -53,7 +53,7 @@ class Prompted(Classification):
     def settled_options(self) -> dict[str, Any]:
         return {"labels": self._words}
 
-    def columns(self, reading: Reading, labelled: bool) -> dict[str, Column]:
+    def columns(self, reading: ReadOptions, labelled: bool) -> dict[str, Column]:
         refuse_a_stray_pair(self.options.template, reading.text_pair)
         if "{text_pair}" in self.options.template and not reading.text_pair:
             reading = reading.model_copy(update={"text_pair": "text_pair"})
@@ -73,7 +73,7 @@ class Prompted(Classification):
         return dataclasses.replace(self, shots=records)
 
     def check(self, config: Any) -> None:
-        pretrained.refuse_an_encoder(config)
+        hf.refuse_an_encoder(config)
         super().check(config)
 
     def head_config(self) -> dict[str, Any]:
@@ -91,7 +91,7 @@ class Prompted(Classification):
         for shot in self.shots:
             answer = spaced(self._any_prompt, self._words.get(shot.answer, shot.answer))
             shown += [*self._parts(shot), (f"{answer}\n\n", False)]
-        room = self.tokenizer.room() - max(map(len, self._pieces)) + 1
+        room = self.tokenizer.max_content_length() - max(map(len, self._pieces)) + 1
         examples, encoded = self._prompter.examples([shown + self._parts(each) for each in records], room), []
         for record, (example, lost) in zip(records, examples, strict=True):
             labels = {} if record.answer is None else {"labels": self.encode_answer(record.answer)}

@@ -16,19 +16,19 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from scipy.special import log_softmax
 from torch.nn.functional import cross_entropy
 
-from raytrain.config.data import Reading
+from raytrain.config.data import ReadOptions
 from raytrain.config.job import Distill
 from raytrain.config.section import Section
-from raytrain.data.batches import derive_seed
 from raytrain.data.cells import structured
 from raytrain.data.records import BadRow, Column, Encoded, Example, Record, as_text
+from raytrain.data.samplers import derive_seed
 from raytrain.errors import InputError
-from raytrain.tasks.base import NEVER, Scores, Task
-from raytrain.tasks.batch import Batch, pad, unanswered
-from raytrain.tasks.distillation import Distillation
-from raytrain.tasks.overlap import UNSEEN, answer_match, unseen_by_the_first_rules
-from raytrain.tasks.sequence import flag_truncation
-from raytrain.tasks.windows import windows
+from raytrain.metrics.text import UNSEEN, answer_match, unseen_by_the_first_rules
+from raytrain.tasks.core.batch import Batch, pad, unanswered
+from raytrain.tasks.core.distillation import Distillation
+from raytrain.tasks.core.sequence import flag_truncation
+from raytrain.tasks.core.task import MASKED_LOGIT, Scores, Task
+from raytrain.tasks.core.windows import windows
 
 QUESTION_TOKENS = 64
 _NO_ANSWER: dict[str, Any] = {"texts": [], "span": None}
@@ -80,7 +80,7 @@ class QuestionAnswering(Task):
     def default_format(self, suffix: str) -> str | None:
         return "squad" if suffix == ".json" else super().default_format(suffix)
 
-    def columns(self, reading: Reading, labelled: bool) -> dict[str, Column]:
+    def columns(self, reading: ReadOptions, labelled: bool) -> dict[str, Column]:
         columns = {
             "question": Column.named("data.text", reading.text, "question", "text"),
             "context": Column.named("data.text_pair", reading.text_pair, "context", "passage").holding("text"),
@@ -121,7 +121,7 @@ class QuestionAnswering(Task):
             cell = {"text": cell if isinstance(cell, list) else [cell], "answer_start": starts}
         return answers_in(cell, start)
 
-    def sample(self, reading: Reading) -> Record:
+    def sample(self, reading: ReadOptions) -> Record:
         return Record("a b", "c d")
 
     def labels_in(self, record: Record) -> list[str]:
@@ -130,14 +130,14 @@ class QuestionAnswering(Task):
     def encode(self, records: Sequence[Record]) -> list[Encoded]:
         contexts = list({record.pair or "": None for record in records})
         pieces = dict(zip(contexts, self.tokenizer.ids_and_spans(contexts), strict=True))
-        room, encoded = self.tokenizer.room(pair=True), []
+        room, encoded = self.tokenizer.max_content_length(pair=True), []
         questions = self.tokenizer.first_ids([record.text for record in records], min(QUESTION_TOKENS, room // 2))
         for record, (question, whole) in zip(records, questions, strict=True):
             ids, spans = pieces[record.pair or ""]
             left, examples = room - len(question), []
             first, last = _tokens_of(record.answer and record.answer["span"], spans)
             for number, (start, end, _, _) in enumerate(windows(len(ids), left, int(left * self.options.overlap))):
-                example = self.tokenizer.frame(question, ids[start:end])
+                example = self.tokenizer.add_special_tokens(question, ids[start:end])
                 at = len(example["input_ids"]) - self.tokenizer.suffix_length - (end - start)
                 example |= {"context": np.array([at, number], dtype=np.int32), "spans": spans[start:end].flatten()}
                 if record.answer is not None:
@@ -187,7 +187,7 @@ class QuestionAnswering(Task):
     def logits(self, model: Any, batch: Batch) -> torch.Tensor:
         """Two rows for a window: its starts and its ends."""
         logits = self.forward(model, batch.inputs).float().mT
-        return logits.masked_fill(~batch.answers["allowed"][:, None], NEVER).flatten(0, 1)
+        return logits.masked_fill(~batch.answers["allowed"][:, None], MASKED_LOGIT).flatten(0, 1)
 
     def forward_by_logits(self, model: Any, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
         logits = self.logits(model, unanswered(inputs, allowed=inputs["attention_mask"].bool()))
@@ -287,11 +287,13 @@ class _SpanDistillation(Distillation):
                 np.add.at(lesson[side], places, chances[inside, side])
             lesson[:, 0] = np.maximum(1 - lesson.sum(axis=1), 1e-8)
             with np.errstate(divide="ignore"):
-                lessons.append(np.maximum(np.log(lesson), NEVER).flatten())
+                lessons.append(np.maximum(np.log(lesson), MASKED_LOGIT).flatten())
         return lessons
 
     def soft(self, examples: Sequence[Example]) -> np.ndarray:
-        soft = np.full((len(examples), 2, max(len(each["input_ids"]) for each in examples)), NEVER, dtype=np.float32)
+        soft = np.full(
+            (len(examples), 2, max(len(each["input_ids"]) for each in examples)), MASKED_LOGIT, dtype=np.float32
+        )
         for rows, example in zip(soft, examples, strict=True):
             rows[:, : len(example["input_ids"])] = example["soft"].reshape(2, -1)
         return soft

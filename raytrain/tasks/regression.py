@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from raytrain.config.data import Reading
+from raytrain.config.data import ReadOptions
 from raytrain.data.records import BadRow, Column, Encoded, Example, as_text
-from raytrain.tasks.base import Scores, label_config
-from raytrain.tasks.batch import Batch
-from raytrain.tasks.classes import holding
-from raytrain.tasks.sequence import SequenceTask
+from raytrain.tasks.core.batch import Batch
+from raytrain.tasks.core.class_labels import holding
+from raytrain.tasks.core.sequence import SequenceTask
+from raytrain.tasks.core.task import Scores, label_config
 
 _NUMBER = re.compile(r"[-+]?(\d++\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _LARGEST = 1e15  # its square must fit in float32
@@ -23,7 +23,7 @@ class Regression(SequenceTask):
     answer_names = ("target", "label", "score")
     usual_pooling = "mean"
 
-    def columns(self, reading: Reading, labelled: bool) -> dict[str, Column]:
+    def columns(self, reading: ReadOptions, labelled: bool) -> dict[str, Column]:
         return holding(super().columns(reading, labelled), "number")
 
     def parse_answer(self, cell: Any) -> float:

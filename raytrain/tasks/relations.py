@@ -17,19 +17,19 @@ from scipy.special import expit
 from torch import nn
 from torch.nn.functional import binary_cross_entropy_with_logits, gelu
 
-from raytrain.config.data import Reading
+from raytrain.config.data import ReadOptions
 from raytrain.config.job import Distill
 from raytrain.config.section import Section, Strings
 from raytrain.config.validation import suggest
 from raytrain.data.entities import concepts_in, entities_in, listed
 from raytrain.data.records import BadRow, Column, Encoded, Example, Record, as_text
 from raytrain.errors import InputError
-from raytrain.tasks import pretrained
-from raytrain.tasks.base import NEVER, Scores, Task, label_config
-from raytrain.tasks.batch import Batch, pad, unanswered
-from raytrain.tasks.distillation import Distillation
-from raytrain.tasks.entities import confused, format_of_annotations, pooled_scores
-from raytrain.tasks.marking import HEAD, TAIL, Markable, Marked, Marks, gaps
+from raytrain.models import hf
+from raytrain.tasks.core.batch import Batch, pad, unanswered
+from raytrain.tasks.core.distillation import Distillation
+from raytrain.tasks.core.entities import confused, format_of_annotations, pooled_scores
+from raytrain.tasks.core.entity_markers import HEAD, TAIL, Markable, Marked, Marks, gaps
+from raytrain.tasks.core.task import MASKED_LOGIT, Scores, Task, label_config
 
 MAX_ENTITIES = 2000
 
@@ -75,7 +75,7 @@ class PairHead(nn.Module):
     def forward(self, states: torch.Tensor, sides: torch.Tensor, present: torch.Tensor) -> torch.Tensor:
         states, heads, tails = states.float(), sides % TAIL == HEAD, sides >= TAIL
         pooled = [
-            states.masked_fill(~within[:, :, None], NEVER).logsumexp(dim=1) * within.any(dim=1, keepdim=True)
+            states.masked_fill(~within[:, :, None], MASKED_LOGIT).logsumexp(dim=1) * within.any(dim=1, keepdim=True)
             for within in (heads, tails)
         ]
         pooled.append((states * present[:, :, None]).sum(dim=1) / present.sum(dim=1, keepdim=True))
@@ -111,7 +111,7 @@ class Relations(Task):
     def default_format(self, suffix: str) -> str | None:
         return format_of_annotations(suffix)
 
-    def columns(self, reading: Reading, labelled: bool) -> dict[str, Column]:
+    def columns(self, reading: ReadOptions, labelled: bool) -> dict[str, Column]:
         columns = super().columns(reading, labelled)
         columns["text"] = columns["text"].holding("document")
         columns["entities"] = Column.named("options.entities", self.options.entities, "entities", "spans")
@@ -156,7 +156,7 @@ class Relations(Task):
         none = {label.casefold() for label in self.options.no_relation}
         return [(a, b, label) for a in sides[0] for b in sides[1] for label in labels if label.casefold() not in none]
 
-    def sample(self, reading: Reading) -> Record:
+    def sample(self, reading: ReadOptions) -> Record:
         return Record("a b", extra=[])
 
     def labels_in(self, record: Record) -> list[str]:
@@ -180,7 +180,7 @@ class Relations(Task):
         return dataclasses.replace(self, options=self.options.model_copy(update={"between": between, "pairs": pairs}))
 
     def check(self, config: Any) -> None:
-        if not pretrained.is_encoder(config) or pretrained.has_decoder(config):
+        if not hf.is_encoder(config) or hf.has_decoder(config):
             raise InputError(f"The relations task needs an encoder such as BERT, not {config.model_type}.")
         if not any(self.label_counts.values()):
             raise InputError("No training record has a relation. Name the column that holds them in data.label.")
@@ -212,7 +212,7 @@ class Relations(Task):
                     "Set options.between: concepts to take them all as the latter."
                 )
             gold.setdefault((head, tail), []).extend([self._ids[label]] if label in self._ids else [])
-        arguments, room = _arguments(record, self._of_concepts), self.tokenizer.room()
+        arguments, room = _arguments(record, self._of_concepts), self.tokenizer.max_content_length()
         text, examples, truncated = Markable.of(self.tokenizer, record.text, _spans(record)), [], False
         for pair in self._candidates(record, arguments)[: self.options.max_pairs].tolist():
             head, tail = (arguments[number] for number in pair)
@@ -230,7 +230,7 @@ class Relations(Task):
         return Encoded(record, examples, tokens, truncated, caution if gold else None)
 
     def _example(self, marked: Marked, pair: Sequence[int], labels: Sequence[int]) -> Example:
-        example, prefix = self.tokenizer.frame(marked.ids), self.tokenizer.prefix_length
+        example, prefix = self.tokenizer.add_special_tokens(marked.ids), self.tokenizer.prefix_length
         sides = np.zeros(len(example["input_ids"]), dtype=np.int8)
         sides[prefix : prefix + len(marked.sides)] = marked.sides
         return example | {"sides": sides, "pair": np.array(pair, np.int32), "labels": np.array(labels, np.int32)}

@@ -16,19 +16,19 @@ import torch
 from pydantic import PositiveFloat
 from torch.nn.functional import cross_entropy, normalize
 
-from raytrain.config.data import Reading
+from raytrain.config.data import ReadOptions
 from raytrain.config.job import Distill
 from raytrain.config.section import Section
 from raytrain.data.cells import structured
-from raytrain.data.collection import PASSAGE
+from raytrain.data.io.collection import PASSAGE
 from raytrain.data.records import BadRow, Column, Encoded, Example, Record, as_text
 from raytrain.errors import InputError
-from raytrain.tasks import pretrained, sentence_transformers
-from raytrain.tasks.base import NEVER, Scores, Task
-from raytrain.tasks.batch import IGNORE, Batch, bundle, pad, unbundle
-from raytrain.tasks.coupled import Coupled
-from raytrain.tasks.distillation import Distillation
-from raytrain.tasks.sequence import flag_truncation
+from raytrain.models import hf, sentence_transformers
+from raytrain.tasks.core.batch import IGNORE, Batch, bundle, pad, unbundle
+from raytrain.tasks.core.distillation import Distillation
+from raytrain.tasks.core.grad_cache import GradCacheObjective
+from raytrain.tasks.core.sequence import flag_truncation
+from raytrain.tasks.core.task import MASKED_LOGIT, Scores, Task
 
 MAX_NEGATIVES = 8
 _RECALL_AT = (1, 10, 100)
@@ -40,7 +40,7 @@ class RetrievalOptions(Section):
     """Cosines are divided by it in the loss."""
 
 
-class Retrieval(Coupled, Task):
+class Retrieval(GradCacheObjective, Task):
     """A record's `answer` lists passages, each with its gain. That of a hard negative is 0.
 
     An example bundles the query with one of its relevant passages and with its hard negatives. A text is known by its
@@ -60,7 +60,7 @@ class Retrieval(Coupled, Task):
     def default_format(self, suffix: str) -> str | None:
         return "squad" if suffix == ".json" else super().default_format(suffix)
 
-    def columns(self, reading: Reading, labelled: bool) -> dict[str, Column]:
+    def columns(self, reading: ReadOptions, labelled: bool) -> dict[str, Column]:
         columns = {"text": Column.named("data.text", reading.text, "query", "question", "anchor", "text")}
         if labelled:
             chosen = reading.text_pair or reading.target or reading.label
@@ -80,11 +80,11 @@ class Retrieval(Coupled, Task):
         wrong = [passage for passage in _passages(negatives) if passage not in right][:MAX_NEGATIVES]
         return Record(text, answer=[*map(list, right.items()), *([passage, 0] for passage in wrong)])
 
-    def sample(self, reading: Reading) -> Record:
+    def sample(self, reading: ReadOptions) -> Record:
         return Record("a b")
 
     def check(self, config: Any) -> None:
-        if pretrained.has_decoder(config):
+        if hf.has_decoder(config):
             raise InputError(f"Retrieval needs a model with one stack of layers, and {config.model_type} has two.")
 
     def save(self, folder: Path, config: Any) -> None:
@@ -93,13 +93,13 @@ class Retrieval(Coupled, Task):
 
     def encode(self, records: Sequence[Record]) -> list[Encoded]:
         texts = list({text: None for each in records for text in (each.text, *(text for text, _ in each.answer or ()))})
-        room, encoded = self.tokenizer.room(), []
+        room, encoded = self.tokenizer.max_content_length(), []
         pieces = dict(zip(texts, self.tokenizer.first_ids(texts, room), strict=True))
         for record in records:
             right = [text for text, gain in record.answer or () if gain]
             wrong = [text for text, gain in record.answer or () if not gain]
             examples = [
-                bundle([self.tokenizer.frame(pieces[text][0]) for text in group])
+                bundle([self.tokenizer.add_special_tokens(pieces[text][0]) for text in group])
                 | {
                     "keys": np.array([*map(_key, group)], dtype=np.int64),
                     "relevant": np.array([*map(_key, right)], dtype=np.int64),
@@ -143,7 +143,7 @@ class Retrieval(Coupled, Task):
         for own, batch, count, own_right in zip(vectors, batches, counts, right.split(counts), strict=True):
             wanted = torch.where(batch.answers["wanted"] == IGNORE, IGNORE, batch.answers["wanted"] + before)
             others = torch.arange(len(keys), device=keys.device) != wanted[:, None]
-            logits = (own[:count] @ passages.T / self.options.temperature).masked_fill(own_right & others, NEVER)
+            logits = (own[:count] @ passages.T / self.options.temperature).masked_fill(own_right & others, MASKED_LOGIT)
             losses.append(cross_entropy(logits, wanted, reduction="none"))
             before += len(own) - count
         return losses
@@ -201,7 +201,7 @@ class Retrieval(Coupled, Task):
         return Scores(dict(zip(self.metrics, np.array(outcomes, dtype=float).mean(axis=0).tolist(), strict=True)))
 
 
-class _SimilarityDistillation(Coupled, Distillation):
+class _SimilarityDistillation(GradCacheObjective, Distillation):
     """The student learns how near the teacher puts each query to every other text of the step. Widths may differ."""
 
     _task: Retrieval
@@ -226,7 +226,7 @@ class _SimilarityDistillation(Coupled, Distillation):
         for own, batch, gold in zip(vectors, batches, self._task.query_losses(vectors, batches), strict=True):
             itself = batch.answers["keys"][: len(gold), None] == keys
             given, wanted = (
-                (queries[: len(gold)] @ others.T / self._task.options.temperature).masked_fill(itself, NEVER)
+                (queries[: len(gold)] @ others.T / self._task.options.temperature).masked_fill(itself, MASKED_LOGIT)
                 for queries, others in ((own, ours), (batch.answers["soft"], theirs))
             )
             if self._settings.loss == "mse":

@@ -10,12 +10,12 @@ from typing import Any, Self
 import numpy as np
 from pydantic import Field
 
-from raytrain.config.data import Reading
+from raytrain.config.data import ReadOptions
 from raytrain.data.records import Column, Encoded, Record, as_text
 from raytrain.errors import InputError
-from raytrain.inference.library import Library, Passage
-from raytrain.tasks.base import Scores
-from raytrain.tasks.overlap import answer_match, answer_words
+from raytrain.inference.passage_index import Passage, PassageIndex
+from raytrain.metrics.text import answer_match, answer_words
+from raytrain.tasks.core.task import Scores
 from raytrain.tasks.question_answering import (
     AnswerOptions,
     AnswerParameters,
@@ -45,9 +45,9 @@ class Search(QuestionAnswering):
         raise InputError("A search is not trained. Train its reader and its retriever, and run `raytrain index`.")
 
     def in_folder(self, folder: Path, config: Any) -> Self:
-        return dataclasses.replace(self, library=Library(folder))
+        return dataclasses.replace(self, library=PassageIndex(folder))
 
-    def columns(self, reading: Reading, labelled: bool) -> dict[str, Column]:
+    def columns(self, reading: ReadOptions, labelled: bool) -> dict[str, Column]:
         return {role: each for role, each in super().columns(reading, labelled).items() if role != "context"}
 
     def parse(self, cells: Mapping[str, Any], labelled: bool) -> Record:

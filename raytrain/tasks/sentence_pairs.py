@@ -15,9 +15,9 @@ from torch.nn.functional import cross_entropy
 from raytrain.config.job import Distill
 from raytrain.data.records import Encoded, Example, Record
 from raytrain.errors import InputError
-from raytrain.tasks.batch import IGNORE, Batch
-from raytrain.tasks.distillation import Distillation
-from raytrain.tasks.language import Rngs
+from raytrain.tasks.core.batch import IGNORE, Batch
+from raytrain.tasks.core.distillation import Distillation
+from raytrain.tasks.core.language_model import Rngs
 from raytrain.tasks.mlm import MaskedLanguageModel
 
 _WITH_A_PAIR_HEAD = ("albert", "bert", "ernie", "megatron-bert", "mobilebert")
@@ -45,7 +45,7 @@ class SentencePairs(MaskedLanguageModel):
 
     @property
     def room(self) -> int:
-        return self.tokenizer.room(pair=True)
+        return self.tokenizer.max_content_length(pair=True)
 
     def encode(self, records: Sequence[Record]) -> list[Encoded]:
         """A held-out block's foil is the start of the next document."""
@@ -104,7 +104,7 @@ class SentencePairs(MaskedLanguageModel):
             pair = self.segments(example["input_ids"], rng)
             other = self.spoiled(pair, example["foil"], rng) if all(map(len, pair)) else None
             labels.append(IGNORE if other is None else int(rng.random() < 0.5))
-            framed.append(self.tokenizer.frame(*other if other and labels[-1] else pair))
+            framed.append(self.tokenizer.add_special_tokens(*other if other and labels[-1] else pair))
         return framed, torch.tensor(labels)
 
 

@@ -17,10 +17,10 @@ from pydantic import Field
 from raytrain.config.job import Distill
 from raytrain.data.records import Encoded, Example
 from raytrain.errors import InputError
-from raytrain.tasks.base import logits_at
-from raytrain.tasks.batch import IGNORE, Batch, pad
-from raytrain.tasks.budget import within_budget
-from raytrain.tasks.distillation import Distillation
+from raytrain.tasks.core.batch import IGNORE, Batch, pad
+from raytrain.tasks.core.distillation import Distillation
+from raytrain.tasks.core.generation_budget import within_budget
+from raytrain.tasks.core.task import logits_at
 from raytrain.tasks.ner import EntityRecognition, TagOptions
 from raytrain.tasks.seq2seq import with_decoder_start
 
@@ -44,7 +44,7 @@ class SentScore(EntityRecognition):
 
     def in_windows(self, ids: np.ndarray, firsts: np.ndarray, gold: np.ndarray) -> list[Example]:
         """They do not overlap, and have no more units than there are sentinels."""
-        room, used = self.tokenizer.room(), 0
+        room, used = self.tokenizer.max_content_length(), 0
         runs: list[list[np.ndarray]] = [[]]
         for pieces in np.split(ids, firsts)[1:]:
             if runs[-1] and (len(runs[-1]) == len(self._sentinels) or used + 1 + len(pieces) > room):
@@ -52,7 +52,7 @@ class SentScore(EntityRecognition):
             runs[-1].append(np.concatenate([self._sentinels[len(runs[-1]), None], pieces[: room - 1]]))
             used += len(runs[-1][-1])
         return [
-            self.tokenizer.frame(np.concatenate([ids[:0], *run]))
+            self.tokenizer.add_special_tokens(np.concatenate([ids[:0], *run]))
             | {"tags": tags, "opens": np.array([number == 0], dtype=np.int8)}
             for number, (run, tags) in enumerate(zip(runs, np.split(gold, np.cumsum([*map(len, runs)])), strict=False))
         ]
@@ -140,7 +140,7 @@ class SentScore(EntityRecognition):
         """For each tag, a token that the model may already tie to its type (`Person`, `person`), or else a rare one."""
         words = [tag[2:].lower() if tag[0] == "I" else tag[2:].title() or tag for tag in self.tags]
         taken, tokens = {*self.tokenizer.special_ids.tolist(), *self._sentinels.tolist()}, []
-        for pieces in self.tokenizer.ids(words):
+        for pieces in self.tokenizer.encode(words):
             offered = itertools.chain(pieces.tolist(), reversed(range(self.tokenizer.size)))
             tokens.append(next(token for token in offered if token not in taken))
             taken.add(tokens[-1])

@@ -11,9 +11,10 @@ from pydantic import Field, PositiveInt
 from raytrain.config.section import Section
 from raytrain.data.records import Example
 from raytrain.errors import InputError
-from raytrain.tasks import overlap, pretrained
-from raytrain.tasks.batch import IGNORE, Batch, pad
-from raytrain.tasks.generation import MAX_NEW_TOKENS, Generation, GenerationOptions, Written
+from raytrain.metrics import text as text_metrics
+from raytrain.models import hf
+from raytrain.tasks.core.batch import IGNORE, Batch, pad
+from raytrain.tasks.core.generation import MAX_NEW_TOKENS, Generated, Generation, GenerationOptions
 
 _BLEU_SCORING = "corpus BLEU by sacreBLEU, against all references"
 
@@ -27,8 +28,8 @@ class Seq2SeqOptions(GenerationOptions):
 class SequenceToSequence(Generation):
     Options: ClassVar[type[Section]] = Seq2SeqOptions
     head = "AutoModelForSeq2SeqLM"
-    metrics: ClassVar[tuple[str, ...]] = (*overlap.ROUGE, "bleu", "exact_match", "loss")
-    scoring = f"{overlap.ROUGE_SCORING}; {_BLEU_SCORING}"
+    metrics: ClassVar[tuple[str, ...]] = (*text_metrics.ROUGE, "bleu", "exact_match", "loss")
+    scoring = f"{text_metrics.ROUGE_SCORING}; {_BLEU_SCORING}"
     text_names = ("text", "source", "document", "article", "input")
     answer_names = ("target", "summary", "references", "output", "label")
 
@@ -42,12 +43,12 @@ class SequenceToSequence(Generation):
 
     @property
     def prompt_room(self) -> int:
-        return self.tokenizer.room()
+        return self.tokenizer.max_content_length()
 
     def target(self, prompt: str, text: str) -> np.ndarray:
         most, end = self.options.max_new_tokens, self.tokenizer.end_id
         ((ids, _),) = self.tokenizer.first_ids([text], most)
-        framed = self.tokenizer.frame(ids)["input_ids"]
+        framed = self.tokenizer.add_special_tokens(ids)["input_ids"]
         if self.rules > 1 and framed[-1] != end:  # not every tokenizer closes a text
             framed = np.append(framed, np.int32(end))
         return framed[:most]
@@ -61,17 +62,17 @@ class SequenceToSequence(Generation):
     def logits(self, model: Any, batch: Batch) -> torch.Tensor:
         return super().logits(model, started(model, batch))
 
-    def write(self, model: Any, examples: Sequence[Example]) -> list[Written]:
+    def write(self, model: Any, examples: Sequence[Example]) -> list[Generated]:
         most = min(self.asked.max_new_tokens, _decoder_limit(model.config) - 1)
         found = self.generate(model, Batch(self.inputs(examples)).to(model.device).inputs, most, start=1)
         # BART is made to write an end where the room runs out.
         room = most - (model.generation_config.forced_eos_token_id is not None)
-        return [Written(self.tokenizer.text(ids).strip(), len(ids) + ended, len(ids) < room) for ids, ended in found]
+        return [Generated(self.tokenizer.text(ids).strip(), len(ids) + ended, len(ids) < room) for ids, ended in found]
 
 
 class Summarization(SequenceToSequence):
-    metrics = (*overlap.ROUGE, "loss")
-    scoring = overlap.ROUGE_SCORING
+    metrics = (*text_metrics.ROUGE, "loss")
+    scoring = text_metrics.ROUGE_SCORING
     reply_key = "summary_text"
     writes_prose = True
 
@@ -101,11 +102,11 @@ def with_a_decoder(config: Any, layers: int | None, tokenizer: Any) -> Any:
     """An encoder gets a fresh one."""
     if hasattr(tokenizer, "src_lang"):
         raise InputError(f"A {config.model_type} model needs language codes, which raytrain does not give it.")
-    if pretrained.has_decoder(config):
+    if hf.has_decoder(config):
         if layers:
             raise InputError("options.decoder_layers is for a model that has no decoder, and this one has.")
         return with_decoder_start(config, tokenizer.pad_token_id)
-    if not pretrained.is_encoder(config):
+    if not hf.is_encoder(config):
         raise InputError(f"A {config.model_type} model has no encoder. Use task: completion, or one such as T5.")
     decoder = transformers.BertConfig(
         vocab_size=config.vocab_size,

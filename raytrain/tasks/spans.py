@@ -18,12 +18,12 @@ from torch.nn import functional
 
 from raytrain.data.records import Encoded, Example, Record
 from raytrain.errors import InputError
-from raytrain.tasks import pretrained
-from raytrain.tasks.base import label_config
-from raytrain.tasks.batch import Batch, pad
-from raytrain.tasks.entities import EntityTask, UnitOptions
-from raytrain.tasks.units import Cut, Units, cut, runs_of, unit_spans
-from raytrain.tasks.windows import windows
+from raytrain.models import hf
+from raytrain.tasks.core.batch import Batch, pad
+from raytrain.tasks.core.entities import EntityTask, UnitOptions
+from raytrain.tasks.core.task import label_config
+from raytrain.tasks.core.units import Cut, Units, cut, runs_of, unit_spans
+from raytrain.tasks.core.windows import windows
 
 _SIZE = 128
 """Of a candidate's vector, whatever the encoder's, since there are many candidates for each token."""
@@ -107,7 +107,7 @@ class Spans(EntityTask):
 
     def check(self, config: Any) -> None:
         super().check(config)
-        if not pretrained.is_encoder(config) or pretrained.has_decoder(config):
+        if not hf.is_encoder(config) or hf.has_decoder(config):
             raise InputError(f"The spans task needs an encoder such as BERT, not {config.model_type}.")
 
     def head_config(self) -> dict[str, Any]:
@@ -129,12 +129,12 @@ class Spans(EntityTask):
             (a, b - 1, self._ids[kind]) for a, b, kind in runs_of(record.answer or [], text.spans) if kind in self._ids
         }
         gold = np.array(sorted(runs), dtype=np.int32).reshape(-1, 3)
-        room, prefix, examples = self.tokenizer.room(), self.tokenizer.prefix_length, []
+        room, prefix, examples = self.tokenizer.max_content_length(), self.tokenizer.prefix_length, []
         lasts, filled = np.append(text.firsts, len(text.ids))[1:] - 1, text.spans[:, 0] < text.spans[:, 1]
         for window in windows(len(text.ids), room, int(room * self.options.overlap)):
             first, after = np.searchsorted(text.firsts, [window.start, window.end])
             shift = prefix - window.start
-            example = self.tokenizer.frame(text.ids[window.start : window.end]) | {
+            example = self.tokenizer.add_special_tokens(text.ids[window.start : window.end]) | {
                 "firsts": (text.firsts[first:after] + shift).astype(np.int32),
                 "lasts": (lasts[first:after].clip(max=window.end - 1) + shift).astype(np.int32),
                 "filled": filled[first:after].astype(np.int8),

@@ -13,10 +13,10 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from raytrain.errors import StorageError
+from raytrain.runs import manifest
+from raytrain.runs.layout import STATUS
 from raytrain.storage import Location
-from raytrain.storage.layout import STATUS
 from raytrain.storage.location import file_digest
-from raytrain.training import manifest
 from raytrain.training.host_memory import HostMemory
 from raytrain.training.progress import Progress
 
@@ -32,7 +32,7 @@ class Snapshot:
     """By kind (`weights`, Adam's two moments, and `best` once there is one), then by parameter name."""
 
 
-class Saver:
+class AsyncCheckpointer:
     """Training stands still only for a copy into memory that is reused. One save is written at a time."""
 
     def __init__(self, run: Location, memory: HostMemory) -> None:
@@ -49,7 +49,9 @@ class Saver:
         if not self.busy:
             self.wait()
 
-    def start(self, progress: Progress, tensors: Mapping[str, Named], done: Callable[[manifest.Draft], None]) -> None:
+    def start(
+        self, progress: Progress, tensors: Mapping[str, Named], done: Callable[[manifest.PendingCheckpoint], None]
+    ) -> None:
         began = time.monotonic()
         self.wait()
         for kind, named in tensors.items():
@@ -70,7 +72,7 @@ class Saver:
             writing.result()
 
 
-def write(checkpoints: Location, snapshot: Snapshot) -> manifest.Draft:
+def write(checkpoints: Location, snapshot: Snapshot) -> manifest.PendingCheckpoint:
     began, step = time.monotonic(), snapshot.progress.step
     target = checkpoints / manifest.new_folder(step)
     with target.writing() as folder:
@@ -81,13 +83,13 @@ def write(checkpoints: Location, snapshot: Snapshot) -> manifest.Draft:
             except SafetensorError as error:
                 raise StorageError(f"Cannot write {folder}: {error}") from error
         files = {file.name: file_digest(file) for file in sorted(folder.iterdir())}
-    return manifest.Draft(target.name, step, files, time.monotonic() - began)
+    return manifest.PendingCheckpoint(target.name, step, files, time.monotonic() - began)
 
 
 def read_newest(run: Location) -> tuple[Snapshot | None, dict[str, Any]]:
     """The newest checkpoint that is whole, and the folders passed over on the way, with the reason for each."""
     checkpoints = run / "checkpoints"
-    folders = manifest.survey(checkpoints)
+    folders = manifest.list_checkpoints(checkpoints)
     damaged = {}
     for name in folders:
         with (checkpoints / name).reading() as folder:

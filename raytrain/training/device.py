@@ -15,7 +15,7 @@ from raytrain.kernels import onednn
 from raytrain.kernels.attention import avoid_cudnn_attention, use_fast_attention
 from raytrain.kernels.dropout import use_fast_dropout
 from raytrain.kernels.masks import make_masks_without_waiting
-from raytrain.tasks.frozen import PRECISIONS, round_frozen_matrices
+from raytrain.models.frozen import PRECISIONS, round_frozen_matrices
 
 
 def set_up_process(job: Job, device: torch.device) -> None:

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from raytrain.data.shards import Shards
-from raytrain.inference.running import outcomes_for
-from raytrain.tasks.base import Task
-from raytrain.training.engine import Engine
+from raytrain.data.labelled.shards import Shards
+from raytrain.inference.batching import outcomes_for
+from raytrain.tasks.core.task import Task
+from raytrain.training.engines.replicated import Engine
 from raytrain.training.group import Group
 
 

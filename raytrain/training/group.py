@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 if TYPE_CHECKING:
     import torch
 
-    from raytrain.training.manifest import Draft
+    from raytrain.runs.manifest import PendingCheckpoint
 
 Activity = Literal["step", "evaluation", "storage"]
 """What a worker is busy with, which decides how long it may take before it counts as hung."""
 
 
-class Regroup(Exception):
+class MembershipChanged(Exception):
     """The group is over. The worker's state is whole, as of its last finished step or evaluation."""
 
 
@@ -32,9 +32,9 @@ class Group(Protocol):
     size: int
 
     def sum(self, tensor: "torch.Tensor") -> None:
-        """Sum over all workers, in place. After `Regroup`, something may still write to the tensor: drop it."""
+        """Sum over all workers, in place. Drop the tensor after `MembershipChanged`: it may still change."""
 
-    def start_sum(self, tensor: "torch.Tensor", wire: "torch.dtype | None" = None) -> Future[None]:
+    def all_reduce_async(self, tensor: "torch.Tensor", wire: "torch.dtype | None" = None) -> Future[None]:
         """The same, rounded to `wire` on the way. A group may leave it to the background, in the order of the calls.
 
         When the group is over, a sum that is done writes no more.
@@ -62,7 +62,10 @@ class Group(Protocol):
         return nullcontext()
 
     def check(self, urgent_only: bool = True) -> None:
-        """Call before each pass. Raises `Regroup` if a worker is gone or, unless `urgent_only`, this one must leave."""
+        """Call before each pass.
+
+        Raises `MembershipChanged` if a worker is gone or, unless `urgent_only`, this one must leave.
+        """
 
     def wants_change(self) -> bool:
         """Whether this worker has heard that the group should end at a step boundary."""
@@ -70,5 +73,5 @@ class Group(Protocol):
     def report(self, line: dict[str, Any]) -> None:
         """Record a step or an event. Every worker reports it, so that it outlives any of them."""
 
-    def submit(self, draft: "Draft") -> None:
+    def submit(self, draft: "PendingCheckpoint") -> None:
         """Hand a written checkpoint over to be published. Called from the saving thread."""

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import xxhash
 
-from raytrain.training.engine import Engine
+from raytrain.training.engines.replicated import Engine
 from raytrain.training.group import Diverged, Group
 
 Same = Callable[[Any, Any], bool]

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import torch
 
-from raytrain.data.batches import share_out
+from raytrain.data.samplers import assign_micro_batches
 
 _TIMINGS_KEPT = 5
 _WORTHWHILE = 0.85
@@ -46,7 +46,7 @@ class LoadBalancer:
         """The shares of the next step. A worker that has long been left out gets the cheapest micro-batch."""
         paces = self.paces()
         shares, cheapest = shares_for(costs, paces), min(range(len(costs)), key=costs.__getitem__)
-        if shares == share_out(costs, len(paces)):
+        if shares == assign_micro_batches(costs, len(paces)):
             return shares
         seconds = _seconds_for(shares, costs, paces)
         for worker, share in enumerate(shares):
@@ -62,7 +62,7 @@ class LoadBalancer:
 
 def shares_for(costs: Sequence[int], paces: Sequence[float]) -> list[list[int]]:
     """The micro-batches of each worker, dearest first. Each goes to the worker that would finish it soonest."""
-    even, fastest = share_out(costs, len(paces)), min(paces)
+    even, fastest = assign_micro_batches(costs, len(paces)), min(paces)
     if max(paces) * _WORTHWHILE <= fastest:
         return even
     uneven: list[list[int]] = [[] for _ in paces]

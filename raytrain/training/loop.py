@@ -1,7 +1,8 @@
 """The one training loop.
 
 What happens in a step depends on the data, the seed and the step's number, never on the workers. So any group can take
-over from any other, and `Regroup` may interrupt at any point: the state changes only after an exchange has succeeded.
+over from any other, and `MembershipChanged` may interrupt at any point: the state changes only after an
+exchange has succeeded.
 """
 
 import dataclasses
@@ -14,54 +15,54 @@ from typing import Any
 import torch
 
 from raytrain.config.train import Train
-from raytrain.data.batches import derive_seed
+from raytrain.data.samplers import derive_seed
+from raytrain.distillation.labelling import objective_of, training_examples
 from raytrain.errors import TrainingError
-from raytrain.tasks.base import Objective, Scores
-from raytrain.tasks.batch import Batch
-from raytrain.tasks.blueprint import build_model, open_task
-from raytrain.tasks.buffers import BufferGuard
-from raytrain.tasks.coupled import Coupled
+from raytrain.models.buffers import BufferGuard
+from raytrain.models.spec import build_model, open_task
+from raytrain.tasks.core.batch import Batch
+from raytrain.tasks.core.grad_cache import GradCacheObjective
+from raytrain.tasks.core.task import Objective, Scores
+from raytrain.training.data_loader import StepBatch, StepLoader, phases_of
 from raytrain.training.device import compute_dtype, dropout_seeded, set_up_process
-from raytrain.training.engine import Engine, ReplicatedEngine, Update
+from raytrain.training.engines.replicated import Engine, ReplicatedEngine, Update
 from raytrain.training.evaluation import Evaluator
-from raytrain.training.export import export, leave_outcomes, reported
-from raytrain.training.feed import Feed, StepBatch, stretches_of
-from raytrain.training.group import Group, Regroup
+from raytrain.training.final_model import leave_outcomes, reported, save_final_model
+from raytrain.training.flops import FlopCounter, peak_of
+from raytrain.training.group import Group, MembershipChanged
 from raytrain.training.integrity import Integrity
 from raytrain.training.load_balancing import LoadBalancer, Stopwatch
+from raytrain.training.optim.param_groups import learning_rate
 from raytrain.training.precision import with_settled_precision
 from raytrain.training.progress import MAX_SKIPPED_IN_A_ROW, REPORTED_SPIKE
-from raytrain.training.rates import learning_rate
+from raytrain.training.run_spec import RunSpec, total_steps
 from raytrain.training.signals import StepSignals, pack_signals
 from raytrain.training.state import State
-from raytrain.training.teaching import objective_of, training_examples
-from raytrain.training.utilisation import Arithmetic, peak_of
-from raytrain.training.workload import Workload, total_steps
 
 MakeEngine = Callable[[Any, Objective, Train, torch.device], Engine]
 
 
 class Trainer:
-    def __init__(self, workload: Workload, device: torch.device, engine: MakeEngine = ReplicatedEngine) -> None:
-        set_up_process(workload.job, device)
-        job, folder = with_settled_precision(workload.job, workload.run, device), workload.model.fetch()
-        workload = dataclasses.replace(workload, job=job)
-        self._workload, self._train, self._saves = workload, job.train, job.checkpoint.interval
-        self._task = open_task(job, folder).with_labels(workload.data.summary.label_counts)
-        if terms := workload.data.terms():
+    def __init__(self, run_spec: RunSpec, device: torch.device, engine: MakeEngine = ReplicatedEngine) -> None:
+        set_up_process(run_spec.job, device)
+        job, folder = with_settled_precision(run_spec.job, run_spec.run, device), run_spec.model.fetch()
+        run_spec = dataclasses.replace(run_spec, job=job)
+        self._run_spec, self._train, self._saves = run_spec, job.train, job.checkpoint.interval
+        self._task = open_task(job, folder).with_labels(run_spec.data.summary.label_counts)
+        if terms := run_spec.data.terms():
             self._task = self._task.with_terms(terms)
-        self._data, self._total = workload.data.open(), total_steps(job, workload.data)
+        self._data, self._total = run_spec.data.open(), total_steps(job, run_spec.data)
         micro_batch = job.train.micro_batch or job.train.batch_size
-        self._objective = objective = objective_of(workload, self._task)
+        self._objective = objective = objective_of(run_spec, self._task)
         model = build_model(job, self._task, folder).train()
-        self._arithmetic, self._peak_flops = Arithmetic.of(model), peak_of(device, job.cluster.gpus)
+        self._arithmetic, self._peak_flops = FlopCounter.of(model), peak_of(device, job.cluster.gpus)
         self._engine = engine(model, objective, job.train, device)
-        stretches = stretches_of(workload, self._task, training_examples(workload, self._data))
-        self._feed = Feed(objective, stretches, job.train.seed)
+        stretches = phases_of(run_spec, self._task, training_examples(run_spec, self._data))
+        self._feed = StepLoader(objective, stretches, job.train.seed)
         self._evaluator = Evaluator(self._task, self._engine, self._data, 2 * micro_batch)
         self._integrity = Integrity(self._engine, job.train.exact, compute_dtype(job.train, device) != torch.float32)
         self._buffers, self._stopwatch = BufferGuard(model), Stopwatch(device)
-        self.state = State(self._engine, workload.run, lambda: build_model(job, self._task, folder).state_dict())
+        self.state = State(self._engine, run_spec.run, lambda: build_model(job, self._task, folder).state_dict())
         self._forget_the_last_group(workers=1)
 
     def join(self, group: Group) -> None:
@@ -75,7 +76,7 @@ class Trainer:
         self._next_targets: list[float] = []
 
     def run(self, group: Group) -> None:
-        """Train to the end, or raise `Regroup` or `Diverged`."""
+        """Train to the end, or raise `MembershipChanged` or `Diverged`."""
         state, train = self.state, self._train
         while True:
             if "dev" in self._data and state.progress.evaluation_due(train.eval_every or self._total, self._total):
@@ -117,13 +118,13 @@ class Trainer:
         self._conclude(batch, update, signals.seconds, update.finite and update.loss > spike_above, group)
         if signals.regroup:
             self._verify(group)  # before a newcomer copies this state, or a worker that could vouch for it leaves
-            raise Regroup
+            raise MembershipChanged
 
     def _accumulate(self, batch: StepBatch, step: int, group: Group) -> None:
         """Compute this worker's share of the gradient."""
         engine = self._engine
         share, micro_batch = engine.begin(batch, group, self.state.progress.loss_scale), batch.micro_batch
-        if isinstance(self._objective, Coupled):
+        if isinstance(self._objective, GradCacheObjective):
             every = [*map(micro_batch, range(len(batch.costs)))]
             micro_batch = self._coupled(self._objective, every, share, step, group).__getitem__
         with self._stopwatch.timing(sum(batch.costs[number] for number, _ in share)):
@@ -166,7 +167,7 @@ class Trainer:
         if not self._has_copies(group) or self._verified_step == self.state.progress.step:
             return
         self._integrity.compare_states(group, (each for named in self.state.tensors().values() for _, each in named))
-        if self._workload.job.cluster.audit:
+        if self._run_spec.job.cluster.audit:
             self._audit(group)
         self._verified_step = self.state.progress.step
 
@@ -174,7 +175,7 @@ class Trainer:
         return group.size > 1 and not self._engine.sharded
 
     def _audit_due(self) -> bool:
-        share, step = self._workload.job.cluster.audit, self.state.progress.step
+        share, step = self._run_spec.job.cluster.audit, self.state.progress.step
         return (
             bool(share) and step != self._verified_step and random.Random(derive_seed("audit", step)).random() < share
         )
@@ -192,7 +193,12 @@ class Trainer:
         self._integrity.compare_gradients(group, gradient)
 
     def _coupled(
-        self, objective: Coupled, batches: list[Batch], share: list[tuple[int, float]], step: int, group: Group
+        self,
+        objective: GradCacheObjective,
+        batches: list[Batch],
+        share: list[tuple[int, float]],
+        step: int,
+        group: Group,
     ) -> list[Batch]:
         """One worker fills each row and the others leave it 0, so the sum gathers them without rounding."""
         engine, sizes = self._engine, [len(batch.answers["keys"]) for batch in batches]
@@ -239,8 +245,8 @@ class Trainer:
                 self._integrity.compare_states(group, weights.values())
 
             def write_the_model() -> str:
-                folder = export(self._workload, self._task, weights, step, scores)
-                leave_outcomes(self._workload, folder, self._task, outcomes)
+                folder = save_final_model(self._run_spec, self._task, weights, step, scores)
+                leave_outcomes(self._run_spec, folder, self._task, outcomes)
                 state.saver.wait()
                 return folder
 

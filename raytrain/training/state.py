@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from raytrain.storage import Location
-from raytrain.training.checkpoints import Named, Saver, Snapshot, read_newest
-from raytrain.training.engine import MOMENTS, Engine, Tensors
+from raytrain.training.checkpoints import AsyncCheckpointer, Named, Snapshot, read_newest
+from raytrain.training.engines.replicated import MOMENTS, Engine, Tensors
 from raytrain.training.group import Group
 from raytrain.training.host_memory import HostMemory
 from raytrain.training.progress import Progress
@@ -24,7 +24,7 @@ class State:
         """`first_weights` builds the weights of step 0 again."""
         learning = (each for each in engine.model.parameters() if each.requires_grad)
         self._memory = HostMemory(_BYTES_PER_PARAMETER * sum(getattr(p, "ds_numel", p.numel()) for p in learning))
-        self.engine, self.saver, self._run = engine, Saver(run, self._memory), run
+        self.engine, self.saver, self._run = engine, AsyncCheckpointer(run, self._memory), run
         self.progress = self._first_progress = Progress(loss_scale=_FIRST_LOSS_SCALE if engine.scales_loss else 1.0)
         self._first_weights, self._torn = first_weights, False
         self._best: dict[str, torch.Tensor] = {}

@@ -6,7 +6,7 @@ import pytest
 
 import raytrain
 from raytrain.cli.app import main
-from raytrain.cluster.local import free_port
+from raytrain.cluster.local.cluster import free_port
 from tests.rigs import corpora
 from tests.rigs.project import folder_of, run
 from tests.rigs.sweeps import sweep_of, tune
@@ -104,7 +104,7 @@ def test_predictions_for_a_bucket_are_not_written_to_a_folder_of_that_name(proje
 
 
 def test_checking_a_large_corpus_shows_its_progress(project, command, monkeypatch):
-    monkeypatch.setattr("raytrain.data.pieces.PIECE_BYTES", 1000)
+    monkeypatch.setattr("raytrain.data.corpus.partitions.PARTITION_BYTES", 1000)
     _, out, error = command("check", project.job_file(project.job("mlm")), "--json")
     assert "Tokenizing: 1 of" in error and json.loads(out)["task"] == "mlm"
 

@@ -13,7 +13,7 @@ import ray
 
 import raytrain
 from raytrain.cluster.connection import attached
-from raytrain.cluster.local import LOOPBACK, LocalCluster
+from raytrain.cluster.local.cluster import LOOPBACK, LocalCluster
 from raytrain.storage import locate
 from tests.rigs.background import Command
 

@@ -14,11 +14,11 @@ from ray.job_submission import JobStatus, JobSubmissionClient
 import raytrain
 from raytrain import InputError, RaytrainError, TrainingError
 from raytrain.cluster.connection import attached
-from raytrain.cluster.crew import Crew
-from raytrain.pipeline.predicting import answers_for
-from raytrain.pipeline.running import on_ray
-from raytrain.sweep.recipes import Recipes
-from raytrain.sweep.running import SweepWatcher, run_sweep
+from raytrain.cluster.worker_group import WorkerGroup
+from raytrain.commands.predict import answers_for
+from raytrain.pipeline.runner import on_ray
+from raytrain.sweep.runner import SweepCallback, run_sweep
+from raytrain.sweep.trial_jobs import TrialJobs
 from tests.rigs import autoscaler, corpora
 from tests.rigs.autoscaler import AutoscalingCluster, demand, gpus_in_use, worker_nodes
 from tests.rigs.background import RayRun
@@ -58,7 +58,7 @@ def from_zero(cluster, cards):
 def test_a_run_scales_the_cluster_from_zero_and_back(project, cluster, slow):
     with from_zero(cluster, cards=True):
         with pytest.raises(InputError, match="needs 50 CPUs, and the cluster can grow to only 2"):
-            run(project.job(rows=[100], name="greedy", train__batch_size=100, cluster__workers=50), venue=on_ray)
+            run(project.job(rows=[100], name="greedy", train__batch_size=100, cluster__workers=50), launcher=on_ray)
         assert not demand()
         job = scripted(project.job(train__steps=200, cluster__workers=2), slow_while=str(slow))
         with RayRun(job) as running:
@@ -74,7 +74,7 @@ def test_a_sweep_scales_the_cluster_from_zero_and_back(project, cluster, slow):
     job = scripted(project.job(train__steps=200), slow_while=str(slow))
     sweep = sweep_of(project, job, space={"train.lr": {"grid": [1e-3, 2e-3, 3e-3]}})
 
-    class Hurrying(SweepWatcher):
+    class Hurrying(SweepCallback):
         def trials(self, record, running):
             assert len(running) <= 2
             if sum(bool(status and status.step) for status in running.values()) == 2 and gpus_in_use() == 2:
@@ -83,7 +83,7 @@ def test_a_sweep_scales_the_cluster_from_zero_and_back(project, cluster, slow):
     with from_zero(cluster, cards=True):
         with pytest.raises(InputError, match="can grow to only 2"):
             raytrain.tune(sweep, ["cluster.workers=50", "name=greedy"])
-        result = run_sweep(Recipes(sweep), Hurrying())
+        result = run_sweep(TrialJobs(sweep), Hurrying())
     assert [trial["status"] for trial in result.trials] == ["finished"] * 3 and not slow.exists()
 
 
@@ -95,19 +95,19 @@ def test_a_gpu_that_torch_cannot_see_is_never_swapped_for_the_cpu(project, clust
         with pytest.raises(TrainingError, match=said):
             raytrain.tune(sweep_of(project, project.job(), space={"train.lr": {"grid": [1e-3]}}))
         with pytest.raises(RaytrainError, match=said):
-            run(project.job(name="student", distill={"teacher": str(teacher), "unlabeled": str(pool)}), venue=on_ray)
+            run(project.job(name="student", distill={"teacher": str(teacher), "unlabeled": str(pool)}), launcher=on_ray)
         monkeypatch.setenv("RAY_ADDRESS", cluster.address)
         with pytest.raises(RaytrainError, match=said):
             list(answers_for(teacher, str(pool), (), [], workers=None))
         with pytest.raises(TrainingError, match=said):
-            run(project.job(), venue=on_ray)
+            run(project.job(), launcher=on_ray)
 
 
 @pytest.mark.trial
 @pytest.mark.parametrize("zero", [0, 1])
 def test_an_avoided_node_is_shut_down_and_replaced(project, cluster, slow, zero, monkeypatch):
     crews = []
-    monkeypatch.setattr("raytrain.cluster.driver.Crew", lambda *given: crews.append(Crew(*given)) or crews[-1])
+    monkeypatch.setattr("raytrain.cluster.driver.Crew", lambda *given: crews.append(WorkerGroup(*given)) or crews[-1])
     keys = {"train__steps": 2000, "train__zero": zero, "cluster__workers": [1, 2], "cluster__gpus": 0}
     with from_zero(cluster, cards=False), RayRun(scripted(project.job(**keys), slow_while=str(slow))) as running:
         running.steps_on(2)

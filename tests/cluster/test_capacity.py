@@ -6,15 +6,15 @@ import pytest
 import torch
 
 from raytrain import InputError, TrainingError
-from raytrain.cluster import ray_internals
 from raytrain.cluster.capacity import capacity_of, cluster_capacity
+from raytrain.cluster.compat import core as ray_compat
+from raytrain.cluster.compat.core import HEAD, LiveNode
 from raytrain.cluster.connection import fitted_to_cluster
 from raytrain.cluster.dashboard import Titles
 from raytrain.cluster.devices import worker_device
-from raytrain.cluster.ray_internals import HEAD, LiveNode
+from raytrain.commands.predict import sized_for
 from raytrain.config.job import Cluster
-from raytrain.pipeline.predicting import sized_for
-from raytrain.sweep.room import Room
+from raytrain.sweep.tune.resources import ResourceBudget
 from tests.rigs.card import simulated_card
 
 HEAD_NODE = LiveNode({HEAD: 1}, "head")
@@ -57,8 +57,8 @@ def test_where_the_limits_are_unknown_nothing_is_guessed_or_refused(given):
 
 def test_with_no_autoscaler_auto_waits_for_the_first_node(monkeypatch, caplog):
     seen = iter([[HEAD_NODE], [HEAD_NODE], [HEAD_NODE, LiveNode(GPU)]])
-    monkeypatch.setattr(ray_internals, "autoscaler_config", dict)
-    monkeypatch.setattr(ray_internals, "live_nodes", lambda: next(seen))
+    monkeypatch.setattr(ray_compat, "autoscaler_config", dict)
+    monkeypatch.setattr(ray_compat, "live_nodes", lambda: next(seen))
     monkeypatch.setattr("raytrain.cluster.capacity._GLANCE_SECONDS", 0)
     assert cluster_capacity(await_a_worker=True).has_gpus and "Waiting for one" in caplog.text
 
@@ -95,15 +95,15 @@ def trials_at_once(room, job):
 
 def test_a_sweep_fills_the_cluster_that_it_can_have(project, monkeypatch):
     job, nodes = project.job(), [HEAD_NODE]
-    monkeypatch.setattr(ray_internals, "live_nodes", lambda: nodes)
-    limited = Room(math.inf, capacity_of(config(gpu=(GPU, 3)), nodes))
+    monkeypatch.setattr(ray_compat, "live_nodes", lambda: nodes)
+    limited = ResourceBudget(math.inf, capacity_of(config(gpu=(GPU, 3)), nodes))
     limited.refuse_the_impossible(job)
     assert trials_at_once(limited, job) == 3
 
     nodes += [LiveNode(GPU)] * 2
-    unknown, fixed = (Room(math.inf, capacity_of(given, nodes)) for given in (None, {}))
+    unknown, fixed = (ResourceBudget(math.inf, capacity_of(given, nodes)) for given in (None, {}))
     assert (trials_at_once(unknown, job), trials_at_once(fixed, job)) == (3, 2)
-    assert trials_at_once(Room(5, unknown.capacity), job) == 5
+    assert trials_at_once(ResourceBudget(5, unknown.capacity), job) == 5
     unknown.refuse_the_impossible(project.job(cluster__workers=50))
     with pytest.raises(InputError, match="A trial needs 3 GPUs, and the cluster has only 2"):
         fixed.refuse_the_impossible(project.job(cluster__workers=3))

@@ -3,7 +3,7 @@ import sys
 import pytest
 from ray.job_submission import JobSubmissionClient
 
-from raytrain.cluster.local import LocalCluster
+from raytrain.cluster.local.cluster import LocalCluster
 from tests.rigs.servers import wait_for
 
 SLOW_TO_SAVE = """

@@ -23,16 +23,16 @@ from raytrain import InputError, Stopped
 from raytrain.cluster import spot_notice
 from raytrain.cluster.connection import attached
 from raytrain.cluster.coordinator import NAMESPACE
-from raytrain.cluster.crew import Crew
-from raytrain.cluster.keeper import processes_of
-from raytrain.cluster.local import LOOPBACK, LocalCluster, free_port
-from raytrain.data.corpus import Effort
+from raytrain.cluster.local.cluster import LOOPBACK, LocalCluster, free_port
+from raytrain.cluster.local.node_supervisor import processes_of
+from raytrain.cluster.worker_group import WorkerGroup
+from raytrain.commands.predict import answers_for
+from raytrain.data.corpus.prepare import PrepareOptions
+from raytrain.pipeline.executors import choose_executor
 from raytrain.pipeline.plan import make_plan
-from raytrain.pipeline.predicting import answers_for
-from raytrain.pipeline.running import on_ray
-from raytrain.pipeline.spreading import spread_for
-from raytrain.sweep.recipes import Recipes
-from raytrain.sweep.running import SweepWatcher, run_sweep
+from raytrain.pipeline.runner import on_ray
+from raytrain.sweep.runner import SweepCallback, run_sweep
+from raytrain.sweep.trial_jobs import TrialJobs
 from tests.rigs import corpora
 from tests.rigs.background import Command, RayRun
 from tests.rigs.metadata import metadata_service
@@ -71,7 +71,7 @@ def slow(project):
 def crews(monkeypatch):
     """Those that drivers in this process make."""
     made = []
-    monkeypatch.setattr("raytrain.cluster.driver.Crew", lambda *given: made.append(Crew(*given)) or made[-1])
+    monkeypatch.setattr("raytrain.cluster.driver.Crew", lambda *given: made.append(WorkerGroup(*given)) or made[-1])
     return made
 
 
@@ -197,7 +197,7 @@ def test_zero_restarts_from_its_checkpoint_on_the_nodes_that_are_left(project, c
 def test_storage_that_is_local_to_each_node_is_refused(project, cluster, monkeypatch):
     monkeypatch.chdir(project.folder)
     with pytest.raises(InputError, match="local to each node"):
-        run(project.job(storage="/proc/self/cwd/runs"), venue=on_ray)  # another folder for each process
+        run(project.job(storage="/proc/self/cwd/runs"), launcher=on_ray)  # another folder for each process
 
 
 def test_labelling_outlives_a_worker_and_predicting_spreads(project, cluster, trained, slow, monkeypatch):
@@ -221,11 +221,13 @@ def test_labelling_outlives_a_worker_and_predicting_spreads(project, cluster, tr
 
 
 def test_the_nodes_tokenize_a_corpus(project, cluster, monkeypatch):
-    monkeypatch.setattr("raytrain.data.pieces.PIECE_BYTES", 2000)
+    monkeypatch.setattr("raytrain.data.corpus.partitions.PARTITION_BYTES", 2000)
     job = project.job("mlm", [200], cluster__workers=2)
     expected = make_plan(changed(job, storage=project.folder / "here")).data.summary
-    monkeypatch.setattr("raytrain.data.spreading.one_by_one", lambda *_: pytest.fail("the driver had to do it"))
-    assert make_plan(job, Effort(spread_for(job))).data.summary == expected and len(expected.corpora[0]) > 5
+    monkeypatch.setattr("raytrain.data.executor.map_serially", lambda *_: pytest.fail("the driver had to do it"))
+    assert (
+        make_plan(job, PrepareOptions(choose_executor(job))).data.summary == expected and len(expected.corpora[0]) > 5
+    )
 
 
 def test_a_submitted_job_gets_the_slots_of_a_run_that_has_too_few(project, cluster, monkeypatch):
@@ -305,13 +307,13 @@ def test_trials_of_two_workers_take_turns_and_a_pruned_one_gives_its_slots_back(
         with pytest.raises(InputError, match=said):
             raytrain.tune(sweep, [key, "name=greedy"])
 
-    class Hurrying(SweepWatcher):
+    class Hurrying(SweepCallback):
         def trials(self, record, running):
             assert len(running) <= 1
             if "002-s0" in running:
                 slow.unlink(missing_ok=True)
 
-    result = run_sweep(Recipes(sweep), Hurrying())
+    result = run_sweep(TrialJobs(sweep), Hurrying())
     assert [trial["status"] for trial in result.trials] == ["pruned", "finished"]
     assert set(sizes(changed(job, storage=Path(result.folder, "trials"), name="002-s0"))) == {2}
 

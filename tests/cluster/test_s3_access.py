@@ -16,7 +16,7 @@ from unittest import mock
 import pytest
 
 from raytrain import StorageError
-from raytrain.cluster.sharing import Surroundings
+from raytrain.cluster.worker_env import WorkerEnv
 from raytrain.storage import locate
 from tests.rigs.servers import serving
 
@@ -36,7 +36,7 @@ def sends(s3_server):
         file = locate(s3_server.new_prefix()) / "file"
         with mock.patch.dict(os.environ, s3_server.environment | driver):
             del os.environ["AWS_EC2_METADATA_DISABLED"]  # each worker has it, or an address on loopback
-            parcel = pickle.dumps(Surroundings.here(own_task=False, uses_s3=True))
+            parcel = pickle.dumps(WorkerEnv.here(own_task=False, uses_s3=True))
         with mock.patch.dict(os.environ, worker):
             pickle.loads(parcel).adopt()
             file.write(b"sent")
@@ -132,4 +132,4 @@ def test_certificates_and_checksum_settings_reach_a_worker(sends, s3_server, key
 
 
 def test_secrets_stay_out_of_what_may_be_logged(bucket, keys):
-    assert keys["AWS_SECRET_ACCESS_KEY"] not in repr(Surroundings.here(own_task=False, uses_s3=True))
+    assert keys["AWS_SECRET_ACCESS_KEY"] not in repr(WorkerEnv.here(own_task=False, uses_s3=True))

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import raytrain
-from raytrain.cluster.link import Link
-from raytrain.cluster.meeting import MeetingPoint
-from raytrain.pipeline.running import on_ray
+from raytrain.distributed.process_group import AbortableProcessGroup
+from raytrain.distributed.rendezvous import RendezvousStore
+from raytrain.pipeline.runner import on_ray
 from tests.rigs.background import RayRun
 from tests.rigs.project import assert_undisturbed, changed, lines, losses, run, sizes
 from tests.rigs.scripted import scripted
@@ -48,9 +48,9 @@ def test_compiled(project, how):
 
 
 def test_an_nccl_link_is_made_used_and_given_up_twice():
-    meeting, card = MeetingPoint("127.0.0.1"), torch.device("cuda:0")
+    meeting, card = RendezvousStore("127.0.0.1"), torch.device("cuda:0")
     for generation in (1, 2):
-        link = Link("nccl", card, meeting.host, check=lambda: None)
+        link = AbortableProcessGroup("nccl", card, meeting.host, check=lambda: None)
         link.connect(meeting.address, generation, rank=0, size=1)
         assert link.gather({"view": generation}) == [{"view": generation}]
         assert link.broadcast(torch.arange(3)).tolist() == [0, 1, 2]
@@ -79,5 +79,5 @@ def test_two_ray_workers_share_the_card_and_one_is_killed(project):
 def test_zero_on_ray(project, zero, offload, precision, workers):
     train = {"steps": 12, "batch_size": 8, "lr": 1e-3, "zero": zero, "offload": offload, "precision": precision}
     job = project.job(config=NO_DROPOUT, train=train, cluster__workers=workers)
-    assert run(job, venue=on_ray).provenance["gpus"] == 1 / workers
+    assert run(job, launcher=on_ray).provenance["gpus"] == 1 / workers
     assert losses(job) == pytest.approx(on_cpu(job), abs=0.1)

@@ -10,8 +10,8 @@ import transformers
 
 import raytrain
 from raytrain import Stopped
-from raytrain.inference.trained import Trained
-from raytrain.training.journal import Watcher
+from raytrain.inference.saved_model import SavedModel
+from raytrain.runs.writer import Callback
 from tests.rigs import corpora
 from tests.rigs.card import simulated_card
 from tests.rigs.project import assert_undisturbed, changed, lines, losses, run, stopping_when
@@ -20,7 +20,7 @@ ROWS = (12, 4, 4)
 BRIEF = {"steps": 3, "batch_size": 6, "micro_batch": 3, "lr": 1e-3, "eval_every": 3}
 
 
-class Waits(Watcher):
+class Waits(Callback):
     def __init__(self, card):
         self._card, self._after = card, {}
 
@@ -107,7 +107,7 @@ def test_a_teacher_adds_no_wait(project, trained, request, task, hidden):
 def test_an_exact_run_resumes_to_the_same_bytes(project, card, task, precision):
     job = project.job(task, ROWS, train=BRIEF | {"exact": True, "precision": precision, "steps": 4})
     with pytest.raises(Stopped):
-        run(job, venue=stopping_when(lambda status: status.step >= 1))
+        run(job, launcher=stopping_when(lambda status: status.step >= 1))
     assert_undisturbed(job, run(job))
 
 
@@ -136,5 +136,5 @@ def test_a_config_cannot_ask_for_code_from_the_hub(project, trained, request):
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"attn_implementation": "somebody/attention"}))
     request.getfixturevalue("card")
-    module = Trained.find(str(folder)).module()
+    module = SavedModel.find(str(folder)).module()
     assert (module.device.type, module.use_kernels, module.config._attn_implementation) == ("cuda", False, "sdpa")

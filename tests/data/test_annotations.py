@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raytrain import InputError
-from raytrain.data.adjudication import majority
-from raytrain.data.agreement import Agreement
-from raytrain.data.reading import PlainText
+from raytrain.commands.check import check_jobs
+from raytrain.data.io.adjudication import majority
+from raytrain.data.io.agreement import Agreement
+from raytrain.data.io.reading import PlainText
 from raytrain.data.records import Column, Record
-from raytrain.pipeline.checking import check_jobs
 from tests.rigs import corpora
 from tests.rigs.documents import Reader
 from tests.rigs.project import run

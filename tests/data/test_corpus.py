@@ -10,18 +10,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raytrain import InputError
-from raytrain.config.data import Reading
-from raytrain.data.batches import Mixture
-from raytrain.data.corpus import Effort
-from raytrain.data.pieces import cut_up
-from raytrain.data.reading import Leftovers
-from raytrain.data.sources import find_sources
-from raytrain.data.spreading import one_by_one
+from raytrain.config.data import ReadOptions
+from raytrain.data.corpus.partitions import partition_sources
+from raytrain.data.corpus.prepare import PrepareOptions
+from raytrain.data.executor import map_serially
+from raytrain.data.io.reading import ReadReport
+from raytrain.data.io.sources import find_sources
+from raytrain.data.samplers import MixtureSampler
 from raytrain.pipeline.plan import make_plan
 from raytrain.storage import locate
 from raytrain.storage.s3 import S3Location
-from raytrain.training.feed import Feed, stretches_of
-from raytrain.training.workload import Workload
+from raytrain.training.data_loader import StepLoader, phases_of
+from raytrain.training.run_spec import RunSpec
 from tests.rigs import corpora
 from tests.rigs.project import Killed, changed, losses, run
 
@@ -30,8 +30,8 @@ TEXTS = [" ".join(random.Random(n).choices(corpora.WORDS, k=4 + n % 9)) for n in
 
 @pytest.fixture(autouse=True)
 def _small_pieces(monkeypatch):
-    monkeypatch.setattr("raytrain.data.pieces.PIECE_BYTES", 1500)
-    monkeypatch.setattr("raytrain.data.pieces._GLANCE_BYTES", 8)
+    monkeypatch.setattr("raytrain.data.corpus.partitions.PARTITION_BYTES", 1500)
+    monkeypatch.setattr("raytrain.data.corpus.partitions._GLANCE_BYTES", 8)
 
 
 def on_lines(project, task="mlm", texts=TEXTS, **keys):
@@ -39,8 +39,8 @@ def on_lines(project, task="mlm", texts=TEXTS, **keys):
 
 
 def feed_of(plan):
-    workload = Workload(plan.job, None, plan.data, None)
-    return Feed(plan.blueprint.task, stretches_of(workload, plan.blueprint.task, None), 0)
+    run_spec = RunSpec(plan.job, None, plan.data, None)
+    return StepLoader(plan.model_spec.task, phases_of(run_spec, plan.model_spec.task, None), 0)
 
 
 @pytest.mark.parametrize(
@@ -57,15 +57,15 @@ def feed_of(plan):
     ids=["crlf", "cr", "paragraphs", "jsonl", "csv", "utf-16", "gzip"],
 )
 def test_the_pieces_hold_each_document_once(project, name, content, reading, several):
-    pieces = cut_up(find_sources([str(project.write(name, content))]), Reading(**reading))
-    assert [" ".join(text.split()) for piece in pieces for text, _ in piece.documents(Leftovers())] == TEXTS
+    pieces = partition_sources(find_sources([str(project.write(name, content))]), ReadOptions(**reading))
+    assert [" ".join(text.split()) for piece in pieces for text, _ in piece.documents(ReadReport())] == TEXTS
     assert (len(pieces) > 5) == several
 
 
 @pytest.mark.parametrize("task", ["mlm", "clm"])
 def test_blocks_are_full_and_lose_no_token(project, task):
     plan = make_plan(on_lines(project, task, data__max_length=16))
-    tokenizer, blocks = plan.blueprint.task.tokenizer, plan.data.training_examples(plan.blueprint.task)
+    tokenizer, blocks = plan.model_spec.task.tokenizer, plan.data.training_examples(plan.model_spec.task)
     rows = [example["input_ids"].tolist() for example in blocks.take(range(len(blocks)))]
     whole = Counter(
         token
@@ -83,9 +83,9 @@ def test_held_out_text_is_whole_documents_that_are_not_trained_on(project):
     held = {name: Counter(each.text.lower() for each in split.records()) for name, split in plan.data.open().items()}
     assert [len(each) for each in held.values()] == pytest.approx([30, 60], rel=0.35)
     assert {*held["dev"].values(), *held["test"].values()} == {2} and not held["dev"] & held["test"]
-    blocks = plan.data.training_examples(plan.blueprint.task)
+    blocks = plan.data.training_examples(plan.model_spec.task)
     tokens = [token for each in blocks.take(range(len(blocks))) for token in each["input_ids"]]
-    trained = [each.strip() for each in plan.blueprint.task.tokenizer.pretrained.decode(tokens).split("[SEP]")[:-1]]
+    trained = [each.strip() for each in plan.model_spec.task.tokenizer.pretrained.decode(tokens).split("[SEP]")[:-1]]
     assert Counter(trained) + held["dev"] + held["test"] == Counter(TEXTS * 2)
 
 
@@ -109,7 +109,7 @@ def test_preparation_goes_on_where_it_was_cut_and_serves_any_objective(project):
     done = []
 
     def counting(make, items):
-        for result in one_by_one(make, items):
+        for result in map_serially(make, items):
             done.append(result)
             if len(done) == 4:
                 raise Killed
@@ -117,14 +117,14 @@ def test_preparation_goes_on_where_it_was_cut_and_serves_any_objective(project):
 
     job = on_lines(project)
     with pytest.raises(Killed):
-        make_plan(job, Effort(counting))
-    resumed = make_plan(job, Effort(counting)).data.summary
+        make_plan(job, PrepareOptions(counting))
+    resumed = make_plan(job, PrepareOptions(counting)).data.summary
     assert len(done) == len(resumed.corpora[0]) > 6
     assert resumed == make_plan(changed(job, storage=project.folder / "unbroken")).data.summary
-    make_plan(changed(job, task="mlm_nsp", data__max_length=20), Effort(counting))
+    make_plan(changed(job, task="mlm_nsp", data__max_length=20), PrepareOptions(counting))
     assert len(done) == len(resumed.corpora[0])
     (project.folder / "runs/.cache/tokens" / f"{resumed.corpora[0][2].name}.tokens").unlink()
-    assert make_plan(job, Effort(counting)).data.summary == resumed and len(done) == len(resumed.corpora[0]) + 1
+    assert make_plan(job, PrepareOptions(counting)).data.summary == resumed and len(done) == len(resumed.corpora[0]) + 1
 
 
 def test_from_s3_to_s3_a_worker_reads_only_its_own_blocks(project, bucket, monkeypatch):
@@ -136,7 +136,7 @@ def test_from_s3_to_s3_a_worker_reads_only_its_own_blocks(project, bucket, monke
 
     plan, read, read_part = make_plan(changed(remote, train__steps=1)), [], S3Location.read_part
     monkeypatch.setattr(S3Location, "read_part", lambda *given: read.append(given) or read_part(*given))
-    monkeypatch.setattr("raytrain.data.blocks.Tokens.copy_in_background", lambda _: None)
+    monkeypatch.setattr("raytrain.data.corpus.blocks.Tokens.copy_in_background", lambda _: None)
     feed_of(plan).get(1, rank=0, paces=[1] * 4)
     assert [end - start for _, start, end in read] == [60, 60]
 
@@ -144,7 +144,7 @@ def test_from_s3_to_s3_a_worker_reads_only_its_own_blocks(project, bucket, monke
 def test_a_batch_is_drawn_from_all_pieces_at_any_step(project):
     plan = make_plan(on_lines(project, train={"steps": 2_000_000, "batch_size": 16}))
     (stretch,), pieces = (
-        stretches_of(Workload(plan.job, None, plan.data, None), plan.blueprint.task, None),
+        phases_of(RunSpec(plan.job, None, plan.data, None), plan.model_spec.task, None),
         plan.data.summary.corpora[0],
     )
     late = 100_000 * stretch.order.steps_per_epoch + 1
@@ -157,7 +157,7 @@ def test_a_batch_is_drawn_from_all_pieces_at_any_step(project):
 @given(st.lists(st.tuples(st.integers(1, 30), st.floats(0.01, 5)), min_size=1, max_size=4), st.integers(1, 20))
 def test_a_mixture_keeps_its_weights_and_repeats_nothing_early(corpora, batch_size):
     sizes, weights = zip(*corpora, strict=True)
-    batches = [Mixture(sizes, weights, batch_size, 0).indices(step) for step in range(1, 21)]
+    batches = [MixtureSampler(sizes, weights, batch_size, 0).indices(step) for step in range(1, 21)]
     assert {*map(len, batches)} == {batch_size}
     seen = Counter(index for batch in batches for index in batch)
     for number, (size, weight) in enumerate(corpora):
@@ -174,7 +174,7 @@ def test_corpora_in_different_formats_are_mixed_by_weight(project):
     plan = make_plan(job)
     for step in (1, 2, 3):
         rows = feed_of(plan).make(step).micro_batch(0).inputs["input_ids"].tolist()
-        assert sum("judge" in plan.blueprint.task.tokenizer.text(row) for row in rows) == 6
+        assert sum("judge" in plan.model_spec.task.tokenizer.text(row) for row in rows) == 6
     run(job)
     with pytest.raises(InputError, match=r"data\.mix\.law\.weight was 3"):
         run(changed(job, data__mix__law__weight=1))
@@ -183,5 +183,7 @@ def test_corpora_in_different_formats_are_mixed_by_weight(project):
 
 
 def test_a_part_of_a_file_knows_its_folder(project):
-    pieces = cut_up(find_sources([str(project.write("cardiology/notes.txt", "\n".join(TEXTS)))]), Reading())
-    assert {group for piece in pieces for _, group in piece.documents(Leftovers(), "folder")} == {"cardiology"}
+    pieces = partition_sources(
+        find_sources([str(project.write("cardiology/notes.txt", "\n".join(TEXTS)))]), ReadOptions()
+    )
+    assert {group for piece in pieces for _, group in piece.documents(ReadReport(), "folder")} == {"cardiology"}

@@ -6,9 +6,9 @@ import unicodedata
 import pytest
 
 from raytrain import InputError
-from raytrain.config.data import Reading
-from raytrain.data.encoding import Lessons
-from raytrain.data.prepare import prepare
+from raytrain.config.data import ReadOptions
+from raytrain.data.labelled.encoding import DistillData
+from raytrain.data.labelled.prepare import prepare
 from raytrain.pipeline.plan import make_plan
 from raytrain.storage import locate
 from tests.rigs.files import Reader
@@ -48,7 +48,7 @@ def test_a_pool_under_the_first_rules_has_line_feeds(project):
     for folder, end in {"unix": "\n", "windows": "\r\n"}.items():
         project.write(f"{folder}/a.txt", f"Ann left.{end}Bob came home.")
         data = prepare(
-            plan.job.data, plan.blueprint.task, locate(plan.job.storage), Lessons((folder,), Reading(), True)
+            plan.job.data, plan.model_spec.task, locate(plan.job.storage), DistillData((folder,), ReadOptions(), True)
         )
         assert data.summary.pool["kept"] == 1
         contents.add(data.summary.splits["train"].content)

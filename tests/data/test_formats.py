@@ -10,9 +10,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from raytrain import InputError
-from raytrain.config.data import Reading
-from raytrain.data.reading import Leftovers, read_records
-from raytrain.data.sources import find_sources
+from raytrain.config.data import ReadOptions
+from raytrain.data.io.reading import ReadReport, read_records
+from raytrain.data.io.sources import find_sources
 from raytrain.tasks import task_class
 
 ROWS = [("NA", "null"), ("007", "1.0"), ('He said "no", twice', "None"), ("1e5", "true"), ("naïve café", "01")]
@@ -37,7 +37,7 @@ CSV = delimited([("text", "label"), *ROWS])
 @pytest.fixture
 def read(project):
     def read(name, content, task="classification", options=None, **keys):
-        cls, reading, read.leftovers = task_class(task), Reading(**keys), Leftovers()
+        cls, reading, read.leftovers = task_class(task), ReadOptions(**keys), ReadReport()
         path = project.write(name, content) if content is not None else project.folder / name
         found = list(
             read_records(find_sources([str(path)]), cls(None, cls.Options(**options or {})), reading, read.leftovers)

@@ -14,7 +14,7 @@ import pytest
 from raytrain import InputError
 from raytrain.config.loading import job_from
 from raytrain.data import cells
-from raytrain.data.formats import limits
+from raytrain.data.io.formats import limits
 from tests.rigs.files import Reader, packed
 
 HEADER, WIDE = "text,label\n", "\U0001f600"  # one such character makes Python keep four bytes for each

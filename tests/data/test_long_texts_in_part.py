@@ -21,7 +21,7 @@ TEXTS = {
 def test_the_pieces_are_those_of_the_whole_text(family):
     tokenizer, texts = Tokenizer(FAMILIES[family](), 32), list(TEXTS.values())
     firsts, lasts = (tokenizer.first_ids(texts, 128, from_end) for from_end in (False, True))
-    for name, whole, (first, length), (last, _) in zip(TEXTS, tokenizer.ids(texts), firsts, lasts, strict=True):
+    for name, whole, (first, length), (last, _) in zip(TEXTS, tokenizer.encode(texts), firsts, lasts, strict=True):
         assert (first.tolist(), last.tolist()) == (whole[:128].tolist(), whole[-128:].tolist()), name
         if name in ("short", "empty", "prose"):
             assert length == pytest.approx(len(whole), rel=0.05), name

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from raytrain import InputError
-from raytrain.data import shards
-from raytrain.data.batches import Order
-from raytrain.data.shards import Shards, ShardWriter
+from raytrain.data.labelled import shards
+from raytrain.data.labelled.shards import Shards, ShardWriter
+from raytrain.data.samplers import ShuffleSampler
 from raytrain.pipeline.plan import make_plan
 from tests.rigs import corpora, models
 from tests.rigs.project import changed
@@ -78,7 +78,7 @@ def test_uneven_shards_read_as_one_sequence_without_reading_what_went_before(tmp
         writer.add([{"input_ids": np.full(row % 5 + 1, row, dtype=np.int32)} for row in rows])
     assert [shard.examples for shard in writer.shards] == [7, 100, 13]
 
-    order, seen = Order(120, 8, 0), []
+    order, seen = ShuffleSampler(120, 8, 0), []
     for steps in np.array_split(np.arange(1, 16), 6):  # opened afresh, as after each of five kills
         data = Shards(tmp_path, writer.shards)
         seen += [int(data[index]["input_ids"][0]) for step in steps for index in order.indices(int(step))]

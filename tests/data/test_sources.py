@@ -4,7 +4,7 @@ import datasets
 import pytest
 
 from raytrain import InputError
-from raytrain.data.sources import find_sources
+from raytrain.data.io.sources import find_sources
 from tests.rigs.servers import web_server
 
 

@@ -14,12 +14,12 @@ def reference(request, models):
 @pytest.mark.parametrize("texts", [["The loan, 7%"], ["the court", "a fever in Oslo"]])
 def test_examples_are_what_transformers_would_make(reference, texts):
     tokenizer, expected = Tokenizer(reference, 64), reference(*texts)
-    example = tokenizer.frame(*tokenizer.ids(texts))
+    example = tokenizer.add_special_tokens(*tokenizer.encode(texts))
     assert example["input_ids"].tolist() == expected["input_ids"]
     if len(texts) == 2 and "token_type_ids" in expected:
         assert example["token_type_ids"].tolist() == expected["token_type_ids"]
 
 
 def test_special_tokens_typed_in_a_text_stay_text(reference):
-    [ids] = Tokenizer(reference, 64).ids([f"the {' '.join(reference.all_special_tokens)} case"])
+    [ids] = Tokenizer(reference, 64).encode([f"the {' '.join(reference.all_special_tokens)} case"])
     assert not set(ids.tolist()) & set(reference.all_special_ids)

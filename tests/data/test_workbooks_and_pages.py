@@ -4,7 +4,7 @@ import re
 import pytest
 
 from raytrain import InputError
-from raytrain.data.formats.number_formats import shown_number, shown_time
+from raytrain.data.io.formats.number_formats import shown_number, shown_time
 from tests.rigs.documents import SCAN, Reader, pdf, with_part, workbook
 
 HEADER = ["Text", "Label"]
@@ -114,11 +114,11 @@ def test_a_workbook_that_unpacks_to_too_much_is_refused(read, monkeypatch):
     content = workbook(Sheet=[HEADER, *ROWS])
     with pytest.raises(InputError, match="unpacks to over 200 times its size"):
         read("a.xlsx", with_part(content, SHEET, lambda xml: xml.replace(b"</row>", b"<c/>" * 3_000_000, 1)))
-    monkeypatch.setattr("raytrain.data.formats.xlsx._SMALL_BYTES", 1 << 20)
+    monkeypatch.setattr("raytrain.data.io.formats.xlsx._SMALL_BYTES", 1 << 20)
     cells = b"".join(b"<c><v>%d</v></c>" % number for number in range(150_000))
     with pytest.raises(InputError, match="a row of over 1 MB"):
         read("a.xlsx", with_part(content, SHEET, lambda xml: xml.replace(b"</row>", cells, 1)))
-    monkeypatch.setattr("raytrain.data.formats.xlsx.MAX_UNPACKED_BYTES", 1 << 20)
+    monkeypatch.setattr("raytrain.data.io.formats.xlsx.MAX_UNPACKED_BYTES", 1 << 20)
     with pytest.raises(InputError, match="unpacks to over 1 MB"):
         read("a.xlsx", with_part(content, SHEET, lambda xml: xml + b" " * (1 << 20)))
 

@@ -17,11 +17,11 @@ import transformers
 import raytrain
 from raytrain import InputError
 from raytrain.cli.app import main
-from raytrain.data.spreadsheets import inert
+from raytrain.commands import predict
+from raytrain.data.spreadsheets import escape_formula
 from raytrain.inference import tables
 from raytrain.inference.label_studio import PreAnnotations
 from raytrain.inference.output import Output
-from raytrain.pipeline import predicting
 from tests.rigs import corpora
 
 TEXTS = [row["text"] for row in corpora.classification(5, seed=9)] + ["the " * 100]
@@ -112,7 +112,7 @@ def test_text_stays_text_in_a_spreadsheet(model, project):
         model.predict_file(file, project.folder / name, keep=["=note"])
         found = [row["'=note"] for row in table_in(project.folder / name, separator)]
         assert found == [f"'{text}" for text in formulas] + plain
-    assert inert(-1.5e-7) == -1.5e-7
+    assert escape_formula(-1.5e-7) == -1.5e-7
 
 
 @pytest.mark.parametrize("task", ["classification", "multi_label"])
@@ -125,7 +125,7 @@ def test_every_labels_probability_is_that_of_transformers(trained, task):
 
 
 def test_probabilities_on_a_worker_and_from_a_model_that_has_none(trained, model, project, command):
-    answer = predicting._answerer(trained("classification"), {}, True, torch.get_num_threads())
+    answer = predict._answerer(trained("classification"), {}, True, torch.get_num_threads())
     assert answer([raytrain.Record(TEXTS[0])]) == model.predict(TEXTS[:1], probabilities=True)
     status, _, error = command("predict", trained("ner"), project.write("in.jsonl", ROWS), "--probabilities")
     assert status == 2 and "has a probability for each" in error

@@ -9,9 +9,9 @@ import raytrain
 from raytrain import InputError, Stopped
 from raytrain.cli.tables import show_check, show_result, show_status
 from raytrain.config.stages import jobs_from
-from raytrain.pipeline.running import in_this_process
-from raytrain.pipeline.stages import run_jobs
-from raytrain.training.journal import Watcher
+from raytrain.pipeline.multi_stage import run_jobs
+from raytrain.pipeline.runner import in_this_process
+from raytrain.runs.writer import Callback
 from tests.rigs import corpora
 from tests.rigs.project import Recorder, run, stopping_when
 
@@ -24,8 +24,8 @@ def tree(project):
     return project.staged(project.job(), teacher={}, student=student, release={"export": {"max_drop": 1}})
 
 
-def run_all(tree, overrides=(), venue=in_this_process, watcher=None):
-    return run_jobs(jobs_from(tree, overrides), watcher or Watcher(), venue)
+def run_all(tree, overrides=(), launcher=in_this_process, callback=None):
+    return run_jobs(jobs_from(tree, overrides), callback or Callback(), launcher)
 
 
 def test_from_teacher_to_export_with_a_stop_on_the_way(project, tree, capsys):
@@ -34,12 +34,12 @@ def test_from_teacher_to_export_with_a_stop_on_the_way(project, tree, capsys):
     assert found.stages["student"].pool == {"kept": 30, "held_out": 3, "repeated": 0}
     assert found.stages["student"].examples == found.examples == {"train": 48, "dev": 18, "test": 18}
     with pytest.raises(Stopped):
-        run_all(tree, venue=stopping_when(lambda status: status.name == "run/student" and status.step >= 5))
+        run_all(tree, launcher=stopping_when(lambda status: status.name == "run/student" and status.step >= 5))
     halfway = raytrain.status(folder)
     assert halfway.stages == {"teacher": "finished", "student": "stopped", "release": "pending"}
     assert halfway.name == "run/student" and not (folder / "result.json").exists()
 
-    result = run_all(tree, watcher=(heard := Recorder()))
+    result = run_all(tree, callback=(heard := Recorder()))
     assert "run/teacher" not in {status.name for status in heard.statuses}
     assert [line["step"] for line in heard.events if line["event"] in ("resumed", "labelled")] == [halfway.step]
     assert result.steps == 24 and raytrain.status(folder / "teacher" / "job.yaml").name == "run/teacher"
@@ -60,7 +60,7 @@ def test_from_teacher_to_export_with_a_stop_on_the_way(project, tree, capsys):
     shown = capsys.readouterr().out
     assert all(text in shown for text in ("The pool adds 30 texts", "release pending", "ms for one text"))
 
-    assert run_all(tree, watcher=(heard := Recorder())) == result and not heard.statuses
+    assert run_all(tree, callback=(heard := Recorder())) == result and not heard.statuses
     assert raytrain.run(folder / "student" / "job.yaml") == result.stages["student"]
 
 
@@ -93,7 +93,7 @@ def test_a_changed_stage_is_never_taken_for_the_finished_one(project, tree):
 )
 def test_a_mistake_in_a_late_stage_is_found_before_the_first_runs(project, tree, change, said):
     with pytest.raises(InputError, match=said):
-        run_all(tree, [change], venue=None)
+        run_all(tree, [change], launcher=None)
     assert not (project.folder / "runs" / "run").exists()
 
 

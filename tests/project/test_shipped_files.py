@@ -15,13 +15,13 @@ from ruamel.yaml import YAML
 import raytrain
 from raytrain.cluster import spot_notice
 from raytrain.cluster.capacity import capacity_of
+from raytrain.cluster.compat.core import HEAD, LiveNode
 from raytrain.cluster.connection import fitted_to_cluster
-from raytrain.cluster.ray_internals import HEAD, LiveNode
 from raytrain.config.job import Cluster, Job
 from raytrain.config.stages import jobs_from
 from raytrain.config.sweep import Sweep
 from raytrain.config.validation import keys
-from raytrain.sweep.recipes import Recipes
+from raytrain.sweep.trial_jobs import TrialJobs
 from raytrain.tasks import BUILT_IN, task_class
 from tests.rigs.servers import wait_for
 
@@ -75,7 +75,7 @@ def test_the_reference_has_every_key_and_no_other():
 
 @pytest.mark.parametrize("file", sorted((ROOT / "tune_spaces").glob("*.yaml")), ids=lambda file: file.stem)
 def test_a_study_parses_and_names_public_sources(file):
-    recipes = Recipes(file)
+    recipes = TrialJobs(file)
     jobs = [job for probe in recipes.probes() for job in recipes.jobs(*probe, 0)]
     assert all(is_public(job, ROOT / "jobs" / f"{job.name}.yaml") for job in jobs)
 

@@ -10,17 +10,18 @@ from pydantic import create_model
 from safetensors.torch import load_file
 
 import raytrain
-from raytrain.config.data import Reading, Split
+from raytrain.config.data import ReadOptions, Split
 from raytrain.config.first_keys import stable_dump
 from raytrain.config.loading import parse_job
 from raytrain.config.stages import jobs_from
 from raytrain.config.train import Phase, Train
 from raytrain.data.records import Record
-from raytrain.inference.trained import Trained
-from raytrain.pipeline import defaults, identity
+from raytrain.inference.saved_model import SavedModel
+from raytrain.pipeline import defaults
+from raytrain.pipeline import fingerprint as fingerprints
+from raytrain.pipeline.multi_stage import run_jobs
 from raytrain.pipeline.plan import make_plan
-from raytrain.pipeline.running import in_this_process
-from raytrain.pipeline.stages import run_jobs
+from raytrain.pipeline.runner import in_this_process
 from raytrain.tasks import BUILT_IN
 from tests.rigs import sweeps
 from tests.rigs.project import Recorder, changed, lines, run, stopping_when
@@ -61,10 +62,10 @@ def stored_job(run):
 
 @pytest.mark.parametrize("name", ["exact", "adapted"])
 def test_a_half_finished_run_resumes(stored, other_defaults, name):
-    job, watcher = jobs_from(stored / f"{name}.yaml"), Recorder()
+    job, callback = jobs_from(stored / f"{name}.yaml"), Recorder()
     assert raytrain.status(stored / "runs" / name).checkpoint_step == 6
-    result = run(job, watcher)
-    assert [each["step"] for each in watcher.events if each["event"] == "resumed"] == [6]
+    result = run(job, callback)
+    assert [each["step"] for each in callback.events if each["event"] == "resumed"] == [6]
     assert (result.steps, result.steps_redone) == (12, 0)
     assert [line["loss"] for line in lines(job)] == closely(EXPECTED["losses"][name])
 
@@ -74,16 +75,16 @@ def test_what_the_release_began_keeps_its_rules_and_a_new_run_gets_the_present_o
         return make_plan(jobs_from(stored / file, overrides)).job.data.rules
 
     assert (rules_of("exact.yaml"), rules_of("exact.yaml", "name=new")) == (1, 2)
-    assert Trained.find(str(stored / "runs" / "staged" / "small")).task.rules == 1
-    assert Trained.find(run(jobs_from(stored / "exact.yaml", ["name=new"])).model).task.rules == 2
+    assert SavedModel.find(str(stored / "runs" / "staged" / "small")).task.rules == 1
+    assert SavedModel.find(run(jobs_from(stored / "exact.yaml", ["name=new"])).model).task.rules == 2
     with pytest.raises(raytrain.InputError, match=r"data\.rules was unset and is now 2"):
         run(jobs_from(stored / "exact.yaml", ["data.rules=2"]))
 
 
 def test_a_finished_job_with_stages_is_not_run_again_and_its_models_answer(stored, other_defaults):
-    watcher = Recorder()
-    result = run_jobs(jobs_from(stored / "staged.yaml"), watcher, in_this_process)
-    assert list(result.stages) == ["texts", "teacher", "student", "small"] and not watcher.statuses
+    callback = Recorder()
+    result = run_jobs(jobs_from(stored / "staged.yaml"), callback, in_this_process)
+    assert list(result.stages) == ["texts", "teacher", "student", "small"] and not callback.statuses
     for stage, expected in EXPECTED["predictions"].items():
         assert raytrain.load(result.stages[stage].model).predict(EXPECTED["texts"]) == closely(expected)
     assert raytrain.status(stored / "runs" / "staged").state == "finished"
@@ -116,7 +117,7 @@ def test_a_statistics_file_stands_in_for_its_data(stored):
 
 
 def test_fingerprints_stay():
-    found = {run: identity.fingerprint(*stored_job(STORED / run)) for run in EXPECTED["fingerprints"]}
+    found = {run: fingerprints.fingerprint(*stored_job(STORED / run)) for run in EXPECTED["fingerprints"]}
     assert found == EXPECTED["fingerprints"]
 
 
@@ -127,7 +128,7 @@ def test_a_new_key_counts_only_when_it_is_set():
 
     def fingerprint(**keys):
         tree = job.model_dump()
-        return identity.fingerprint(newer_job.model_validate(tree | {"train": tree["train"] | keys}), inputs)
+        return fingerprints.fingerprint(newer_job.model_validate(tree | {"train": tree["train"] | keys}), inputs)
 
     assert fingerprint() == EXPECTED["fingerprints"]["runs/exact"] != fingerprint(patience_in_hours=2)
 
@@ -138,7 +139,7 @@ def test_skipping_spikes_makes_another_run_and_an_audit_does_not(stored):
     assert run(jobs_from(stored / "exact.yaml", {"cluster.audit": 0.5})).steps == 12
 
 
-@pytest.mark.parametrize("section", [Phase(share=1), Reading(), Split()], ids=lambda each: type(each).__name__)
+@pytest.mark.parametrize("section", [Phase(share=1), ReadOptions(), Split()], ids=lambda each: type(each).__name__)
 def test_a_new_key_is_left_out_at_any_depth(section):
     newer = create_model("Newer", __base__=type(section), novelty=(int, 7))
     outer = create_model("Outer", __base__=raytrain.Section, parts=(tuple[newer, ...], ...))
@@ -151,7 +152,7 @@ def test_a_run_keeps_the_defaults_that_it_began_with_and_no_value_that_was_set(p
     longer = changed(job, name="longer", train__epochs=4)
     for each in (job, longer):
         with pytest.raises(raytrain.Stopped):
-            run(each, venue=stopping_when(lambda status: status.step >= 2))
+            run(each, launcher=stopping_when(lambda status: status.step >= 2))
     with pytest.raises(raytrain.InputError, match=r"train\.epochs was 4\.0 and is now 3"):
         run(changed(job, name="longer"))
     monkeypatch.setattr(defaults, "EPOCHS", 1)

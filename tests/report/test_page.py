@@ -11,9 +11,9 @@ import pytest
 import raytrain
 from raytrain import Stopped
 from raytrain.config.stages import jobs_from
-from raytrain.pipeline.running import in_this_process
-from raytrain.pipeline.stages import run_jobs
-from raytrain.training.journal import Watcher
+from raytrain.pipeline.multi_stage import run_jobs
+from raytrain.pipeline.runner import in_this_process
+from raytrain.runs.writer import Callback
 from tests.rigs import corpora
 from tests.rigs.project import folder_of, run
 from tests.rigs.sweeps import stopping_after, sweep_of, tune
@@ -44,7 +44,7 @@ def drawn(project, folder):
 def test_a_preempted_run_with_hostile_labels(project):
     rows = [row | {"label": HOSTILE} if row["label"] == "law" else row for row in corpora.classification(48)]
     job = project.job(rows=(rows, rows[:18]), cluster__workers=[1, 2])
-    run(job, venue=ThreadCluster(2, once("work", Worker.die, step=3)))
+    run(job, launcher=ThreadCluster(2, once("work", Worker.die, step=3)))
     elements, texts = drawn(project, folder_of(job))
     assert {"training loss", "dev accuracy", "workers", "preemption or resume", "health", HOSTILE} <= texts
     assert "<img" not in elements and "<title>run</title>" in elements and "preemptions: 1" in elements
@@ -60,7 +60,7 @@ def test_a_sweep_that_has_not_finished(project):
 
 def test_distillation_shows_quality_against_latency(project, trained):
     stages = {"student": {"distill": {"teacher": trained("classification")}}, "release": {"export": {"max_drop": 1}}}
-    result = run_jobs(jobs_from(project.staged(project.job(), **stages)), Watcher(), in_this_process)
+    result = run_jobs(jobs_from(project.staged(project.job(), **stages)), Callback(), in_this_process)
     _, texts = drawn(project, result.folder.rpartition("/")[0])
     assert {"milliseconds for one text", "teacher, 0 MB", "export, 0 MB"} <= texts
     assert [cell.row for cell in raytrain.compare([result.folder.rpartition("/")[0]], baseline="student").cells] == [

@@ -12,8 +12,8 @@ from ray._private import worker
 from ray.autoscaler._private.fake_multi_node import node_provider
 from ray.autoscaler.v2.sdk import get_cluster_resource_state
 
-from raytrain.cluster.local import LocalCluster, free_port
-from raytrain.cluster.ray_internals import HEAD
+from raytrain.cluster.compat.core import HEAD
+from raytrain.cluster.local.cluster import LocalCluster, free_port
 
 MOST_NODES = 2
 _WORKER_TYPE = "one_gpu"

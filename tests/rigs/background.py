@@ -8,19 +8,19 @@ from contextlib import contextmanager
 
 import psutil
 
-from raytrain.pipeline.running import on_ray
-from raytrain.training.journal import Watcher
+from raytrain.pipeline.runner import on_ray
+from raytrain.runs.writer import Callback
 from tests.rigs.project import run
 from tests.rigs.servers import wait_for
 
 
-class RayRun(Watcher):
+class RayRun(Callback):
     """On the cluster that this process has joined."""
 
     def __init__(self, job):
         self.job, self.latest, self.stopping = job, None, False
         self._pool = ThreadPoolExecutor(1)
-        self.future = self._pool.submit(run, job, self, self._venue)
+        self.future = self._pool.submit(run, job, self, self._launcher)
 
     def __enter__(self):
         return self
@@ -46,9 +46,9 @@ class RayRun(Watcher):
         self.until(lambda status: status.step > step + 1 and status.workers == workers)
 
     @contextmanager
-    def _venue(self, job, show_worker_output):
+    def _launcher(self, job, show_worker_output):
         with on_ray(job, show_worker_output) as (fitted, train):
-            yield fitted, lambda workload, journal, _: train(workload, journal, lambda: self.stopping)
+            yield fitted, lambda run_spec, run_writer, _: train(run_spec, run_writer, lambda: self.stopping)
 
 
 class Command:

@@ -16,23 +16,23 @@ class LocalCrew:
     def launch(self):
         raise NotImplementedError
 
-    def train(self, workload, journal, stopping):
-        self.workload, self.journal = workload, journal
+    def train(self, run_spec, run_writer, stopping):
+        self.run_spec, self.run_writer = run_spec, run_writer
         self.restart_coordinator()
         self.launch()
         deadline = time.monotonic() + 60
 
         def asked_to_stop():
-            assert time.monotonic() < deadline, f"the run hangs: {journal.status}"
+            assert time.monotonic() < deadline, f"the run hangs: {run_writer.status}"
             return self.stopping
 
-        driver.follow(self, workload.job.cluster.workers[0], journal, asked_to_stop)
-        if not journal.finished:
+        driver.follow(self, run_spec.job.cluster.workers[0], run_writer, asked_to_stop)
+        if not run_writer.finished:
             raise Stopped
 
     def restart_coordinator(self):
         with self.lock:
-            self._coordinator = Coordinator(*self.workload.job.cluster.workers, gang=self.workload.job.train.zero > 0)
+            self._coordinator = Coordinator(*self.run_spec.job.cluster.workers, gang=self.run_spec.job.train.zero > 0)
 
     def ask(self, method, message):
         with self.lock:

@@ -7,10 +7,10 @@ import openpyxl
 import pypdf
 from pypdf.generic import DecodedStreamObject, DictionaryObject, NameObject
 
-from raytrain.config.data import Reading
-from raytrain.data.reading import Leftovers, read_records
+from raytrain.config.data import ReadOptions
+from raytrain.data.io.reading import ReadReport, read_records
+from raytrain.data.io.sources import find_sources
 from raytrain.data.records import Column
-from raytrain.data.sources import find_sources
 from raytrain.tasks import task_class
 
 SCAN = b"q 600 0 0 800 0 0 cm BI /W 2 /H 2 /BPC 8 /CS /G ID abcd EI Q"
@@ -27,7 +27,7 @@ class Reader:
             cls = task_class(task)
             task = cls(None, cls.Options(), rules=rules)
         path = self._project.folder / name if content is None else self._project.write(name, content)
-        reading, self.leftovers, also = Reading(**keys), Leftovers(), [Column("--keep", (each,)) for each in keep]
+        reading, self.leftovers, also = ReadOptions(**keys), ReadReport(), [Column("--keep", (each,)) for each in keep]
         found = list(read_records(find_sources([str(path)]), task, reading, self.leftovers, labelled, also))
         self.leftovers.refuse_bad_rows(reading)
         self.kept = [cells for _, cells in found]

@@ -6,7 +6,7 @@ import tokenizers
 import torch
 import transformers
 
-from raytrain.tasks.pretrained import save_model
+from raytrain.models.hf import save_model
 from tests.rigs import models
 from tests.rigs.corpora import WORDS
 

@@ -4,10 +4,10 @@ import csv
 import gzip
 import io
 
-from raytrain.config.data import Reading
-from raytrain.data.reading import Leftovers, read_records
+from raytrain.config.data import ReadOptions
+from raytrain.data.io.reading import ReadReport, read_records
+from raytrain.data.io.sources import find_sources
 from raytrain.data.records import Column
-from raytrain.data.sources import find_sources
 
 
 class Reader:
@@ -20,7 +20,7 @@ class Reader:
         from raytrain.tasks import task_class
 
         path = self._project.folder / name if content is None else self._project.write(name, content)
-        cls, reading, leftovers = task_class(task), Reading(**keys), Leftovers()
+        cls, reading, leftovers = task_class(task), ReadOptions(**keys), ReadReport()
         also = [Column("--keep", (name,)) for name in keep]
         parser = cls(None, cls.Options(), rules=rules)
         found = list(read_records(find_sources([str(path)]), parser, reading, leftovers, labelled, also))

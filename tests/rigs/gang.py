@@ -7,23 +7,23 @@ from contextlib import contextmanager, suppress
 
 import torch
 
-from raytrain.cluster.gang_member import GangMember, join_gang
-from raytrain.cluster.heartbeat import Heartbeat
-from raytrain.cluster.meeting import MeetingPoint
-from raytrain.cluster.messages import Beat
 from raytrain.cluster.worker import reporting_failure
-from tests.rigs.crew import LocalCrew
+from raytrain.distributed.gang_worker import GangWorker, join_gang
+from raytrain.distributed.heartbeat import HeartbeatSender
+from raytrain.distributed.messages import Heartbeat
+from raytrain.distributed.rendezvous import RendezvousStore
+from tests.rigs.worker_group import LocalCrew
 
 
-def _work(workload, pipe, address, rank, size):
+def _work(run_spec, pipe, address, rank, size):
     def send(beat):
         pipe.send(beat)
         return pipe.recv()
 
-    heartbeat = Heartbeat(Beat(f"w{rank}", view=1, size=size), send)
+    heartbeat = HeartbeatSender(Heartbeat(f"w{rank}", view=1, size=size), send)
     with reporting_failure(heartbeat):
         store = join_gang("gloo", address, rank, size)
-        GangMember(heartbeat, torch.device("cpu"), store).serve(workload)
+        GangWorker(heartbeat, torch.device("cpu"), store).serve(run_spec)
 
 
 class Gang(LocalCrew):
@@ -43,13 +43,13 @@ class Gang(LocalCrew):
                 process.join()
 
     def launch(self):
-        forks, self._meeting = multiprocessing.get_context("forkserver"), MeetingPoint("127.0.0.1")
+        forks, self._meeting = multiprocessing.get_context("forkserver"), RendezvousStore("127.0.0.1")
         models = [f"transformers.models.{kind}.modeling_{kind}" for kind in ("bert", "gpt2")]
         late = "deepspeed.runtime.zero.muon.muon_optimizer"  # `initialize` imports it, and with it torch's compiler
-        forks.set_forkserver_preload([__name__, "raytrain.training.zero", "deepspeed", late, *models])
+        forks.set_forkserver_preload([__name__, "raytrain.training.engines.zero", "deepspeed", late, *models])
         for rank in range(self._size):
             ours, theirs = forks.Pipe()
-            work = functools.partial(_work, self.workload, theirs, self._meeting.address, rank, self._size)
+            work = functools.partial(_work, self.run_spec, theirs, self._meeting.address, rank, self._size)
             self._processes.append(forks.Process(target=work))
             self._processes[-1].start()
             theirs.close()

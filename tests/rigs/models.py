@@ -7,7 +7,7 @@ import tokenizers
 import torch
 import transformers
 
-from raytrain.tasks.pretrained import save_model
+from raytrain.models.hf import save_model
 from tests.rigs.corpora import WORDS
 
 SIZE = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 130}

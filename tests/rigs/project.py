@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from raytrain.config.loading import dump_job, job_from
-from raytrain.pipeline.running import in_this_process, run_job
+from raytrain.pipeline.runner import in_this_process, run_job
+from raytrain.runs.writer import Callback
 from raytrain.storage import locate
-from raytrain.training.journal import Watcher
 from tests.rigs import corpora
 
 _MODELS = dict.fromkeys(("clm", "completion", "prompted"), "gpt2") | {"sentscore": "t5", "translation": "t5"}
@@ -62,26 +62,29 @@ def changed(job, **keys):
     return job_from(job, {key.replace("__", "."): value for key, value in keys.items()})
 
 
-def run(job, watcher=None, venue=in_this_process):
-    return run_job(job, watcher or Watcher(), venue)
+def run(job, callback=None, launcher=in_this_process):
+    return run_job(job, callback or Callback(), launcher)
 
 
 def stopping_when(condition):
     """A venue whose run is told to stop once `condition(status)` holds."""
 
     @contextmanager
-    def venue(job, show_worker_output):
+    def launcher(job, show_worker_output):
         with in_this_process(job, show_worker_output) as (fitted, train):
-            yield fitted, lambda workload, journal, _: train(workload, journal, lambda: condition(journal.status))
+            yield (
+                fitted,
+                lambda run_spec, run_writer, _: train(run_spec, run_writer, lambda: condition(run_writer.status)),
+            )
 
-    return venue
+    return launcher
 
 
 class Killed(BaseException):
     pass
 
 
-class Killer(Watcher):
+class Killer(Callback):
     """Ends a run after a step, with no chance to save."""
 
     def __init__(self, step):
@@ -92,7 +95,7 @@ class Killer(Watcher):
             raise Killed
 
 
-class Recorder(Watcher):
+class Recorder(Callback):
     def __init__(self):
         self.warnings, self.events, self.statuses = [], [], []
         self.warn, self.event, self.status = self.warnings.append, self.events.append, self.statuses.append

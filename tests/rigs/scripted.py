@@ -8,8 +8,8 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
-from raytrain.tasks.base import Scores
 from raytrain.tasks.classification import Classification, ClassificationOptions
+from raytrain.tasks.core.task import Scores
 
 calls = defaultdict(itertools.count)
 """By `options.key` and method, in this process."""

@@ -1,4 +1,4 @@
-"""The real `Membership` and `Seat` in simulated time, with workers whose whole state is the name of their last step.
+"""The real `Membership` and `WorkerState` in simulated time. A worker's whole state is the name of its last step.
 
 Each step gets a new name and records its parent's, so the driver sees at once if a step that it was told is committed
 is later dropped, repeated or replaced. As under Ray Train, a replica is placed on one node, and is restarted as a whole
@@ -10,14 +10,14 @@ import random
 from collections import Counter
 from dataclasses import dataclass, field
 
-from raytrain.cluster.member import UNANSWERED_SECONDS
-from raytrain.cluster.membership import Membership
-from raytrain.cluster.messages import NO_STATE, Beat, Divergence, Failure, Poll
-from raytrain.cluster.pass_timer import PassTimer
-from raytrain.cluster.seat import Seat
+from raytrain.distributed.elastic_worker import UNANSWERED_SECONDS
+from raytrain.distributed.membership import Membership
+from raytrain.distributed.messages import NO_STATE, Divergence, Failure, Heartbeat, PollRequest
+from raytrain.distributed.pass_timer import PassTimer
+from raytrain.distributed.worker_state import WorkerState
+from raytrain.runs.manifest import PendingCheckpoint
 from raytrain.training.group import Diverged
 from raytrain.training.integrity import outvoted
-from raytrain.training.manifest import Draft
 
 TICK = 0.1
 CLEAN_FAULTS = ["kill", "kill", "vanish", "freeze", "cut", "notice", "coordinator"]
@@ -41,7 +41,10 @@ class Worker:
 
     def __init__(self, world, name, node, replica, loading):
         self.world, self.name, self.node, self.replica = world, name, node, replica
-        self.seat, self.passes = Seat(Beat(name, node, replica)), PassTimer(False, lambda: world.now)
+        self.worker_state, self.passes = (
+            WorkerState(Heartbeat(name, node, replica)),
+            PassTimer(False, lambda: world.now),
+        )
         self.step, self.state, self.saved_step = 0, "start", 0
         self.frozen_until = self.cut_until = self.next_beat = self.slow_until = self.unreachable_until = 0.0
         self.answered, self.hung, self.dies_at = world.now, False, float("inf")
@@ -55,14 +58,16 @@ class Worker:
         if world.now < self.frozen_until:
             return None
         if world.now >= max(self.next_beat, self.cut_until):
-            self.next_beat = world.now + self.seat.directive.interval - 1e-6
-            self.seat.set(**self.passes.vitals(0.0 if self._waiting_since is None else world.now - self._waiting_since))
-            world.machine.hear(self.seat.beat(), world.now)
+            self.next_beat = world.now + self.worker_state.directive.interval - 1e-6
+            self.worker_state.set(
+                **self.passes.vitals(0.0 if self._waiting_since is None else world.now - self._waiting_since)
+            )
+            world.machine.hear(self.worker_state.beat(), world.now)
             if world.random.random() >= world.lost_answers:
-                self.seat.obey(world.machine.direct(self.name))
+                self.worker_state.obey(world.machine.direct(self.name))
                 self.answered = world.now
-        if self.seat.directive.kill or next(self.life, "over") == "over":
-            world.remove(self, failed=self.seat.directive.kill or bool(self.seat.now.failure))
+        if self.worker_state.directive.kill or next(self.life, "over") == "over":
+            world.remove(self, failed=self.worker_state.directive.kill or bool(self.worker_state.now.failure))
         return None
 
     def _live(self, loaded):
@@ -75,25 +80,27 @@ class Worker:
         except (OSError, ArithmeticError) as error:
             self.world.closed.add(self.name)
             kind = "StorageError" if isinstance(error, OSError) else str(error)
-            self.seat.set(failure=Failure(kind, str(error), self.seat.now.step))
-            while not self.seat.directive.release:
+            self.worker_state.set(failure=Failure(kind, str(error), self.worker_state.now.step))
+            while not self.worker_state.directive.release:
                 yield
 
     def _serve(self):
-        self.seat.set(phase="ready")
-        while not self.seat.directive.release:
+        self.worker_state.set(phase="ready")
+        while not self.worker_state.directive.release:
             self.passes.end_a_pass()
-            if view := self.seat.enter():
+            if view := self.worker_state.enter():
                 self._view, self._calls = view, itertools.count()
                 try:
                     yield from self._assemble(view)
                     yield from self._hold() if view.hold else self._train()
-                    self.seat.exit(broke=False)
+                    self.worker_state.exit(broke=False)
                 except Broken as reason:
-                    self.seat.exit(broke=True, reason=str(reason))
+                    self.worker_state.exit(broke=True, reason=str(reason))
                 except Diverged as found:
                     suspects = tuple(view.members[rank] for rank in found.suspects)
-                    self.seat.exit(False, divergence=Divergence(found.cause, suspects, found.go_back, view.generation))
+                    self.worker_state.exit(
+                        False, divergence=Divergence(found.cause, suspects, found.go_back, view.generation)
+                    )
                 self._waiting_since = None
                 self.world.closed.add((view.generation, self.name))
             yield
@@ -102,19 +109,19 @@ class Worker:
         self.world.connections += view.members[0] == self.name
         if len(view.members) > 1 and self.world.now < self.unreachable_until:
             raise Broken("no such interface")
-        self.seat.set(connecting=True)
+        self.worker_state.set(connecting=True)
         self._waiting_since = began = self.world.now
         while len(view.members) > 1 and self.world.now < began + self.world.connect_seconds:
             self._check()
             yield
         yield from self._gather(None)
-        self.seat.set(connecting=False)
+        self.worker_state.set(connecting=False)
 
     def _assemble(self, view):
         yield from self._connect(view)
-        outbox = list(self.seat.outbox)
+        outbox = list(self.worker_state.outbox)
         if view.restore and view.members[0] == self.name:
-            self.seat.forget_state()
+            self.worker_state.forget_state()
             if self.world.checkpoint[0] >= self.step:
                 (self.step, self.state), self.flaw = self.world.checkpoint, None
                 self.saved_step = self.step
@@ -124,14 +131,14 @@ class Worker:
             *state, outbox = shared[view.members[0]]
             if self.name in view.behind:
                 self.step, self.state, self.saved_step, self.flaw = state
-        self.seat.synced(list(outbox), self.step)
+        self.worker_state.synced(list(outbox), self.step)
 
     def _train(self):
         while self.step < self.world.steps:
             if self.step % 10 == 0 and self.saved_step < self.step:
                 self._save()
             yield from self._compute()
-            shares = yield from self._gather((self.state, self.flaw, bool(self.seat.directive.end)))
+            shares = yield from self._gather((self.state, self.flaw, bool(self.worker_state.directive.end)))
             states, flaws, changes = zip(*(shares[name] for name in self._view.members), strict=True)
             assert len(set(states)) == 1, "workers with different states shared a step"
             if len(set(flaws)) > 1:
@@ -139,12 +146,12 @@ class Worker:
                 raise Diverged("weights", suspects, go_back=not suspects)
             self.step, parent, self.state = self.step + 1, self.state, f"{self.step + 1}@{self._view.generation}"
             line = {"step": self.step, "state": self.state, "parent": parent, "workers": len(shares), "flaw": flaws[0]}
-            self.seat.report(line)
-            self.seat.set(step_seconds=2 * TICK)
+            self.worker_state.report(line)
+            self.worker_state.set(step_seconds=2 * TICK)
             if any(changes):
                 return
         with self.passes.busy_with("storage"):
-            while not (self.seat.must_abort or self.seat.directive.end):
+            while not (self.worker_state.must_abort or self.worker_state.directive.end):
                 yield
 
     def _compute(self):
@@ -160,17 +167,17 @@ class Worker:
     def _hold(self):
         self._save()
         yield from self._gather(None)
-        self.seat.set(saved=True)
+        self.worker_state.set(saved=True)
 
     def _save(self):
         self.saved_step = self.step
         if self._view.members[0] == self.name:
             folder = f"folder-{len(self.world.written)}"
             self.world.written[folder] = (self.step, self.state)
-            self.seat.submit(Draft(folder, self.step, {}))
+            self.worker_state.submit(PendingCheckpoint(folder, self.step, {}))
 
     def _check(self):
-        if self.seat.must_abort or self.world.now - self.answered > UNANSWERED_SECONDS:
+        if self.worker_state.must_abort or self.world.now - self.answered > UNANSWERED_SECONDS:
             raise Broken
 
     def _gather(self, value):
@@ -276,7 +283,7 @@ class World:
                 self.full_disks.add(worker.node)
                 self.remove(worker, failed=True)
             case "notice":
-                worker.seat.set(leaving=True)
+                worker.worker_state.set(leaving=True)
             case "hang":
                 worker.hung = True
             case "corrupt":
@@ -288,20 +295,20 @@ class World:
                 setattr(worker, f"{name}_until", until)
 
     def _has_sound_holder(self, besides):
-        latest = max((worker.seat.now.stamp[0] for worker in self.workers), default=0)
-        given = max(worker.seat.now.view for worker in self.workers)
+        latest = max((worker.worker_state.now.stamp[0] for worker in self.workers), default=0)
+        given = max(worker.worker_state.now.view for worker in self.workers)
         doomed = {each.replica for each in self.workers if each.hung or each.flaw or each.error}
         return any(
             worker not in besides
-            and worker.seat.now.stamp[0] == latest == given
-            and not (worker.seat.now.leaving or worker.seat.directive.leave or worker.replica in doomed)
+            and worker.worker_state.now.stamp[0] == latest == given
+            and not (worker.worker_state.now.leaving or worker.worker_state.directive.leave or worker.replica in doomed)
             and max(worker.frozen_until, worker.cut_until) < self.now - 1
             and worker.dies_at == float("inf")
             for worker in self.workers
         )
 
     def _drive(self):
-        self.news = self.machine.poll(Poll(self.taken, self.checkpoint[0], self.stopping, step=len(self.log)))
+        self.news = self.machine.poll(PollRequest(self.taken, self.checkpoint[0], self.stopping, step=len(self.log)))
         assert self.may_fail or not self.news.failure
         self.events += self.news.events
         for self.taken, line in self.news.reports:  # noqa: B020

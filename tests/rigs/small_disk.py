@@ -78,14 +78,14 @@ def small_disk(folder, megabytes):
 def _serve():
     import transformers
 
-    import raytrain.inference.conversion
-    import raytrain.pipeline.supplies
-    import raytrain.training.solo  # noqa: F401
+    import raytrain.inference.onnx.convert
+    import raytrain.pipeline.stages.materialize
+    import raytrain.training.local  # noqa: F401
     from raytrain.cli.app import main
-    from raytrain.pipeline import measuring, running, stages
+    from raytrain.pipeline import benchmark, multi_stage, runner
 
     assert transformers.BertForSequenceClassification
-    measuring.TIMED_SECONDS = 0.01
+    benchmark.TIMED_SECONDS = 0.01
     gc.freeze()  # or each command spends seconds on these modules as it exits
     print("ready", flush=True)
     while order := sys.stdin.readline():
@@ -96,7 +96,7 @@ def _serve():
                 os.dup2(descriptor, number)
             if on_ray:
                 os.execv(sys.executable, [sys.executable, "-m", "raytrain", *arguments])
-            stages.on_one_cluster = lambda jobs: nullcontext(running.in_this_process)
+            multi_stage.on_one_cluster = lambda jobs: nullcontext(runner.in_this_process)
             main(arguments)
         print(pid, flush=True)
         print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), flush=True)

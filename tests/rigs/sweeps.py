@@ -3,23 +3,23 @@
 import functools
 import json
 
-from raytrain.pipeline.running import in_this_process
-from raytrain.sweep.attempt import Attempt
-from raytrain.sweep.recipes import Recipes
-from raytrain.sweep.running import SweepWatcher, run_sweep
+from raytrain.pipeline.runner import in_this_process
+from raytrain.sweep.runner import SweepCallback, run_sweep
+from raytrain.sweep.trial_jobs import TrialJobs
+from raytrain.sweep.trial_runner import TrialRunner
 
 
-def one_at_a_time(recipes, conductor, watcher, stopping, on_report=lambda conductor, report: None, started=None):
+def one_at_a_time(recipes, controller, callback, stopping, on_report=lambda controller, report: None, started=None):
     """Dropout draws from torch's one generator, so two trials cannot share a process."""
-    while not conductor.finished:
-        if order := conductor.next_order(lambda order: True):
+    while not controller.finished:
+        if order := controller.next_order(lambda order: True):
             if started is not None:
                 started.append(order.name)
-            attempt = Attempt(order, in_this_process)
-            while conductor.out:
-                conductor.hear(report := attempt.report(60))
-                on_report(conductor, report)
-                watcher.trials(conductor.record, conductor.statuses)
+            attempt = TrialRunner(order, in_this_process)
+            while controller.out:
+                controller.hear(report := attempt.report(60))
+                on_report(controller, report)
+                callback.trials(controller.record, controller.statuses)
 
 
 def sweep_of(project, job, **keys):
@@ -29,14 +29,14 @@ def sweep_of(project, job, **keys):
 
 
 def tune(sweep, overrides=(), retry=False, **settings):
-    return run_sweep(Recipes(sweep, overrides), SweepWatcher(), functools.partial(one_at_a_time, **settings), retry)
+    return run_sweep(TrialJobs(sweep, overrides), SweepCallback(), functools.partial(one_at_a_time, **settings), retry)
 
 
 def stopping_after(trials):
     """Asks the sweep to stop at the first evaluation after that many trials have finished."""
 
-    def on_report(conductor, report):
-        if conductor.record.counts()["finished"] >= trials and not report.ending:
-            conductor.stop()
+    def on_report(controller, report):
+        if controller.record.counts()["finished"] >= trials and not report.ending:
+            controller.stop()
 
     return on_report

@@ -9,14 +9,14 @@ from contextlib import contextmanager
 
 import torch
 
-from raytrain.cluster.heartbeat import Heartbeat
-from raytrain.cluster.link import Broken
-from raytrain.cluster.member import Member
-from raytrain.cluster.messages import Beat, Directive
 from raytrain.cluster.worker import reporting_failure
+from raytrain.distributed.elastic_worker import ElasticWorker
+from raytrain.distributed.heartbeat import HeartbeatSender
+from raytrain.distributed.messages import Heartbeat, HeartbeatReply
+from raytrain.distributed.process_group import CollectiveAborted
 from raytrain.training import loop
 from raytrain.training.load_balancing import Stopwatch
-from tests.rigs.crew import LocalCrew
+from tests.rigs.worker_group import LocalCrew
 
 _GENERATOR = threading.RLock()
 """Threads share torch's random generator, which each process has to itself."""
@@ -48,14 +48,16 @@ class _Stopwatch:
         return 1e-4 * self.slowness if self.tokens[-1] else 0.0
 
 
-class Worker(Member):
+class Worker(ElasticWorker):
     """`cluster.script(worker, point)` is called at each point at which a worker can be lost."""
 
-    def __init__(self, cluster, workload):
+    def __init__(self, cluster, run_spec):
         self.name, self.cluster = f"w{len(cluster.workers)}", cluster
         self.connected, self.dead = True, False
-        self.heartbeat = Heartbeat(Beat(self.name, f"node-{self.name}", self.name), self._send, self._be_killed)
-        self.thread = threading.Thread(target=self._live, args=[workload], daemon=True)
+        self.heartbeat = HeartbeatSender(
+            Heartbeat(self.name, f"node-{self.name}", self.name), self._send, self._be_killed
+        )
+        self.thread = threading.Thread(target=self._live, args=[run_spec], daemon=True)
 
     @property
     def step(self):
@@ -89,7 +91,7 @@ class Worker(Member):
         return self._trainer._stopwatch
 
     def break_off(self):
-        raise Broken("scripted")
+        raise CollectiveAborted("scripted")
 
     def freeze_until(self, condition):
         self.connected = False
@@ -98,17 +100,17 @@ class Worker(Member):
         self.connected = True
 
     def give_notice(self):
-        with self.heartbeat.changing(urgent=True) as seat:
-            seat.set(leaving=True)
+        with self.heartbeat.changing(urgent=True) as worker_state:
+            worker_state.set(leaving=True)
 
     def meet(self, point):
         if self.dead:
             raise _Death
         self.cluster.script(self, point)
 
-    def start_sum(self, tensor, wire=None):
+    def all_reduce_async(self, tensor, wire=None):
         self.meet("backward" if _GENERATOR._is_owned() else "before exchange")
-        return super().start_sum(tensor, wire)
+        return super().all_reduce_async(tensor, wire)
 
     def wait_for(self, sums):
         super().wait_for(sums)
@@ -151,17 +153,17 @@ class Worker(Member):
 
     def _send(self, beat):
         if self.cluster.over:
-            return Directive(release=True)
+            return HeartbeatReply(release=True)
         return self.cluster.ask("beat", beat) if self.connected else None
 
-    def _live(self, workload):
+    def _live(self, run_spec):
         try:
             with reporting_failure(self.heartbeat):
                 self.cluster.loading(self)
                 with _GENERATOR:
-                    trainer = loop.Trainer(workload, self.cluster.device)
+                    trainer = loop.Trainer(run_spec, self.cluster.device)
                 backend = "nccl" if self.cluster.device.type == "cuda" else "gloo"
-                Member.__init__(self, trainer, self.heartbeat, "127.0.0.1", backend)
+                ElasticWorker.__init__(self, trainer, self.heartbeat, "127.0.0.1", backend)
                 self.serve()
         except _Death:
             pass
@@ -182,7 +184,7 @@ class ThreadCluster(LocalCrew):
 
     def _stop(self, worker):
         self.stopping = True
-        worker.heartbeat.wait_until(lambda seat: seat.directive.end, 30)
+        worker.heartbeat.wait_until(lambda worker_state: worker_state.directive.end, 30)
 
     @contextmanager
     def __call__(self, job, show_worker_output):
@@ -200,7 +202,7 @@ class ThreadCluster(LocalCrew):
     def add(self):
         with self.lock:
             if not self.over:
-                self.workers.append(Worker(self, self.workload))
+                self.workers.append(Worker(self, self.run_spec))
                 self.workers[-1].thread.start()
 
     def launch(self):
@@ -225,7 +227,7 @@ def until_someone_joins(step):
 
     def add(worker):
         worker.cluster.add()
-        worker.heartbeat.wait_until(lambda seat: seat.directive.end, 30)
+        worker.heartbeat.wait_until(lambda worker_state: worker_state.directive.end, 30)
 
     return once("work", add, step=step)
 

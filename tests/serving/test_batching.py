@@ -2,8 +2,8 @@ import asyncio
 
 from raytrain.data.records import Record
 from raytrain.serving.batching import Batcher, like_lengths
-from raytrain.serving.requests import Question
-from raytrain.serving.versions import Version
+from raytrain.serving.reloader import ModelVersion
+from raytrain.serving.requests import InferenceRequest
 
 
 def test_a_long_text_is_not_batched_with_short_ones():
@@ -11,12 +11,12 @@ def test_a_long_text_is_not_batched_with_short_ones():
 
 
 def test_a_short_text_overtakes_a_document_and_a_cancelled_one_stops(trained, tmp_path):
-    version, sizes = Version.load(tmp_path / trained("ner"), "ner", "cpu", 1), []
+    version, sizes = ModelVersion.load(tmp_path / trained("ner"), "ner", "cpu", 1), []
     batcher, task = Batcher(sizes.append), version.trained.task
     document = [Record("the case of alice " * 30_000)]
 
     def answer(records):
-        return batcher.answer(version, Question(task, records, task.Parameters(), lone=False))
+        return batcher.answer(version, InferenceRequest(task, records, task.Parameters(), lone=False))
 
     async def scenario():
         long = asyncio.create_task(answer(document))

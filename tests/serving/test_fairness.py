@@ -12,10 +12,10 @@ import pytest
 from raytrain.config.service import Service
 from raytrain.serving import batching
 from raytrain.serving.batching import Batcher
+from raytrain.serving.locks import FairLock
+from raytrain.serving.reloader import ModelVersion
 from raytrain.serving.replies import in_pieces
-from raytrain.serving.requests import question_for
-from raytrain.serving.turns import Turns
-from raytrain.serving.versions import Version
+from raytrain.serving.requests import request_for
 from tests.rigs import held
 from tests.rigs.endpoints import ask, running
 from tests.rigs.servers import wait_for
@@ -59,7 +59,7 @@ class Writer:
     """A language model that calls `at_first_token` from within the first pass of what it next writes."""
 
     def __init__(self, folder):
-        self.version, self.batcher = Version.load(folder, "m", "cpu", 1), Batcher()
+        self.version, self.batcher = ModelVersion.load(folder, "m", "cpu", 1), Batcher()
         self.passes, self.at_first_token = [], None
         self.version.module.register_forward_pre_hook(self._on_pass, with_kwargs=True)
 
@@ -73,7 +73,7 @@ class Writer:
         trained = self.version.trained
         model = dataclasses.replace(trained, task=trained.task.for_route("completions"))
         parameters = {"min_new_tokens": tokens, "max_new_tokens": tokens} | keys
-        answered = await self.batcher.answer(self.version, question_for(model, inputs, parameters, SERVICE, 0))
+        answered = await self.batcher.answer(self.version, request_for(model, inputs, parameters, SERVICE, 0))
         return answered.replies
 
     async def once_begun(self, work):
@@ -121,7 +121,7 @@ def test_many_beams_go_a_few_at_a_time_and_stop_when_nobody_waits(writer):
 
 
 def test_turns_come_in_the_order_of_asking():
-    turns, order = Turns(), []
+    turns, order = FairLock(), []
 
     def take(name):
         with turns:

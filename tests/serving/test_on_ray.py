@@ -16,8 +16,8 @@ import pytest
 import requests
 from ruamel.yaml import YAML
 
-from raytrain.cluster import serve_internals
-from raytrain.cluster.local import LOOPBACK, LocalCluster, free_port
+from raytrain.cluster.compat import serve as serve_compat
+from raytrain.cluster.local.cluster import LOOPBACK, LocalCluster, free_port
 from tests.rigs.background import Command
 from tests.rigs.project import run
 from tests.rigs.servers import wait_for
@@ -101,7 +101,7 @@ def test_ctrl_c_ends_the_command_and_its_cluster(project, trained):
 def test_serve_deploy_with_a_new_model_and_with_a_broken_one(project, trained):
     config, port = YAML(typ="safe").load(ROOT / "serve" / "models.yaml"), free_port()
     config["http_options"]["port"], url = port, f"http://127.0.0.1:{port}"
-    hook = {"worker_process_setup_hook": f"{serve_internals.__name__}.keep_to_loopback"}
+    hook = {"worker_process_setup_hook": f"{serve_compat.__name__}.keep_to_loopback"}
     config["applications"][0]["runtime_env"] = hook
 
     def serve(*arguments):

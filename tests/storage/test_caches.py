@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from raytrain.data.downloads import download
+from raytrain.data.io.downloads import download
 from raytrain.pipeline.plan import make_plan
-from raytrain.pipeline.supplies import lay_in
+from raytrain.pipeline.stages.materialize import materialize
 from raytrain.storage import locate
 from raytrain.storage.cache import ABANDONED_AFTER_SECONDS, cached
 from tests.rigs.damage import HARM, flip_the_middle
@@ -76,8 +76,8 @@ def test_caches_with_no_list_of_their_files_are_used_unless_they_are_damaged(pro
     def laid_in():
         for listing in Path(job.storage).rglob("*.files"):
             listing.unlink()
-        workload = lay_in(make_plan(job))[0]
-        return {"data": workload.data.location, "model": workload.model}
+        run_spec = materialize(make_plan(job))[0]
+        return {"data": run_spec.data.location, "model": run_spec.model}
 
     job = project.job()
     found = laid_in()

@@ -10,15 +10,15 @@ from obstore.store import AzureStore
 
 import raytrain
 from raytrain import InputError, Stopped, StorageError
-from raytrain.cluster.access import access_to
-from raytrain.cluster.probe import Probe
-from raytrain.cluster.reports import NodeReport, StorageReport, Trouble
-from raytrain.cluster.sharing import Surroundings
-from raytrain.data.sources import find_sources
-from raytrain.pipeline.diagnosis import judge_storage
-from raytrain.serving.versions import Slot
+from raytrain.cluster.blob_access import access_to
+from raytrain.cluster.probes.actor import Probe
+from raytrain.cluster.probes.reports import NodeReport, ProbeFailure, StorageReport
+from raytrain.cluster.worker_env import WorkerEnv
+from raytrain.commands.diagnosis import judge_storage
+from raytrain.data.io.sources import find_sources
+from raytrain.runs.lease import Lease
+from raytrain.serving.reloader import ModelReloader
 from raytrain.storage import locate, retries, store_of
-from raytrain.storage.lease import Lease
 from tests.cluster.test_s3_access import behind_tls
 from tests.rigs import corpora
 from tests.rigs.clouds import container_signature, running_azurite, running_gcs, service_account
@@ -52,7 +52,7 @@ def server(request):
 @pytest.fixture
 def root(server, monkeypatch):
     """An empty prefix. The user's own credentials are out of reach."""
-    monkeypatch.setattr("raytrain.cluster.access._GCLOUD_LOGIN", os.devnull)
+    monkeypatch.setattr("raytrain.cluster.blob_access._GCLOUD_LOGIN", os.devnull)
     others = {name: value for name, value in os.environ.items() if not name.startswith(("AZURE_", "GOOGLE_"))}
     with mock.patch.dict(os.environ, others | server.environment | server.metadata_addresses, clear=True):
         yield locate(server.new_prefix())
@@ -88,7 +88,7 @@ def test_an_exact_run_that_is_stopped_and_resumed_ends_with_the_same_bytes(proje
         (root / file.parent.name / file.name).upload(file)
     job = changed(local, storage=f"{root}/runs", data__root=f"{root}/{project.folder.name}", model=f"{root}/bert")
     with pytest.raises(Stopped, match="The last checkpoint is at step 5;"):
-        run(job, venue=stopping_when(lambda status: status.step >= 4))
+        run(job, launcher=stopping_when(lambda status: status.step >= 4))
     with Lease(root / "runs" / job.path, expiry=1), pytest.raises(InputError, match="is being run by"):
         run(job)
     monkeypatch.setenv("RAYTRAIN_CACHE", str(project.folder / "another-machine"))
@@ -98,7 +98,8 @@ def test_an_exact_run_that_is_stopped_and_resumed_ends_with_the_same_bytes(proje
     texts = [row["text"] for row in corpora.classification(3)]
     assert raytrain.load(result.folder).predict(texts) == raytrain.load(folder_of(local)).predict(texts)
     served = [
-        Slot(str(folder), project.folder / f"shelf{n}") for n, folder in enumerate([result.folder, folder_of(local)])
+        ModelReloader(str(folder), project.folder / f"shelf{n}")
+        for n, folder in enumerate([result.folder, folder_of(local)])
     ]
     assert served[0].version.hash == served[1].version.hash
 
@@ -257,16 +258,16 @@ def as_a_bare_node(server, **own):
 
 def test_a_node_takes_the_drivers_credentials_only_if_it_has_none(root, server):
     (marker := root / "marker").write(b"")
-    surroundings = Surroundings.reaching(str(marker), False, marker)
-    assert [access.store for access in surroundings.stores] == [store_of(root)]
-    assert not any(secret in repr(surroundings) for secret in server.credentials.values())
+    worker_env = WorkerEnv.reaching(str(marker), False, marker)
+    assert [access.store for access in worker_env.stores] == [store_of(root)]
+    assert not any(secret in repr(worker_env) for secret in server.credentials.values())
     with as_a_bare_node(server):
-        pickle.loads(pickle.dumps(surroundings)).adopt()
+        pickle.loads(pickle.dumps(worker_env)).adopt()
         (root / "lent").write(b"")
     with mock.patch.dict(os.environ, server.wrong_credentials):
-        surroundings = Surroundings.reaching(str(marker), False, marker)
+        worker_env = WorkerEnv.reaching(str(marker), False, marker)
     with as_a_bare_node(server, **server.credentials):
-        surroundings.adopt()
+        worker_env.adopt()
         (root / "own").write(b"")
     assert root.files() == ["lent", "marker", "own"]
 
@@ -300,7 +301,7 @@ def test_a_node_that_names_an_identity_keeps_it(root, server):
 
 def test_each_store_that_a_job_names_is_reached_and_no_other():
     def kinds(text):
-        return [type(access).__name__ for access in Surroundings.reaching(text, own_task=False).stores]
+        return [type(access).__name__ for access in WorkerEnv.reaching(text, own_task=False).stores]
 
     assert kinds('{"storage": "gs://b/runs", "train": "s3://b/corpus"}') == ["S3Access", "BlobAccess"]
     assert kinds("/runs https://example.invalid/corpus hf://owner/corpus/train") == []
@@ -316,6 +317,8 @@ def test_the_doctor_tries_the_store_and_names_its_variables(root, server):
     def said(report):
         return repr(judge_storage(str(root), StorageReport(shared=True), [NodeReport("a", {}, {}, storage=report)]))
 
-    for report in (Trouble("could not connect to it."), StorageReport(shared=False)):
+    for report in (ProbeFailure("could not connect to it."), StorageReport(shared=False)):
         assert server.endpoint_variable in said(report)
-    assert store_of(root).key in said(Trouble("it answered 403.")) and "AWS" not in said(Trouble("it answered 403."))
+    assert store_of(root).key in said(ProbeFailure("it answered 403.")) and "AWS" not in said(
+        ProbeFailure("it answered 403.")
+    )

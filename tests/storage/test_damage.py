@@ -6,7 +6,7 @@ import pytest
 
 import raytrain
 from raytrain import InputError, Stopped
-from raytrain.storage.lease import Lease
+from raytrain.runs.lease import Lease
 from tests.rigs.damage import HARM
 from tests.rigs.project import Project, Recorder, changed, events, folder_of, lines, run, stopping_when, weights
 from tests.rigs.sweeps import sweep_of, tune
@@ -17,7 +17,7 @@ def halfway(tmp_path_factory, models):
     """A job that was stopped after step 3 of 4, and the weights that it should end with."""
     job = Project(tmp_path_factory.mktemp("halfway"), models).job(rows=(16, 6), train__steps=4, train__eval_every=4)
     with pytest.raises(Stopped):
-        run(job, venue=stopping_when(lambda status: status.step >= 2))
+        run(job, launcher=stopping_when(lambda status: status.step >= 2))
     run(unbroken := changed(job, name="unbroken"))
     return job, weights(unbroken)
 
@@ -38,9 +38,9 @@ def test_a_run_resumes_with_all_its_records_damaged(job, halfway, harm):
     status = raytrain.status(folder_of(job))
     assert (status.state, status.checkpoint_step) == ("interrupted", 3)
     raytrain.write_report(folder_of(job))
-    watcher = Recorder()
-    assert run(job, watcher).steps_redone == 0 and weights(job) == halfway[1]
-    warned = [name for name in names if any(name in warning for warning in watcher.warnings)]
+    callback = Recorder()
+    assert run(job, callback).steps_redone == 0 and weights(job) == halfway[1]
+    warned = [name for name in names if any(name in warning for warning in callback.warnings)]
     assert warned == {"nuls": names, "cut": [*names[:2], *names[3:]], "deleted": ["metrics.jsonl"]}[harm]
     assert lines(job)[-1]["step"] == events(job, "resumed")[-1]["step"] + 1 == 4
 
@@ -53,8 +53,8 @@ def test_a_damaged_status_does_not_let_another_job_in(job):
 
 def test_a_finished_run_is_mended(job, halfway):
     HARM["nuls"](folder_of(job) / "job.yaml")
-    result = run(job, watcher := Recorder())
-    assert "can no longer be compared" in watcher.warnings[0]
+    result = run(job, callback := Recorder())
+    assert "can no longer be compared" in callback.warnings[0]
     HARM["cut"](folder_of(job) / "result.json")
     assert raytrain.status(folder_of(job)).state == "interrupted"
     assert run(job).metrics == result.metrics and weights(job) == halfway[1]
@@ -62,7 +62,7 @@ def test_a_finished_run_is_mended(job, halfway):
         HARM["nuls"](folder_of(job) / name)
     with pytest.raises(InputError, match=r"train\.lr was"):
         run(changed(job, train__lr=0.5))
-    assert run(job, venue=None).metrics == result.metrics
+    assert run(job, launcher=None).metrics == result.metrics
 
 
 def test_a_teachers_damaged_labels_are_made_again(project, halfway):
@@ -70,8 +70,8 @@ def test_a_teachers_damaged_labels_are_made_again(project, halfway):
     run(job := project.job(rows=(16,), train__steps=1, distill=distill))
     for harm, pattern in [("nuls", "*.json"), ("cut", "*.arrow"), ("deleted", "*.arrow")]:
         HARM[harm](next(project.folder.glob(f"runs/.cache/labelled/*/{pattern}")))
-        run(again := changed(job, name=harm), watcher := Recorder())
-        assert weights(again) == weights(job) and any("teacher's labels" in text for text in watcher.warnings)
+        run(again := changed(job, name=harm), callback := Recorder())
+        assert weights(again) == weights(job) and any("teacher's labels" in text for text in callback.warnings)
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_a_corpus_stage_with_damaged_notes(project, monkeypatch, pattern, harm):
 
     job = project.job("mlm", [[{"text": f"text {n % 7} of many"} for n in range(20)]], corpus={"min_words": 1})
     with monkeypatch.context() as patch, pytest.raises(Stopped):
-        patch.setattr("raytrain.pipeline.cleaning.finish", stop)
+        patch.setattr("raytrain.pipeline.stages.corpus.finish", stop)
         run(job)
     (notes,) = (folder_of(job) / ".drafts").iterdir()
     if pattern != "0.json":

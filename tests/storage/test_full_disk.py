@@ -9,9 +9,9 @@ import pytest
 
 import raytrain
 from raytrain import StorageError
-from raytrain.cli.live import Follower, watching
+from raytrain.cli.live import ConsoleCallback, watching
+from raytrain.runs.lease import Lease
 from raytrain.storage import locate
-from raytrain.storage.lease import Lease
 from tests.rigs.project import Recorder, changed, folder_of, lines, losses, run, weights
 from tests.rigs.sweeps import sweep_of, tune
 
@@ -79,13 +79,13 @@ def test_no_room_for_the_curves_is_an_error_and_not_a_hang(project, monkeypatch)
     job = project.job(rows=(16,))
     folder_of(job).mkdir(parents=True)
     (folder_of(job) / "full").symlink_to("/dev/full")
-    monkeypatch.setattr("raytrain.training.board.new_file_name", lambda: "full")
+    monkeypatch.setattr("raytrain.runs.tensorboard.new_file_name", lambda: "full")
     with pytest.raises(StorageError, match="full: No space left on device"):
         run(job)
 
 
 def test_no_room_for_what_is_printed_does_not_hide_the_error(project, monkeypatch, capfd):
-    class Chatty(Follower):
+    class Chatty(ConsoleCallback):
         def event(self, line):
             print("a worker's chatter")
             print("and more of it", flush=True)
@@ -96,8 +96,8 @@ def test_no_room_for_what_is_printed_does_not_hide_the_error(project, monkeypatc
     with open(1, "w", closefd=False) as buffered, monkeypatch.context() as patch:
         for name in ("stdout", "__stdout__"):
             patch.setattr(sys, name, buffered)
-        with pytest.raises(StorageError, match=r"left on device\.\nThere is no"), watching(Chatty) as watcher:
-            run(job, watcher)
+        with pytest.raises(StorageError, match=r"left on device\.\nThere is no"), watching(Chatty) as callback:
+            run(job, callback)
     os.write(1, b"the terminal is back")
     assert capfd.readouterr().out.endswith("starting, step 0/12, 0 workers\nthe terminal is back")
 
@@ -113,7 +113,7 @@ def test_a_lease_that_finds_no_room_holds_nobody_up(tmp_path):
 def test_a_sweep_stops_rather_than_fail_its_trials(project):
     sweep = sweep_of(project, project.job(train__steps=2), space={"train.lr": {"grid": [1e-6, 1e-2]}})
     with running_out_of_room("002-s0: Cannot write .*\n.*Free some space"):
-        tune(sweep, on_report=lambda conductor, report: report.ending and limit_files_to(20_000))
+        tune(sweep, on_report=lambda controller, report: report.ending and limit_files_to(20_000))
     assert [trial["status"] for trial in raytrain.status(project.folder / "runs/sweep").trials] == [
         "finished",
         "pending",

@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from raytrain.training import manifest
+from raytrain.runs import manifest
 from tests.rigs.project import Project
 from tests.rigs.small_disk import small_disk
 

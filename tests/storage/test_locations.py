@@ -5,14 +5,14 @@ from pathlib import Path
 import pytest
 
 from raytrain import InputError
+from raytrain.commands.statistics import write_statistics
 from raytrain.config.stages import jobs_from
-from raytrain.data.sources import find_sources
-from raytrain.pipeline.running import in_this_process
-from raytrain.pipeline.stages import run_jobs
-from raytrain.pipeline.statistics import write_statistics
+from raytrain.data.io.sources import find_sources
+from raytrain.pipeline.multi_stage import run_jobs
+from raytrain.pipeline.runner import in_this_process
+from raytrain.runs.writer import Callback
 from raytrain.storage import locate
 from raytrain.storage.cache import cached
-from raytrain.training.journal import Watcher
 
 
 @pytest.fixture(params=["disk", "s3"])
@@ -79,7 +79,7 @@ def test_the_umask_decides_who_may_read_what_is_stored(project):
     try:
         stages = {"tuned": {"layers": [0]}, "release": {"export": {"max_drop": 1}}}
         job = project.job(train__steps=2)
-        result = run_jobs(jobs_from(project.staged(job, **stages)), Watcher(), in_this_process)
+        result = run_jobs(jobs_from(project.staged(job, **stages)), Callback(), in_this_process)
         Path(result.model).chmod(0o700)
         locate(result.model).copy_to(locate(job.storage) / "copy")
         Path(result.model).chmod(0o777 & ~umask)

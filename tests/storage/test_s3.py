@@ -10,8 +10,8 @@ import boto3
 import pytest
 
 from raytrain import InputError, Stopped, StorageError
+from raytrain.runs.lease import Lease
 from raytrain.storage import locate, retries
-from raytrain.storage.lease import Lease
 from tests.rigs.project import Recorder, run
 from tests.rigs.servers import failing_proxy
 
@@ -214,18 +214,18 @@ def test_a_signal_ends_a_run_that_is_waiting_for_storage(project, root, proxy, m
     monkeypatch.setattr("raytrain.pipeline.outages.SECONDS_AFTER_A_STOP", 0.05 if signals == 1 else 100000)
     for module in ("pipeline.running", "storage.lease"):
         monkeypatch.setattr(f"raytrain.{module}.briefly", lambda seconds=0: retries.briefly(0))
-    watcher, retried = Recorder(), []
+    callback, retried = Recorder(), []
 
     def fails(method, path):
-        if watcher.events and "lease" not in path:
+        if callback.events and "lease" not in path:
             retried.append(path)
             if len(retried) in (3, 6)[:signals]:
                 signal.pthread_kill(threading.main_thread().ident, signal.SIGTERM)
-        return bool(watcher.events)
+        return bool(callback.events)
 
     proxy.fails = fails
     with pytest.raises(StorageError if signals == 1 else Stopped, match="There is no checkpoint yet"):
-        run(project.job(rows=(16,), storage=str(root)), watcher)
+        run(project.job(rows=(16,), storage=str(root)), callback)
 
 
 def test_one_failure_ends_the_retries_of_the_requests_beside_it(root, proxy, monkeypatch):

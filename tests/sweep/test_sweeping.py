@@ -8,9 +8,9 @@ from ray.tune import ExperimentAnalysis
 import raytrain
 from raytrain import InputError, Stopped, TrainingError
 from raytrain.config.stages import jobs_from
-from raytrain.pipeline.running import in_this_process
-from raytrain.pipeline.stages import run_jobs
-from raytrain.training.journal import Watcher
+from raytrain.pipeline.multi_stage import run_jobs
+from raytrain.pipeline.runner import in_this_process
+from raytrain.runs.writer import Callback
 from tests.rigs import corpora
 from tests.rigs.project import changed, losses, run, weights
 from tests.rigs.sweeps import stopping_after, sweep_of, tune
@@ -149,7 +149,7 @@ def test_a_stage_that_trials_share_runs_once(project):
         sweep_of(project, project.staged(job, **stages), space=space, seeds=[0, 1], metric="loss"), started=started
     )
     assert len(started) == 9 and sum(name.startswith("shared-adapt-") for name in started) == 1
-    again = run_jobs(jobs_from(result.best.job), Watcher(), in_this_process)
+    again = run_jobs(jobs_from(result.best.job), Callback(), in_this_process)
     assert list(again.stages) == ["adapt", "aside", "task"] and again.metrics == result.best.metrics
 
 
@@ -188,14 +188,14 @@ def test_pbt_goes_on_from_a_winners_checkpoint_with_a_nudged_rate(project):
         tune(
             sweep,
             ["name=broken"],
-            on_report=lambda conductor, _: len(conductor.record.settings) > 3 and conductor.stop(),
+            on_report=lambda controller, _: len(controller.record.settings) > 3 and controller.stop(),
         )
     assert tune(sweep, ["name=broken"]).trials == result.trials
 
 
 def test_no_setting_begins_once_the_time_is_spent(project):
-    def an_hour_passes(conductor, report):
-        conductor.record.seconds += 3600 * bool(report.ending)
+    def an_hour_passes(controller, report):
+        controller.record.seconds += 3600 * bool(report.ending)
 
     sweep = sweep_of(project, project.job(train__steps=2), space={"train.lr": {"uniform": [0.001, 0.01]}}, seeds=[0, 1])
     assert [trial["status"] for trial in tune(sweep, ["time=2.5h"], on_report=an_hour_passes).trials] == [

@@ -6,7 +6,7 @@ import pytest
 
 from raytrain import InputError
 from raytrain.config.sweep import Sweep
-from raytrain.sweep.trackers import trackers_of
+from raytrain.sweep.tune.trackers import trackers_of
 from tests.rigs.sweeps import sweep_of, tune
 
 
@@ -27,8 +27,8 @@ def test_mlflow_gets_each_trials_values_and_scores_and_no_files(project, monkeyp
     (tracker,) = trackers_of(Sweep(**sweep, trackers={"mlflow": {"tracking_uri": store}}))
     orders, trials = {}, {}
 
-    def on_report(conductor, report):
-        orders.update(conductor.out)
+    def on_report(controller, report):
+        orders.update(controller.out)
         trial = trials.setdefault(report.name, TuneTrial(trial_id=report.name, config={"parcel": "secret"}))
         tracker.hear(trial, orders[report.name], report)
 

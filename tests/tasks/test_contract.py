@@ -9,13 +9,13 @@ import torch
 
 import raytrain
 from raytrain import Stopped
-from raytrain.data.reading import Leftovers
+from raytrain.data.io.reading import ReadReport
 from raytrain.inference.files import labelled_records
-from raytrain.inference.trained import Trained
+from raytrain.inference.saved_model import SavedModel
 from raytrain.tasks import BUILT_IN
-from raytrain.tasks.batch import Batch
-from raytrain.tasks.coupled import Coupled
-from raytrain.tasks.language import LanguageModel
+from raytrain.tasks.core.batch import Batch
+from raytrain.tasks.core.grad_cache import GradCacheObjective
+from raytrain.tasks.core.language_model import LanguageModel
 from raytrain.tasks.sentence_pairs import SentencePairs
 from tests.rigs import corpora
 from tests.rigs.endpoints import ask, running
@@ -74,11 +74,11 @@ def test_the_contract(project, trained, task):
     for reply, prediction in zip(replies, model.predict(inputs), strict=True):
         assert_the_same_answer(reply, prediction)
 
-    assert_no_trace_of_padding(Trained.find(folder), project.folder / "dev.jsonl")
+    assert_no_trace_of_padding(SavedModel.find(folder), project.folder / "dev.jsonl")
 
     job = project.job(task, (25, 3, 3), train__steps=6, train__exact=True, cluster__workers=[1, 3])
     with pytest.raises(Stopped):
-        run(job, venue=ThreadCluster(3, stop_at=2))
+        run(job, launcher=ThreadCluster(3, stop_at=2))
     result = run(job)
     assert sizes(job) == [3, 1]
     assert_undisturbed(job, result)
@@ -117,11 +117,11 @@ def assert_no_trace_of_padding(trained, file):
     with torch.no_grad():  # away from the minimum, where any gradient is near 0
         for parameter in model.parameters():
             parameter.add_(torch.randn(parameter.shape, generator=torch.Generator().manual_seed(0)), alpha=0.1)
-    records = list(labelled_records(trained, file, (), Leftovers()))[:6]
+    records = list(labelled_records(trained, file, (), ReadReport()))[:6]
     examples, gradients = [each for item in task.encode(records) for each in item.examples], []
     for groups in ([examples], [[each] for each in examples]):
         batches = [collated(task, group) for group in groups]
-        if isinstance(task, Coupled):
+        if isinstance(task, GradCacheObjective):
             batches = task.with_pulls(torch.cat([task.vectors(model, each).detach() for each in batches]), batches)
         model.zero_grad()
         (sum(task.loss(model, each) for each in batches) / sum(each.targets for each in batches)).backward()

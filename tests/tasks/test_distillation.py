@@ -7,14 +7,14 @@ from scipy.special import expit, logsumexp, rel_entr, softmax
 
 from raytrain.config.job import Distill
 from raytrain.data.records import Record
-from raytrain.inference.trained import Trained
-from raytrain.tasks.distillation import Distillation, hidden_distances, in_students_order
+from raytrain.inference.saved_model import SavedModel
+from raytrain.tasks.core.distillation import Distillation, hidden_distances, in_students_order
 
 TEXTS = ["the loan", "a court case of the year"]
 
 
 def loss_and_logits(folder, answer, soft, has_gold=(1, 0), **settings):
-    trained = Trained.find(folder)
+    trained = SavedModel.find(folder)
     task, model = trained.task, trained.torch_module("cpu")
     examples = [item.examples[0] for item in task.encode([Record(text, answer=answer) for text in TEXTS])]
     rows = zip(examples, np.float32(soft), has_gold, strict=True)

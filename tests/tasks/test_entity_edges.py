@@ -18,7 +18,7 @@ from raytrain.config.job import Distill
 from raytrain.data.records import BadRow, Record
 from raytrain.data.tags import best_valid_tags, spans_of, tags_of
 from raytrain.pipeline.plan import make_plan
-from raytrain.tasks.units import WORD, bound_to_the_last
+from raytrain.tasks.core.units import WORD, bound_to_the_last
 from tests.rigs import corpora
 from tests.rigs.project import run
 from tests.tasks.test_ner import encode, perfect_outputs

@@ -11,8 +11,8 @@ from safetensors.torch import load
 import raytrain
 from raytrain import InputError
 from raytrain.data.records import Record
-from raytrain.inference.trained import Trained
-from raytrain.tasks.generation import Written
+from raytrain.inference.saved_model import SavedModel
+from raytrain.tasks.core.generation import Generated
 from tests.rigs import corpora
 from tests.rigs.project import run, weights
 
@@ -28,7 +28,7 @@ def test_scores_with_several_references(make_task):
     given, references = [text() for _ in range(30)], [[text() for _ in range(1 + n % 3)] for n in range(30)]
     task = make_task("seq2seq", "t5")
     items = task.encode([Record("a", answer=own) for own in references])
-    outcomes = [task.judge(item, [Written(own, 1, True, (1.0, 1))]) for item, own in zip(items, given, strict=True)]
+    outcomes = [task.judge(item, [Generated(own, 1, True, (1.0, 1))]) for item, own in zip(items, given, strict=True)]
     found, streams = task.score(outcomes).metrics, [[[*own, None, None][n] for own in references] for n in range(3)]
     assert found["bleu"] == pytest.approx(sacrebleu.corpus_bleu(given, streams).score) and found["bleu"] > 1
     for name in ("rouge1", "rouge2", "rougeL", "rougeLsum"):
@@ -112,7 +112,7 @@ def test_targets_that_are_cut_are_counted(project, task):
 
 
 def test_an_end_that_bart_was_forced_to_write_is_not_its_choice(trained):
-    model = Trained.find(trained("summarization"))
+    model = SavedModel.find(trained("summarization"))
     module, (item,) = model.module("cpu"), model.task.encode([Record(ROWS[0]["text"])])
     tasks = [model.task.with_parameters(model.task.Parameters(max_new_tokens=most)) for most in (3, 30)]
     assert [task.infer(module, item.examples)[0].ended for task in tasks] == [False, True]

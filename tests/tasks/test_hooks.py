@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 import torch
 
-from raytrain.inference.running import outputs_for
+from raytrain.inference.batching import outputs_for
+from raytrain.models.spec import build_model
 from raytrain.pipeline.plan import make_plan
-from raytrain.pipeline.supplies import lay_in
+from raytrain.pipeline.stages.materialize import materialize
 from raytrain.tasks import task_class
-from raytrain.tasks.blueprint import build_model
-from raytrain.tasks.generation import Generation
-from raytrain.tasks.hooks import unused_hooks
+from raytrain.tasks.core.generation import Generation
+from raytrain.tasks.core.hooks import unused_hooks
 from tests.rigs import corpora
 
 WITH_LOGITS = [name for name in corpora.BY_TASK if name not in ("retrieval", "spans")]
@@ -25,8 +25,8 @@ def subclassed(task, **methods):
 
 def ready(project, name):
     plan = make_plan(project.job(name, (8, 2)))
-    workload, task = lay_in(plan)[0], plan.blueprint.task
-    return task, build_model(plan.job, task, workload.model.fetch()).eval(), workload.data.open()["dev"].chunk(0)
+    run_spec, task = materialize(plan)[0], plan.model_spec.task
+    return task, build_model(plan.job, task, run_spec.model.fetch()).eval(), run_spec.data.open()["dev"].chunk(0)
 
 
 @pytest.mark.parametrize("name", WITH_LOGITS)

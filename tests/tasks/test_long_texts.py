@@ -11,10 +11,10 @@ import transformers
 import raytrain
 from raytrain import InputError
 from raytrain.data.records import Record
+from raytrain.models.spec import build_model
 from raytrain.pipeline.plan import make_plan
-from raytrain.pipeline.supplies import lay_in
-from raytrain.tasks import long_texts
-from raytrain.tasks.blueprint import build_model
+from raytrain.pipeline.stages.materialize import materialize
+from raytrain.tasks.core import long_texts
 from tests.rigs import corpora
 from tests.rigs.endpoints import ask, running
 from tests.rigs.project import Project, assert_undisturbed, changed, run
@@ -100,17 +100,17 @@ def test_plain_transformers_gives_the_same_score_from_the_same_windows(learnt):
 def test_a_pass_holds_few_windows_and_the_gradient_is_that_of_one_pass(project, monkeypatch):
     rows = [{"text": "the old loan " * 200, "label": "a"}, {"text": "a fever", "label": "b"}]
     plan = make_plan(project.job(rows=[rows], options=WINDOWS))
-    task, workload = plan.blueprint.task, lay_in(plan)[0]
-    model, passes = build_model(plan.job, task, workload.model.fetch()).eval(), []
+    task, run_spec = plan.model_spec.task, materialize(plan)[0]
+    model, passes = build_model(plan.job, task, run_spec.model.fetch()).eval(), []
     model.register_forward_pre_hook(lambda _, __, named: passes.append(len(named["input_ids"])), with_kwargs=True)
-    batch = task.collate(workload.data.open()["train"].take([0, 1]), np.random.default_rng(0))
+    batch = task.collate(run_spec.data.open()["train"].take([0, 1]), np.random.default_rng(0))
 
     def gradient():
         return torch.autograd.grad(task.loss(model, batch), model.bert.encoder.layer[0].output.dense.weight)[0]
 
     in_passes = gradient()
     assert max(passes) == 4 and len(batch.inputs["input_ids"]) > 20
-    monkeypatch.setattr("raytrain.tasks.sequence._LEAST_ROWS_IN_A_PASS", 100)
+    monkeypatch.setattr("raytrain.tasks.core.sequence._LEAST_ROWS_IN_A_PASS", 100)
     assert torch.allclose(in_passes, gradient(), atol=1e-7) and in_passes.any()
 
 
@@ -118,13 +118,13 @@ def test_a_step_draws_at_most_max_windows_and_any_cluster_gives_the_same_bytes(p
     job = job_for(project, "classification", 16, train__steps=4, train__exact=True, cluster__workers=[1, 2])
     job = changed(job, options__max_windows=2, options__overlap=0.5)
     plan = make_plan(job)
-    examples = lay_in(plan)[0].data.open()["train"].take([0])
+    examples = materialize(plan)[0].data.open()["train"].take([0])
     draws = [
-        plan.blueprint.task.collate(examples, np.random.default_rng(seed)).inputs["input_ids"] for seed in range(6)
+        plan.model_spec.task.collate(examples, np.random.default_rng(seed)).inputs["input_ids"] for seed in range(6)
     ]
     assert {len(ids) for ids in draws} == {2} and len({json.dumps(ids.tolist()) for ids in draws}) > 1
     assert any("options.max_windows" in warning for warning in plan.warnings)
-    assert_undisturbed(job, run(job, venue=ThreadCluster(2)))
+    assert_undisturbed(job, run(job, launcher=ThreadCluster(2)))
 
 
 def test_a_student_learns_from_a_teacher_that_reads_windows(learnt, project):
@@ -136,7 +136,7 @@ def test_a_student_learns_from_a_teacher_that_reads_windows(learnt, project):
 def test_of_a_pair_the_longer_text_is_windowed(make_task):
     task = make_task("classification", labels=["a", "b"], **WINDOWS)
     (item,) = task.encode([Record("court lease", "the old case " * 40)])
-    question = task.tokenizer.ids(["court lease"])[0].tolist()
+    question = task.tokenizer.encode(["court lease"])[0].tolist()
     assert len(item.examples) > 3 and all(each["input_ids"][1:3].tolist() == question for each in item.examples)
     outputs = [np.array([0, number == 2], dtype=np.float32) for number in range(len(item.examples))]
     passage = task.decode(item, outputs)["passage"]

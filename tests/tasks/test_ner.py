@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raytrain.data.records import BadRow
-from raytrain.tasks.windows import windows
+from raytrain.tasks.core.windows import windows
 
 
 def perfect_outputs(task, item):

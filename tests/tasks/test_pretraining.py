@@ -15,9 +15,9 @@ from safetensors.torch import load_file
 import raytrain
 from raytrain import InputError
 from raytrain.data.records import Record
-from raytrain.inference.trained import Trained
+from raytrain.inference.saved_model import SavedModel
+from raytrain.models.spec import load_model
 from raytrain.pipeline.plan import make_plan
-from raytrain.tasks.blueprint import load_model
 from tests.rigs import corpora
 from tests.rigs.project import changed, run
 
@@ -38,7 +38,7 @@ def make_task(make_task):
 
 def block(task, documents):
     """As training sees it: documents with the end token between them."""
-    rows = task.tokenizer.ids([" ".join(words) for words in documents])
+    rows = task.tokenizer.encode([" ".join(words) for words in documents])
     return np.concatenate([np.append(row, np.int32(task.tokenizer.end_id)) for row in rows])[:-1]
 
 
@@ -67,7 +67,7 @@ def test_masks_spare_special_tokens_and_the_text_can_be_put_back(make_task, mask
     task = make_task("mlm", model, masking=masking, mask_rate=0.3)
     bare = block(task, documents)
     ids, batch = (
-        task.tokenizer.frame(bare)["input_ids"],
+        task.tokenizer.add_special_tokens(bare)["input_ids"],
         task.collate([{"input_ids": bare}], np.random.default_rng(seed)),
     )
     read, chosen = batch.inputs["input_ids"][0], batch.answers["positions"]
@@ -94,7 +94,7 @@ def test_masking_rates(make_task, masking):
 def test_a_word_is_hidden_whole(make_task, model, masking):
     task, text = make_task("mlm", model, masking=masking, mask_rate=0.4), "the xyz old qq case zzzz of"
     (ids,), words = (
-        task.tokenizer.ids([text]),
+        task.tokenizer.encode([text]),
         np.array(task.tokenizer.pretrained(text, add_special_tokens=False).word_ids()),
     )
     seen = set()
@@ -107,7 +107,7 @@ def test_a_word_is_hidden_whole(make_task, model, masking):
 
 def test_terms_are_hidden_whole_and_first(project, make_task):
     task = make_task("mlm", "roberta", term_share=1).with_terms(["Old Case", "old case report", "xy"])
-    (ids,) = task.tokenizer.ids([" the" * 9 + " old case report old xyz" + " the" * 5 + " old case"])
+    (ids,) = task.tokenizer.encode([" the" * 9 + " old case report old xyz" + " the" * 5 + " old case"])
     hidden = [task.tokenizer.text(ids[task.masker.corrupt(ids, rng)[1]].tolist()) for rng in draws(40)]
     assert all("old case" in text for text in hidden) and any("old case report" in text for text in hidden)
     assert all("old case report" in text for text in hidden if "report" in text)
@@ -206,7 +206,7 @@ def test_pairs_are_whole_sentences_and_their_loss_is_that_of_transformers(make_t
     task = make_task(name, kind, max_length=24, mask_rate=0.25)
     texts = [f"the {a} . {a} {b} {a} . {b} {a} {b} . {b} of" for a, b in itertools.pairwise(corpora.WORDS[20:31])]
     texts = [text.replace(" .", ".") for text in texts]
-    batch = task.collate([{"input_ids": ids} for ids in task.tokenizer.ids(texts)], np.random.default_rng(1))
+    batch = task.collate([{"input_ids": ids} for ids in task.tokenizer.encode(texts)], np.random.default_rng(1))
     positions, pairs = batch.answers["positions"], batch.answers["pairs"]
     whole = batch.inputs["input_ids"].flatten().index_put((positions,), batch.answers["labels"]).view(10, -1)
     for row, spoiled, text in zip(whole, pairs, texts, strict=True):
@@ -246,7 +246,7 @@ def test_the_shape_of_a_row_does_not_tell_a_wrong_next_segment(make_task):
 
 def test_text_with_no_spaces_still_gets_its_masks(make_task):
     task = make_task("mlm", "roberta", masking="word")
-    assert len(task.masker.corrupt(task.tokenizer.ids(["合同条款" * 10])[0], np.random.default_rng(0))[1]) == 16
+    assert len(task.masker.corrupt(task.tokenizer.encode(["合同条款" * 10])[0], np.random.default_rng(0))[1]) == 16
 
 
 def test_electra_samples_from_its_generator_and_a_right_sample_is_original(make_task, models):
@@ -282,7 +282,7 @@ def test_a_permutations_target_sees_the_targets_before_it_and_no_others(make_tas
 
 def test_back_translation_trains_on_its_own_translation(trained):
     ours = raytrain.load(folder := trained("back_translation"))
-    task, text = Trained.find(folder).task, "loan bank profit bond"
+    task, text = SavedModel.find(folder).task, "loan bank profit bond"
     model, tokenizer = model_for(task, folder), transformers.AutoTokenizer.from_pretrained(folder)
     there = ours.predict([{"text": text, "language": "de"}])[0]["output"]
     labels = torch.tensor([tokenizer(f" {text}").input_ids[1:]])

@@ -6,7 +6,7 @@ from torchmetrics.functional.text import squad
 
 import raytrain
 from raytrain.data.records import BadRow, Record
-from raytrain.tasks.overlap import answer_match
+from raytrain.metrics.text import answer_match
 from tests.rigs.corpora import FILLERS
 
 PHRASES = st.lists(st.sampled_from(["The", "a", "an", "cat", "cat's", "Cat", "-", "1,000", "é", "", "\t"]), max_size=5)

@@ -18,7 +18,7 @@ PAIRS = list({row["query"]: row for row in corpora.retrieval(40, seed=4)}.values
 def first_step(project, rows, workers=1, micro_batch=2):
     train = {"steps": 1, "batch_size": len(rows), "micro_batch": micro_batch, "lr": 1e-30}
     job = project.job("retrieval", [rows], train=train, config=NO_DROPOUT, cluster__workers=workers)
-    return run(job, venue=ThreadCluster(workers)).model, lines(job)[0]
+    return run(job, launcher=ThreadCluster(workers)).model, lines(job)[0]
 
 
 @pytest.mark.parametrize(

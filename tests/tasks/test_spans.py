@@ -5,8 +5,8 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 import raytrain
 from raytrain.errors import InputError
+from raytrain.models.spec import build_model
 from raytrain.pipeline.plan import make_plan
-from raytrain.tasks.blueprint import build_model
 from raytrain.tasks.spans import Found
 from tests.rigs import corpora
 from tests.tasks.test_ner import encode
@@ -63,7 +63,7 @@ def test_a_trained_model_finds_nested_entities_in_a_text_of_any_length(trained):
 @torch.no_grad()
 def test_the_loss_is_binary_cross_entropy_over_the_candidates(project):
     plan = make_plan(project.job("spans", [8]))
-    task, model = plan.blueprint.task, build_model(plan.job, plan.blueprint.task, project.models["bert"]).eval()
+    task, model = plan.model_spec.task, build_model(plan.job, plan.model_spec.task, project.models["bert"]).eval()
     item = encode(task, "in oslo city", [[3, 7, "LOC"], [3, 12, "TOWN"]])
     states = model(**task.inputs(item.examples)).last_hidden_state[:, 1:4]
     logits = model.own_head(states, torch.ones(1, 3), 3)[0]

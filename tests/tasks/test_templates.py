@@ -7,7 +7,7 @@ import pytest
 from raytrain.data.records import Record
 from raytrain.data.tokenizer import Tokenizer
 from raytrain.tasks import task_class
-from raytrain.tasks.generation import Written
+from raytrain.tasks.core.generation import Generated
 from tests.rigs.vocabularies import FAMILIES, sentencepiece
 
 CHAT = "<|user|>\n{text}<|end|>\n<|bot|>\n"
@@ -92,7 +92,7 @@ def test_the_start_is_not_doubled_and_no_end_comes_before_the_completion():
 
 def test_a_reply_does_not_repeat_the_space_that_ends_its_prompt():
     task = task_of("completion", "byte-level")
-    items, written = task.encode([Record("a: "), Record("a:")]), [Written(" loan", 1, True)]
+    items, written = task.encode([Record("a: "), Record("a:")]), [Generated(" loan", 1, True)]
     assert [task.reply(item, written, task.Parameters())["generated_text"] for item in items] == ["loan", " loan"]
 
 
@@ -120,7 +120,7 @@ def test_a_very_long_text_is_cut_as_a_shorter_one_is(family, name, template):
     shorter, longer = (f"loan{' the case' * count} fever." for count in (500, 20_000))
     assert ids_of(task, longer, [longer]) == ids_of(task, shorter, [shorter])
     (item,) = task.encode([Record(longer)])
-    assert item.truncated and item.tokens == pytest.approx(len(task.tokenizer.ids([longer])[0]), rel=0.01)
+    assert item.truncated and item.tokens == pytest.approx(len(task.tokenizer.encode([longer])[0]), rel=0.01)
 
 
 @pytest.mark.parametrize(
@@ -137,7 +137,7 @@ def test_a_very_long_text_is_cut_as_a_shorter_one_is(family, name, template):
 def test_the_first_rules_keep_their_encoding_and_say_where_it_is_wrong(name, family, template, fault):
     task = task_of(name, family, rules=1, template=template, labels=["a", "b"])
     tokenizer, prompt = task.tokenizer, template.format(text="the")
-    assert ids_of(task, "the")[0] == tokenizer.frame(*tokenizer.ids([prompt]))["input_ids"].tolist()
+    assert ids_of(task, "the")[0] == tokenizer.add_special_tokens(*tokenizer.encode([prompt]))["input_ids"].tolist()
     assert [fault in each for each in task.faults_of_the_first_rules()] == ([True] if fault else [])
 
 

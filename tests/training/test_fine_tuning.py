@@ -10,8 +10,8 @@ from safetensors.torch import load, load_file
 import raytrain
 from raytrain import InputError, Stopped
 from raytrain.config.train import Train
-from raytrain.data.batches import Order
-from raytrain.training.rates import depths_of, learning_rate
+from raytrain.data.samplers import ShuffleSampler
+from raytrain.training.optim.param_groups import depths_of, learning_rate
 from tests.rigs import corpora
 from tests.rigs.project import assert_undisturbed, changed, folder_of, losses, run, sizes, weights
 from tests.rigs.threads import ThreadCluster, Worker, once
@@ -52,7 +52,7 @@ def test_layer_rates_and_unfreezing_are_those_of_a_plain_loop(project):
         for depth, (part, group) in enumerate(zip(from_the_top, optimizer.param_groups, strict=True)):
             part.requires_grad_(depth < math.ceil(step / 2))
             group["lr"] = learning_rate(job.train, step, 10) / 2.6**depth
-        batch = [rows[index] for index in Order(24, 8, 0).indices(step)]
+        batch = [rows[index] for index in ShuffleSampler(24, 8, 0).indices(step)]
         labels = torch.tensor([model.config.label2id[row["label"]] for row in batch])
         optimizer.zero_grad()
         model(**tokenizer([r["text"] for r in batch], padding=True, return_tensors="pt"), labels=labels).loss.backward()
@@ -72,7 +72,7 @@ def test_layer_rates_and_unfreezing_are_those_of_a_plain_loop(project):
 def test_a_kill_and_a_stop_leave_no_trace(project, task, keys):
     job = project.job(task, (25, 3), train__steps=8, train__exact=True, cluster__workers=[1, 3], **keys)
     with pytest.raises(Stopped):
-        run(job, venue=ThreadCluster(3, once("work", Worker.die, step=1), stop_at=3))
+        run(job, launcher=ThreadCluster(3, once("work", Worker.die, step=1), stop_at=3))
     result = run(job)
     assert sizes(job) == [3, 2, 1]
     assert_undisturbed(job, result)

@@ -4,11 +4,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import pytest
 import torch
 
-from raytrain.cluster.link import Link
-from raytrain.cluster.meeting import MeetingPoint
-from raytrain.training import gradients as module
-from raytrain.training.gradients import ExactGradients, Gradients, buckets_of
-from raytrain.training.group import Regroup
+from raytrain.distributed.process_group import AbortableProcessGroup
+from raytrain.distributed.rendezvous import RendezvousStore
+from raytrain.training.engines import gradients as module
+from raytrain.training.engines.gradients import ExactGradients, Gradients, buckets_of
+from raytrain.training.group import MembershipChanged
 
 NO_SIGNALS = torch.zeros(0, dtype=torch.float64)
 
@@ -58,13 +58,13 @@ class Peer:
     size = 2
 
     def __init__(self, meeting, rank):
-        self.link, self.started = Link("gloo", torch.device("cpu"), meeting.host, lambda: None), 0
+        self.link, self.started = AbortableProcessGroup("gloo", torch.device("cpu"), meeting.host, lambda: None), 0
         self.link.connect(meeting.address, 1, rank, 2)
         self.sum, self.wait_for, self.values_sent = self.link.sum, self.link.wait_for, 0
 
-    def start_sum(self, tensor, wire=None):
+    def all_reduce_async(self, tensor, wire=None):
         self.started, self.values_sent = self.started + 1, self.values_sent + tensor.numel()
-        return self.link.start_sum(tensor, wire)
+        return self.link.all_reduce_async(tensor, wire)
 
 
 def loss_of(rank, layers):
@@ -89,7 +89,7 @@ def stacks(count):
 )
 def test_buckets_leave_during_the_backward_pass_and_both_workers_get_the_sum(kind, wire, tolerance, monkeypatch):
     monkeypatch.setattr(module, "BUCKET_VALUES", 20)
-    meeting, (*models, plain) = MeetingPoint("127.0.0.1"), stacks(3)
+    meeting, (*models, plain) = RendezvousStore("127.0.0.1"), stacks(3)
 
     def work(rank):
         peer, gradients = Peer(meeting, rank), kind(list(models[rank].parameters()), wire)
@@ -115,7 +115,7 @@ def test_buckets_leave_during_the_backward_pass_and_both_workers_get_the_sum(kin
 @pytest.mark.parametrize("ranks_that_compute", [(0, 1), (1,), ()])
 def test_of_an_embedding_only_the_rows_that_were_used_are_exchanged(kind, ranks_that_compute, monkeypatch):
     monkeypatch.setattr(module, "BUCKET_VALUES", 20)
-    meeting = MeetingPoint("127.0.0.1")
+    meeting = RendezvousStore("127.0.0.1")
 
     def work(rank, model, tables):
         peer, gradients = Peer(meeting, rank), kind(list(model.parameters()), tables=tables)
@@ -129,7 +129,7 @@ def test_of_an_embedding_only_the_rows_that_were_used_are_exchanged(kind, ranks_
 
     with ThreadPoolExecutor(2) as pool:
         whole = list(pool.map(work, range(2), stacks(2), [(), ()]))
-        meeting = MeetingPoint("127.0.0.1")
+        meeting = RendezvousStore("127.0.0.1")
         sparse = list(pool.map(work, range(2), stacks(2), [[0], [0]]))
     unused = 9 - len({*ranks_that_compute, 2} if ranks_that_compute else ())
     assert sparse == [(sent - 4 * unused, flat) for sent, flat in whole]
@@ -143,7 +143,7 @@ def test_after_a_broken_exchange_the_buffer_is_replaced_only_if_gloo_may_still_w
     class Gone:
         size = 2
 
-        def start_sum(self, tensor, wire=None):
+        def all_reduce_async(self, tensor, wire=None):
             held.append(tensor)
             call = Future()
             if not frozen:
@@ -151,11 +151,11 @@ def test_after_a_broken_exchange_the_buffer_is_replaced_only_if_gloo_may_still_w
             return call
 
         def wait_for(self, sums):
-            raise Regroup
+            raise MembershipChanged
 
     parameter = torch.nn.Parameter(torch.zeros(3))
     gradients = kind([parameter])
-    with pytest.raises(Regroup):
+    with pytest.raises(MembershipChanged):
         gradients.exchange(Gone(), NO_SIGNALS)
     gradients.clear(1)
     parameter.backward(torch.ones(3))

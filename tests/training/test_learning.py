@@ -10,11 +10,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import raytrain
 from raytrain.config.train import Train
-from raytrain.data.batches import Order
+from raytrain.data.samplers import ShuffleSampler
 from raytrain.pipeline.plan import make_plan
-from raytrain.pipeline.supplies import lay_in
-from raytrain.training.feed import Feed, stretches_of
-from raytrain.training.rates import learning_rate
+from raytrain.pipeline.stages.materialize import materialize
+from raytrain.training.data_loader import StepLoader, phases_of
+from raytrain.training.optim.param_groups import learning_rate
 from tests.rigs import corpora
 from tests.rigs.project import changed, events, folder_of, lines, losses, run, weights
 
@@ -62,7 +62,7 @@ def test_the_loop_is_a_plain_pytorch_loop(project):
     optimizer = torch.optim.AdamW(groups, lr=1e-2)
     schedule = transformers.get_linear_schedule_with_warmup(optimizer, 0, 7)
     for line in lines(job):
-        batch = [rows[index] for index in Order(20, 8, 0).indices(line["step"])]
+        batch = [rows[index] for index in ShuffleSampler(20, 8, 0).indices(line["step"])]
         labels = torch.tensor([model.config.label2id[row["label"]] for row in batch])
         loss = model(**tokenizer([row["text"] for row in batch], padding=True, return_tensors="pt"), labels=labels).loss
         loss.backward()
@@ -97,7 +97,7 @@ def test_on_a_corpus_too_although_no_worker_knows_all_the_targets(project):
     job = project.job("mlm", [48], config=NO_DROPOUT, train__steps=1)
     run(job)
     plan, model = make_plan(job), transformers.AutoModelForMaskedLM.from_pretrained(job.model)
-    step = Feed(plan.blueprint.task, stretches_of(lay_in(plan)[0], plan.blueprint.task, None), 0).make(1)
+    step = StepLoader(plan.model_spec.task, phases_of(materialize(plan)[0], plan.model_spec.task, None), 0).make(1)
     batches = [*map(step.micro_batch, range(4))]
     logits = [model(**each.inputs).logits.flatten(0, 1)[each.answers["positions"]] for each in batches]
     loss = torch.nn.functional.cross_entropy(torch.cat(logits), torch.cat([each.answers["labels"] for each in batches]))

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raytrain.data.batches import share_out
+from raytrain.data.samplers import assign_micro_batches
 from raytrain.training.load_balancing import LoadBalancer, shares_for
 
 UPDATE = 256
@@ -25,7 +25,9 @@ def test_shares_cover_everything_and_are_near_the_best_possible(costs, paces):
         seconds([[n for n, owner in enumerate(owners) if owner == w] for w in range(len(paces))], costs, paces)
         for owners in every
     )
-    assert seconds(shares, costs, paces) <= min(1.7 * best, seconds(share_out(costs, len(paces)), costs, paces))
+    assert seconds(shares, costs, paces) <= min(
+        1.7 * best, seconds(assign_micro_batches(costs, len(paces)), costs, paces)
+    )
 
 
 def test_a_straggler_gets_no_micro_batch_that_its_update_would_make_late():
@@ -33,7 +35,7 @@ def test_a_straggler_gets_no_micro_batch_that_its_update_would_make_late():
 
 
 def test_noise_leaves_the_shares_even():
-    assert shares_for([40, 30, 20, 10], [1.0, 1.15]) == share_out([40, 30, 20, 10], 2)
+    assert shares_for([40, 30, 20, 10], [1.0, 1.15]) == assign_micro_batches([40, 30, 20, 10], 2)
 
 
 @pytest.mark.parametrize("slowness", [5, 10, 100])

@@ -9,7 +9,7 @@ import transformers
 import raytrain
 from raytrain import Stopped
 from raytrain.config.train import Train
-from raytrain.training.rates import Rates
+from raytrain.training.optim.param_groups import ParamGroups
 from tests.rigs.project import assert_undisturbed, changed, events, lines, run, sizes
 from tests.rigs.threads import ThreadCluster
 
@@ -24,7 +24,7 @@ def test_phases_under_lamb_resume_exactly_on_other_workers(project):
     job = project.job("mlm", (200, 9), train=train, cluster__workers=[1, 3])
     assert [phase["steps"] for phase in raytrain.check(job).phases] == [6, 4]
     with pytest.raises(Stopped):
-        run(job, venue=ThreadCluster(3, stop_at=5))
+        run(job, launcher=ThreadCluster(3, stop_at=5))
     result = run(job)
     assert sizes(job) == [3, 1]
     assert [line["examples"] for line in lines(job)] == [12] * 6 + [4] * 4
@@ -55,7 +55,7 @@ def test_lamb_goes_where_adamw_would_and_as_far_as_the_rate_says():
     torch.manual_seed(0)
     model = torch.nn.Linear(5, 4)
     twin = copy.deepcopy(model)
-    lamb = Rates(model, Train(optimizer="lamb", lr=0.1, weight_decay=0.3)).optimizer
+    lamb = ParamGroups(model, Train(optimizer="lamb", lr=0.1, weight_decay=0.3)).optimizer
     adam = torch.optim.AdamW(
         [{"params": [twin.weight]}, {"params": [twin.bias], "weight_decay": 0}], 0.1, weight_decay=0.3
     )

@@ -6,8 +6,9 @@ import pytest
 
 import raytrain
 from raytrain import InputError, Stopped, StorageError, TrainingError
+from raytrain.runs import manifest
 from raytrain.storage import locate
-from raytrain.training import checkpoints, manifest
+from raytrain.training import checkpoints
 from tests.rigs import corpora
 from tests.rigs.project import (
     Killed,
@@ -28,7 +29,7 @@ from tests.rigs.servers import failing_proxy
 
 def stop_after(job, step):
     with pytest.raises(Stopped, match=f"The last checkpoint is at step {step};"):
-        run(job, venue=stopping_when(lambda status: status.step >= step - 1))
+        run(job, launcher=stopping_when(lambda status: status.step >= step - 1))
 
 
 def saved(job):
@@ -64,7 +65,7 @@ def test_a_stopped_run_saves_and_redoes_nothing(project):
 def test_a_finished_run_is_not_run_again_and_its_job_file_reproduces_it(project):
     job = project.job()
     result = run(job)
-    assert run(job, venue=None) == result
+    assert run(job, launcher=None) == result
     again = changed(folder_of(job) / "job.yaml", name="again")
     run(again)
     assert weights(again) == weights(job)
@@ -115,11 +116,11 @@ DAMAGE = {
 
 @pytest.mark.parametrize("reason", DAMAGE)
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(project, reason):
-    job, watcher = project.job(checkpoint__every=4), Recorder()
+    job, callback = project.job(checkpoint__every=4), Recorder()
     stop_after(job, 6)
     DAMAGE[reason](saved(job)[-1])
-    assert run(job, watcher).steps_redone == 2
-    assert watcher.events[0]["step"] == 4 and reason in next(iter(watcher.events[0]["damaged"].values()))
+    assert run(job, callback).steps_redone == 2
+    assert callback.events[0]["step"] == 4 and reason in next(iter(callback.events[0]["damaged"].values()))
     assert_same_as_unbroken(job)
 
 
@@ -209,12 +210,12 @@ def test_data_model_and_run_on_s3(project, bucket, monkeypatch):
 
 
 def test_s3_failing_for_good_stops_the_run_and_prunes_nothing(project, bucket, s3_server, monkeypatch):
-    job, watcher = project.job(storage=bucket, checkpoint={"every": 4, "keep": 1}), Recorder()
+    job, callback = project.job(storage=bucket, checkpoint={"every": 4, "keep": 1}), Recorder()
     stop_after(job, 4)
     before = (locate(bucket) / "run/checkpoints").files()
-    with monkeypatch.context() as patch, failing_proxy(s3_server.port, lambda *_: watcher.events) as url:
+    with monkeypatch.context() as patch, failing_proxy(s3_server.port, lambda *_: callback.events) as url:
         patch.setenv("AWS_ENDPOINT_URL", url)
         patch.setenv("AWS_MAX_ATTEMPTS", "2")
         with pytest.raises(StorageError, match="The last checkpoint is at step 4"):
-            run(job, watcher)
+            run(job, callback)
     assert (locate(bucket) / "run/checkpoints").files() == before

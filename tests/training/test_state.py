@@ -74,7 +74,7 @@ def test_on_a_host_with_little_memory_the_copies_are_mapped_files(project, monke
 
     job = project.job(train__exact=True, train__eval_every=3, cluster__workers=[1, 2])
     with pytest.raises(raytrain.Stopped):
-        run(job, venue=ThreadCluster(2, stop_at=7))
-    result = run(job, venue=ThreadCluster(2))
+        run(job, launcher=ThreadCluster(2, stop_at=7))
+    result = run(job, launcher=ThreadCluster(2))
     monkeypatch.undo()
     assert_undisturbed(job, result)

@@ -1,0 +1,186 @@
+"""Every use of a private part of Ray Core and Tune. `pyproject.toml` holds Ray to one minor version for their sake."""
+
+import os
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+import ray
+from ray._private import ray_constants, services, state, utils, worker
+from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
+from ray._private.authentication.authentication_utils import is_token_auth_enabled
+from ray.core.generated.autoscaler_pb2 import GetClusterResourceStateReply
+from ray.core.generated.gcs_pb2 import ActorTableData, PlacementGroupTableData, WorkerTableData
+from ray.util.placement_group import PlacementGroup
+from ruamel.yaml import YAML, YAMLError
+
+HEAD = "node:__internal_head__"
+"""A resource that only the head node has."""
+
+_DEATH_SECONDS = 15.0
+_HEAD_SECONDS = 60.0
+_LIMITS = ("available_node_types", "head_node_type", "max_workers")
+
+
+def usable_cores() -> int:
+    """Within the container's quota."""
+    return max(1, int(utils.get_num_cpus(override_docker_cpu_warning=True)))
+
+
+def prepare_for_loopback() -> None:
+    """Make the token as `ray.init()` would, and keep this driver's own ports on 127.0.0.1."""
+    ensure_token_if_auth_enabled(None, create_token_if_missing=True)
+    ray_constants.ENABLE_RAY_CLUSTER = False  # read from the environment when Ray was imported
+
+
+def allow_joining_on_loopback() -> None:
+    """`ray start --address` refuses the setting that keeps Ray on 127.0.0.1. The processes it starts still have it."""
+    if not ray_constants.ENABLE_RAY_CLUSTER:
+        ray_constants.ENABLE_RAY_CLUSTER = True
+        services.get_node_ip_address = lambda address=None: "127.0.0.1"
+
+
+def draining_nodes() -> frozenset[str]:
+    return frozenset(state.state.get_draining_nodes())
+
+
+@dataclass(frozen=True)
+class LiveNode:
+    resources: dict[str, float]
+    node_type: str = ""
+    """Its name in the autoscaler's config."""
+
+    @property
+    def is_head(self) -> bool:
+        return HEAD in self.resources
+
+
+def live_nodes() -> list[LiveNode]:
+    reply = GetClusterResourceStateReply.FromString(worker.global_worker.gcs_client.get_cluster_resource_state())
+    types = {node.node_id.hex(): node.ray_node_type_name for node in reply.cluster_resource_state.node_states}
+    return [LiveNode(node["Resources"], types.get(node["NodeID"], "")) for node in ray.nodes() if node["Alive"]]
+
+
+def autoscaler_config() -> dict[str, Any] | None:
+    """The node types and limits in it. Empty if the cluster has no autoscaler, and None if that cannot be told."""
+    if reported := state.state.get_cluster_config():  # a hosted cluster reports this, and open-source Ray does not
+        types = {
+            group.name: {"resources": dict(group.resources)}
+            | ({"max_workers": group.max_count} if group.max_count >= 0 else {})
+            for group in reported.node_group_configs
+        }
+        return {"available_node_types": types}
+    if (found := _config_of_the_monitor()) is not None:
+        return found
+    ask = ray.remote(num_cpus=0, resources={HEAD: 0.001}, max_calls=1, scheduling_strategy="DEFAULT")
+    try:
+        found = ray.get(ask(_config_of_the_monitor).remote(), timeout=_HEAD_SECONDS)
+    except ray.exceptions.RayError:
+        return None
+    return found
+
+
+def _config_of_the_monitor() -> dict[str, Any] | None:
+    """Every head but KubeRay's runs the autoscaler as `monitor.py`, which only watches unless it is given a config."""
+    logs = f"--logs-dir={worker._global_node.get_logs_dir_path()}"
+    for process in psutil.process_iter(["cmdline"]):
+        command = process.info["cmdline"] or []
+        if logs not in command or not any(Path(word).name == "monitor.py" for word in command):
+            continue
+        files = [word.partition("=")[2] for word in command if word.startswith("--autoscaling-config=")]
+        if not files:
+            return {}
+        with suppress(OSError, psutil.Error, YAMLError):
+            config = YAML(typ="safe").load(Path(process.cwd(), Path(files[0]).expanduser()))
+            if isinstance(config, dict) and "available_node_types" in config:
+                return {key: config[key] for key in _LIMITS if key in config}  # the rest may hold secrets
+    return None
+
+
+def free_resources() -> dict[str, dict[str, float]]:
+    """By the id of each live node."""
+    return dict(state.available_resources_per_node())
+
+
+def pending_groups(creators: list[Any]) -> list[tuple[PlacementGroup, dict[str, str]]]:
+    """The placement groups that these actors are waiting for, each with its label selector."""
+    wanted = {actor._actor_id.binary() for actor in creators}
+    table = state.state._connect_and_get_accessor().get_placement_group_table()
+    return [
+        (PlacementGroup(ray.PlacementGroupID(group.placement_group_id)), dict(group.bundles[0].label_selector))
+        for group in map(PlacementGroupTableData.FromString, table)
+        if group.creator_actor_id in wanted and group.state == PlacementGroupTableData.PENDING
+    ]
+
+
+def release_orphaned_groups(owner: Any, wait: bool) -> None:
+    """Remove the placement groups of the dead actors that `owner` made. Ray would keep them until the job ends."""
+    tables = state.state._connect_and_get_accessor()
+    job = ray.JobID.from_hex(ray.get_runtime_context().get_job_id())
+    deadline = time.monotonic() + _DEATH_SECONDS * wait
+    while True:
+        actors = list(map(ActorTableData.FromString, tables.get_actor_table(job, None)))
+        workers = [actor.address.worker_id for actor in actors if actor.actor_id == owner._actor_id.binary()]
+        made = [actor for actor in actors if actor.owner_address.worker_id in workers]
+        dead = {actor.actor_id for actor in made if actor.state == ActorTableData.DEAD}
+        # An actor is listed as dead seconds before its process ends, and may ask for a new group in between.
+        last = time.monotonic() >= deadline or (len(dead) == len(made) and not any(map(_still_runs, made)))
+        for group in map(PlacementGroupTableData.FromString, tables.get_placement_group_table()):
+            if group.creator_actor_id in dead and group.state != PlacementGroupTableData.REMOVED:
+                ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID(group.placement_group_id)))
+        if last:
+            return
+        time.sleep(0.1)
+
+
+def _still_runs(actor: ActorTableData) -> bool:
+    process = actor.address.worker_id
+    found = process and state.state._connect_and_get_accessor().get_worker_info(ray.WorkerID(process))
+    return bool(found and WorkerTableData.FromString(found).is_alive)
+
+
+def start_taking_demand() -> None:
+    """Ray Train's first controller would start this actor only once it is up itself, and then wait seconds for it."""
+    from ray.data._internal.cluster_autoscaler import get_or_create_autoscaling_coordinator
+
+    get_or_create_autoscaling_coordinator()
+
+
+def withdraw_demand(run_ids: list[str]) -> None:
+    """Tell the autoscaler that killed Ray Train runs want nothing more. Their requests would stand for 3 minutes."""
+    try:
+        requests = ray.get_actor("AutoscalingCoordinator", namespace="AutoscalingCoordinator")
+    except ValueError:
+        return
+    calls = [requests.cancel_request.remote(requester_id=f"train-{run_id}") for run_id in run_ids]
+    ray.wait(calls, num_returns=len(calls), timeout=5)
+
+
+def dashboard_address() -> str | None:
+    address = worker._global_node.webui_url
+    return f"http://{address}" if address else None
+
+
+def token_whereabouts() -> str | None:
+    """Where this process has the token that the dashboard asks for, if it asks for one."""
+    if not is_token_auth_enabled():
+        return None
+    if os.environ.get("RAY_AUTH_TOKEN"):
+        return "$RAY_AUTH_TOKEN"
+    return os.environ.get("RAY_AUTH_TOKEN_PATH") or "~/.ray/auth_token"
+
+
+def make_tune_trial(name: str, config: dict[str, Any], experiment: str, scratch: str) -> Any:
+    """A Tune trial that is only to be written down. `ExperimentAnalysis` replaces `scratch` when it reads one."""
+    from ray.train._internal.storage import StorageContext
+    from ray.tune import PlacementGroupFactory
+    from ray.tune.experiment import Trial
+
+    storage = StorageContext(scratch, experiment, trial_dir_name=f"tune/{name}")
+    trial = Trial("raytrain", config=config, trial_id=name, storage=storage, stub=True, _setup_default_resource=False)
+    trial.placement_group_factory = PlacementGroupFactory([{"CPU": 1}])
+    trial.relative_logdir, trial.custom_trial_name = storage.trial_dir_name, name
+    return trial

@@ -1,0 +1,193 @@
+"""Ray Train, set up to place, watch and replace workers and to do nothing else.
+
+`TorchTrainer` would import torch in each controller on the head node, and make a process group that a replica has no
+use for. Its base class does neither.
+"""
+
+import logging
+import uuid
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import pyarrow as pa
+import ray
+from pyarrow import fs
+from ray.train import FailureConfig, RunConfig, ScalingConfig
+from ray.train.backend import Backend, BackendConfig
+from ray.train.v2._internal.exceptions import WorkerGroupStartupTimeoutError
+from ray.train.v2._internal.execution.failure_handling import DefaultFailurePolicy, FailureDecision
+from ray.train.v2._internal.execution.scaling_policy import ElasticScalingPolicy, FixedScalingPolicy, ScalingPolicy
+from ray.train.v2._internal.execution.worker_group import placement_group_handle
+from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+from ray.train.v2.api.exceptions import ControllerError
+
+from raytrain.cluster.compat import core as ray_compat
+from raytrain.config.job import Cluster
+
+_RESIZE_CHECK_SECONDS = 10.0
+
+
+def make_trainer(name: str, work: Callable[[], None], cluster: Cluster, gang: bool, owner: Any) -> DataParallelTrainer:
+    """One replica or, with `gang`, one group of all the workers that Ray Train resizes. It obeys the actor `owner`."""
+    least, most = cluster.workers
+    resources = {"CPU": cluster.cpus} | ({"GPU": cluster.gpus} if cluster.gpus else {})
+    scaling = ScalingConfig(
+        num_workers=(cluster.workers if least < most else most) if gang else cluster.replica,
+        use_gpu=bool(cluster.gpus),
+        resources_per_worker=resources,
+        placement_strategy="PACK" if gang else "STRICT_PACK",
+        elastic_resize_monitor_interval_s=_RESIZE_CHECK_SECONDS,
+    )
+    run = RunConfig(
+        name=f"{name}-{uuid.uuid4().hex[:8]}",
+        storage_path="/",
+        storage_filesystem=fs.PyFileSystem(_Nowhere()),
+        failure_config=FailureConfig(max_failures=-1),  # the coordinator decides when to give up
+    )
+    return _Trainer(owner, work, scaling_config=scaling, run_config=run, backend_config=_VisibleGpusConfig())
+
+
+class _Trainer(DataParallelTrainer):
+    def __init__(self, owner: Any, work: Callable[[], None], **configs: Any) -> None:
+        super().__init__(work, **configs)
+        self._owner = owner
+
+    def _initialize_and_run_controller(self, **parts: Any) -> Any:
+        policy = _Elastic if self.scaling_config.elasticity_enabled else _Fixed
+        parts["scaling_policy"] = policy(self.scaling_config, self._owner)
+        parts["failure_policy"] = _Failures(self.run_config.failure_config)
+        return super()._initialize_and_run_controller(**parts)
+
+    def _create_default_callbacks(self) -> list[Any]:
+        # Each of these is one more process on the head for each replica. No data goes through Ray Data, and the
+        # cleaner needs the dashboard and misses groups that are pending.
+        unwanted = ("DatasetsCallback", "PlacementGroupCleanerCallback")
+        return [callback for callback in super()._create_default_callbacks() if type(callback).__name__ not in unwanted]
+
+
+class _DismissedError(Exception):
+    """An error that no retry mends is the one way to end a controller that leaves no failed task in the dashboard."""
+
+
+class _Obedient(ScalingPolicy):
+    """Asks the owner before each decision. The nodes to avoid go into the placement group and the autoscaler's demand.
+
+    Without the latter, an avoided node would count as meeting the demand, and so never be shut down and replaced.
+    """
+
+    def __init__(self, scaling: ScalingConfig, owner: Any) -> None:
+        super().__init__(scaling)
+        self._owner, self._avoided = owner, frozenset[str]()
+
+    def after_controller_start(self, train_run_context: Any) -> None:
+        logging.getLogger(placement_group_handle.__name__).setLevel(logging.ERROR)  # the owner cancels pending groups
+        controller = ray.get_runtime_context().current_actor
+        if ray.get(self._owner.enrol.remote(train_run_context.run_id, controller)):
+            super().after_controller_start(train_run_context)
+
+    def make_decision_for_non_running_worker_group(self) -> Any:
+        self._obey()
+        return super().make_decision_for_non_running_worker_group()
+
+    def make_decision_for_running_worker_group(self, worker_group_state: Any, worker_group_status: Any) -> Any:
+        self._obey()
+        return super().make_decision_for_running_worker_group(worker_group_state, worker_group_status)
+
+    def on_controller_start_worker_group(self, **_: Any) -> Any:
+        return self.scaling_config.label_selector
+
+    def _obey(self) -> None:
+        instructions = ray.get(self._owner.instructions.remote())
+        if instructions.closing:
+            raise ControllerError(_DismissedError())
+        if instructions.avoided != self._avoided:
+            self._avoided, self.scaling_config.label_selector = (
+                instructions.avoided,
+                instructions.label_selector or None,
+            )
+            self._send_resource_request()
+
+
+class _Fixed(_Obedient, FixedScalingPolicy):
+    pass
+
+
+class _Elastic(_Obedient, ElasticScalingPolicy):
+    """Ray Train counts the room for a gang without regard to label selectors, and would ask for too many for ever."""
+
+    _held: tuple[str, ...] = ()
+    """The node of each of its workers."""
+    _running = False
+
+    def make_decision_for_non_running_worker_group(self) -> Any:
+        self._running = False
+        return super().make_decision_for_non_running_worker_group()
+
+    def make_decision_for_running_worker_group(self, worker_group_state: Any, worker_group_status: Any) -> Any:
+        self._running = True
+        self._held = tuple(worker.metadata.node_id for worker in worker_group_state.workers)
+        return super().make_decision_for_running_worker_group(worker_group_state, worker_group_status)
+
+    def before_controller_execute_resize_decision(self, resize_decision: Any) -> None:
+        self._held = ()
+
+    def _get_reserved_resources(self) -> Any:
+        if not self._avoided:
+            return super()._get_reserved_resources()
+        each, held, room = self.scaling_config.resources_per_worker, Counter(self._held), {}
+        for node, free in ray_compat.free_resources().items():
+            if node not in self._avoided:
+                room[node] = {name: free.get(name, 0) + held[node] * amount for name, amount in each.items()}
+            elif self._running:  # healthy workers stay where they are
+                room[node] = {name: held[node] * amount for name, amount in each.items()}
+        return room
+
+
+class _Failures(DefaultFailurePolicy):
+    """Neither a wait for a node nor the end of the run deserves a traceback in the log."""
+
+    def make_decision(self, training_failed_error: Any) -> Any:
+        cause = getattr(training_failed_error, "controller_failure", None)
+        if isinstance(cause, WorkerGroupStartupTimeoutError):
+            return FailureDecision.RETRY
+        if isinstance(cause, _DismissedError):
+            return FailureDecision.RAISE
+        return super().make_decision(training_failed_error)
+
+
+class _VisibleGpus(Backend):
+    share_cuda_visible_devices = True  # NCCL uses NVLink only between cards that it can see
+
+
+class _VisibleGpusConfig(BackendConfig):
+    @property
+    def backend_cls(self) -> type[Backend]:
+        return _VisibleGpus
+
+
+def _unused(*_: object) -> None:
+    raise NotImplementedError("raytrain stores nothing through Ray Train")
+
+
+class _Nowhere(fs.FileSystemHandler):
+    """Ray Train insists on storage that all nodes share, and tests it with a marker file. raytrain has its own."""
+
+    def get_type_name(self) -> str:
+        return "nowhere"
+
+    def normalize_path(self, path: str) -> str:
+        return path
+
+    def get_file_info(self, paths: list[str]) -> list[Any]:
+        kinds = {True: fs.FileType.File, False: fs.FileType.NotFound}
+        return [fs.FileInfo(path, kinds[path.endswith(".validate_storage_marker")]) for path in paths]
+
+    def create_dir(self, path: str, recursive: bool) -> None:
+        pass
+
+    def open_output_stream(self, path: str, metadata: Any) -> Any:
+        return pa.BufferOutputStream()
+
+    get_file_info_selector = delete_dir = delete_dir_contents = delete_root_dir_contents = delete_file = _unused
+    move = copy_file = open_input_stream = open_input_file = open_append_stream = _unused

@@ -1,0 +1,1 @@
+"""Ray clusters on one machine, for laptops, drills and tests."""

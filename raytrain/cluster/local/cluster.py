@@ -1,0 +1,151 @@
+"""Ray nodes on this machine that report to nobody and leave nothing behind. By default they stay on loopback."""
+
+import os
+import shutil
+import signal
+import site
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from raytrain.cluster.compat import core as ray_compat
+from raytrain.cluster.local import node_supervisor
+from raytrain.errors import RaytrainError
+
+LOOPBACK = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this is what keeps Ray on 127.0.0.1
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
+_SILENT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "nowhere",  # with statistics off, Ray still posts one report to say so
+}
+_LEAN = {
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_health_check_period_ms": "1000",  # a dead node is noticed after 5 of these
+    "RAY_health_check_initial_delay_ms": "1000",
+}
+_TIME_TO_SAVE = {"RAY_JOB_STOP_WAIT_TIME_S": "120"}  # by default `ray job stop` kills a driver 3 s after SIGTERM
+_OBJECT_STORE_BYTES = 80 << 20  # about the least that Ray accepts; nothing large goes through it
+_START_SECONDS = 180
+
+
+@dataclass(frozen=True)
+class Node:
+    process: subprocess.Popen[bytes]
+    folder: Path
+
+    def wait_until_up(self) -> Self:
+        deadline = time.monotonic() + _START_SECONDS
+        while not (self.folder / "ray" / "ray_current_cluster").exists():
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                said = (self.folder / "start.log").read_text(errors="replace").strip().splitlines()[-10:]
+                raise RaytrainError("A local Ray node did not start:\n  " + "\n  ".join(said))
+            time.sleep(0.05)
+        return self
+
+    def kill(self) -> None:
+        """SIGKILL to all its processes, as when a machine is taken away."""
+        node_supervisor.kill_node(self.process.pid)
+        self.process.communicate()
+
+
+class LocalCluster:
+    """The first node ignores SIGTERM. A scheduler sends it to every process, and the driver needs Ray to save."""
+
+    def __init__(
+        self,
+        cpus: int,
+        gpus: int | None = 0,
+        dashboard: bool = False,
+        address: str | None = None,
+        head: bool = True,
+        settings: Callable[[Path], dict[str, str]] = lambda scratch: {},
+    ) -> None:
+        """The first node's resources; with `gpus=None`, Ray counts them. If not the `head`, it joins `address`."""
+        self._cpus, self._gpus, self._head, self._settings = cpus, gpus, head, settings
+        self.address = address or f"127.0.0.1:{free_port()}"
+        self.dashboard = f"http://127.0.0.1:{free_port()}" if dashboard else None
+        self.nodes: list[Node] = []
+        self._on_loopback = self.address.startswith("127.0.0.1:")
+
+    def __enter__(self) -> Self:
+        if self._on_loopback:
+            ray_compat.prepare_for_loopback()
+        # Socket paths under it must stay within about 100 characters, which a user's TMPDIR may not allow.
+        self._scratch = Path(tempfile.mkdtemp(prefix="rt-", dir=os.environ.get("RAY_TMPDIR", "/tmp")))
+        # Without this file in its home, Ray asks the cloud metadata addresses where it is running.
+        (self._scratch / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        arguments = self._head_arguments() if self._head else [f"--address={self.address}"]
+        try:
+            before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})  # every descendant inherits the mask
+            try:
+                node = self._start(arguments, self._cpus, self._gpus)
+            finally:
+                signal.pthread_sigmask(signal.SIG_SETMASK, before)
+            node.wait_until_up()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for node in reversed(self.nodes):
+            if node.process.returncode is None:
+                node.kill()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def add_node(self, cpus: int = 1, gpus: int = 0) -> Node:
+        """Returns at once; the node joins in a few seconds."""
+        return self._start([f"--address={self.address}"], cpus, gpus)
+
+    def _head_arguments(self) -> list[str]:
+        host, _, port = self.address.rpartition(":")
+        arguments = ["--head", f"--port={port}", f"--ray-client-server-port={free_port()}"]
+        arguments += [f"--include-dashboard={bool(self.dashboard)}"]
+        arguments += [f"--dashboard-port={self.dashboard.rpartition(':')[2]}"] if self.dashboard else []
+        return arguments + ([] if self._on_loopback else [f"--node-ip-address={host}"])
+
+    def _start(self, arguments: Sequence[str], cpus: int, gpus: int | None) -> Node:
+        folder = self._scratch / str(len(self.nodes))
+        folder.mkdir()
+        command = [sys.executable, "-m", node_supervisor.__name__, str(self._scratch), "start", "--block", *arguments]
+        command += [f"--num-cpus={cpus}", f"--object-store-memory={_OBJECT_STORE_BYTES}"]
+        command += [f"--temp-dir={folder / 'ray'}"]  # in the head's, nodes that start together race for a socket's name
+        command += [] if gpus is None else [f"--num-gpus={gpus}"]
+        command += ["--min-worker-port=0", "--max-worker-port=0", f"--dashboard-agent-listen-port={free_port()}"]
+        with (folder / "start.log").open("wb") as log:
+            process = subprocess.Popen(
+                command,
+                env=self._environment(folder),
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,  # so Ctrl-C reaches the driver alone, which has to save first
+            )
+        self.nodes.append(Node(process, folder))
+        return self.nodes[-1]
+
+    def _environment(self, folder: Path) -> dict[str, str]:
+        inherited = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
+        token = Path.home() / ".ray" / "auth_token"
+        defaults = _LEAN | _TIME_TO_SAVE | self._settings(self._scratch)
+        if token.exists():
+            defaults["RAY_AUTH_TOKEN_PATH"] = str(token)
+        home = {"HOME": str(self._scratch), "RAYTRAIN_HOME": str(Path.home()), "PYTHONUSERBASE": site.getuserbase()}
+        private = _SILENT | {"RAY_TMPDIR": str(folder)}
+        return defaults | inherited | (LOOPBACK if self._on_loopback else {}) | home | private
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])

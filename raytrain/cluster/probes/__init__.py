@@ -1,0 +1,1 @@
+"""What `raytrain doctor` runs on the nodes of a cluster."""

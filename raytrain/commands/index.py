@@ -1,0 +1,104 @@
+"""`raytrain index`: papers, a retriever and a reader, made into one model folder that answers questions."""
+
+import hashlib
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from raytrain.config.data import ReadOptions
+from raytrain.config.overrides import Overrides, change
+from raytrain.config.validation import validate
+from raytrain.data.io.collection import MAX_PASSAGES
+from raytrain.data.io.formats import read_rows
+from raytrain.data.io.reading import ReadReport
+from raytrain.data.io.sources import find_sources
+from raytrain.data.records import BadRow, Column, Row, as_text
+from raytrain.errors import InputError
+from raytrain.inference.files import reading_from, use_and_reading
+from raytrain.inference.metadata import ModelMetadata
+from raytrain.inference.passage_index import FOLDER, Passage, embed, write_passages
+from raytrain.inference.saved_model import SavedModel
+from raytrain.pipeline.data_warnings import about_leftovers
+from raytrain.storage import locate, store_of
+from raytrain.tasks.core.windows import windows
+from raytrain.tasks.question_answering import QuestionAnswering
+from raytrain.tasks.retrieval import Retrieval
+from raytrain.tasks.search import SearchOptions
+
+PASSAGE_WORDS, SHARED_WORDS = 100, 25
+_AT_A_TIME = 512
+_TITLE = Column("data.text", ("title", "document_id", "id"), required=False)
+
+
+@dataclass(frozen=True)
+class Index:
+    folder: str
+    documents: int
+    passages: int
+    warnings: list[str]
+
+
+def make_index(
+    papers: str, retriever: str, reader: str, output: str, overrides: Overrides, note: Callable[[str], object] = str
+) -> Index:
+    if (target := locate(output)).files() or target.is_file():
+        raise InputError(f"{target} is already there. Name a new folder.")
+    finder, answerer = SavedModel.find(retriever), SavedModel.find(reader)
+    for role, model, kind in (("retriever", finder, Retrieval), ("reader", answerer, QuestionAnswering)):
+        if not isinstance(model.task, kind):
+            raise InputError(f"The {role} {model.name} is a model for {model.description.task}.")
+    use, reading = use_and_reading(overrides)
+    if "task" in use:
+        raise InputError("An index is always for the task search. Leave `task` out.")
+    kept = answerer.description.model_dump(include={"options", "max_length", "onnx"})
+    change(kept, {key.removeprefix("data."): value for key, value in use.items()})
+    description = validate(ModelMetadata, kept | {"task": "search"}, "Override")
+    validate(SearchOptions, description.options, "Override", prefix="options.")
+    passages: list[Passage] = []
+    documents, leftovers = 0, ReadReport()
+    for source, text in _documents(papers, reading_from({}, reading), finder, leftovers):
+        documents += 1
+        words = [match.span() for match in re.finditer(r"\S{1,40}", text)]
+        spans = [(words[w.start][0], words[w.end - 1][1]) for w in windows(len(words), PASSAGE_WORDS, SHARED_WORDS)]
+        passages += [Passage(source, start, text[start:end]) for start, end in spans]
+        if len(passages) > MAX_PASSAGES:
+            raise InputError(f"{papers} makes over {MAX_PASSAGES:,} passages, which is the limit.")
+    if not passages:
+        raise InputError(f"{papers} has no text.")
+    module, vectors = finder.module(), []
+    for start in range(0, len(passages), _AT_A_TIME):
+        note(f"Embedding passages: {start:,} of {len(passages):,}")
+        vectors.append(embed(finder, module, (each.text for each in passages[start : start + _AT_A_TIME])))
+    with target.writing() as folder:
+        finder.copy_to(folder / FOLDER)
+        write_passages(folder, passages, np.concatenate(vectors))
+        answerer.copy_to(folder)
+        description.write(folder)  # last, since it is what makes the folder a search
+    return Index(str(target), documents, len(passages), about_leftovers(leftovers))
+
+
+def _documents(
+    papers: str, reading: ReadOptions, finder: SavedModel, leftovers: ReadReport
+) -> Iterator[tuple[str, str]]:
+    """Each distinct text, with what to cite it as: its file, and the title or id of a record."""
+    column, seen = Column.named("data.text", reading.text, "text", "context", "abstract", "contents"), set()
+    root = f"{locate(papers)}/" if "://" not in papers or store_of(papers) else ""
+    for source in find_sources([papers]):
+        name = source.name.removeprefix(root) if source.name.startswith(root) and root else source.place["file"]
+        whole = reading.model_copy(update={"unit": reading.unit or "file"})
+        for row in read_rows(source, finder.task.default_format(source.suffix), whole, [column, _TITLE]):
+            try:
+                if row.problem or (row.cells and column.find(row.cells) is None):
+                    raise BadRow(row.problem or column.absent_from(row.cells))
+                text = as_text(column.find(row.cells), required=False)
+                title = as_text(_TITLE.find(row.cells), "title", required=False)
+            except BadRow as reason:
+                leftovers.add(Row(row.where, problem=str(reason)))
+                continue
+            if text.strip() and (key := hashlib.sha256(text.encode()).digest()) not in seen:
+                seen.add(key)
+                place = row.where.removeprefix(source.name) if "file" not in row.cells or reading.unit else ""
+                yield f"{name}: {title}" if title else name + place, text
+    leftovers.refuse_bad_rows(reading)

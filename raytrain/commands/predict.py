@@ -1,0 +1,100 @@
+"""`raytrain predict`: in this process or, given workers or a cluster, spread over them."""
+
+import functools
+import itertools
+import logging
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from raytrain.config.job import Cluster, is_users_own
+from raytrain.config.overrides import Overrides
+from raytrain.data.records import Record
+from raytrain.errors import InputError
+from raytrain.inference.batching import check_probabilities, predictions_for
+from raytrain.inference.files import answer_file, use_and_reading
+from raytrain.inference.output import Answer, Entry, beside
+from raytrain.inference.saved_model import SavedModel
+from raytrain.models.hf import model_location
+from raytrain.process import cluster_address
+
+if TYPE_CHECKING:
+    from raytrain.cluster.capacity import Capacity
+
+_WORKERS_WITHOUT_A_LIMIT = 8
+
+
+def answers_for(
+    model: str,
+    file: str,
+    overrides: Overrides,
+    keep: Sequence[str],
+    workers: int | None,
+    probabilities: bool = False,
+    entry: Entry = beside,
+) -> Iterator[Answer]:
+    """With no `workers`, as many as the cluster has, or can start, GPUs or CPUs."""
+    use, reading = use_and_reading(overrides)
+    trained = SavedModel.find(model, use)
+    if probabilities:
+        check_probabilities(trained.task)
+    for warning in trained.warnings:
+        logging.getLogger("raytrain").warning(warning)
+    if workers == 1 or (workers is None and not cluster_address()):
+        return answer_file(trained, file, reading, keep, functools.partial(map, _answer(trained, probabilities)), entry)
+    on_workers = functools.partial(_on_workers, trained, use, probabilities, workers)
+    return answer_file(trained, file, reading, keep, on_workers, entry)
+
+
+def _on_workers(
+    trained: SavedModel, use: dict[str, Any], probabilities: bool, workers: int | None, chunks: Iterator[list[Record]]
+) -> Iterator[list[Answer]]:
+    from raytrain.cluster.actor_pool import map_on_actors
+    from raytrain.cluster.capacity import cluster_capacity
+    from raytrain.cluster.connection import connect, has_a_cluster, joined
+    from raytrain.cluster.worker_env import WorkerEnv
+
+    first = next(chunks, None)  # a file that cannot be read is refused before any cluster starts
+    if first is None:
+        return
+    wanted = Cluster(workers=(1, workers or 1), gpus=0 if trained.description.onnx else "auto")
+    with ExitStack() as stack:
+        if has_a_cluster():
+            stack.enter_context(joined(show_worker_output=False))
+            wanted = sized_for(cluster_capacity(await_a_worker=True), wanted, workers)
+        cluster = stack.enter_context(connect(wanted, show_worker_output=False))
+        source = str(model_location(trained.name) or trained.name)
+        worker_env = WorkerEnv.reaching(source, is_users_own(trained.description.task))
+        make = functools.partial(_answerer, source, use, probabilities, cluster.threads or 1)
+        results = map_on_actors(cluster, worker_env, make, itertools.chain([first], chunks))
+        with closing(results):
+            yield from (answers for answers in results if answers is not None)
+
+
+def sized_for(capacity: "Capacity", wanted: Cluster, workers: int | None) -> Cluster:
+    gpus = int(wanted.gpus == "auto" and bool(capacity.has_gpus))
+    if wanted.gpus == "auto" and capacity.has_gpus is None:
+        logging.getLogger("raytrain").warning(
+            "Predicting on CPUs: no node with a GPU is up, and the autoscaler's config cannot be read."
+        )
+    room = capacity.room_for({"CPU": 1, "GPU": gpus})
+    if capacity.growth == "unknown" or math.isinf(room):
+        room = max(sum(node.holds({"CPU": 1, "GPU": gpus}) for node in capacity.standing), _WORKERS_WITHOUT_A_LIMIT)
+    return wanted.model_copy(update={"gpus": gpus, "workers": (1, workers or max(int(room), 1))})
+
+
+def _answerer(
+    source: str, use: dict[str, Any], probabilities: bool, threads: int
+) -> Callable[[list[Record]], list[Answer]]:
+    if source.startswith("/") and not Path(source).is_dir():
+        raise InputError(f"A node cannot see {source}. Put the model on a shared disk or in S3, or pass --workers 1.")
+    torch.set_num_threads(threads)
+    return _answer(SavedModel.find(source, use), probabilities)
+
+
+def _answer(trained: SavedModel, probabilities: bool) -> Callable[[list[Record]], list[Answer]]:
+    return functools.partial(predictions_for, trained.task, trained.module(), probabilities=probabilities)

@@ -1,0 +1,1 @@
+"""Partitioning, cleaning and tokenizing the corpus of a language model."""

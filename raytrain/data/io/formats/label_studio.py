@@ -1,0 +1,204 @@
+"""Label Studio's JSON, with `annotations` or the older `completions`, and its JSON-MIN."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pydantic import BaseModel, Field, TypeAdapter
+
+from raytrain.config.data import ReadOptions
+from raytrain.data.io.formats.annotations import Annotated, AnnotatedEntity, Annotation, Need, Status
+from raytrain.data.records import BadRow, Row
+
+_WORK = ("annotations", "completions")
+_BOOKKEEPING = {
+    "id", "annotator", "annotation_id", "created_at", "updated_at", "lead_time", "agreement", "was_cancelled"
+}  # fmt: skip
+_ADDRESS = re.compile(r"(/data/(upload|local-files)/|(s3|gs|azure-blob)://).+|https?://\S+\.txt(\?\S*)?")
+
+
+class _Value(BaseModel):
+    start: int | str | None = Field(default=None, union_mode="left_to_right")
+    end: int | str | None = Field(default=None, union_mode="left_to_right")
+    text: str | list[str] | None = None
+    labels: list[str] | None = None
+    choices: list[str] | None = None
+    taxonomy: list[list[str]] | None = None
+    rating: str | None = None
+    number: str | None = None
+
+
+class _Result(BaseModel):
+    type: str = ""
+    id: str | None = None
+    from_name: str = ""
+    to_name: str = ""
+    value: _Value = _Value()
+    from_id: str = ""
+    to_id: str = ""
+    direction: str = "right"
+    labels: list[str] | None = None
+
+
+class _Person(BaseModel):
+    id: str | None = None
+    email: str | None = None
+
+
+class _Review(BaseModel):
+    accepted: bool | None = None
+    created_at: str = ""
+
+
+class _Work(BaseModel):
+    result: list[_Result] | None = None
+    completed_by: str | _Person | None = None
+    was_cancelled: bool | None = None
+    skipped: bool | None = None
+    ground_truth: bool | None = None
+    last_action: str | None = None
+    reviews: list[_Review] | None = None
+    created_at: str | None = None
+    updated_at: str | None = None
+
+    @property
+    def status(self) -> Status:
+        if self.was_cancelled or self.skipped:
+            return "cancelled"
+        verdict = sorted(self.reviews, key=lambda review: review.created_at)[-1].accepted if self.reviews else None
+        if self.last_action == "rejected" or (verdict is False and self.last_action != "updated"):
+            return "rejected"
+        approved = self.ground_truth or verdict or self.last_action in ("accepted", "fixed_and_accepted")
+        return "approved" if approved else "done"
+
+
+_WORKS = TypeAdapter(list[_Work])
+
+
+def is_export(head: Sequence[Mapping[str, Any]], need: Need) -> bool:
+    if any(map(_is_task, head)):
+        return True
+    return need.kind != "text" and any(_is_minimal(item, need) for item in head)
+
+
+def cells_of(item: Mapping[str, Any], reading: ReadOptions) -> dict[str, Any]:
+    """The task's own data lies beside the rest. If no field is called `text`, its only string is the text."""
+    if not _is_task(item):
+        return dict(item)
+    cells = item["data"] | {name: cell for name, cell in item.items() if name not in item["data"]}
+    strings = [value for value in item["data"].values() if isinstance(value, str)]
+    if "text" not in cells and len(strings) == 1:
+        cells["text"] = strings[0]
+    text = cells.get(reading.text or "text")
+    if isinstance(text, str) and _ADDRESS.fullmatch(text):
+        raise BadRow("the export has the address of this task's text, and not the text; import the texts themselves")
+    return cells
+
+
+def annotated(row: Row, source: str, need: Need) -> Annotated:
+    if not _is_task(row.cells):
+        return _minimal(row, need)
+    key = next((key for key in _WORK if row.cells.get(key)), _WORK[0])
+    listed = row.cells.get(key) or []
+    works = _WORKS.validate_python(listed)
+    annotations = [_annotation(work, f"unnamed {number}") for number, work in enumerate(works)]
+    # A job may reach into the work by a dotted path, which must not find what was cancelled.
+    usable = [work for work, annotation in zip(listed, annotations, strict=True) if annotation.is_usable]
+    return Annotated(row.where, {**row.cells, key: usable}, annotations=annotations, identity=_identity(row))
+
+
+def _minimal(row: Row, need: Need) -> Annotated:
+    """JSON-MIN has a row for each annotation, and does not tell the task's data from the annotator's answers."""
+    cells, inputs = row.cells, {name.casefold() for column in need.inputs for name in column.names}
+    if "annotation_id" in cells and not cells["annotation_id"]:
+        return Annotated(row.where, cells)
+    results = [
+        {"from_name": name, "value": value}
+        for name, cell in cells.items()
+        if name not in _BOOKKEEPING and name.casefold() not in inputs
+        for value in _values_in(cell)
+    ]
+    work = _Work.model_validate({**cells, "result": results, "completed_by": cells.get("annotator")})
+    annotation = _annotation(work, None)
+    annotation.faults["relations"] = "JSON-MIN does not hold relations; export the project as JSON"
+    return Annotated(row.where, cells, annotations=[annotation], identity=_identity(row))
+
+
+def _values_in(cell: Any) -> list[dict[str, Any]]:
+    if isinstance(cell, str):
+        return [{"choices": [cell]}]
+    if isinstance(cell, list) and all(isinstance(value, str) for value in cell):
+        return [{"choices": cell}]
+    values = [value for value in (cell if isinstance(cell, list) else [cell]) if isinstance(value, dict)]
+    return [value for value in values if value.keys() & {"start", "choices", "taxonomy", "rating", "number"}]
+
+
+def _annotation(work: _Work, unnamed: str | None) -> Annotation:
+    person = work.completed_by
+    name = person.id or person.email if isinstance(person, _Person) else person
+    annotation = Annotation(name or unnamed, work.status, work.updated_at or work.created_at or "")
+    results = work.result or []
+    spans = [result for result in results if result.value.start is not None]
+    labelled = {result.id for result in spans if result.value.labels}
+    for result in spans:
+        if result.value.labels or result.id not in labelled:  # else it is a further choice or a note on a span
+            _add_span(annotation, result)
+    if len({result.to_name for result in spans}) > 1:
+        annotation.faults["mixed"] = "its spans are in several texts; name one field of spans in data.label"
+    ids = {entity.id: place for place, entity in enumerate(annotation.entities) if entity.id}
+    for result in results:
+        if result.type == "relation":
+            ends = [(result.from_id, result.to_id), (result.to_id, result.from_id)]
+            for head, tail in {"left": ends[1:], "bi": ends}.get(result.direction, ends[:1]):
+                for label in result.labels or ["related"]:
+                    annotation.relate(head, tail, label, ids)
+        elif result.value.start is None and (chosen := _chosen(result.value)):
+            annotation.choices.setdefault(result.from_name, []).extend(chosen)
+    return annotation
+
+
+def _add_span(annotation: Annotation, result: _Result) -> None:
+    value = result.value
+    if result.type in ("hypertextlabels", "paragraphlabels") or not (
+        isinstance(value.start, int) and isinstance(value.end, int)
+    ):
+        annotation.faults["entities"] = "a span is in HTML, a dialogue or a recording, and not in plain text"
+    elif not value.labels:
+        annotation.faults["entities"] = f"the span at {value.start} to {value.end} has no label"
+    else:
+        text = value.text if isinstance(value.text, str) else None
+        annotation.entities += [
+            AnnotatedEntity(value.start, value.end, label, result.from_name, text, id=result.id)
+            for label in value.labels
+        ]
+
+
+def _chosen(value: _Value) -> list[str]:
+    typed = value.text if isinstance(value.text, list) else []
+    paths = [" > ".join(path) for path in value.taxonomy or []]
+    return value.choices or paths or typed or [each for each in (value.rating, value.number) if each]
+
+
+def _identity(row: Row) -> str | None:
+    return None if row.cells.get("id") is None else str(row.cells["id"])
+
+
+def _is_task(item: Mapping[str, Any]) -> bool:
+    lists = [item[key] for key in (*_WORK, "predictions") if isinstance(item.get(key), list)]
+    if not (lists and isinstance(item.get("data"), dict)):
+        return False
+    return all(isinstance(work, dict) and "result" in work for key in _WORK for work in _as_list(item.get(key))[:1])
+
+
+def _is_minimal(item: Mapping[str, Any], need: Need) -> bool:
+    """Without the annotator's columns, only the form of an answer tells."""
+    if {"annotator", "annotation_id"} <= item.keys():
+        return True
+    if need.kind == "entities" and isinstance(need.inputs[0].find(item), str):
+        spans = [span for cell in item.values() for span in _as_list(cell)[:1] if isinstance(span, dict)]
+        return any({"start", "end", "labels"} <= span.keys() for span in spans)
+    return need.kind == "labels" and any(isinstance(cell, dict) and list(cell) == ["choices"] for cell in item.values())
+
+
+def _as_list(cell: Any) -> list[Any]:
+    return cell if isinstance(cell, list) else []

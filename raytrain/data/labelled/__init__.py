@@ -1,0 +1,1 @@
+"""Splitting and tokenizing labelled records into shards."""

@@ -1,0 +1,101 @@
+"""Which records are held out, and which texts appear on two sides. Kept on disk, so memory stays flat."""
+
+import functools
+import hashlib
+import sqlite3
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from raytrain.config.data import Split
+from raytrain.data.records import Record
+
+SPLITS = ("train", "dev", "test")
+POOL = "pool"
+
+
+def text_hash(seed: int, text: str) -> int:
+    """The same for texts that differ only in letter case and spacing."""
+    return _hash(seed, " ".join(text.casefold().split()))
+
+
+def _hash(seed: int, text: str) -> int:
+    content = f"{seed}\0{text}".encode(errors="surrogatepass")
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), signed=True)
+
+
+def stratify(groups: Iterable[tuple[int, int]], shares: dict[str, float]) -> Iterator[str]:
+    """The split of each (stratum, size) group, given in shuffled order with each stratum together.
+
+    A group goes to the split that is furthest behind its share, so every stratum is divided in proportion and what
+    one cannot divide is carried into the next. The first group of a stratum trains, so that no label is only held out.
+    """
+    dealt = dict.fromkeys(shares, 0)
+    total, last = 0, None
+    for stratum, size in groups:
+        total += size
+        behind = {name: share * total - dealt[name] for name, share in shares.items()}
+        empty = [name for name in shares if not dealt[name]]
+        name = "train" if stratum != last else empty[0] if empty else max(behind, key=behind.__getitem__)
+        dealt[name] += size
+        last = stratum
+        yield name
+
+
+class SplitIndex:
+    """One row for each record, in reading order."""
+
+    def __init__(self, folder: Path, split: Split) -> None:
+        self._split, self._hash = split, functools.partial(_hash, split.seed)
+        self._db = sqlite3.connect(folder / "index.sqlite")
+        self._db.executescript(
+            """PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;
+            CREATE TABLE records (split TEXT, text INTEGER, unit INTEGER, stratum INTEGER, bare INTEGER);
+            CREATE TABLE dealt (unit INTEGER PRIMARY KEY, split TEXT);"""
+        )
+
+    def add(self, split: str, record: Record, stratum: str, group: str | None) -> None:
+        words = f"{record.text} \0 {record.pair or ''}".casefold().split()
+        # With no spaces at all, a sentence that was split into words equals its raw form.
+        text, bare = self._hash(" ".join(words)), self._hash("".join(words))
+        unit = text if group is None else self._hash(group)
+        self._db.execute("INSERT INTO records VALUES (?, ?, ?, ?, ?)", (split, text, unit, self._hash(stratum), bare))
+
+    def hold_out(self) -> None:
+        """Move whole groups from train to dev and test."""
+        held = {name: share for name in ("dev", "test") if (share := getattr(self._split, name))}
+        if not held:
+            return
+        # The hashes are seeded, so their order is the shuffle. A group of mixed labels counts under one of them.
+        self._db.execute(
+            """CREATE TABLE units AS SELECT unit, MIN(stratum) AS stratum, COUNT(*) AS size
+            FROM records WHERE split = 'train' GROUP BY unit ORDER BY 2, 1"""
+        )
+        names = stratify(
+            self._db.execute("SELECT stratum, size FROM units ORDER BY rowid"), {"train": 1 - sum(held.values())} | held
+        )
+        units = (unit for (unit,) in self._db.execute("SELECT unit FROM units ORDER BY rowid"))
+        self._db.executemany("INSERT INTO dealt VALUES (?, ?)", zip(units, names, strict=True))
+        self._db.execute(
+            "UPDATE records SET split = (SELECT split FROM dealt WHERE unit = records.unit) WHERE split = 'train'"
+        )
+
+    def weed_pool(self) -> None:
+        """Call after `hold_out`. Texts of the pool that are in dev or test become `held_out`; repeats, `repeated`."""
+        self._db.executescript(
+            f"""UPDATE records SET split = 'held_out'
+            WHERE split = '{POOL}' AND bare IN (SELECT bare FROM records WHERE split IN ('dev', 'test'));
+            UPDATE records SET split = 'repeated'
+            WHERE split = '{POOL}' AND rowid NOT IN (SELECT MIN(rowid) FROM records GROUP BY bare);"""
+        )
+
+    def splits(self) -> Iterator[str]:
+        return (split for (split,) in self._db.execute("SELECT split FROM records ORDER BY rowid"))
+
+    def overlap(self, name: str) -> int:
+        """How many records of a held-out split have a text that is also in train, ignoring case and spacing."""
+        query = """SELECT COUNT(*) FROM records
+            WHERE split = ? AND text IN (SELECT text FROM records WHERE split = 'train')"""
+        return int(self._db.execute(query, (name,)).fetchone()[0])
+
+    def close(self) -> None:
+        self._db.close()

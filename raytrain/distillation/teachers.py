@@ -1,0 +1,100 @@
+"""Whether a teacher suits its student, and putting it where every node can read it."""
+
+from raytrain.config.data import ReadOptions
+from raytrain.config.job import Distill, Job
+from raytrain.config.validation import some, suggest, validate
+from raytrain.data.io.sources import suffix_of
+from raytrain.data.labelled.encoding import DistillData
+from raytrain.data.prepared import Prepared
+from raytrain.errors import InputError
+from raytrain.inference.saved_model import SavedModel
+from raytrain.storage import Location
+from raytrain.storage.cache import cached
+from raytrain.storage.location import digest
+from raytrain.tasks.core.task import Task
+from raytrain.training.run_spec import Teacher
+
+
+def is_asked_at_each_step(settings: Distill, task: Task) -> bool:
+    """Hidden states, or a logit for every word of a vocabulary, are too large to store."""
+    return bool(settings.hidden) or task.blank_answer is None
+
+
+def find_suitable(job: Job, task: Task) -> SavedModel | None:
+    if job.distill is None:
+        return None
+    teacher = SavedModel.find(job.distill.teacher)
+    if not teacher.task.is_kin_to(type(task)) and isinstance(teacher.task.for_route("completions"), type(task)):
+        teacher = SavedModel.find(job.distill.teacher, {"task": job.task, "options": job.options})
+    _refuse_unsuitable(job, task, teacher.task, teacher.description.task)
+    return teacher
+
+
+def distill_data_of(job: Job, task: Task) -> DistillData | None:
+    if job.distill is None:
+        return None
+    pool = job.distill.unlabeled
+    same_kind = bool(pool and job.data.train) and suffix_of(pool[0]) == suffix_of(job.data.train[0])
+    inherited = job.data.carried_over(same_kind) | {"bad_rows": job.data.bad_rows}
+    inherited |= {"encoding": job.data.encoding} if same_kind else {}
+    reading = validate(ReadOptions, inherited | job.distill.reading, "The job", prefix="distill.reading.")
+    return DistillData(pool, reading, with_records=not is_asked_at_each_step(job.distill, task))
+
+
+def _refuse_unsuitable(job: Job, task: Task, teacher: Task, teacher_kind: str) -> None:
+    assert job.distill
+    if not teacher.is_kin_to(type(task)):
+        raise InputError(f"The teacher {job.distill.teacher} is a model for {teacher_kind}, not for {job.task}.")
+    if task.spelling and teacher.head != task.head:
+        raise InputError(
+            f"The teacher {job.distill.teacher} has the heads of {teacher_kind}. Add a stage of {job.task}."
+        )
+    task.distillation(job.distill).check(job.task)
+    if not is_asked_at_each_step(job.distill, task):
+        return
+    needs = "distill.hidden needs" if job.distill.hidden else "Distilling a language model needs"
+    probes = (each.tokenizer.add_special_tokens(*each.tokenizer.encode(["The É.", "a"])) for each in (task, teacher))
+    ours, theirs = (probe["input_ids"].tolist() for probe in probes)
+    if task.tokenizer.pretrained.get_vocab() != teacher.tokenizer.pretrained.get_vocab() or ours != theirs:
+        raise InputError(
+            f"{needs} a student with the teacher's tokenizer, and {job.model} has another. "
+            "Choose such a model, or take some of the teacher's own layers with `layers`."
+        )
+    if task.tokenizer.max_length > teacher.tokenizer.max_length:
+        raise InputError(f"{needs} data.max_length of at most {teacher.tokenizer.max_length}, the teacher's own.")
+
+
+def match_outputs(job: Job, trained: SavedModel, task: Task) -> list[int]:
+    """For each of the teacher's outputs, the student's that has its name, or -1 if it is to be dropped."""
+    assert job.distill
+    teacher, student, renamed = trained.outputs, task.outputs, job.distill.labels
+    if len(teacher) == len(student) == 1:
+        return [0]
+    for name in set(renamed) - set(teacher):
+        raise InputError(f"distill.labels: the teacher has no label {name!r}.{suggest(name, teacher)}")
+    folded = [name.casefold() for name in student]
+    known: dict[str, int] = {name: n for n, name in enumerate(folded) if folded.count(name) == 1}
+    known |= {name: n for n, name in enumerate(student)}
+    names = [renamed.get(name, name) for name in teacher]
+    columns = [-1 if name is None else known.get(name, known.get(name.casefold())) for name in names]
+    spare = [str(name) for name, column in zip(names, columns, strict=True) if column is None]
+    untaught = [name for column, name in enumerate(student) if column not in columns]
+    if spare or untaught:
+        sides = {"only the teacher has": spare, "only the data has": untaught}
+        listed = "; ".join(f"{side} {some(each)}" for side, each in sides.items() if each)
+        raise InputError(
+            f"The teacher's labels are not the data's: {listed}. "
+            "In distill.labels, give each of the teacher's the data's name for it, or null to drop it."
+        )
+    return [column for column in columns if column is not None]
+
+
+def stage_teacher(job: Job, task: Task, trained: SavedModel, data: Prepared, storage: Location) -> Teacher:
+    assert job.distill
+    weights = trained.weights_digest()
+    columns = match_outputs(job, trained, task)
+
+    key = digest([weights, trained.config.to_json_string(), trained.task.signature()])
+    labelled = storage / ".cache" / "labelled" / digest([key, columns, data.location.name])
+    asked = is_asked_at_each_step(job.distill, task)
+    return Teacher(cached(storage, "teachers", key, trained.copy_to), weights, columns, None if asked else labelled)

@@ -1,0 +1,57 @@
+"""A model's outputs for encoded records."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from raytrain.data.records import Encoded, Record
+from raytrain.data.samplers import by_length
+from raytrain.errors import InputError
+from raytrain.tasks.core.sequence import SequenceTask
+from raytrain.tasks.core.task import Task
+
+BATCH_SIZE = 16
+
+
+def outputs_for(
+    task: Task, model: Any, items: Sequence[Encoded], batch_size: int, between: Callable[[], None] = lambda: None
+) -> list[list[Any]]:
+    """For each record, the output for each of its examples. `between` is called before each forward pass."""
+    examples = [example for item in items for example in item.examples]
+    outputs: dict[int, Any] = {}
+    with torch.no_grad():
+        for positions in by_length([len(each["input_ids"]) for each in examples], batch_size):
+            between()
+            outputs.update(zip(positions, task.infer(model, [examples[n] for n in positions]), strict=True))
+    ordered = (outputs[position] for position in range(len(examples)))
+    return [[next(ordered) for _ in item.examples] for item in items]
+
+
+def outcomes_for(
+    task: Task, model: Any, items: Sequence[Encoded], batch_size: int, between: Callable[[], None] = lambda: None
+) -> list[Any]:
+    return list(map(task.judge, items, outputs_for(task, model, items, batch_size, between)))
+
+
+def predictions_for(
+    task: Task, model: Any, records: Sequence[Record], probabilities: bool = False
+) -> list[dict[str, Any]]:
+    items = task.encode(records)
+    decode = functools.partial(_with_probabilities, task) if probabilities else task.decode
+    return list(map(decode, items, outputs_for(task, model, items, BATCH_SIZE)))
+
+
+def check_probabilities(task: Task) -> None:
+    if not isinstance(task, SequenceTask) or task.function == "none":
+        raise InputError(
+            "Only a model that gives labels to a whole text, as in classification, multi_label and prompted, has a "
+            "probability for each. Entities, answers and choices come with their scores as it is."
+        )
+
+
+def _with_probabilities(task: Task, item: Encoded, outputs: Sequence[Any]) -> dict[str, Any]:
+    """They are the scores that a service would give, in the order of the model's labels."""
+    scores = {each["label"]: each["score"] for each in task.reply(item, outputs, task.Parameters())}
+    return task.decode(item, outputs) | {"probabilities": {label: scores[label] for label in task.labels}}

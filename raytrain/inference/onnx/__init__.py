@@ -1,0 +1,1 @@
+"""Converting a model to ONNX, quantizing it and running it."""

@@ -1,0 +1,146 @@
+"""A trained model's folder, opened as far as its task before any weights are read."""
+
+import copy
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from raytrain.config.data import RULES, ReadOptions
+from raytrain.config.validation import validate
+from raytrain.data.records import BadRow, Record
+from raytrain.data.tokenizer import Tokenizer
+from raytrain.errors import InputError
+from raytrain.inference.metadata import ONNX_FILE, ModelMetadata, describe
+from raytrain.kernels.attention import avoid_cudnn_attention
+from raytrain.models import hf, padding
+from raytrain.models.spec import DEFAULT_MAX_LENGTH, load_model
+from raytrain.runs.layout import PROVENANCE
+from raytrain.storage import locate
+from raytrain.storage.location import digest, file_digest
+from raytrain.tasks import task_class
+from raytrain.tasks.core.task import Task
+
+Input = str | tuple[str, str] | list[str] | Mapping[str, Any]
+
+_GENERATION_FILE = "generation_config.json"
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    name: str
+    folder: Path
+    config: Any
+    description: ModelMetadata
+    task: Task
+
+    @classmethod
+    def find(cls, name: str, use: Mapping[str, Any] | None = None) -> "SavedModel":
+        return cls.open(hf.find_folder(name, weights=True), name, use)
+
+    @classmethod
+    def open(cls, folder: Path, name: str, use: Mapping[str, Any] | None = None) -> "SavedModel":
+        """`use` may change `task`, `options.*` and `data.max_length`."""
+        hf.quiet()
+        config = hf.load_config(folder, name)
+        description = describe(folder, config, use or {})
+        kind = task_class(description.task)
+        limit = hf.length_limit(hf.meta_model(kind.head, copy.deepcopy(config)))
+        if limit and (description.max_length or 0) > limit:
+            raise InputError(f"data.max_length is {description.max_length}, but {name} reads at most {limit} tokens.")
+        max_length = description.max_length or limit or DEFAULT_MAX_LENGTH
+        tokenizer = Tokenizer(hf.load_tokenizer(folder, name), max_length)
+        options = validate(kind.Options, description.options, name, prefix="options.")
+        task = kind(tokenizer, options, rules=description.reading.rules or RULES)
+        if padding.reads_the_last_token(kind.head, config):
+            padding.follow_the_config(tokenizer, config)
+        elif getattr(config, "pad_token_id", None) is None:
+            config.pad_token_id = tokenizer.pad_id
+        return cls(name, folder, config, description, task.in_folder(folder, config))
+
+    @property
+    def warnings(self) -> list[str]:
+        """What a model of the first release does wrongly, and goes on doing because it was trained so."""
+        if self.task.rules > 1:
+            return []
+        faults = self.task.faults_of_the_first_rules() + padding.faults_of_the_first_rules(self.task, self.config)
+        return [f"{self.name} was trained by the first release. {fault}" for fault in faults]
+
+    @property
+    def outputs(self) -> Sequence[str]:
+        """What its head calls each output. A language model's are its vocabulary, and have no names."""
+        return self.task.output_names
+
+    @property
+    def weight_files(self) -> list[Path]:
+        return hf.weight_files(self.folder, self.name)
+
+    def provenance(self) -> dict[str, Any]:
+        return locate(self.folder / PROVENANCE).read_json() or {}
+
+    def weights_digest(self) -> str:
+        return digest([file_digest(file) for file in self.weight_files])
+
+    @property
+    def running_files(self) -> list[Path]:
+        """The weights that answer."""
+        return [self.folder / ONNX_FILE] if self.description.onnx else self.weight_files
+
+    def skeleton(self) -> Any:
+        return hf.meta_model(self.task.head, copy.deepcopy(self.config))
+
+    def copy_to(self, folder: Path) -> None:
+        """All that it takes to open the model again, whatever else its own folder holds."""
+        self.config.save_pretrained(folder)
+        if (self.folder / _GENERATION_FILE).is_file():
+            shutil.copyfile(self.folder / _GENERATION_FILE, folder / _GENERATION_FILE)
+        self.task.save(folder, self.config)
+        self.description.write(folder)
+        for file in {*self.weight_files, *self.running_files}:
+            shutil.copyfile(file, folder / file.name)
+
+    def module(self, device: str | None = None, threads: int | None = None) -> Any:
+        """An export on ONNX Runtime, and any other model on PyTorch: on a GPU, by default, if there is one."""
+        if self.description.onnx:
+            from raytrain.inference.onnx.module import OnnxModule
+
+            return OnnxModule(self.folder / ONNX_FILE, self.task.tokenizer, threads)
+        return self.torch_module(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+
+    def torch_module(self, device: Any, **settings: Any) -> Any:
+        """In evaluation mode. `settings` are for `from_pretrained`."""
+        hf.weight_files(self.folder, self.name)  # raises if they are missing or pickled
+        module, fresh = load_model(self.task, self.folder, copy.deepcopy(self.config), **settings)
+        if fresh:
+            task = self.description.task
+            raise InputError(f"{self.name} is not trained for {task}: it has no weights for {fresh[0]}.")
+        if padding.reads_the_last_token(self.task.head, self.config):
+            padding.accept_any_padding(module)
+        if torch.device(device).type == "cuda":
+            avoid_cudnn_attention()
+        return module.to(device).eval()
+
+    def record(self, number: int, item: Input) -> Record:
+        """Named cells may go by the columns that the model was trained on, or by the task's usual ones."""
+        own = self.description.reading
+        named = [
+            self.task.columns(each, labelled=False)
+            for each in (own, ReadOptions(text_pair=own.text_pair and "text_pair"))
+        ]
+        try:
+            for columns in named:
+                needed = [role for role, column in columns.items() if column.required]
+                if isinstance(item, Mapping):
+                    cells = {role: column.or_named(role).find(item) for role, column in columns.items()}
+                else:
+                    parts = item if isinstance(item, tuple) else (item,)
+                    cells = dict(zip(columns, parts, strict=False)) if len(parts) <= len(columns) else {}
+                if all(cells.get(role) is not None for role in needed):
+                    return self.task.parse(cells, labelled=False)
+            takes = " and ".join(column.names[0] for column in named[0].values() if column.required)
+            raise BadRow(f"this model takes {takes}")
+        except BadRow as reason:
+            raise InputError(f"Input {number}: {reason}.") from None

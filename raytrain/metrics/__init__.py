@@ -1,0 +1,1 @@
+"""Scores that are computed from predictions and gold answers alone."""

@@ -1,0 +1,1 @@
+"""Finding, building, changing and saving transformers models."""

@@ -1,0 +1,222 @@
+"""Hugging Face folders: finding one, and loading it without running its code or unpickling its files."""
+
+import fnmatch
+import re
+import warnings
+from collections.abc import Mapping
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import huggingface_hub
+import torch
+import transformers
+from safetensors import SafetensorError, safe_open
+
+from raytrain.data.tokenizer import Tokenizer
+from raytrain.errors import InputError, StorageError
+from raytrain.models import hub
+from raytrain.runs.layout import STAGES
+from raytrain.storage import Location, locate
+
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
+SUBFOLDERS = ("1_Pooling", "library")
+"""Those that are part of a model: how sentence-transformers pools, and what a search looks through."""
+WEIGHT_FILES = ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]
+_OTHER_WEIGHTS = (".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack")
+
+
+def quiet() -> None:
+    """Loading reports and progress bars would bury raytrain's own output."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    warnings.filterwarnings("ignore", "Initializing zero-element tensors")  # in a MobileBERT with no bottleneck
+    huggingface_hub.utils.disable_progress_bars()
+
+
+def model_location(name: str) -> Location | None:
+    """Of a model, given it, its run or its job with stages. None for a hub name."""
+    if not ("://" in name or name.startswith(("/", ".", "~")) or Path(name).is_dir()):
+        return None
+    location = locate(name)
+    if stages := (location / STAGES).read_json():
+        return location / stages["stages"][-1] / "model"
+    return location / "model" if (location / "model" / "config.json").is_file() else location
+
+
+def find_folder(name: str, weights: bool) -> Path:
+    """A model's folder on this machine, from a path, an s3:// address or a hub name."""
+    if name.startswith("@"):
+        raise InputError(f"{name} names a stage, and this job has no `stages`.")
+    if location := model_location(name):
+        if not location.files():
+            raise InputError(f"There is no model folder at {name}.")
+        return location.fetch()
+    return hub.download(name, _SMALL_FILES + WEIGHT_FILES if weights else _SMALL_FILES)
+
+
+def refuse_pickled_weights(name: str) -> None:
+    """No weights are downloaded for this. A folder that has none at all passes: it may stand in for a stage's."""
+    folder = find_folder(name, weights=False)
+    if model_location(name):
+        files = [file.name for file in folder.iterdir()]
+        should_have_them = any(file.endswith(_OTHER_WEIGHTS) for file in files)
+    else:
+        files = hub.files_of(name, folder) or []
+        should_have_them = bool(files)
+    if should_have_them and not any(fnmatch.filter(files, pattern) for pattern in WEIGHT_FILES):
+        raise _no_safetensors(name)
+
+
+def weight_files(folder: Path, name: str) -> list[Path]:
+    files = sorted(file for pattern in WEIGHT_FILES for file in folder.glob(pattern))
+    if not files:
+        raise _no_safetensors(name)
+    return files
+
+
+def _no_safetensors(name: str) -> InputError:
+    on_the_hub = "" if model_location(name) else " The hub may have a converted copy, named as NAME@refs/pr/NUMBER."
+    return InputError(
+        f"{name} has no model.safetensors, and raytrain loads no pickled weights. "
+        f"If you trust them, convert them with from_pretrained and save_pretrained.{on_the_hub}"
+    )
+
+
+def load_config(folder: Path, name: str, **changes: Any) -> Any:
+    if not (folder / "config.json").is_file():
+        raise InputError(f"{name} has no config.json, so it is not a Hugging Face model.")
+    try:
+        stored, _ = transformers.PreTrainedConfig.get_config_dict(folder)
+    except OSError as error:
+        raise InputError(f"Cannot read the config of {name}: {error}") from error
+    if not (stored | changes).get("model_type"):
+        raise InputError(
+            f"The config.json of {name} has no model_type, as in some older models, so its architecture is unknown. "
+            'Name it in the job, such as config.model_type=bert, or add "model_type": "bert" to a copy of the folder.'
+        )
+    if "id2label" in changes:  # or an older config's count of labels would overrule them
+        stored.pop("num_labels", None)
+    return make_config(**(stored | changes))
+
+
+def make_config(model_type: str = "", **values: Any) -> Any:
+    if model_type not in transformers.CONFIG_MAPPING:
+        raise InputError(f"transformers does not know the model type {model_type!r}, and raytrain runs no remote code.")
+    try:
+        return transformers.AutoConfig.for_model(model_type, **_without_hub_kernels(values))
+    except Exception as error:  # each config class validates in a way of its own
+        raise InputError(f"config: {' '.join(str(error).split())}") from error
+
+
+def _without_hub_kernels(values: dict[str, Any]) -> dict[str, Any]:
+    """A config may name an implementation that transformers would fetch from the hub and run."""
+    return {
+        key: _without_hub_kernels(value) if isinstance(value, dict) and "model_type" in value else value
+        for key, value in values.items()
+        if not re.fullmatch(r"_?(attn|experts)_implementation(_internal)?", key) or value in ("eager", "sdpa")
+    }
+
+
+def load_tokenizer(folder: Path, name: str, **changes: Any) -> Any:
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **changes)
+    except (OSError, ValueError) as error:
+        if "config" not in changes and (folder / "config.json").is_file():
+            load_config(folder, name)  # which may be the real cause
+        raise InputError(f"Cannot load a tokenizer from {name}: {str(error).splitlines()[0]}") from error
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # what transformers makes when it finds no vocabulary
+        raise InputError(f"{name} has no vocabulary. Name a model or folder that has one in `tokenizer`.")
+    return tokenizer
+
+
+def load_weights(
+    head: str, folder: Path, config: Any, dtypes: Mapping[str, torch.dtype] | None = None, **settings: Any
+) -> tuple[Any, list[str]]:
+    """A model in float32 but for the weights in `dtypes`, and the names of those that the folder could not fill."""
+    # transformers converts each tensor as it reads it, by a plan that it takes only from the model's class.
+    plan = {f"^{name}$": dtype for name, dtype in (dtypes or {}).items()}
+    planned = mock.patch.object(transformers.PreTrainedModel, "_get_dtype_plan", lambda *_: plan)
+    try:
+        with planned if plan else nullcontext():
+            model, report = getattr(transformers, head).from_pretrained(
+                folder,
+                config=config,
+                dtype=torch.float32,
+                use_safetensors=True,
+                use_kernels=False,  # or, on a GPU, transformers fetches code from the hub and runs it
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+                **settings,
+            )
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"Cannot load the weights in {folder}: {error}") from error
+    return model, sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])])
+
+
+def save_model(model: Any, folder: Path) -> None:
+    """Ours are never wrapped. To find that out, accelerate would import DeepSpeed, which takes seconds and prints."""
+    with mock.patch("transformers.modeling_utils.unwrap_model", lambda model, **_: model):
+        try:
+            model.save_pretrained(folder)
+        except SafetensorError as error:
+            raise StorageError(f"Cannot write {folder}: {error}") from error
+
+
+def tensors_under(folder: Path, prefix: str) -> dict[str, torch.Tensor]:
+    """By the rest of their names."""
+    found: dict[str, torch.Tensor] = {}
+    for file in folder.glob("model*.safetensors"):
+        with safe_open(file, "pt") as stored:
+            names = [name for name in stored.keys() if name.startswith(prefix)]  # noqa: SIM118 - it is no mapping
+            found |= {name.removeprefix(prefix): stored.get_tensor(name) for name in names}
+    return found
+
+
+def has_decoder(config: Any) -> bool:
+    return bool(getattr(config, "is_encoder_decoder", False))
+
+
+def is_encoder(config: Any) -> bool:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+    return config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
+
+
+def refuse_an_encoder(config: Any) -> None:
+    if is_encoder(config):
+        raise InputError(
+            f"A {config.model_type} model sees the tokens that it would have to predict. "
+            "Use task: mlm, choose a decoder such as gpt2, or set config.is_decoder: true."
+        )
+
+
+def require_a_mask(tokenizer: Tokenizer) -> None:
+    if tokenizer.mask_id is None:
+        raise InputError("This task needs a tokenizer with a mask token, and this one has none.")
+
+
+def meta_model(head: str, config: Any) -> Any:
+    """The model with no memory behind its tensors."""
+    auto = getattr(transformers, head)
+    if type(config) not in auto._model_mapping:
+        raise InputError(
+            f"transformers has no {head.removeprefix('AutoModelFor')} head for {config.model_type} models."
+        )
+    try:
+        with torch.device("meta"):
+            return auto.from_config(config)
+    except (ValueError, TypeError, AssertionError, RuntimeError, ZeroDivisionError, KeyError) as error:
+        raise InputError(f"config: this {config.model_type} model cannot be built: {error}") from error
+
+
+def length_limit(model: Any) -> int | None:
+    """The most tokens that the model can read. Tokenizers often claim 1e30."""
+    model = model.encoder if model.config.model_type == "encoder-decoder" else model
+    positions = getattr(model.config, "max_position_embeddings", None)
+    if not positions or positions < 0:
+        return None
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    reserved = getattr(table, "padding_idx", None)  # RoBERTa numbers positions from after this one
+    return int(positions if reserved is None else positions - reserved - 1)

@@ -1,0 +1,33 @@
+"""Who works through a corpus: the cluster, if there is one and there is enough to share."""
+
+import sys
+from collections.abc import Callable, Generator, Sequence
+from typing import Any
+
+from raytrain.config.job import Job
+from raytrain.data.executor import Executor, map_serially
+from raytrain.process import cluster_address
+
+
+def choose_executor(job: Job) -> Executor:
+    """On one machine the tokenizer has all cores by itself. A sweep's trial would wait for slots that others hold."""
+
+    def spread_or_not(make: Callable[[], Callable[[Any], Any]], items: Sequence[Any]) -> Generator[Any, None, None]:
+        if len(items) < 2 or not _is_a_clusters_driver():
+            yield from map_serially(make, items)
+            return
+        from raytrain.cluster.actor_pool import map_on_actors
+        from raytrain.cluster.connection import joined
+        from raytrain.cluster.worker_env import WorkerEnv
+
+        cluster = job.cluster.model_copy(update={"gpus": 0, "workers": (1, min(job.cluster.workers[1], len(items)))})
+        with joined(show_worker_output=False):
+            yield from map_on_actors(cluster, WorkerEnv.reaching(job.model_dump_json(), own_task=False), make, items)
+
+    return spread_or_not
+
+
+def _is_a_clusters_driver() -> bool:
+    if (ray := sys.modules.get("ray")) and ray.is_initialized():
+        return ray.get_runtime_context().get_actor_id() is None
+    return bool(cluster_address())

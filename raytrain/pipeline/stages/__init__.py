@@ -1,0 +1,1 @@
+"""The kinds of stage that a job can be."""

@@ -1,0 +1,87 @@
+"""A service from its start to its end, on the cluster that this process is in or on one of its own."""
+
+import logging
+import math
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from ray import serve
+
+from raytrain.cluster.compat import serve as serve_compat
+from raytrain.cluster.connection import attached, cores_here, has_a_cluster, joined
+from raytrain.cluster.local.cluster import LocalCluster
+from raytrain.config.job import is_users_own
+from raytrain.config.service import Service
+from raytrain.errors import InputError, RaytrainError
+from raytrain.inference.saved_model import SavedModel
+from raytrain.serving.deployment import application
+from raytrain.serving.reloader import ModelVersion
+
+APPLICATION = "raytrain"
+
+
+@contextmanager
+def serving(service: Service) -> Iterator[str]:
+    """Yields the URL once every model answers."""
+    models = [_opened(source) for source in service.models.values()]
+    if all(model.description.onnx for model in models) and service.gpus is None:
+        service = service.model_copy(update={"gpus": 0})
+    with ExitStack() as stack:
+        service = service.model_copy(update={"port": _free(service.host, service.port)})
+        if has_a_cluster():
+            stack.enter_context(joined(show_worker_output=False))
+            stack.callback(_start_serve(service))
+        else:
+            service = _fitted_to_machine(service)
+            fast = serve_compat.haproxy_settings if serve_compat.can_use_haproxy(service.host) else lambda _: {}
+            cpus = math.ceil(service.replicas[1] * service.cpus)
+            cluster = stack.enter_context(LocalCluster(cpus, None if service.gpus else 0, settings=fast))
+            hook = f"{serve_compat.__name__}.{serve_compat.keep_to_loopback.__name__}"
+            stack.enter_context(attached(cluster.address, setup_hook=hook))
+            _start_serve(service)
+        own_tasks = any(is_users_own(model.description.task) for model in models)
+        try:
+            serve.run(application(service, own_tasks), name=APPLICATION)
+        except RuntimeError as error:
+            raise RaytrainError(f"The replicas did not start: {str(error).strip().splitlines()[-1]}") from error
+        host = {"0.0.0.0": "127.0.0.1"}.get(service.host, service.host)
+        yield f"http://{f'[{host}]' if ':' in host else host}:{service.port}"
+
+
+def _opened(source: str) -> SavedModel:
+    """A model that cannot answer is refused before any cluster starts."""
+    trained = SavedModel.find(source)
+    return ModelVersion.load(trained.folder, source, "cpu", None).trained
+
+
+def _free(host: str, port: int) -> int:
+    try:
+        with socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+            return int(probe.getsockname()[1])
+    except OSError as error:
+        raise InputError(f"Cannot listen on {host}:{port}: {error.strerror}. Choose another port or host.") from None
+
+
+def _fitted_to_machine(service: Service) -> Service:
+    most, cards = service.replicas[1], torch.cuda.device_count()
+    gpus = math.floor(100 / math.ceil(most / cards)) / 100 if cards else 0
+    if service.gpus and not cards:
+        raise InputError("The service asks for a GPU, and this machine has none.")
+    threads = service.threads or max(cores_here() // most, 1)
+    return service.model_copy(update={"gpus": gpus if service.gpus is None else service.gpus, "threads": threads})
+
+
+def _start_serve(service: Service) -> Callable[[], None]:
+    """Returns what stops it."""
+    logging.getLogger("ray.serve").setLevel(logging.WARNING)
+    if serve.status().proxies:
+        raise InputError(
+            "Ray Serve is already running on this cluster, with a host and port of its own. "
+            "Add the models to its config, as in serve/models.yaml, and use `serve deploy`."
+        )
+    quiet = {"log_level": "WARNING", "enable_access_log": False}
+    serve.start(http_options={"host": service.host, "port": service.port}, logging_config=quiet)
+    stop: Callable[[], None] = serve.shutdown
+    return stop

@@ -1,0 +1,1 @@
+"""The parts of a sweep that use Ray Tune."""

@@ -1,0 +1,38 @@
+"""Texts in several languages, for a model that is told by a tag before its input which one to write."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
+
+from pydantic import StringConstraints
+
+from raytrain.config.data import ReadOptions
+from raytrain.data.records import BadRow, Column, as_text
+
+Language = Annotated[str, StringConstraints(pattern=r"^\w[\w-]{0,31}$", to_lower=True)]
+
+
+def language_columns(reading: ReadOptions) -> dict[str, Column]:
+    return {
+        "language": Column.named("data.domain", reading.domain, "language", "lang", required=False),
+        **{name: Column("data.domain", (name,), required=False) for name in ("file", "folder")},
+    }
+
+
+def language_of(cells: Mapping[str, Any], languages: Sequence[str], labelled: bool) -> str:
+    """From its column, or else from the name of its file, as in `train.de.gz`, or of its folder."""
+    given, file, folder = (
+        as_text(cells.get(role), role, False).strip().lower() for role in ("language", "file", "folder")
+    )
+    if found := [name for name in ([given] if given else [*file.split(".")[::-1], folder]) if name in languages]:
+        return found[0]
+    if given or labelled:
+        raise BadRow(f"neither a language column nor the name of the file or its folder says {' or '.join(languages)}")
+    return languages[0]
+
+
+def tag(language: str) -> str:
+    return f"{language}:"
+
+
+def is_plain_text(suffix: str, languages: Sequence[str]) -> bool:
+    return suffix.removeprefix(".") in languages

@@ -1,1 +1,0 @@
-"""Work on a corpus that trains no model: choosing its documents, and making a vocabulary for it."""

@@ -1,0 +1,1 @@
+"""An engine holds the model and its optimizer, and turns gradients into updates."""

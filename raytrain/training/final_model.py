@@ -1,0 +1,77 @@
+"""Writing the finished model as a plain Hugging Face folder."""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from raytrain.data.records import Record
+from raytrain.inference.card import model_card
+from raytrain.inference.metadata import ModelMetadata
+from raytrain.models.frozen import stored_dtype
+from raytrain.models.hf import save_model
+from raytrain.models.lora import fold_adapters
+from raytrain.models.spec import build_model
+from raytrain.runs.layout import OUTCOMES, new_draft
+from raytrain.runs.writer import RESULT_FORMAT
+from raytrain.storage.location import without_nan
+from raytrain.tasks.core.task import Scores, Task
+from raytrain.training.run_spec import RunSpec
+
+
+def save_final_model(
+    run_spec: RunSpec, task: Task, weights: Mapping[str, torch.Tensor], steps: int, scores: dict[str, Scores]
+) -> str:
+    """Write to a folder of this worker's own and return its path in the run. The driver makes it `model/`."""
+    # A model of its own: the one in training may be sharded, compiled or in half precision.
+    start = run_spec.model.fetch()
+    dtype = stored_dtype(start) if run_spec.job.lora else torch.float32
+    model = build_model(run_spec.job, task, start, frozen=dtype)
+    state = model.state_dict()
+    for name, tensor in weights.items():
+        state[name].copy_(tensor.detach())
+    if run_spec.job.lora:
+        fold_adapters(model, dtype)
+    name = new_draft()
+    with (run_spec.run / name).writing() as folder:
+        save_model(model, folder)
+        task.save(folder, model.config)
+        ModelMetadata.of(run_spec.job).write(folder)
+        Path(folder, "README.md").write_text(model_card(run_spec.job, task, steps, scores), encoding="utf-8")
+    return name
+
+
+def leave_outcomes(
+    run_spec: RunSpec, draft: str, task: Task, outcomes: Mapping[str, list[Any]], judged: Iterable[Record] = ()
+) -> None:
+    """Beside the draft of the model. They let `compare` score any resample of the records with no model.
+
+    Those are `judged`, if they are not the workload's own.
+    """
+    job = run_spec.job
+    for split, found in outcomes.items():
+        records = hashlib.sha256()
+        for record in judged or run_spec.data.open()[split].records():
+            records.update(record.to_json().encode())
+        stored = {"format_version": RESULT_FORMAT, "task": job.task, "options": job.options, "outputs": task.outputs}
+        stored |= {"records": records.hexdigest(), "outcomes": without_nan(found)}
+        (run_spec.run / f"{draft}-{OUTCOMES}" / f"{split}.json").write(json.dumps(stored).encode())
+
+
+def reported(scores: Mapping[str, Scores], outcomes: Mapping[str, list[Any]], task: Task) -> dict[str, Any]:
+    """Scores by split, as `result.json` holds them."""
+    confusions = {split: Counter(task.confusions(found)).most_common() for split, found in outcomes.items()}
+    return {
+        "confusions": {
+            split: [[*pair, count] for pair, count in found] for split, found in confusions.items() if found
+        },
+        "scale": task.scale,
+        "lower_is_better": [name for name in task.metrics if name in task.lower_is_better],
+        "metrics": {split: found.metrics for split, found in scores.items()},
+        "per_label": {split: found.per_label for split, found in scores.items() if found.per_label},
+        "scoring": task.scoring,
+    }

@@ -1,0 +1,67 @@
+"""Training in this process, with no cluster."""
+
+import queue
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from raytrain.data.executor import map_serially
+from raytrain.distillation.labelling import label_texts
+from raytrain.errors import Stopped
+from raytrain.runs.manifest import PendingCheckpoint
+from raytrain.runs.writer import RunWriter
+from raytrain.training.group import Group, MembershipChanged
+from raytrain.training.loop import Trainer
+from raytrain.training.run_spec import RunSpec
+
+
+class LocalGroup(Group):
+    """A group of one that writes straight to the journal."""
+
+    rank, size = 0, 1
+
+    def __init__(self, run_writer: RunWriter, stopping: Callable[[], bool] = lambda: False) -> None:
+        self._run_writer, self._stopping = run_writer, stopping
+        self._drafts: queue.SimpleQueue[PendingCheckpoint] = queue.SimpleQueue()
+
+    def sum(self, tensor: torch.Tensor) -> None:
+        pass
+
+    def gather(self, value: Any) -> list[Any]:
+        return [value]
+
+    def check(self, urgent_only: bool = True) -> None:
+        if not urgent_only and self._stopping():
+            raise MembershipChanged
+
+    def wants_change(self) -> bool:
+        return self._stopping()
+
+    def report(self, line: dict[str, Any]) -> None:
+        self.publish()
+        self._run_writer.record(line)
+        self._run_writer.update("training", 1)
+
+    def submit(self, draft: PendingCheckpoint) -> None:
+        self._drafts.put(draft)
+
+    def publish(self) -> None:
+        while not self._drafts.empty():
+            self._run_writer.publish(self._drafts.get())
+
+
+def train_locally(run_spec: RunSpec, run_writer: RunWriter, stopping: Callable[[], bool]) -> None:
+    """Train until the journal has the finished model, or save and raise `Stopped`."""
+    label_texts(run_spec, run_writer, stopping, map_serially)
+    on_gpu = run_spec.job.cluster.gpus != 0 and torch.cuda.is_available()
+    trainer, group = Trainer(run_spec, torch.device("cuda:0" if on_gpu else "cpu")), LocalGroup(run_writer, stopping)
+    group.report(trainer.state.restore(group))
+    trainer.join(group)
+    try:
+        trainer.run(group)
+    except MembershipChanged:
+        trainer.state.save(group)
+        trainer.state.saver.wait()
+        group.publish()
+        raise Stopped from None
