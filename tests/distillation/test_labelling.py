@@ -27,13 +27,11 @@ def pool_of(project, task, count=200):
     "task", ["classification", "multi_label", "regression", "ner", "question_answering", "retrieval", "summarization"]
 )
 def test_a_student_with_another_tokenizer_learns_from_the_pool(project, trained, task):
-    prepare_options = {"multi_label": 4, "retrieval": 2}.get(
-        task, 1
-    )  # two heads are slow to learn several things at once
-    distill = {"teacher": trained(task), "unlabeled": str(pool_of(project, task, 200 * prepare_options)), "gold": 0}
+    effort = {"multi_label": 4, "retrieval": 2}.get(task, 1)  # two heads are slow to learn several things at once
+    distill = {"teacher": trained(task), "unlabeled": str(pool_of(project, task, 200 * effort)), "gold": 0}
     student = "t5" if task == "summarization" else "roberta"
     job = project.job(task, (6, 40), student, distill=distill, data__max_length=16 if task == "ner" else 32, **LONGER)
-    scores = run(changed(job, train__steps=120 * prepare_options)).metrics["dev"]
+    scores = run(changed(job, train__steps=120 * effort)).metrics["dev"]
     metric, teachers = next(iter(raytrain.load(trained(task)).evaluate(project.folder / "dev.jsonl").metrics.items()))
     assert scores[metric] > 0.9 * teachers > 0.6
 
