@@ -118,7 +118,7 @@ def test_a_config_with_no_model_type(hub, files, job, tokenizer_files):
         raytrain.check(job)
 
 
-def test_each_refusal_has_its_own_reason(hub, files, job, monkeypatch):
+def test_each_refusal_has_its_own_reason(hub, files, job):
     with pytest.raises(InputError, match="has no such model"):
         raytrain.check(job)
     hub.push(NAME, files)
@@ -127,7 +127,8 @@ def test_each_refusal_has_its_own_reason(hub, files, job, monkeypatch):
     hub.gated.add(NAME)
     with pytest.raises(InputError, match=r"is a gated model\. Accept its terms"):
         raytrain.check(job)
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    # The hub's fixture restores this. `monkeypatch` is undone after it, and would leave later tests online.
+    constants.HF_HUB_OFFLINE = True
     with pytest.raises(InputError, match="HF_HUB_OFFLINE is set"):
         raytrain.check(changed(job, model="team/other"))
 
