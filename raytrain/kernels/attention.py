@@ -1,36 +1,40 @@
-"""Which attention runs. On a CPU torch's fused kernel cannot drop weights out, and its fallback is slow."""
+"""Attention with dropout for a CPU, where torch's fused kernel cannot drop weights out and its fallback is slow."""
 
 from typing import Any
 
 import torch
 import transformers
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
 
-from raytrain.kernels.dropout import dropout as drop
+from raytrain.kernels import compat
+from raytrain.kernels.dropout import dropout as fast_dropout
 from raytrain.kernels.packing import ENCODERS, Packing, pack_while_training
+from raytrain.kernels.switch import kernels_are_on
 
 MODEL_TYPES = (*ENCODERS, "bart", "gpt2", "t5")
 
 _NAME = "raytrain"
+_SDPA_PARAMETERS = "module query key value attention_mask dropout scaling is_causal position_bias **"
+"""The parameters of transformers' own SDPA function. `attend` honours these, and would pass over any other."""
 
 
 def avoid_cudnn_attention() -> None:
-    """Recent GPUs prefer it, but it takes about a second to plan for each new shape, and batches have many."""
+    """Turn cuDNN's attention off. Recent GPUs prefer it, but it takes about a second to plan each new batch shape."""
     torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def use_fast_attention(model: torch.nn.Module) -> None:
-    """Parts of the model that are of other types, or that were told to attend in another way, stay as they are."""
+    """Give `attend` to the submodels of the `MODEL_TYPES`, and make the encoders among them pack their texts."""
+    if not kernels_are_on():
+        return
+    if compat.parameters_of(_sdpa()) != _SDPA_PARAMETERS.split():
+        compat.warn_of_fallback("attention", "transformers' own takes other arguments")
+        return
     transformers.AttentionInterface.register(_NAME, attend)
-    transformers.AttentionMaskInterface.register(_NAME, sdpa_mask)
-    parts: list[Any] = [part for part in model.modules() if isinstance(part, transformers.PreTrainedModel)]
-    for part in parts:
+    transformers.AttentionMaskInterface.register(_NAME, transformers.AttentionMaskInterface()["sdpa"])
+    for part in compat.replace_sdpa(model, _NAME, MODEL_TYPES):
         config = part.config
-        if config.model_type in MODEL_TYPES and config._attn_implementation in ("sdpa", _NAME):
-            config._attn_implementation = _NAME
-            if config.model_type in ENCODERS and part.base_model is part and not getattr(config, "is_decoder", False):
-                pack_while_training(part)
+        if config.model_type in ENCODERS and part.base_model is part and not getattr(config, "is_decoder", False):
+            pack_while_training(part)
 
 
 def attend(
@@ -43,17 +47,27 @@ def attend(
     packing: Packing | None = None,
     **settings: Any,
 ) -> tuple[torch.Tensor, None]:
-    """It takes [row, head, token, width] and gives [row, token, head, width], as transformers has it."""
+    """Compute attention from [row, head, token, width] to [row, token, head, width], as transformers expects."""
     if packing:
+        packing.reached_attention = True
         query, key, value = (packing.unpack(each.transpose(1, 2)).transpose(1, 2) for each in (query, key, value))
+    if mask is not None and mask.shape[-1] not in (1, key.shape[2]):
+        raise compat.broken_assumption("attention", "the mask does not have the length of the texts")
     if dropout:
-        output = (drop(_weights(module, query, key, mask, **settings), dropout) @ value).transpose(1, 2).contiguous()
+        weights = fast_dropout(_attention_weights(module, query, key, mask, **settings), dropout)
+        output = (weights @ value).transpose(1, 2).contiguous()
     else:
-        output, _ = sdpa_attention_forward(module, query, key, value, mask, **settings)
-    return packing.pack(output) if packing else output, None
+        output, _ = _sdpa()(module, query, key, value, mask, **settings)
+    if packing:
+        output = packing.pack(output)
+    return output, None
 
 
-def _weights(
+def _sdpa() -> Any:
+    return transformers.AttentionInterface()["sdpa"]
+
+
+def _attention_weights(
     module: Any,
     query: torch.Tensor,
     key: torch.Tensor,
