@@ -11,6 +11,8 @@ from raytrain.errors import InputError
 
 
 class BufferGuard:
+    """A guard notices when a pass changes one of the buffers that are saved with a model."""
+
     def __init__(self, model: Any) -> None:
         stored = set(model.state_dict())
         self._model = model
@@ -23,14 +25,14 @@ class BufferGuard:
 
 
 def refuse_running_statistics(model: Any) -> None:
-    """This finds the usual case before any worker starts. The model may have no weights."""
+    """Find the usual case, BatchNorm, before any worker starts. The model may be a meta one."""
     for name, module in model.named_modules():
         if getattr(module, "track_running_stats", False):
             raise InputError(_refusal(f"{name}.running_mean"))
 
 
 def _version(buffer: torch.Tensor) -> tuple[int, int]:
-    """Torch counts each change in place, so nothing has to be read from a card."""
+    """Identify a buffer's value by torch's count of its changes in place, so that nothing is read from a GPU."""
     return id(buffer), buffer._version
 
 

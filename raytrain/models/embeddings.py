@@ -1,4 +1,4 @@
-"""A pretrained model, given another vocabulary."""
+"""Giving a pretrained model another vocabulary."""
 
 import re
 from collections.abc import Sequence
@@ -13,21 +13,25 @@ _NOT_BY_TOKEN = re.compile(r"\.\d+\.|position|wpe")
 
 
 def copy_with_rows(files: Sequence[Path], size: int, origins: Sequence[Sequence[int]], folder: Path) -> None:
-    """In each tensor that has a row for each of `size` tokens, a new token's is the mean of its `origins`."""
-    pieces, starts = (
-        torch.tensor([each for own in origins for each in own]),
-        torch.tensor([0, *map(len, origins)]).cumsum(0)[:-1],
-    )
+    """Write the weights to `folder` for a new vocabulary.
+
+    In each tensor that has a row for each of the `size` old tokens, a new token's row is the mean of those of its
+    `origins`.
+    """
+    old_ids = torch.tensor([old_id for origin in origins for old_id in origin])
+    starts = torch.tensor([0, *map(len, origins)]).cumsum(0)[:-1]
     tensors = {name: each for file in files if file.suffix == ".safetensors" for name, each in load_file(file).items()}
     for name, tensor in tensors.items():
         if size in tensor.shape and not _NOT_BY_TOKEN.search(name):
-            rows = tensor.movedim(axis := tensor.shape.index(size), 0)
-            means = embedding_bag(pieces, rows.reshape(size, -1).float(), starts) if rows.numel() else rows
+            axis = tensor.shape.index(size)
+            rows = tensor.movedim(axis, 0)
+            means = embedding_bag(old_ids, rows.reshape(size, -1).float(), starts) if rows.numel() else rows
             tensors[name] = means.reshape(len(origins), *rows.shape[1:]).movedim(0, axis).to(tensor.dtype).contiguous()
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
 def fit_config(config: Any, general: Any, new: Any) -> None:
+    """Change a config's vocabulary size and token ids from those of the `general` tokenizer to those of the `new`."""
     config.vocab_size = len(new)
     for part in config.sub_configs:
         fit_config(getattr(config, part), general, new)

@@ -1,13 +1,10 @@
 """Hugging Face folders: finding one, and loading it without running its code or unpickling its files."""
 
 import fnmatch
-import re
 import warnings
 from collections.abc import Mapping
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import huggingface_hub
 import torch
@@ -15,20 +12,31 @@ import transformers
 from safetensors import SafetensorError, safe_open
 
 from raytrain.data.tokenizer import Tokenizer
-from raytrain.errors import InputError, StorageError
-from raytrain.models import hub
+from raytrain.errors import InputError, RaytrainError, StorageError
+from raytrain.models import compat, hub
 from raytrain.runs.layout import STAGES
 from raytrain.storage import Location, locate
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 SUBFOLDERS = ("1_Pooling", "library")
-"""Those that are part of a model: how sentence-transformers pools, and what a search looks through."""
+"""These are part of a model: how sentence-transformers pools, and the passages that a search looks through."""
 WEIGHT_FILES = ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]
-_OTHER_WEIGHTS = (".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack")
+_PICKLED_OR_FOREIGN_WEIGHTS = (".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack")
+_MODELS_OF_HEAD = {
+    "AutoModel": "MODEL_MAPPING",
+    "AutoModelForCausalLM": "MODEL_FOR_CAUSAL_LM_MAPPING",
+    "AutoModelForMaskedLM": "MODEL_FOR_MASKED_LM_MAPPING",
+    "AutoModelForMultipleChoice": "MODEL_FOR_MULTIPLE_CHOICE_MAPPING",
+    "AutoModelForPreTraining": "MODEL_FOR_PRETRAINING_MAPPING",
+    "AutoModelForQuestionAnswering": "MODEL_FOR_QUESTION_ANSWERING_MAPPING",
+    "AutoModelForSeq2SeqLM": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING",
+    "AutoModelForSequenceClassification": "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING",
+    "AutoModelForTokenClassification": "MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING",
+}
 
 
 def quiet() -> None:
-    """Loading reports and progress bars would bury raytrain's own output."""
+    """Turn off the loading reports and progress bars that would bury raytrain's own output."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     warnings.filterwarnings("ignore", "Initializing zero-element tensors")  # in a MobileBERT with no bottleneck
@@ -36,7 +44,7 @@ def quiet() -> None:
 
 
 def model_location(name: str) -> Location | None:
-    """Of a model, given it, its run or its job with stages. None for a hub name."""
+    """Return where a model is, given its folder, its run's or that of its job with stages. A hub name gives None."""
     if not ("://" in name or name.startswith(("/", ".", "~")) or Path(name).is_dir()):
         return None
     location = locate(name)
@@ -46,7 +54,7 @@ def model_location(name: str) -> Location | None:
 
 
 def find_folder(name: str, weights: bool) -> Path:
-    """A model's folder on this machine, from a path, an s3:// address or a hub name."""
+    """Return a model's folder on this machine, given a path, a bucket's address or a hub name."""
     if name.startswith("@"):
         raise InputError(f"{name} names a stage, and this job has no `stages`.")
     if location := model_location(name):
@@ -57,19 +65,23 @@ def find_folder(name: str, weights: bool) -> Path:
 
 
 def refuse_pickled_weights(name: str) -> None:
-    """No weights are downloaded for this. A folder that has none at all passes: it may stand in for a stage's."""
+    """Raise `InputError` if a model has weights, but none as safetensors. No weights are downloaded for this.
+
+    A folder with no weights at all passes, since it may stand in for that of a stage which is not trained yet.
+    """
     folder = find_folder(name, weights=False)
     if model_location(name):
         files = [file.name for file in folder.iterdir()]
-        should_have_them = any(file.endswith(_OTHER_WEIGHTS) for file in files)
+        has_weights = any(file.endswith(_PICKLED_OR_FOREIGN_WEIGHTS) for file in files)
     else:
         files = hub.files_of(name, folder) or []
-        should_have_them = bool(files)
-    if should_have_them and not any(fnmatch.filter(files, pattern) for pattern in WEIGHT_FILES):
+        has_weights = bool(files)
+    if has_weights and not any(fnmatch.filter(files, pattern) for pattern in WEIGHT_FILES):
         raise _no_safetensors(name)
 
 
 def weight_files(folder: Path, name: str) -> list[Path]:
+    """Return a folder's safetensors files and their index, or raise `InputError` if it has none."""
     files = sorted(file for pattern in WEIGHT_FILES for file in folder.glob(pattern))
     if not files:
         raise _no_safetensors(name)
@@ -85,6 +97,7 @@ def _no_safetensors(name: str) -> InputError:
 
 
 def load_config(folder: Path, name: str, **changes: Any) -> Any:
+    """Return a folder's config with these changes. `name` is what errors call the model."""
     if not (folder / "config.json").is_file():
         raise InputError(f"{name} has no config.json, so it is not a Hugging Face model.")
     try:
@@ -102,21 +115,13 @@ def load_config(folder: Path, name: str, **changes: Any) -> Any:
 
 
 def make_config(model_type: str = "", **values: Any) -> Any:
+    """Return a config of this type, which never names code to fetch from the hub."""
     if model_type not in transformers.CONFIG_MAPPING:
         raise InputError(f"transformers does not know the model type {model_type!r}, and raytrain runs no remote code.")
     try:
-        return transformers.AutoConfig.for_model(model_type, **_without_hub_kernels(values))
+        return transformers.AutoConfig.for_model(model_type, **compat.without_hub_kernels(values))
     except Exception as error:  # each config class validates in a way of its own
         raise InputError(f"config: {' '.join(str(error).split())}") from error
-
-
-def _without_hub_kernels(values: dict[str, Any]) -> dict[str, Any]:
-    """A config may name an implementation that transformers would fetch from the hub and run."""
-    return {
-        key: _without_hub_kernels(value) if isinstance(value, dict) and "model_type" in value else value
-        for key, value in values.items()
-        if not re.fullmatch(r"_?(attn|experts)_implementation(_internal)?", key) or value in ("eager", "sdpa")
-    }
 
 
 def load_tokenizer(folder: Path, name: str, **changes: Any) -> Any:
@@ -134,12 +139,12 @@ def load_tokenizer(folder: Path, name: str, **changes: Any) -> Any:
 def load_weights(
     head: str, folder: Path, config: Any, dtypes: Mapping[str, torch.dtype] | None = None, **settings: Any
 ) -> tuple[Any, list[str]]:
-    """A model in float32 but for the weights in `dtypes`, and the names of those that the folder could not fill."""
-    # transformers converts each tensor as it reads it, by a plan that it takes only from the model's class.
-    plan = {f"^{name}$": dtype for name, dtype in (dtypes or {}).items()}
-    planned = mock.patch.object(transformers.PreTrainedModel, "_get_dtype_plan", lambda *_: plan)
+    """Return a model, and the names of the weights that the folder could not fill.
+
+    The weights that `dtypes` names are read into those types, and all others into float32.
+    """
     try:
-        with planned if plan else nullcontext():
+        with compat.reading_weights_as(dtypes or {}):
             model, report = getattr(transformers, head).from_pretrained(
                 folder,
                 config=config,
@@ -152,20 +157,35 @@ def load_weights(
             )
     except (OSError, SafetensorError) as error:
         raise InputError(f"Cannot load the weights in {folder}: {error}") from error
-    return model, sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])])
+    fresh = sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])])
+    if dtypes:
+        _enforce_dtypes(model, dtypes, fresh)
+    return model, fresh
+
+
+def _enforce_dtypes(model: Any, dtypes: Mapping[str, torch.dtype], fresh: list[str]) -> None:
+    """Round the weights that transformers should have rounded, and refuse a model in which it rounded others."""
+    for name, parameter in model.named_parameters():
+        if name in dtypes and name not in fresh:
+            parameter.data = parameter.data.to(dtypes[name])
+        elif name not in dtypes and parameter.dtype in dtypes.values():
+            raise RaytrainError(
+                f"transformers {transformers.__version__} read {name} as {parameter.dtype}, where raytrain asked for "
+                "float32. Install the version of transformers that raytrain requires."
+            )
 
 
 def save_model(model: Any, folder: Path) -> None:
-    """Ours are never wrapped. To find that out, accelerate would import DeepSpeed, which takes seconds and prints."""
-    with mock.patch("transformers.modeling_utils.unwrap_model", lambda model, **_: model):
-        try:
+    """Write a model's config and weights as `save_pretrained` does."""
+    try:
+        with compat.saving_without_deepspeed():
             model.save_pretrained(folder)
-        except SafetensorError as error:
-            raise StorageError(f"Cannot write {folder}: {error}") from error
+    except SafetensorError as error:
+        raise StorageError(f"Cannot write {folder}: {error}") from error
 
 
 def tensors_under(folder: Path, prefix: str) -> dict[str, torch.Tensor]:
-    """By the rest of their names."""
+    """Return the stored tensors whose names start with `prefix`, each under the rest of its name."""
     found: dict[str, torch.Tensor] = {}
     for file in folder.glob("model*.safetensors"):
         with safe_open(file, "pt") as stored:
@@ -175,13 +195,18 @@ def tensors_under(folder: Path, prefix: str) -> dict[str, torch.Tensor]:
 
 
 def has_decoder(config: Any) -> bool:
+    """Return whether this is an encoder-decoder."""
     return bool(getattr(config, "is_encoder_decoder", False))
 
 
 def is_encoder(config: Any) -> bool:
-    from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    """Return whether this model sees the tokens on both sides of each, as one that can fill masks does."""
+    return has_head("AutoModelForMaskedLM", config) and not getattr(config, "is_decoder", False)
 
-    return config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
+
+def has_head(head: str, config: Any) -> bool:
+    """Return whether transformers has a model of this auto class for this type of config."""
+    return type(config) in getattr(transformers, _MODELS_OF_HEAD[head])
 
 
 def refuse_an_encoder(config: Any) -> None:
@@ -198,21 +223,20 @@ def require_a_mask(tokenizer: Tokenizer) -> None:
 
 
 def meta_model(head: str, config: Any) -> Any:
-    """The model with no memory behind its tensors."""
-    auto = getattr(transformers, head)
-    if type(config) not in auto._model_mapping:
+    """Return the model on torch's meta device, with no memory behind its tensors."""
+    if head in _MODELS_OF_HEAD and not has_head(head, config):  # for any other head, transformers' own error follows
         raise InputError(
             f"transformers has no {head.removeprefix('AutoModelFor')} head for {config.model_type} models."
         )
     try:
         with torch.device("meta"):
-            return auto.from_config(config)
+            return getattr(transformers, head).from_config(config, trust_remote_code=False)
     except (ValueError, TypeError, AssertionError, RuntimeError, ZeroDivisionError, KeyError) as error:
         raise InputError(f"config: this {config.model_type} model cannot be built: {error}") from error
 
 
 def length_limit(model: Any) -> int | None:
-    """The most tokens that the model can read. Tokenizers often claim 1e30."""
+    """Return the most tokens that the model can read, if it has a limit. Tokenizers often claim 1e30."""
     model = model.encoder if model.config.model_type == "encoder-decoder" else model
     positions = getattr(model.config, "max_position_embeddings", None)
     if not positions or positions < 0:

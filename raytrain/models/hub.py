@@ -24,11 +24,12 @@ _scopes: ContextVar[tuple[_Pins, ...]] = ContextVar("scopes", default=())
 
 @contextmanager
 def pinned(commits: Mapping[str, str]) -> Iterator[dict[str, str]]:
-    """In this block, these names stand for these commits, and any other for the one that it had when first asked for.
+    """Within this block, make these names stand for these commits, and any other for the first that it resolves to.
 
-    The block is given the names that have been asked for in it, each with its commit.
+    The dictionary that is yielded collects each name that is asked for in the block, with its commit.
     """
-    token = _scopes.set((pins := _Pins(dict(commits)), *_scopes.get()))
+    pins = _Pins(dict(commits))
+    token = _scopes.set((pins, *_scopes.get()))
     try:
         yield pins.used
     finally:
@@ -36,7 +37,7 @@ def pinned(commits: Mapping[str, str]) -> Iterator[dict[str, str]]:
 
 
 def download(name: str, patterns: list[str]) -> Path:
-    """The folder, in the hub's cache, with those of the model's files that match."""
+    """Download the model's files that match the patterns, and return their folder in the hub's cache."""
     repository, _, revision = name.partition("@")
     revision = next((pins.known[name] for pins in _scopes.get() if name in pins.known), revision)
     subfolders = ["[!1]*/*"]  # all but 1_Pooling
@@ -45,7 +46,7 @@ def download(name: str, patterns: list[str]) -> Path:
             repository, revision=_commit_of(repository, revision), allow_patterns=patterns, ignore_patterns=subfolders
         )
     except Exception as error:  # its HTTP client and its Xet client each raise their own
-        raise _explained(error, name, revision) from error
+        raise _explain(error, name, revision) from error
     for pins in _scopes.get():
         pins.used[name] = Path(found).name
         pins.known.setdefault(name, Path(found).name)
@@ -53,7 +54,7 @@ def download(name: str, patterns: list[str]) -> Path:
 
 
 def _commit_of(repository: str, revision: str) -> str | None:
-    """It is taken from the config, as transformers does. A mirror's index may name a commit whose files it lacks."""
+    """Take the commit from the config, as transformers does. A mirror's index may name one whose files it lacks."""
     try:
         return Path(huggingface_hub.hf_hub_download(repository, "config.json", revision=revision or None)).parent.name
     except errors.EntryNotFoundError:  # it may hold only a tokenizer
@@ -61,7 +62,7 @@ def _commit_of(repository: str, revision: str) -> str | None:
 
 
 def files_of(name: str, folder: Path) -> list[str] | None:
-    """All the files of the commit that `download` put in this folder. None if an older client did, and kept no list."""
+    """List all the files of the commit that `download` put in this folder, or None if an older client kept no list."""
     try:
         return [
             each.path for each in huggingface_hub.get_cached_repo_tree(name.partition("@")[0], revision=folder.name)
@@ -70,8 +71,8 @@ def files_of(name: str, folder: Path) -> list[str] | None:
         return None
 
 
-def _explained(error: Exception, name: str, revision: str) -> RaytrainError:
-    """The error's own text is left out, since it may hold a signed address."""
+def _explain(error: Exception, name: str, revision: str) -> RaytrainError:
+    """Say what went wrong and what to do. The error's own text is left out, since it may hold a signed address."""
     repository = name.partition("@")[0]
     if isinstance(error, errors.GatedRepoError):
         return InputError(

@@ -1,4 +1,4 @@
-"""A model made of another's layers: some of them, or all of them as its encoder."""
+"""Making a model from another's layers: from some of them, or from all of them as its encoder."""
 
 import copy
 import re
@@ -14,7 +14,7 @@ from raytrain.models import hf
 
 
 def find_stack(model: Any, layers: Sequence[int]) -> str:
-    """The name, within the base model, of the list that holds the layers."""
+    """Check the chosen layers, and return the name within the base model of the list that holds them."""
     config = model.config
     depth = getattr(config, "num_hidden_layers", None)
     modules = model.base_model.named_modules()
@@ -27,19 +27,25 @@ def find_stack(model: Any, layers: Sequence[int]) -> str:
 
 
 def config_changes(config: Any, layers: Sequence[int]) -> dict[str, Any]:
+    """Return the changes to a config that leave only these layers."""
     changes: dict[str, Any] = {config.attribute_map.get("num_hidden_layers", "num_hidden_layers"): len(layers)}
     for key in ("layer_types", "attention_window"):
-        if isinstance(each_layers := getattr(config, key, None), list | tuple):
-            changes[key] = [each_layers[layer] for layer in layers]
+        per_layer = getattr(config, key, None)
+        if isinstance(per_layer, list | tuple):
+            changes[key] = [per_layer[layer] for layer in layers]
     return changes
 
 
 def copy_layers(files: Sequence[Path], stack: str, layers: Sequence[int], folder: Path) -> None:
     """Write the weights with only these layers, numbered in the order given."""
-    numbered, kept = re.compile(rf"((?:^|\.){re.escape(stack)}\.)(\d+)\."), {}
+    numbered = re.compile(rf"((?:^|\.){re.escape(stack)}\.)(\d+)\.")
+    kept = {}
     for file in files:
-        for name, tensor in load_file(file).items() if file.suffix == ".safetensors" else ():
-            if not (match := numbered.search(name)):
+        if file.suffix != ".safetensors":
+            continue
+        for name, tensor in load_file(file).items():
+            match = numbered.search(name)
+            if not match:
                 kept[name] = tensor
             elif int(match[2]) in layers:
                 kept[numbered.sub(rf"\g<1>{layers.index(int(match[2]))}.", name, count=1)] = tensor
@@ -47,7 +53,7 @@ def copy_layers(files: Sequence[Path], stack: str, layers: Sequence[int], folder
 
 
 def copy_as_encoder(source: Path, config: Any, folder: Path) -> None:
-    """The decoder gets a copy of the word embeddings, and nothing else."""
+    """Write the weights as those of an encoder-decoder's encoder. The decoder gets only the word embeddings."""
     encoder, fresh = hf.load_weights("AutoModel", source, copy.deepcopy(config.encoder))
     kept = {f"encoder.{name}": tensor for name, tensor in encoder.state_dict().items() if name not in fresh}
     decoder = hf.meta_model("AutoModelForCausalLM", copy.deepcopy(config.decoder))

@@ -13,13 +13,16 @@ from raytrain.errors import InputError
 
 
 def linear_layers(model: Any) -> dict[str, Any]:
-    """By name, but for an output layer that may share the embeddings. GPT-2's `Conv1D` is a transposed linear one."""
+    """Return the linear layers by name, except for an output layer that may share the embeddings.
+
+    GPT-2's `Conv1D` counts, since it is a transposed linear layer.
+    """
     found = {name: each for name, each in model.named_modules() if isinstance(each, torch.nn.Linear | Conv1D)}
     return {name: each for name, each in found.items() if each is not model.get_output_embeddings()}
 
 
 def is_in_body(model: Any, name: str) -> bool:
-    """Whether LoRA freezes this weight, if it is pretrained. A head that is a vocabulary's counts as body."""
+    """Return whether LoRA freezes this weight when it is pretrained. A language model's head counts as body."""
     if name.startswith("own_head."):
         return False
     has_a_head = model.base_model is not model and model.get_output_embeddings() is None
@@ -27,11 +30,13 @@ def is_in_body(model: Any, name: str) -> bool:
 
 
 def add_adapters(model: Any, lora: Lora, fresh: Collection[str]) -> None:
-    """Pretrained weights are frozen. New ones, and a head that is not a vocabulary's, learn in full."""
+    """Add adapters and freeze the pretrained weights. The `fresh` weights and a task's head are trained in full."""
     from peft import LoraConfig, inject_adapter_in_model
 
-    whole = {name: value for name, value in model.named_parameters() if name in fresh or not is_in_body(model, name)}
-    names = [name for name in linear_layers(model) if f"{name}.weight" not in whole and _is_target(name, lora)]
+    fully_trained = {
+        name: value for name, value in model.named_parameters() if name in fresh or not is_in_body(model, name)
+    }
+    names = [name for name in linear_layers(model) if f"{name}.weight" not in fully_trained and _is_target(name, lora)]
     if not names:
         raise InputError("lora.targets names only layers that are new, and those learn in full.")
     settings = LoraConfig(
@@ -45,12 +50,15 @@ def add_adapters(model: Any, lora: Lora, fresh: Collection[str]) -> None:
         inject_adapter_in_model(settings, model)
     for weight, values in weights:
         weight.data = values
-    for parameter in whole.values():
+    for parameter in fully_trained.values():
         parameter.requires_grad_(True)
 
 
 def fold_adapters(model: Any, dtype: torch.dtype = torch.float32) -> None:
-    """`dtype` is that of the pretrained weights in their files, to which they go back. New ones stay in float32."""
+    """Merge the adapters into their layers.
+
+    The pretrained weights go back to `dtype`, the type that they had in their files. New ones stay in float32.
+    """
     from peft.tuners.lora import LoraLayer
 
     for name, layer in list(model.named_modules()):
@@ -64,17 +72,21 @@ def fold_adapters(model: Any, dtype: torch.dtype = torch.float32) -> None:
 
 
 def refuse_unknown_parts(model: Any, job: Job) -> None:
-    """Before any worker starts. `model` may have no weights."""
+    """Raise `InputError` if `train.parts` or `lora.targets` names no part of the model, which may be a meta one."""
     paths = [name.split(".") for name, _ in model.named_parameters()]  # a tied weight has only its first name
     parts = list({".".join(path[:depth]): None for path in paths for depth in range(1, len(path))})
     for name in job.train.parts:
         if name not in parts:
-            tops = ", ".join(part for part in parts if "." not in part)
-            raise InputError(f"train.parts: the model has no {name}.{suggest(name, parts)} At its top it has {tops}.")
-    for target in job.lora.targets if job.lora else ():
+            top_level = ", ".join(part for part in parts if "." not in part)
+            raise InputError(
+                f"train.parts: the model has no {name}.{suggest(name, parts)} At its top it has {top_level}."
+            )
+    if not job.lora:
+        return
+    for target in job.lora.targets:
         if not any(_is_target(name, Lora(targets=(target,))) for name in linear_layers(model)):
-            ends = dict.fromkeys(name.rpartition(".")[2] for name in linear_layers(model))
-            raise InputError(f"lora.targets: no linear layer is called {target}. Choose from {', '.join(ends)}.")
+            layer_names = dict.fromkeys(name.rpartition(".")[2] for name in linear_layers(model))
+            raise InputError(f"lora.targets: no linear layer is called {target}. Choose from {', '.join(layer_names)}.")
 
 
 def _is_target(name: str, lora: Lora) -> bool:

@@ -10,20 +10,26 @@ _MODULES = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize
 _POOLING = {"mean": "pooling_mode_mean_tokens", "cls": "pooling_mode_cls_token"}
 
 
-def is_one(folder: Path) -> bool:
+def is_model_folder(folder: Path) -> bool:
+    """Return whether this folder holds a sentence-transformers model."""
     return (folder / "modules.json").is_file()
 
 
 def max_length_of(folder: Path, config: Any) -> int | None:
-    """If it is under the model's own. Newer versions keep it with the tokenizer."""
+    """Return the length at which sentence-transformers cuts texts, if that is under the model's own limit."""
     length = _read(folder / "sentence_bert_config.json").get("max_seq_length")
-    length = length or _read(folder / "tokenizer_config.json").get("model_max_length")
-    return length if is_one(folder) and length and length < getattr(config, "max_position_embeddings", 0) else None
+    if not length:  # newer versions keep it with the tokenizer
+        length = _read(folder / "tokenizer_config.json").get("model_max_length")
+    if is_model_folder(folder) and length and length < getattr(config, "max_position_embeddings", 0):
+        return int(length)
+    return None
 
 
 def pooling_of(folder: Path) -> str:
+    """Return `mean` or `cls`, or raise `InputError` for a model that raytrain cannot run."""
     for module in _read(folder / "modules.json"):
-        if (kind := module["type"].rpartition(".")[2]) not in _MODULES:
+        kind = module["type"].rpartition(".")[2]
+        if kind not in _MODULES:
             raise InputError(f"This sentence-transformers model has a {kind} module, which raytrain does not run.")
     stored = _read(folder / "1_Pooling" / "config.json")
     chosen = [key for key, value in stored.items() if key.startswith("pooling_mode_") and value]
@@ -34,6 +40,7 @@ def pooling_of(folder: Path) -> str:
 
 
 def write(folder: Path, pooling: str, width: int, max_length: int) -> None:
+    """Write the files with which sentence-transformers loads the model in this folder."""
     modules = [
         {"idx": number, "name": str(number), "path": path, "type": f"sentence_transformers.models.{kind}"}
         for number, (kind, path) in enumerate(_MODULES.items())

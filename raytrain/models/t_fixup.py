@@ -25,6 +25,7 @@ _AS_BERT = {
 
 
 def without_norms(config: Any) -> Any:
+    """Return the MobileBERT config that is this BERT config without its LayerNorms."""
     if config.model_type != "bert":
         raise InputError(f"init: t-fixup is for BERT's architecture, and this is {config.model_type}.")
     sizes = {name: getattr(config, name) for name in _CARRIED_OVER} | {"embedding_size": config.hidden_size}
@@ -33,12 +34,18 @@ def without_norms(config: Any) -> Any:
 
 @torch.no_grad()
 def initialise(encoder: Any) -> None:
-    """The paper's embeddings are multiplied by the root of the width. Here that is where their gain starts."""
-    depth, width, embeddings = encoder.config.num_hidden_layers, encoder.config.hidden_size, encoder.embeddings
+    """Draw the encoder's weights as the paper does.
+
+    The paper multiplies embeddings by the square root of the width. Here their gain starts at that value.
+    """
+    depth = encoder.config.num_hidden_layers
+    width = encoder.config.hidden_size
+    embeddings = encoder.embeddings
     for table in (embeddings.word_embeddings, embeddings.position_embeddings):
         table.weight.normal_(std=width**-0.5 * (9 * depth) ** -0.25)
     embeddings.token_type_embeddings.weight.zero_()
     embeddings.LayerNorm.weight.fill_(width**0.5)
     for name, layer in encoder.encoder.named_modules():
         if isinstance(layer, torch.nn.Linear):
-            torch.nn.init.xavier_uniform_(layer.weight, 1 if name.endswith(("query", "key")) else 0.67 * depth**-0.25)
+            gain = 1 if name.endswith(("query", "key")) else 0.67 * depth**-0.25
+            torch.nn.init.xavier_uniform_(layer.weight, gain)

@@ -7,9 +7,9 @@ import pytest
 import transformers
 
 import raytrain
+from tests.models.test_families import ROWS, STILL, TEXTS, alone_and_together, chances, in_plain_transformers
 from tests.rigs import families
 from tests.rigs.project import changed, losses, run
-from tests.tasks.test_families import ROWS, STILL, TEXTS, alone_and_together, chances, in_plain_transformers
 
 CLASSIFIER = "AutoModelForSequenceClassification"
 PERCENT = families.FAMILIES["gpt2"][0]().convert_tokens_to_ids("%")

@@ -10,9 +10,9 @@ from safetensors.torch import load, load_file, save_file
 
 import raytrain
 from raytrain.inference.batching import outcomes_for
-from raytrain.models.spec import build_model
 from raytrain.pipeline.plan import make_plan
 from raytrain.pipeline.stages.materialize import materialize
+from raytrain.tasks.core.loading import build_model
 from raytrain.training.device import tune_model
 from raytrain.training.final_model import save_final_model
 from tests.rigs import corpora
@@ -49,7 +49,7 @@ def test_frozen_matrices_in_the_compute_type_change_no_bit(project, monkeypatch,
     small = {key for key, value in model.named_parameters() if value.dtype == torch.bfloat16}
     assert small == {key for key, _ in model.named_parameters() if key.endswith("base_layer.weight")} != set()
     run(job)
-    monkeypatch.setattr("raytrain.models.spec.matrices_of", lambda model: {})
+    monkeypatch.setattr("raytrain.tasks.core.loading.matrices_of", lambda model: {})
     monkeypatch.setattr("raytrain.models.frozen.matrices_of", lambda model: {})
     run(wide := changed(job, name="wide"))
     assert losses(job) == losses(wide) and weights(job) == weights(wide)

@@ -11,11 +11,11 @@ from safetensors.torch import load_file
 
 import raytrain
 from raytrain import InputError
-from raytrain.models.spec import build_model
-from raytrain.models.warm_start import output_layer, rows_by_name
+from raytrain.models.head_rows import output_layer, rows_by_name
 from raytrain.pipeline.plan import make_plan
 from raytrain.pipeline.stages.materialize import materialize
 from raytrain.tasks.classification import Classification
+from raytrain.tasks.core.loading import build_model
 from tests.rigs import corpora, families
 from tests.rigs.project import changed, run
 
