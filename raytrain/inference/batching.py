@@ -1,4 +1,4 @@
-"""A model's outputs for encoded records."""
+"""Running a model on encoded records, in batches of similar length."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -16,34 +16,37 @@ BATCH_SIZE = 16
 
 
 def outputs_for(
-    task: Task, model: Any, items: Sequence[Encoded], batch_size: int, between: Callable[[], None] = lambda: None
+    task: Task, model: Any, items: Sequence[Encoded], batch_size: int, before_batch: Callable[[], None] = lambda: None
 ) -> list[list[Any]]:
-    """For each record, the output for each of its examples. `between` is called before each forward pass."""
+    """Return, for each record, the model's output for each of its examples."""
     examples = [example for item in items for example in item.examples]
     outputs: dict[int, Any] = {}
     with torch.no_grad():
         for positions in by_length([len(each["input_ids"]) for each in examples], batch_size):
-            between()
+            before_batch()
             outputs.update(zip(positions, task.infer(model, [examples[n] for n in positions]), strict=True))
     ordered = (outputs[position] for position in range(len(examples)))
     return [[next(ordered) for _ in item.examples] for item in items]
 
 
 def outcomes_for(
-    task: Task, model: Any, items: Sequence[Encoded], batch_size: int, between: Callable[[], None] = lambda: None
+    task: Task, model: Any, items: Sequence[Encoded], batch_size: int, before_batch: Callable[[], None] = lambda: None
 ) -> list[Any]:
-    return list(map(task.judge, items, outputs_for(task, model, items, batch_size, between)))
+    """Return, for each labelled record, what the task's `score` needs to know of it."""
+    return list(map(task.judge, items, outputs_for(task, model, items, batch_size, before_batch)))
 
 
 def predictions_for(
     task: Task, model: Any, records: Sequence[Record], probabilities: bool = False
 ) -> list[dict[str, Any]]:
+    """Return the prediction for each record."""
     items = task.encode(records)
     decode = functools.partial(_with_probabilities, task) if probabilities else task.decode
     return list(map(decode, items, outputs_for(task, model, items, BATCH_SIZE)))
 
 
 def check_probabilities(task: Task) -> None:
+    """Raise `InputError` unless this task has a probability for each label."""
     if not isinstance(task, SequenceTask) or task.function == "none":
         raise InputError(
             "Only a model that gives labels to a whole text, as in classification, multi_label and prompted, has a "
@@ -52,6 +55,6 @@ def check_probabilities(task: Task) -> None:
 
 
 def _with_probabilities(task: Task, item: Encoded, outputs: Sequence[Any]) -> dict[str, Any]:
-    """They are the scores that a service would give, in the order of the model's labels."""
+    """Add to a prediction the scores that a service would give, in the order of the model's labels."""
     scores = {each["label"]: each["score"] for each in task.reply(item, outputs, task.Parameters())}
     return task.decode(item, outputs) | {"probabilities": {label: scores[label] for label in task.labels}}

@@ -1,4 +1,4 @@
-"""A file for a trained model to read."""
+"""Reading a file for a trained model to answer or to be scored on."""
 
 import os
 from collections import deque
@@ -14,37 +14,41 @@ from raytrain.data.io.sources import Source, find_sources, suffix_of
 from raytrain.data.labelled.encoding import EVALUATION_CHUNK
 from raytrain.data.records import Column, Record
 from raytrain.errors import InputError
-from raytrain.inference.metadata import is_about_use
-from raytrain.inference.output import Answer, Entry, File, beside
+from raytrain.inference.metadata import is_about_the_model
+from raytrain.inference.output import Answer, File, MakeEntry, plain_entry
 from raytrain.inference.saved_model import SavedModel
 
-Answering = Callable[[Iterator[list[Record]]], Iterable[list[Answer]]]
-"""Takes chunks of records as it needs them, and gives their answers in the same order."""
+Predictor = Callable[[Iterator[list[Record]]], Iterable[list[Answer]]]
+"""A predictor takes chunks of records as it needs them, and yields their answers in the same order."""
 
-_FILE = Column("--keep", ("file",), required=False)
+_FILE_COLUMN = Column("--keep", ("file",), required=False)
 
 
-def use_and_reading(overrides: Overrides) -> tuple[dict[str, Any], dict[str, Any]]:
+def split_overrides(overrides: Overrides) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the overrides that change how a model is used, and those that change how a file is read."""
     changes = parse_overrides(overrides)
-    use = {key: value for key, value in changes.items() if is_about_use(key)}
-    return use, {key: value for key, value in changes.items() if key not in use}
+    of_model = {key: value for key, value in changes.items() if is_about_the_model(key)}
+    of_reading = {key: value for key, value in changes.items() if key not in of_model}
+    return of_model, of_reading
 
 
-def reading_from(kept: dict[str, Any], overrides: Overrides) -> ReadOptions:
-    use, changes = use_and_reading(overrides)
-    for key in use:
+def read_options_from(stored: dict[str, Any], overrides: Overrides) -> ReadOptions:
+    """Return the stored read options with the overrides applied. One that is about the model is refused."""
+    of_model, changes = split_overrides(overrides)
+    if of_model:
+        key = next(iter(of_model))
         raise InputError(f"{key} is about the model, and only keys that say how to read a file fit here.")
     changes = {key.removeprefix("data."): value for key, value in changes.items()}
     if "label" in changes:  # its other name would count first
-        kept.pop("target", None)
-    change(kept, changes)
-    return validate(ReadOptions, kept, "Override", "data.")
+        stored.pop("target", None)
+    change(stored, changes)
+    return validate(ReadOptions, stored, "Override", "data.")
 
 
-def labelled_records(model: SavedModel, file: File, overrides: Overrides, leftovers: ReadReport) -> Iterator[Record]:
-    """A collection's passages come after them."""
-    reading = _reading(model, file, overrides)
-    yield from (record for _, record, _ in _rows(model, file, reading, leftovers, labelled=True))
+def labelled_records(model: SavedModel, file: File, overrides: Overrides, report: ReadReport) -> Iterator[Record]:
+    """Yield a file's labelled records, and then the passages of the collection if the options name one."""
+    reading = _read_options(model, file, overrides)
+    yield from (record for _, record, _ in _rows(model, file, reading, report, labelled=True))
     yield from passages_of(reading)
 
 
@@ -53,42 +57,48 @@ def answer_file(
     file: File,
     overrides: Overrides,
     keep: Sequence[str],
-    answering: Answering,
-    entry: Entry = beside,
+    predictor: Predictor,
+    make_entry: MakeEntry = plain_entry,
 ) -> Iterator[Answer]:
-    """An entry for each record. One that was found in a folder or by a glob keeps its `file` without being asked."""
-    reading, names = _reading(model, file, overrides), [keep] if isinstance(keep, str) else keep
+    """Yield an entry for each record of a file, with its cells in the columns `keep`.
+
+    A record that was found in a folder or by a glob also keeps its `file`.
+    """
+    reading = _read_options(model, file, overrides)
+    names = [keep] if isinstance(keep, str) else keep
     if reading.bad_rows == "skip":
         raise InputError("predict answers every row, so that lines match up; it cannot skip bad ones.")
     waiting: deque[tuple[Record, Answer]] = deque()
 
     def records() -> Iterator[Record]:
-        also = [_FILE, *(Column("--keep", (name,)) for name in names)]
-        for source, record, (own, *cells) in _rows(model, file, reading, ReadReport(), labelled=False, also=also):
-            place = {"file": own or source.within} if source.listed else {}
-            waiting.append((record, place | dict(zip(names, cells, strict=True))))
+        also = [_FILE_COLUMN, *(Column("--keep", (name,)) for name in names)]
+        rows = _rows(model, file, reading, ReadReport(), labelled=False, also=also)
+        for source, record, (file_cell, *cells) in rows:
+            origin = {"file": file_cell or source.within} if source.listed else {}
+            waiting.append((record, origin | dict(zip(names, cells, strict=True))))
             yield record
 
-    for answers in answering(in_chunks(records(), *EVALUATION_CHUNK)):
+    for answers in predictor(in_chunks(records(), *EVALUATION_CHUNK)):
         for answer in answers:
-            yield entry(*waiting.popleft(), answer)
+            record, kept = waiting.popleft()
+            yield make_entry(record, kept, answer)
 
 
-def _reading(model: SavedModel, file: File, overrides: Overrides) -> ReadOptions:
-    kept = model.description.reading.carried_over(suffix_of(os.fspath(file)) == model.description.suffix)
-    return reading_from(kept, overrides)
+def _read_options(model: SavedModel, file: File, overrides: Overrides) -> ReadOptions:
+    stored = model.metadata.reading.carried_over(suffix_of(os.fspath(file)) == model.metadata.suffix)
+    return read_options_from(stored, overrides)
 
 
 def _rows(
     model: SavedModel,
     file: File,
     reading: ReadOptions,
-    leftovers: ReadReport,
+    report: ReadReport,
     labelled: bool,
     also: Sequence[Column] = (),
 ) -> Iterator[tuple[Source, Record, list[object]]]:
     for source in find_sources([os.fspath(file)]):
-        for record, cells in read_records([source], model.task, reading, leftovers, labelled, also):
-            if not (leftovers.bad_count and reading.bad_rows == "error"):  # read on only to list the rest
+        for record, cells in read_records([source], model.task, reading, report, labelled, also):
+            if not (report.bad_count and reading.bad_rows == "error"):  # read on only to list the rest
                 yield source, record, cells
-    leftovers.refuse_bad_rows(reading, can_skip=labelled)
+    report.refuse_bad_rows(reading, can_skip=labelled)

@@ -12,18 +12,23 @@ Tree = dict[str, Any]
 
 @dataclass(frozen=True)
 class PreAnnotations:
-    """The kind of result follows from the keys of the prediction, so a user's own task is served too."""
+    """Pre-annotations are predictions that Label Studio shows to a person for review.
+
+    The kind of result follows from the keys of the prediction, so this works for a user's own task too.
+    """
 
     model: str
     from_name: str
-    """The name of the project's control, such as its `<Labels>`."""
+    """This is the name of the project's control, such as its `<Labels>`."""
     to_name: str
-    """The name of the project's `<Text>`."""
+    """This is the name of the project's `<Text>`."""
 
-    def task(self, record: Record, kept: Tree, answer: Tree) -> Tree:
+    def task_for(self, record: Record, kept: Tree, answer: Tree) -> Tree:
+        """Return the Label Studio task for a record, given its kept cells and its prediction."""
         texts, results = self._texts_and_results(record, answer)
         prediction: Tree = {"model_version": self._version, "result": results}
-        if scores := [each["score"] for each in results if "score" in each]:
+        scores = [each["score"] for each in results if "score" in each]
+        if scores:
             prediction["score"] = statistics.fmean(scores)
         others = {key: answer[key] for key in ("probabilities", "truncated", "source", "passage") if key in answer}
         own = texts | others
@@ -32,11 +37,13 @@ class PreAnnotations:
 
     @property
     def _version(self) -> str:
-        """The name of the run or of the model, without the path that leads to it."""
+        """Return the name of the run or of the model, without the path that leads to it."""
         return self.model.rstrip("/").removesuffix("/model").rpartition("/")[2]
 
     def _texts_and_results(self, record: Record, answer: Tree) -> tuple[Tree, list[Tree]]:
-        texts: Tree = {"text": record.text} | ({} if record.pair is None else {"text_pair": record.pair})
+        texts: Tree = {"text": record.text}
+        if record.pair is not None:
+            texts["text_pair"] = record.pair
         match answer:
             case {"entities": entities}:
                 return {"text": record.text}, [self._span(n, each) for n, each in enumerate(entities)]
@@ -62,8 +69,9 @@ class PreAnnotations:
         )
 
     def _relations(self, record: Record, relations: list[Tree]) -> list[Tree]:
-        """The entities that were given, and the arrows between them. A concept stands at its first mention."""
-        results, first_mention = [], dict[str, int]()
+        """Return the given entities and the arrows between them. A concept's arrows attach to its first mention."""
+        results = []
+        first_mention: dict[str, int] = {}
         for number, (start, end, label, concepts) in enumerate(record.extra):
             entity = {"start": start, "end": end, "text": record.text[start:end], "label": label}
             results.append(self._span(number, entity))

@@ -1,4 +1,4 @@
-"""What raytrain adds to a Hugging Face model folder."""
+"""`raytrain.json`, the file that raytrain adds to a Hugging Face model folder."""
 
 import json
 from collections.abc import Mapping
@@ -34,21 +34,22 @@ _TASK_OF_HEAD = {
 
 
 class ModelMetadata(Section):
-    """How to use the model as it was trained."""
+    """The metadata says how to use a model in the way that it was trained."""
 
     format_version: int = FORMAT_VERSION
     task: str
     options: dict[str, JsonValue] = Field(default_factory=dict)
     max_length: int | None = Field(default=None, ge=8)
     reading: ReadOptions = ReadOptions()
-    """How the training files were read."""
+    """The training files were read with these options."""
     suffix: str | None = None
-    """Their extension."""
+    """The training files had this extension."""
     onnx: Literal["int8", "fp32"] | None = None
-    """Set in an export, whose `model.onnx` is what answers."""
+    """This is set in an export, which answers with its `model.onnx`."""
 
     @classmethod
     def of(cls, job: Job) -> "ModelMetadata":
+        """Return the metadata of the model that this job trains."""
         reading = ReadOptions(**job.data.model_dump(include=set(ReadOptions.model_fields) - {"collection"}))
         suffix = suffix_of(next(iter(job.data.corpora.values())).train[0])
         return cls(task=job.task, options=job.options, max_length=job.data.max_length, reading=reading, suffix=suffix)
@@ -57,30 +58,36 @@ class ModelMetadata(Section):
         (folder / FILE).write_text(self.with_rules(RULES).model_dump_json(indent=2) + "\n", encoding="utf-8")
 
     def with_rules(self, default: int) -> "ModelMetadata":
-        """The first release wrote no `rules`, so every later description has to."""
+        """Fill in `rules` if it is unset. The first release wrote none, so every later file has to."""
         reading = self.reading.model_copy(update={"rules": self.reading.rules or default})
         return self.model_copy(update={"reading": reading})
 
 
-def is_about_use(key: str) -> bool:
-    """Whether an override changes how the model is used, and not how a file is read."""
+def is_about_the_model(key: str) -> bool:
+    """Return whether an override changes how the model is used, rather than how a file is read."""
     return key.partition(".")[0] in ("task", "options") or key == "data.max_length"
 
 
-def describe(folder: Path, config: Any, use: Mapping[str, Any]) -> ModelMetadata:
-    """The stored description or, for a model trained elsewhere, what its files imply; with the changes in `use`."""
+def load_metadata(folder: Path, config: Any, overrides: Mapping[str, Any]) -> ModelMetadata:
+    """Return a folder's metadata with the overrides applied. For a model trained elsewhere, its files imply it."""
     found = _stored(folder)
-    task = str(use.get("task") or (found.task if found else _implied_task(folder, config)))
+    if overrides.get("task"):
+        task = str(overrides["task"])
+    elif found:
+        task = found.task
+    else:
+        task = _implied_task(folder, config)
     if found is None or task.lower() != found.task.lower():
         length = found.max_length if found else sentence_transformers.max_length_of(folder, config)
         found = ModelMetadata(task=task, options=task_class(task).implied_options(folder), max_length=length)
     tree = found.model_dump(mode="json")
-    change(tree, {key.removeprefix("data."): value for key, value in use.items()})
+    change(tree, {key.removeprefix("data."): value for key, value in overrides.items()})
     return validate(ModelMetadata, tree, "Override")
 
 
 def _stored(folder: Path) -> ModelMetadata | None:
-    if not (file := folder / FILE).is_file():
+    file = folder / FILE
+    if not file.is_file():
         return None
     try:
         stored = json.loads(file.read_bytes())
@@ -92,12 +99,13 @@ def _stored(folder: Path) -> ModelMetadata | None:
 
 
 def _implied_task(folder: Path, config: Any) -> str:
-    if sentence_transformers.is_one(folder):
+    if sentence_transformers.is_model_folder(folder):
         return "retrieval"
     architecture = (config.architectures or [""])[0]
     if architecture.endswith("ForSequenceClassification"):
-        several = config.problem_type == "multi_label_classification"
-        return "multi_label" if several else "classification" if config.num_labels > 1 else "regression"
+        if config.problem_type == "multi_label_classification":
+            return "multi_label"
+        return "classification" if config.num_labels > 1 else "regression"
     for ending, task in _TASK_OF_HEAD.items():
         if architecture.endswith(ending):
             return task

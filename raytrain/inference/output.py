@@ -20,12 +20,18 @@ from raytrain.storage.location import without_nan
 
 File = str | os.PathLike[str]
 Answer = dict[str, Any]
-Entry = Callable[[Record, Answer, Answer], Answer]
-"""Makes what is written of a record, its kept cells and its prediction."""
+MakeEntry = Callable[[Record, Answer, Answer], Answer]
+"""Given a record, its kept cells and its prediction, such a function returns what is written for it."""
 
 FORMATS = ("jsonl", "csv", "tsv", "parquet", "label-studio")
-_FORMAT_OF_SUFFIX = {".csv": "csv", ".tsv": "tsv", ".tab": "tsv", ".parquet": "parquet", ".pq": "parquet"}
-_FORMAT_OF_SUFFIX[".json"] = "label-studio"
+_FORMAT_OF_SUFFIX = {
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".tab": "tsv",
+    ".parquet": "parquet",
+    ".pq": "parquet",
+    ".json": "label-studio",
+}
 _NOT_WRITTEN = re.compile(
     r"\.(xls[xmb]?|ods|numbers|docx?|pdf|html?|xml|ya?ml|md|arrow|feather|avro|orc|h5|hdf5|np[yz]|pkl|pickle|db|sqlite3?"
     r"|conllu?|iob|bio|ann|spacy|zip|tar|tgz|7z|bz2|xz|zst|lz4)"
@@ -34,23 +40,25 @@ _NOT_WRITTEN = re.compile(
 _UNSAFE = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def beside(record: Record, kept: Answer, answer: Answer) -> Answer:
-    """The kept cells, and then the prediction."""
+def plain_entry(record: Record, kept: Answer, answer: Answer) -> Answer:
+    """Return the kept cells and then the prediction. A cell named like a key of the prediction gets `input_`."""
     return {f"input_{name}" if name in answer else name: cell for name, cell in kept.items()} | answer
 
 
 @dataclass(frozen=True)
 class Output:
+    """An output is a file, or the terminal, and the format in which predictions are written to it."""
+
     format: str
     path: Path | None
-    """None if the predictions are to be printed."""
+    """This is None if the predictions are to be printed."""
     pre_annotations: PreAnnotations
 
     @classmethod
     def named(
         cls, name: File | None, chosen: str | None, source: File, model: str, from_name: str, to_name: str
     ) -> Self:
-        """The `chosen` format, or else the one that the name says. A name that says none gets JSON Lines."""
+        """Return the output in the `chosen` format, or else in the one that its name implies, or else in JSON Lines."""
         suffix = suffix_of(os.fspath(name or ""))
         if chosen is None and _NOT_WRITTEN.fullmatch(suffix):
             raise InputError(
@@ -66,15 +74,15 @@ class Output:
         return cls(kind, path, PreAnnotations(model, from_name, to_name))
 
     def entry(self, record: Record, kept: Answer, answer: Answer) -> Answer:
-        """What this format holds for one record."""
+        """Return what this format holds for one record."""
         if self.format == "label-studio":
-            return self.pre_annotations.task(record, kept, answer)
+            return self.pre_annotations.task_for(record, kept, answer)
         if self.format != "jsonl":  # a column has one type, and the input's cells need not
             kept = {name: tables.as_cell(cell) for name, cell in kept.items()}
-        return beside(record, kept, answer)
+        return plain_entry(record, kept, answer)
 
     def lines(self, entries: Iterable[Answer]) -> Iterator[str]:
-        """The text of any format but Parquet, a record at a time."""
+        """Yield the text of any format but Parquet, a record at a time."""
         if self.format == "jsonl":
             return (f"{as_line(entry)}\n" for entry in entries)
         if self.format == "label-studio":
@@ -83,7 +91,7 @@ class Output:
         return tables.delimited(map(without_nan, entries), "," if self.format == "csv" else "\t", scratch)
 
     def write(self, entries: Iterable[Answer]) -> int:
-        """Return how many there were. A failure writes nothing."""
+        """Write the entries to the file and return how many there were. A failure writes nothing."""
         assert self.path
         count = 0
 
@@ -97,12 +105,15 @@ class Output:
             if self.format == "parquet":
                 tables.write_parquet(counted(), draft)
             else:
-                with draft.open("wb") as raw, gzip.GzipFile("", "wb", 6, raw) if _is_gzip(self.path) else raw as file:
-                    file.writelines(line.encode() for line in self.lines(counted()))
+                with draft.open("wb") as raw:
+                    file = gzip.GzipFile("", "wb", 6, raw) if _is_gzip(self.path) else raw
+                    with file:
+                        file.writelines(line.encode() for line in self.lines(counted()))
         return count
 
 
 def as_line(answer: Answer) -> str:
+    """Return an entry as one line of JSON that is safe to show in a terminal."""
     return _UNSAFE.sub(lambda sign: f"\\u{ord(sign[0]):04x}", json.dumps(without_nan(answer), ensure_ascii=False))
 
 
@@ -119,7 +130,8 @@ def _is_gzip(path: Path) -> bool:
 
 def _new_file(name: File, source: Path) -> Path:
     target = locate(name)
-    if (path := target.path) is None:
+    path = target.path
+    if path is None:
         raise InputError(f"The output must be a local file, not {target}.")
     if path.is_dir() or (path.exists() and source.exists() and path.samefile(source)):
         raise InputError(f"The output {target} is a folder, or is the input itself. Name a new file.")

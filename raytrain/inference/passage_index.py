@@ -1,4 +1,4 @@
-"""What a search looks through: the `library` in its folder, which has a retriever, and passages with their vectors."""
+"""The passages that a search looks through. They lie in its `library` folder, with their vectors and a retriever."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -12,18 +12,21 @@ from raytrain.errors import InputError
 from raytrain.inference.batching import BATCH_SIZE, outputs_for
 from raytrain.inference.saved_model import SavedModel
 
-FOLDER, FILE = "library", "passages.arrow"
+FOLDER = "library"
+FILE = "passages.arrow"
 
 
 class Passage(NamedTuple):
+    """A passage is a stretch of a document that is searched as a unit."""
+
     source: str
     start: int
-    """In characters of its document."""
+    """This counts the characters of the document that come before the passage."""
     text: str
 
 
 class PassageIndex:
-    """The search is exact: a question is compared with every passage."""
+    """An index searches passages exactly, by comparing a question with every one."""
 
     def __init__(self, folder: Path) -> None:
         try:
@@ -39,7 +42,7 @@ class PassageIndex:
         return Passage(*(self._table[name][number].as_py() for name in Passage._fields))
 
     def nearest(self, questions: Sequence[str], count: int) -> list[list[tuple[int, float]]]:
-        """For each question, the numbers of the best passages, each with its logit."""
+        """Return, for each question, the numbers of the best passages, each with its logit."""
         found = []
         for vector in embed(self._retriever, self._module, questions):
             logits = self._vectors @ vector / self._retriever.task.options.temperature
@@ -49,12 +52,14 @@ class PassageIndex:
 
 
 def embed(retriever: SavedModel, module: Any, texts: Iterable[str]) -> np.ndarray:
+    """Return the retriever's vector for each text."""
     items = retriever.task.encode([Record(text) for text in texts])
     return np.concatenate([outputs[0] for outputs in outputs_for(retriever.task, module, items, BATCH_SIZE)])
 
 
 def write_passages(folder: Path, passages: Sequence[Passage], vectors: np.ndarray) -> None:
-    columns = dict(zip(Passage._fields, map(list, zip(*passages, strict=True)), strict=True))
+    """Write the passages and their vectors into a search's folder."""
+    columns = {name: [getattr(passage, name) for passage in passages] for name in Passage._fields}
     table = pa.table(columns | {"vector": pa.FixedSizeListArray.from_arrays(vectors.flatten(), vectors.shape[1])})
     with pa.ipc.new_file(str(folder / FOLDER / FILE), table.schema) as writer:
         writer.write_table(table)

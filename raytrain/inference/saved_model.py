@@ -14,64 +14,66 @@ from raytrain.config.validation import validate
 from raytrain.data.records import BadRow, Record
 from raytrain.data.tokenizer import Tokenizer
 from raytrain.errors import InputError
-from raytrain.inference.metadata import ONNX_FILE, ModelMetadata, describe
+from raytrain.inference.metadata import ONNX_FILE, ModelMetadata, load_metadata
 from raytrain.kernels.attention import avoid_cudnn_attention
-from raytrain.models import hf, padding
-from raytrain.models.spec import DEFAULT_MAX_LENGTH, load_model
+from raytrain.models import generation_config, hf, padding
 from raytrain.runs.layout import PROVENANCE
 from raytrain.storage import locate
 from raytrain.storage.location import digest, file_digest
 from raytrain.tasks import task_class
+from raytrain.tasks.core.loading import DEFAULT_MAX_LENGTH, load_model
 from raytrain.tasks.core.task import Task
 
 Input = str | tuple[str, str] | list[str] | Mapping[str, Any]
 
-_GENERATION_FILE = "generation_config.json"
-
 
 @dataclass(frozen=True)
 class SavedModel:
+    """A saved model is a local folder with its config, metadata and task. `module` reads its weights."""
+
     name: str
     folder: Path
     config: Any
-    description: ModelMetadata
+    metadata: ModelMetadata
     task: Task
 
     @classmethod
-    def find(cls, name: str, use: Mapping[str, Any] | None = None) -> "SavedModel":
-        return cls.open(hf.find_folder(name, weights=True), name, use)
+    def find(cls, name: str, overrides: Mapping[str, Any] | None = None) -> "SavedModel":
+        """Open a model given its folder, its run, a bucket's address or a hub name, downloading it if need be."""
+        return cls.open(hf.find_folder(name, weights=True), name, overrides)
 
     @classmethod
-    def open(cls, folder: Path, name: str, use: Mapping[str, Any] | None = None) -> "SavedModel":
-        """`use` may change `task`, `options.*` and `data.max_length`."""
+    def open(cls, folder: Path, name: str, overrides: Mapping[str, Any] | None = None) -> "SavedModel":
+        """Open a local folder. `overrides` may change `task`, `options.*` and `data.max_length`."""
         hf.quiet()
         config = hf.load_config(folder, name)
-        description = describe(folder, config, use or {})
-        kind = task_class(description.task)
-        limit = hf.length_limit(hf.meta_model(kind.head, copy.deepcopy(config)))
-        if limit and (description.max_length or 0) > limit:
-            raise InputError(f"data.max_length is {description.max_length}, but {name} reads at most {limit} tokens.")
-        max_length = description.max_length or limit or DEFAULT_MAX_LENGTH
+        metadata = load_metadata(folder, config, overrides or {})
+        task_type = task_class(metadata.task)
+        limit = hf.length_limit(hf.meta_model(task_type.head, copy.deepcopy(config)))
+        if limit and (metadata.max_length or 0) > limit:
+            raise InputError(f"data.max_length is {metadata.max_length}, but {name} reads at most {limit} tokens.")
+        max_length = metadata.max_length or limit or DEFAULT_MAX_LENGTH
         tokenizer = Tokenizer(hf.load_tokenizer(folder, name), max_length)
-        options = validate(kind.Options, description.options, name, prefix="options.")
-        task = kind(tokenizer, options, rules=description.reading.rules or RULES)
-        if padding.reads_the_last_token(kind.head, config):
+        options = validate(task_type.Options, metadata.options, name, prefix="options.")
+        task = task_type(tokenizer, options, rules=metadata.reading.rules or RULES)
+        if padding.reads_the_last_token(task_type.head, config):
             padding.follow_the_config(tokenizer, config)
         elif getattr(config, "pad_token_id", None) is None:
             config.pad_token_id = tokenizer.pad_id
-        return cls(name, folder, config, description, task.in_folder(folder, config))
+        return cls(name, folder, config, metadata, task.in_folder(folder, config))
 
     @property
     def warnings(self) -> list[str]:
-        """What a model of the first release does wrongly, and goes on doing because it was trained so."""
+        """Return what a model of the first release does wrongly, and goes on doing because it was trained so."""
         if self.task.rules > 1:
             return []
-        faults = self.task.faults_of_the_first_rules() + padding.faults_of_the_first_rules(self.task, self.config)
+        of_padding = padding.faults_of_the_first_rules(self.task.head, self.task.tokenizer, self.config)
+        faults = self.task.faults_of_the_first_rules() + of_padding
         return [f"{self.name} was trained by the first release. {fault}" for fault in faults]
 
     @property
     def outputs(self) -> Sequence[str]:
-        """What its head calls each output. A language model's are its vocabulary, and have no names."""
+        """Return the names of the head's outputs. A language model's outputs are its vocabulary, and have no names."""
         return self.task.output_names
 
     @property
@@ -86,36 +88,36 @@ class SavedModel:
 
     @property
     def running_files(self) -> list[Path]:
-        """The weights that answer."""
-        return [self.folder / ONNX_FILE] if self.description.onnx else self.weight_files
+        """Return the files of the weights that answer, which for an export is the ONNX file."""
+        return [self.folder / ONNX_FILE] if self.metadata.onnx else self.weight_files
 
-    def skeleton(self) -> Any:
+    def meta_model(self) -> Any:
         return hf.meta_model(self.task.head, copy.deepcopy(self.config))
 
     def copy_to(self, folder: Path) -> None:
-        """All that it takes to open the model again, whatever else its own folder holds."""
+        """Copy the files that it takes to open the model again, and no others."""
         self.config.save_pretrained(folder)
-        if (self.folder / _GENERATION_FILE).is_file():
-            shutil.copyfile(self.folder / _GENERATION_FILE, folder / _GENERATION_FILE)
+        if (self.folder / generation_config.FILE).is_file():
+            shutil.copyfile(self.folder / generation_config.FILE, folder / generation_config.FILE)
         self.task.save(folder, self.config)
-        self.description.write(folder)
+        self.metadata.write(folder)
         for file in {*self.weight_files, *self.running_files}:
             shutil.copyfile(file, folder / file.name)
 
     def module(self, device: str | None = None, threads: int | None = None) -> Any:
-        """An export on ONNX Runtime, and any other model on PyTorch: on a GPU, by default, if there is one."""
-        if self.description.onnx:
+        """Load an export on ONNX Runtime, and any other model on PyTorch, by default on a GPU if there is one."""
+        if self.metadata.onnx:
             from raytrain.inference.onnx.module import OnnxModule
 
             return OnnxModule(self.folder / ONNX_FILE, self.task.tokenizer, threads)
         return self.torch_module(device or ("cuda" if torch.cuda.is_available() else "cpu"))
 
     def torch_module(self, device: Any, **settings: Any) -> Any:
-        """In evaluation mode. `settings` are for `from_pretrained`."""
+        """Load the PyTorch model in evaluation mode. `settings` are for `from_pretrained`."""
         hf.weight_files(self.folder, self.name)  # raises if they are missing or pickled
         module, fresh = load_model(self.task, self.folder, copy.deepcopy(self.config), **settings)
         if fresh:
-            task = self.description.task
+            task = self.metadata.task
             raise InputError(f"{self.name} is not trained for {task}: it has no weights for {fresh[0]}.")
         if padding.reads_the_last_token(self.task.head, self.config):
             padding.accept_any_padding(module)
@@ -124,14 +126,16 @@ class SavedModel:
         return module.to(device).eval()
 
     def record(self, number: int, item: Input) -> Record:
-        """Named cells may go by the columns that the model was trained on, or by the task's usual ones."""
-        own = self.description.reading
-        named = [
-            self.task.columns(each, labelled=False)
-            for each in (own, ReadOptions(text_pair=own.text_pair and "text_pair"))
-        ]
+        """Parse one input. Errors call it by its `number`.
+
+        Named cells may go by the columns that the model was trained on, or by the task's usual ones.
+        """
+        reading = self.metadata.reading
+        usual = ReadOptions(text_pair="text_pair" if reading.text_pair else None)
+        trained_columns = self.task.columns(reading, labelled=False)
+        usual_columns = self.task.columns(usual, labelled=False)
         try:
-            for columns in named:
+            for columns in (trained_columns, usual_columns):
                 needed = [role for role, column in columns.items() if column.required]
                 if isinstance(item, Mapping):
                     cells = {role: column.or_named(role).find(item) for role, column in columns.items()}
@@ -140,7 +144,7 @@ class SavedModel:
                     cells = dict(zip(columns, parts, strict=False)) if len(parts) <= len(columns) else {}
                 if all(cells.get(role) is not None for role in needed):
                     return self.task.parse(cells, labelled=False)
-            takes = " and ".join(column.names[0] for column in named[0].values() if column.required)
+            takes = " and ".join(column.names[0] for column in trained_columns.values() if column.required)
             raise BadRow(f"this model takes {takes}")
         except BadRow as reason:
             raise InputError(f"Input {number}: {reason}.") from None

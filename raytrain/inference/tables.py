@@ -21,16 +21,16 @@ _GROUP_BYTES = 8 << 20
 
 
 def as_cell(value: Any) -> Any:
-    """A list or an object becomes its JSON, and half of a surrogate pair its escape."""
+    """Turn a list or an object into its JSON, and half of a surrogate pair into its escape."""
     text = json.dumps(value, ensure_ascii=False) if isinstance(value, list | tuple | dict) else value
     return text.encode(errors="backslashreplace").decode() if isinstance(text, str) else text
 
 
 def delimited(rows: Iterable[Cells], separator: str, scratch: Path | None) -> Iterator[str]:
-    """The header, and then a line for each row. An object has a column for each of its keys."""
+    """Yield the header and then a line for each row. An object has a column for each of its keys."""
     names: Cells = {}
     with tempfile.TemporaryFile("w+", encoding="ascii", dir=scratch) as waiting:
-        for row in map(_flat, rows):
+        for row in map(_flatten, rows):
             names |= dict.fromkeys(row)
             print(json.dumps(row), file=waiting)
         waiting.seek(0)
@@ -42,6 +42,7 @@ def delimited(rows: Iterable[Cells], separator: str, scratch: Path | None) -> It
 
 
 def write_parquet(rows: Iterable[Cells], file: Path) -> None:
+    """Write the rows with a schema that fits them all, a group of rows at a time."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -61,8 +62,11 @@ def write_parquet(rows: Iterable[Cells], file: Path) -> None:
                 writer.write_table(pa.Table.from_pylist(group, schema))
 
 
-def _flat(row: Cells) -> Cells:
+def _flatten(row: Cells) -> Cells:
     flat: Cells = {}
     for name, value in row.items():
-        flat |= {f"{name}.{key}": each for key, each in value.items()} if isinstance(value, dict) else {name: value}
+        if isinstance(value, dict):
+            flat |= {f"{name}.{key}": each for key, each in value.items()}
+        else:
+            flat[name] = value
     return flat

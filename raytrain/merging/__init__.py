@@ -1,1 +1,1 @@
-"""One model out of several that were fine-tuned from one base."""
+"""Merging several models that were fine-tuned from one base into one."""

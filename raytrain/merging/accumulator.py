@@ -13,18 +13,25 @@ _RIDGE = 1e-9
 
 
 class MergeAccumulator:
-    """Each method is a weighted mean: with no weights, with a number for each parameter, or a matrix for each layer."""
+    """An accumulator sums models towards a weighted mean.
+
+    The plain average has no weights, Fisher's method has a number for each parameter, and RegMean has a matrix for each
+    linear layer.
+    """
 
     def __init__(self, settings: Merge) -> None:
-        self._settings, self._count = settings, 0
-        self._plain: dict[str, torch.Tensor] = {}
-        self._weights: dict[str, torch.Tensor] = {}
-        self._weighted: dict[str, torch.Tensor] = {}
+        self._settings = settings
+        self._count = 0
+        self._sums: dict[str, torch.Tensor] = {}
+        self._weight_sums: dict[str, torch.Tensor] = {}
+        self._weighted_sums: dict[str, torch.Tensor] = {}
 
     def add(self, model: Any, statistics: Mapping[str, torch.Tensor]) -> None:
-        self._count, transposed = self._count + 1, _transposed(model)
+        """Add a model. A parameter that has no entry in `statistics` is simply averaged."""
+        self._count += 1
+        transposed = _transposed(model)
         for name, value in _inputs_first(model).items():
-            self._plain[name] = self._plain.get(name, 0) + value.double()
+            self._sums[name] = self._sums.get(name, 0) + value.double()
             if name not in statistics:
                 continue
             if self._settings.method == "fisher":
@@ -32,23 +39,28 @@ class MergeAccumulator:
                 weight = weight.T if name in transposed else weight
                 weighted = weight * value.double()
             else:
-                gram, alpha = statistics[name].double(), self._settings.alpha
+                gram = statistics[name].double()
+                alpha = self._settings.alpha
                 weight = alpha * gram + (1 - alpha) * gram.diag().diag()
                 weighted = weight @ value.double()
-            self._weights[name] = self._weights.get(name, 0) + weight
-            self._weighted[name] = self._weighted.get(name, 0) + weighted
+            self._weight_sums[name] = self._weight_sums.get(name, 0) + weight
+            self._weighted_sums[name] = self._weighted_sums.get(name, 0) + weighted
 
     def write_into(self, model: Any) -> None:
+        """Overwrite a model's parameters with the merge of all those that were added."""
         for name, value in _inputs_first(model).items():
-            mean, weight = self._plain[name] / self._count, self._weights.get(name)
+            mean = self._sums[name] / self._count
+            weight = self._weight_sums.get(name)
             if weight is None:
                 value.copy_(mean)
             elif self._settings.method == "fisher":
-                value.copy_(self._weighted[name] / weight)
+                value.copy_(self._weighted_sums[name] / weight)
             else:  # the ridge leaves the mean in any direction that no input took
                 ridge = _RIDGE * float(weight.diag().mean()) or 1.0
                 value.copy_(
-                    torch.linalg.solve(weight + ridge * torch.eye(len(weight)), self._weighted[name] + ridge * mean)
+                    torch.linalg.solve(
+                        weight + ridge * torch.eye(len(weight)), self._weighted_sums[name] + ridge * mean
+                    )
                 )
 
 
@@ -57,6 +69,6 @@ def _transposed(model: Any) -> set[str]:
 
 
 def _inputs_first(model: Any) -> dict[str, torch.Tensor]:
-    """Views of the parameters, in which a linear layer has a row for each input."""
+    """Return views of the parameters, in which each linear layer has a row for each input."""
     transposed = _transposed(model)
     return {name: each.detach().T if name in transposed else each.detach() for name, each in model.named_parameters()}

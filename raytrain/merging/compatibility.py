@@ -1,4 +1,4 @@
-"""Whether models can be merged, and if not, why."""
+"""Checking whether models can be merged, and saying why not."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,29 +9,34 @@ from raytrain.config.validation import some
 from raytrain.errors import InputError
 from raytrain.inference.saved_model import SavedModel
 
-_LEAST_LIKENESS = 0.5
+_MIN_CORRELATION = 0.5
 
 
 def check_compatible(models: Sequence[SavedModel]) -> None:
-    """From configs and tokenizers alone, so that a stage can be checked before its models are trained."""
+    """Raise `InputError` if the models differ in task, architecture, labels or vocabulary.
+
+    This reads no weights, so that a stage can be checked before its models are trained.
+    """
     for other in models[1:]:
         if reason := _difference(models[0], other):
             raise InputError(f"{models[0].name} and {other.name} cannot be merged: {reason}.")
 
 
 def check_same_base(names: tuple[str, str], first: torch.Tensor, other: torch.Tensor) -> None:
-    """Given their word embeddings, which fine-tuning barely turns and another start makes unrelated."""
-    likeness = torch.cosine_similarity((first - first.mean(dim=0)).flatten(), (other - other.mean(dim=0)).flatten(), 0)
-    if not likeness >= _LEAST_LIKENESS:
+    """Raise `InputError` if two models' word embeddings are unrelated. Fine-tuning barely changes them."""
+    correlation = torch.cosine_similarity(
+        (first - first.mean(dim=0)).flatten(), (other - other.mean(dim=0)).flatten(), 0
+    )
+    if not correlation >= _MIN_CORRELATION:
         raise InputError(
             f"{' and '.join(names)} cannot be merged: they were not fine-tuned from one base "
-            f"(their word embeddings have a correlation of {likeness:.2f})."
+            f"(their word embeddings have a correlation of {correlation:.2f})."
         )
 
 
 def _difference(first: SavedModel, other: SavedModel) -> str | None:
     if type(first.task) is not type(other.task):
-        return f"one is for {first.description.task} and the other for {other.description.task}"
+        return f"one is for {first.metadata.task} and the other for {other.metadata.task}"
     if first.config.model_type != other.config.model_type:
         return f"one is a {first.config.model_type} model and the other a {other.config.model_type}"
     if apart := sorted({*first.outputs} ^ {*other.outputs}):
@@ -41,13 +46,14 @@ def _difference(first: SavedModel, other: SavedModel) -> str | None:
     if first.task.tokenizer.pretrained.get_vocab() != other.task.tokenizer.pretrained.get_vocab():
         return "their vocabularies differ"
     ours, theirs = _shapes(first), _shapes(other)
-    for name in (name for name in ours | theirs if ours.get(name) != theirs.get(name)):
-        return f"{name} is {ours.get(name, 'absent')} in one and {theirs.get(name, 'absent')} in the other"
+    for name in ours | theirs:
+        if ours.get(name) != theirs.get(name):
+            return f"{name} is {ours.get(name, 'absent')} in one and {theirs.get(name, 'absent')} in the other"
     return None
 
 
 def _shapes(model: SavedModel) -> dict[str, Any]:
-    skeleton = model.skeleton()
-    skeleton.own_head = model.task.own_head(model.config)
-    shapes = {name: " by ".join(map(str, each.shape)) for name, each in skeleton.named_parameters()}
+    module = model.meta_model()
+    module.own_head = model.task.own_head(model.config)
+    shapes = {name: " by ".join(map(str, each.shape)) for name, each in module.named_parameters()}
     return shapes | {"the number of attention heads": getattr(model.config, "num_attention_heads", None)}

@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Iterator
-from typing import Any
 
 from raytrain.config.data import Data
 from raytrain.config.overrides import Overrides
@@ -19,20 +18,28 @@ from raytrain.storage import Location
 
 
 def dev_records(model: SavedModel, file: str | None, storage: Location) -> list[Record]:
+    """Return the labelled records of `file`, or with no file those of the model's own dev split."""
     if file:
         return list(labelled_records(model, file, (), ReadReport()))
-    if not (dev := _prepared(model, storage).open().get("dev")):
+    dev = _prepared(model, storage).open().get("dev")
+    if not dev:
         raise InputError("It was trained with no dev data.")
     return list(dev.records())
 
 
-def training_sample(model: SavedModel, count: int, storage: Location) -> list[Example]:
-    examples = _prepared(model, storage).training_examples(model.task)
-    return examples.take(random.Random(0).sample(range(len(examples)), min(count, len(examples))))
+def training_sample(model: SavedModel, count: int, storage: Location, advice: str) -> list[Example]:
+    """Return a fixed sample of the model's own training examples. An error ends with `advice`."""
+    try:
+        examples = _prepared(model, storage).training_examples(model.task)
+        return examples.take(random.Random(0).sample(range(len(examples)), min(count, len(examples))))
+    except InputError as error:
+        raise InputError(f"Cannot read the training data of {model.name}. {error}\n{advice}") from None
 
 
 def file_sample(model: SavedModel, count: int, file: str, overrides: Overrides) -> list[Example]:
-    if not (sample := sample_evenly(_examples(model, file, overrides), count)):
+    """Return examples that are spread evenly over a labelled file."""
+    sample = sample_evenly(_examples(model, file, overrides), count)
+    if not sample:
         raise InputError(f"{file} has no records.")
     return sample
 
@@ -55,10 +62,3 @@ def _prepared(model: SavedModel, storage: Location) -> Prepared:
     if not {*prepared.files.values()} <= {*provenance["files"].values()}:
         raise InputError("Its data has changed since it was trained.")
     return prepared
-
-
-def own_sample(model: SavedModel, count: int, storage: Location, advice: str) -> list[Any]:
-    try:
-        return training_sample(model, count, storage)
-    except InputError as error:
-        raise InputError(f"Cannot read the training data of {model.name}. {error}\n{advice}") from None

@@ -1,1 +1,1 @@
-"""Models behind HTTP. Only `deployment` and `running` know of Ray."""
+"""Models behind HTTP. Only `deployment` and `service` use Ray."""

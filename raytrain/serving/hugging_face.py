@@ -1,4 +1,4 @@
-"""The Hugging Face inference format, put into and out of the terms of `requests`."""
+"""The Hugging Face inference format: parsing its requests, and wording its replies."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from raytrain.config.service import Service
 from raytrain.inference.saved_model import SavedModel
-from raytrain.serving.batching import Answered
+from raytrain.serving.batching import InferenceResult
 from raytrain.serving.requests import HttpError, InferenceRequest, json_in, request_for
 from raytrain.tasks.core.generation import Generation
 
@@ -42,10 +42,12 @@ _NEUTRAL_FOR_VECTORS: dict[str, list[Any]] = {"dimensions": [], "prompt_name": [
 
 @dataclass(frozen=True)
 class HuggingFaceCall:
-    question: InferenceRequest
+    """A call is one request in this format, with what is needed to word its reply."""
+
+    inference: InferenceRequest
     stream: bool = False
     with_prompt: bool = False
-    """Whether a completion is to come behind its prompt."""
+    """If this is true, each completion is given with its prompt in front."""
 
     @classmethod
     def parse(cls, body: bytes, model: SavedModel, service: Service) -> Self:
@@ -55,55 +57,59 @@ class HuggingFaceCall:
         for key, allowed in _NEUTRAL_FOR_VECTORS.items():
             if tree.get(key) not in [None, *allowed] and model.task.for_route("embeddings"):
                 raise HttpError(422, f"{key} would change the vectors, and is not supported.")
-        parameters, stream, may_cut = (
-            tree.get("parameters"),
-            tree.get("stream") is True,
-            tree.get("truncate") is not False,
-        )
-        if (stream or parameters) and (writer := model.task.for_route("completions")):
-            model = dataclasses.replace(model, task=writer)  # a language model that is asked for more than its loss
+        parameters = tree.get("parameters")
+        stream = tree.get("stream") is True
+        may_truncate = tree.get("truncate") is not False
+        if (stream or parameters) and (generating := model.task.for_route("completions")):
+            model = dataclasses.replace(model, task=generating)  # a language model that is asked for more than its loss
         if stream and (not isinstance(model.task, Generation) or isinstance(tree["inputs"], list)):
             raise HttpError(422, "Only a model that writes can stream, and only for one input.")
         with_prompt = False
-        if isinstance(model.task, Generation) and isinstance(parameters := parameters or {}, dict):
-            parameters = _search(parameters, model.task) | ({"details": True} if stream else {})
-            with_prompt = _switch(parameters, "return_full_text") is True and model.task.continues
+        if isinstance(model.task, Generation) and isinstance(parameters or {}, dict):
+            parameters = _decoding_parameters(parameters or {}, model.task)
+            if stream:
+                parameters["details"] = True
+            with_prompt = _pop_flag(parameters, "return_full_text") is True and model.task.continues
             if parameters.get("truncation") in ("do_not_truncate", False):
-                may_cut = False
+                may_truncate = False
                 del parameters["truncation"]
-        return cls(request_for(model, tree["inputs"], parameters, service, len(body), may_cut), stream, with_prompt)
+        inference = request_for(model, tree["inputs"], parameters, service, len(body), may_truncate)
+        return cls(inference, stream, with_prompt)
 
-    def reply(self, answered: Answered) -> Any:
-        question, replies = self.question, answered.replies
-        written = replies[0]
+    def reply(self, result: InferenceResult) -> Any:
+        inference = self.inference
+        replies = result.replies
+        generated = replies[0]
         if self.with_prompt:
-            pairs = zip(question.records, replies, strict=True)
+            pairs = zip(inference.records, replies, strict=True)
             replies = [each | {"generated_text": record.text + each["generated_text"]} for record, each in pairs]
         if self.stream:  # the whole text stands as one token, which has no id or probability of its own
-            token = {"id": 0, "text": written["generated_text"], "logprob": None, "special": False}
-            details = written["details"] | {"input_length": answered.tokens, "seed": question.parameters.seed}
+            token = {"id": 0, "text": generated["generated_text"], "logprob": None, "special": False}
+            details = generated["details"] | {"input_length": result.tokens, "seed": inference.parameters.seed}
             return {"index": 0, "token": token, "generated_text": replies[0]["generated_text"], "details": details}
-        return replies[0] if question.lone and not question.task.lone_reply_in_list else replies
+        return replies[0] if inference.is_single and not inference.task.lone_reply_in_list else replies
 
 
-def _search(given: dict[str, Any], task: Generation) -> dict[str, Any]:
-    """What the client's `text_generation`, `summarization` and `translation` send, in the task's terms."""
-    if isinstance(inner := given.get("generate_parameters"), dict):
+def _decoding_parameters(given: dict[str, Any], task: Generation) -> dict[str, Any]:
+    """Translate what the client's `text_generation`, `summarization` and `translation` send into the task's terms."""
+    inner = given.get("generate_parameters")
+    if isinstance(inner, dict):
         given = {key: value for key, value in given.items() if key != "generate_parameters"} | inner
-    search = {key: value for key, value in given.items() if value is not None and value not in _NEUTRAL.get(key, ())}
+    decoding = {key: value for key, value in given.items() if value is not None and value not in _NEUTRAL.get(key, ())}
     for whole, new, least in [("max_length", "max_new_tokens", 1), ("min_length", "min_new_tokens", 0)]:
-        if not task.continues and isinstance(search.get(whole), int):  # these count the decoder's first token too
-            search.setdefault(new, max(search.pop(whole) - 1, least))
-    match _switch(search, "do_sample"):
+        if not task.continues and isinstance(decoding.get(whole), int):  # these count the decoder's first token too
+            decoding.setdefault(new, max(decoding.pop(whole) - 1, least))
+    match _pop_flag(decoding, "do_sample"):
         case True:
-            search.setdefault("temperature", 1)
+            decoding.setdefault("temperature", 1)
         case False:
-            search["temperature"] = 0
-    return search
+            decoding["temperature"] = 0
+    return decoding
 
 
-def _switch(parameters: dict[str, Any], key: str) -> bool | None:
-    """Take a parameter out that the task does not know."""
-    if not isinstance(value := parameters.pop(key, None), bool | None):
+def _pop_flag(parameters: dict[str, Any], key: str) -> bool | None:
+    """Remove and return a true-or-false parameter that the task itself does not know."""
+    value = parameters.pop(key, None)
+    if not isinstance(value, bool | None):
         raise HttpError(422, f"parameters.{key}: Input should be true or false.")
     return value

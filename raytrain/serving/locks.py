@@ -21,28 +21,30 @@ class FairLock:
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._asked = self._finished = 0
+        self._tickets_given = 0
+        self._now_serving = 0
         self._since = 0.0
 
     def __enter__(self) -> None:
         with self._changed:
-            place, self._asked = self._asked, self._asked + 1
-            self._changed.wait_for(lambda: self._finished == place)
+            ticket = self._tickets_given
+            self._tickets_given += 1
+            self._changed.wait_for(lambda: self._now_serving == ticket)
             self._since = time.monotonic()
 
     def __exit__(self, *_: object) -> None:
         with self._changed:
-            self._finished += 1
+            self._now_serving += 1
             self._changed.notify_all()
 
     @property
-    def wanted(self) -> bool:
-        """Whether another waits while one holds it."""
-        return self._asked > self._finished + 1
+    def has_waiters(self) -> bool:
+        """Return whether another thread waits while one holds the lock."""
+        return self._tickets_given > self._now_serving + 1
 
-    def give_way(self, seconds: float, device: torch.device) -> None:
-        """Let those who wait go first, if this turn has lasted so long. A seeded draw then goes on where it was."""
-        if self.wanted and time.monotonic() - self._since >= seconds:
+    def yield_to_waiters(self, seconds: float, device: torch.device) -> None:
+        """Let the waiting threads go first if this turn has lasted so long. Seeded sampling then resumes unchanged."""
+        if self.has_waiters and time.monotonic() - self._since >= seconds:
             with torch.random.fork_rng([device] if device.type == "cuda" else []):
                 torch.seed()  # or the others would draw from this one's seed
                 self.__exit__()
@@ -50,26 +52,33 @@ class FairLock:
 
 
 def interruptible(module: Any, after_a_token: Callable[[], bool]) -> Any:
-    """The same weights, with a `generate` that calls this after each token, and stops if it says so."""
+    """Return the model with a `generate` that calls `after_a_token` after each token, and stops if that is true.
+
+    The two models share their weights.
+    """
     if not hasattr(module, "generate"):
         return module
 
-    def generate(*arguments: Any, stopping_criteria: Any = None, **keys: Any) -> Any:
+    def generate(*args: Any, stopping_criteria: Any = None, **kwargs: Any) -> Any:
         criteria = [*(stopping_criteria or ()), lambda *_, **__: after_a_token()]
-        return module.generate(*arguments, stopping_criteria=criteria, **keys)
+        return module.generate(*args, stopping_criteria=criteria, **kwargs)
 
     twin = copy.copy(module)
     twin.generate = generate
     return twin
 
 
-class _LongWork:
-    """A forward pass lets go of the interpreter hundreds of times. Beside a thread that runs plain Python, it would
-    wait 5 ms to get it back each time, so the interpreter switches sooner while there is such a thread.
+class _FastThreadSwitching:
+    """This makes the interpreter switch threads sooner while some thread is in a long stretch of plain Python.
+
+    A forward pass lets go of the interpreter hundreds of times. Beside such a thread, it would wait 5 ms to get it back
+    each time.
     """
 
     def __init__(self) -> None:
-        self._lock, self._threads, self._usual = threading.Lock(), 0, sys.getswitchinterval()
+        self._lock = threading.Lock()
+        self._threads = 0
+        self._usual = sys.getswitchinterval()
 
     @contextmanager
     def __call__(self) -> Iterator[None]:
@@ -85,4 +94,4 @@ class _LongWork:
             sys.setswitchinterval(_QUICK_SWITCH_SECONDS if self._threads else self._usual)
 
 
-long_work = _LongWork()
+fast_thread_switching = _FastThreadSwitching()

@@ -11,21 +11,27 @@ _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10,
 
 
 class MetricsStoreProtocol(Protocol):
+    """A metrics store is where the replicas of a service leave their metrics for each other."""
+
     def post(self, replica: str, metrics: bytes) -> None: ...
     def read(self) -> dict[str, bytes]:
-        """What each live replica last posted."""
+        """Return what each live replica last posted."""
 
 
 class Metrics:
-    def __init__(self, replica: str, board: MetricsStoreProtocol | None, held: Callable[[], float]) -> None:
-        self._replica, self._board, self._registry = replica, board, CollectorRegistry()
-        own: dict[str, Any] = {"namespace": "raytrain", "registry": self._registry}
-        self._requests = Counter("requests", "Requests by their status.", ["model", "status"], **own)
-        self._inputs = Counter("inputs", "Texts that were answered.", ["model"], **own)
-        self._seconds = Histogram("request_seconds", "Time to answer.", ["model"], buckets=_SECONDS, **own)
-        self.batch_size = Histogram("batch_size", "Examples in a batch.", buckets=[2**n for n in range(9)], **own)
-        self._stale = Gauge("model_stale", "1 while a model's new version does not load.", ["model"], **own)
-        Gauge("requests_held", "Requests that are waiting or running.", **own).set_function(held)
+    """These are one replica's metrics. `queued` returns how many requests it holds."""
+
+    def __init__(self, replica: str, store: MetricsStoreProtocol | None, queued: Callable[[], float]) -> None:
+        self._replica = replica
+        self._store = store
+        self._registry = CollectorRegistry()
+        common: dict[str, Any] = {"namespace": "raytrain", "registry": self._registry}
+        self._requests = Counter("requests", "Requests by their status.", ["model", "status"], **common)
+        self._inputs = Counter("inputs", "Texts that were answered.", ["model"], **common)
+        self._seconds = Histogram("request_seconds", "Time to answer.", ["model"], buckets=_SECONDS, **common)
+        self.batch_size = Histogram("batch_size", "Examples in a batch.", buckets=[2**n for n in range(9)], **common)
+        self._stale = Gauge("model_stale", "1 while a model's new version does not load.", ["model"], **common)
+        Gauge("requests_held", "Requests that are waiting or running.", **common).set_function(queued)
 
     def watch_model(self, name: str, is_stale: Callable[[], bool]) -> None:
         self._stale.labels(name).set_function(is_stale)
@@ -37,11 +43,13 @@ class Metrics:
             self._seconds.labels(model).observe(seconds)
 
     def post(self) -> None:
-        if self._board:
-            self._board.post(self._replica, generate_latest(self._registry))
+        if self._store:
+            self._store.post(self._replica, generate_latest(self._registry))
 
     def of_all_replicas(self) -> bytes:
-        posted = (self._board.read() if self._board else {}) | {self._replica: generate_latest(self._registry)}
+        """Return the metrics of every replica in Prometheus's text format, each with a `replica` label."""
+        posted = dict(self._store.read()) if self._store else {}
+        posted[self._replica] = generate_latest(self._registry)
         merged: Any = SimpleNamespace(collect=lambda: _merged(posted.items()))
         return generate_latest(merged)
 

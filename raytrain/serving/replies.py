@@ -19,28 +19,32 @@ _NO_MEMORY = ("can't allocate memory", "not enough memory", "out of memory", "Fa
 
 
 def as_json(content: Any) -> bytes:
+    """Encode a reply, with null for any number that is not finite."""
     try:
         return json.dumps(content, allow_nan=False).encode()
     except ValueError:
         return json.dumps(without_nan(content)).encode()
 
 
-def in_pieces(content: Any) -> Iterator[bytes]:
-    """The same JSON. No other thread runs during a call of the encoder, so a long list takes many calls."""
+def json_chunks(content: Any) -> Iterator[bytes]:
+    """Yield the same JSON as `as_json` in chunks, since no other thread runs during one call of the encoder."""
     if not isinstance(content, list) or not content:
         yield as_json(content)
         return
     nested = isinstance(content[0], list)
     for start in range(0, len(content), 1 if nested else _ITEMS_AT_A_TIME):
         yield b", " if start else b"["
-        yield from in_pieces(content[start]) if nested else [as_json(content[start : start + _ITEMS_AT_A_TIME])[1:-1]]
+        if nested:
+            yield from json_chunks(content[start])
+        else:
+            yield as_json(content[start : start + _ITEMS_AT_A_TIME])[1:-1]
     yield b"]"
 
 
 def http_error_for(error: BaseException, model: str) -> HttpError:
-    """A client should try a fault of the server's again, and not one of its own.
+    """Return the HTTP error for an exception. Its status tells a client whether to try again.
 
-    The message of an unforeseen exception may quote a text, so only its kind and its place are told.
+    The message of an unforeseen exception may quote a text, so only its class and its traceback are logged.
     """
     if isinstance(error, HttpError):
         return error

@@ -16,12 +16,14 @@ from raytrain.tasks.core.generation import Generation
 from raytrain.tasks.core.task import Task
 
 SMALL_BYTES = 8192
-_SIZES = (SMALL_BYTES, 16 * SMALL_BYTES)
+_SIZE_CLASS_BOUNDS = (SMALL_BYTES, 16 * SMALL_BYTES)
 # A request is not small either if it has over 32 inputs, or over 4 beams to write in all.
 _BYTES_FOR_AN_INPUT, _BYTES_FOR_A_BEAM = SMALL_BYTES // 32, SMALL_BYTES // 4
 
 
 class HttpError(Exception):
+    """This failure is sent to the client with its status and its message."""
+
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
@@ -29,25 +31,28 @@ class HttpError(Exception):
 
 @dataclass(frozen=True)
 class InferenceRequest:
+    """An inference request holds the parsed inputs and parameters of one HTTP request."""
+
     task: Task
     records: list[Record]
     parameters: Any
-    lone: bool
-    """Whether `inputs` was one input and not a list."""
+    is_single: bool
+    """This is true if `inputs` was one input rather than a list."""
     body_bytes: int = 0
-    may_cut: bool = True
+    may_truncate: bool = True
     beams: int = 0
-    """For each input. A model that does not write has none."""
+    """Each input has this many beams. It is 0 for a model that does not generate."""
     new_tokens: int = 0
 
     @property
-    def size(self) -> int:
-        """0 for a small request, 1 for a middling one and 2 for a large one."""
+    def size_class(self) -> int:
+        """Return 0 for a small request, 1 for a medium one and 2 for a large one."""
         each = max(_BYTES_FOR_AN_INPUT, self.beams * _BYTES_FOR_A_BEAM)
-        return bisect.bisect_left(_SIZES, max(self.body_bytes, len(self.records) * each))
+        return bisect.bisect_left(_SIZE_CLASS_BOUNDS, max(self.body_bytes, len(self.records) * each))
 
 
 def json_in(body: bytes, example: str) -> dict[str, Any]:
+    """Parse a body as a JSON object. An error tells the client to send `example`."""
     try:
         tree = json.loads(body)
     except (ValueError, RecursionError):
@@ -56,30 +61,38 @@ def json_in(body: bytes, example: str) -> dict[str, Any]:
 
 
 def request_for(
-    model: SavedModel, given: Any, parameters: Any, service: Service, body_bytes: int, may_cut: bool = True
+    model: SavedModel, given: Any, parameters: Any, service: Service, body_bytes: int, may_truncate: bool = True
 ) -> InferenceRequest:
-    inputs = given if isinstance(given, list) else [given]
+    """Check a request's inputs and parameters against the model and the service's limits."""
+    is_single = not isinstance(given, list)
+    inputs = [given] if is_single else given
     if len(inputs) > service.max_inputs:
         raise HttpError(413, f"There are {len(inputs):,} inputs, and a request may have {service.max_inputs:,}.")
     try:
         records = [model.record(number, _input(number, item)) for number, item in enumerate(inputs)]
     except InputError as error:
         raise HttpError(422, str(error)) from None
-    parameters, beams, tokens = _parameters(parameters, model), 0, 0
-    if isinstance(task := model.task.with_parameters(parameters), Generation):
+    parameters = _parameters(parameters, model)
+    task = model.task.with_parameters(parameters)
+    beams, tokens = 0, 0
+    if isinstance(task, Generation):
         beams, tokens = task.asked.num_beams, task.asked.max_new_tokens
-    if (written := len(inputs) * beams * tokens) > service.max_written:
+    written = len(inputs) * beams * tokens
+    if written > service.max_written:
         raise HttpError(
             413,
             f"Inputs times beams times new tokens is {len(inputs):,} x {beams} x {tokens:,} = {written:,}, and a "
             f"request may have {service.max_written:,}. Send fewer inputs at a time, or ask for fewer beams or tokens.",
         )
-    may_cut = may_cut and service.long_texts == "cut"
-    return InferenceRequest(model.task, records, parameters, inputs is not given, body_bytes, may_cut, beams, tokens)
+    may_truncate = may_truncate and service.long_texts == "cut"
+    return InferenceRequest(model.task, records, parameters, is_single, body_bytes, may_truncate, beams, tokens)
 
 
 def problem_in(error: ValidationError, keys: Container[str]) -> str | None:
-    """What is wrong with the value of one of these keys. None if the fault is another key, which may be a text."""
+    """Say what is wrong with the value of one of these keys.
+
+    Return None if the fault is another key, since that key may be a user's text.
+    """
     problem = error.errors(include_input=False)[0]
     return f"{problem['loc'][0]}: {problem['msg']}." if problem["loc"] and problem["loc"][0] in keys else None
 

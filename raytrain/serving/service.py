@@ -1,4 +1,4 @@
-"""A service from its start to its end, on the cluster that this process is in or on one of its own."""
+"""Running a service from its start to its end, on the cluster that this process is in or on one of its own."""
 
 import logging
 import math
@@ -24,39 +24,46 @@ APPLICATION = "raytrain"
 
 @contextmanager
 def serving(service: Service) -> Iterator[str]:
-    """Yields the URL once every model answers."""
-    models = [_opened(source) for source in service.models.values()]
-    if all(model.description.onnx for model in models) and service.gpus is None:
+    """Run the service within this block. Its URL is yielded once every model answers."""
+    models = [_open_and_try(source) for source in service.models.values()]
+    if all(model.metadata.onnx for model in models) and service.gpus is None:
         service = service.model_copy(update={"gpus": 0})
     with ExitStack() as stack:
-        service = service.model_copy(update={"port": _free(service.host, service.port)})
+        service = service.model_copy(update={"port": _free_port(service.host, service.port)})
         if has_a_cluster():
             stack.enter_context(joined(show_worker_output=False))
             stack.callback(_start_serve(service))
         else:
             service = _fitted_to_machine(service)
-            fast = serve_compat.haproxy_settings if serve_compat.can_use_haproxy(service.host) else lambda _: {}
-            cpus = math.ceil(service.replicas[1] * service.cpus)
-            cluster = stack.enter_context(LocalCluster(cpus, None if service.gpus else 0, settings=fast))
+            settings = serve_compat.haproxy_settings if serve_compat.can_use_haproxy(service.host) else lambda _: {}
+            _, max_replicas = service.replicas
+            cpus = math.ceil(max_replicas * service.cpus)
+            cluster = stack.enter_context(LocalCluster(cpus, None if service.gpus else 0, settings=settings))
             hook = f"{serve_compat.__name__}.{serve_compat.keep_to_loopback.__name__}"
             stack.enter_context(attached(cluster.address, setup_hook=hook))
             _start_serve(service)
-        own_tasks = any(is_users_own(model.description.task) for model in models)
+        own_tasks = any(is_users_own(model.metadata.task) for model in models)
         try:
             serve.run(application(service, own_tasks), name=APPLICATION)
         except RuntimeError as error:
             raise RaytrainError(f"The replicas did not start: {str(error).strip().splitlines()[-1]}") from error
-        host = {"0.0.0.0": "127.0.0.1"}.get(service.host, service.host)
-        yield f"http://{f'[{host}]' if ':' in host else host}:{service.port}"
+        yield _url_of(service)
 
 
-def _opened(source: str) -> SavedModel:
-    """A model that cannot answer is refused before any cluster starts."""
-    trained = SavedModel.find(source)
-    return ModelVersion.load(trained.folder, source, "cpu", None).trained
+def _url_of(service: Service) -> str:
+    host = "127.0.0.1" if service.host == "0.0.0.0" else service.host
+    if ":" in host:
+        host = f"[{host}]"
+    return f"http://{host}:{service.port}"
 
 
-def _free(host: str, port: int) -> int:
+def _open_and_try(source: str) -> SavedModel:
+    """Try a model on one text, so that one which cannot answer is refused before any cluster starts."""
+    saved = SavedModel.find(source)
+    return ModelVersion.load(saved.folder, source, "cpu", None).saved
+
+
+def _free_port(host: str, port: int) -> int:
     try:
         with socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
             return int(probe.getsockname()[1])
@@ -65,16 +72,18 @@ def _free(host: str, port: int) -> int:
 
 
 def _fitted_to_machine(service: Service) -> Service:
-    most, cards = service.replicas[1], torch.cuda.device_count()
-    gpus = math.floor(100 / math.ceil(most / cards)) / 100 if cards else 0
+    """Share this machine's cores and GPUs among the most replicas that the service may have."""
+    _, replicas = service.replicas
+    cards = torch.cuda.device_count()
+    gpus = math.floor(100 / math.ceil(replicas / cards)) / 100 if cards else 0
     if service.gpus and not cards:
         raise InputError("The service asks for a GPU, and this machine has none.")
-    threads = service.threads or max(cores_here() // most, 1)
+    threads = service.threads or max(cores_here() // replicas, 1)
     return service.model_copy(update={"gpus": gpus if service.gpus is None else service.gpus, "threads": threads})
 
 
 def _start_serve(service: Service) -> Callable[[], None]:
-    """Returns what stops it."""
+    """Start Ray Serve, and return the function that stops it."""
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
     if serve.status().proxies:
         raise InputError(

@@ -209,7 +209,7 @@ def test_written_text_and_numbers_for_label_studio(trained, project):
 def test_relations_for_label_studio(sides):
     marked = [[0, 5, "Sign", ["D1"]], [11, 15, "Drug", ["D2"]], [17, 22, "Sign", ["D1"]]]
     record, answer = raytrain.Record("fever from dose, fever", extra=marked), sides | {"label": "causes", "score": 0.75}
-    task = PreAnnotations("m", "label", "text").task(record, {}, {"relations": [answer]})
+    task = PreAnnotations("m", "label", "text").task_for(record, {}, {"relations": [answer]})
     *spans, arrow = task["predictions"][0]["result"]
     starts = {span["id"]: span["value"]["start"] for span in spans}
     assert (starts[arrow["from_id"]], starts[arrow["to_id"]], arrow["labels"], len(starts)) == (11, 0, ["causes"], 3)

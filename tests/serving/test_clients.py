@@ -15,7 +15,7 @@ TEXTS = [row["text"] for row in corpora.rewriting(3, seed=9)]
 
 @pytest.fixture(scope="module")
 def url(tmp_path_factory, trained):
-    with running(tmp_path_factory.mktemp("shelf"), {task: trained(task) for task in TASKS}, "s3cret") as url:
+    with running(tmp_path_factory.mktemp("cache"), {task: trained(task) for task in TASKS}, "s3cret") as url:
         yield url
 
 

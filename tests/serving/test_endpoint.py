@@ -28,14 +28,14 @@ TEXTS = [row["text"] for row in corpora.classification(24, seed=9)]
 @pytest.fixture(scope="module")
 def url(tmp_path_factory, trained):
     models = {task: trained(task) for task in TASKS}
-    with running(tmp_path_factory.mktemp("shelf"), models, max_body=200_000, max_inputs=30) as url:
+    with running(tmp_path_factory.mktemp("cache"), models, max_body=200_000, max_inputs=30) as url:
         yield url
 
 
 @pytest.fixture
 def serve(project):
     with ExitStack() as stack:
-        yield lambda *given, **settings: stack.enter_context(running(project.folder / "shelf", *given, **settings))
+        yield lambda *given, **settings: stack.enter_context(running(project.folder / "cache", *given, **settings))
 
 
 @pytest.fixture

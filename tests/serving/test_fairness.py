@@ -14,7 +14,7 @@ from raytrain.serving import batching
 from raytrain.serving.batching import Batcher
 from raytrain.serving.locks import FairLock
 from raytrain.serving.reloader import ModelVersion
-from raytrain.serving.replies import in_pieces
+from raytrain.serving.replies import json_chunks
 from raytrain.serving.requests import request_for
 from tests.rigs import held
 from tests.rigs.endpoints import ask, running
@@ -26,7 +26,7 @@ SERVICE = Service(models={"m": "m"})
 @pytest.fixture(scope="module")
 def url(tmp_path_factory, trained):
     folder = tmp_path_factory.mktemp("held")
-    with running(folder / "shelf", {"m": held.held(trained("classification"), folder / "m")}) as url:
+    with running(folder / "cache", {"m": held.held(trained("classification"), folder / "m")}) as url:
         yield url
 
 
@@ -70,7 +70,7 @@ class Writer:
             action()
 
     async def write(self, inputs, tokens, **keys):
-        trained = self.version.trained
+        trained = self.version.saved
         model = dataclasses.replace(trained, task=trained.task.for_route("completions"))
         parameters = {"min_new_tokens": tokens, "max_new_tokens": tokens} | keys
         answered = await self.batcher.answer(self.version, request_for(model, inputs, parameters, SERVICE, 0))
@@ -100,7 +100,7 @@ def test_a_short_generation_passes_between_the_tokens_of_a_long_one_and_changes_
         writer.passes.clear()
         long, go_on = await writer.once_begun(writer.write(["a"] * 5, 8, **drawing))
         short = asyncio.gather(writer.write("the", 3, num_beams=2), writer.write("the", 2, temperature=1))
-        await asyncio.to_thread(wait_for, lambda: writer.batcher._turns.wanted)
+        await asyncio.to_thread(wait_for, lambda: writer.batcher._model_lock.has_waiters)
         go_on.set()
         assert (await long, (await short)[0]) == alone
         assert writer.passes[:4] == [1, 2, 2, 2]
@@ -130,11 +130,11 @@ def test_turns_come_in_the_order_of_asking():
     with ThreadPoolExecutor(1) as pool:
         with turns:
             pool.submit(take, "waited")
-            wait_for(lambda: turns.wanted)
+            wait_for(lambda: turns.has_waiters)
         take("came back at once")
     assert order == ["waited", "came back at once"]
 
 
 @pytest.mark.parametrize("content", [[], [[]], {"a": [1]}, [[{"a": "é"}] * 600, [], [[1], [2]]], list(range(513))])
-def test_a_reply_in_pieces_is_the_same_json(content):
-    assert b"".join(in_pieces(content)) == json.dumps(content).encode()
+def test_a_reply_in_chunks_is_the_same_json(content):
+    assert b"".join(json_chunks(content)) == json.dumps(content).encode()

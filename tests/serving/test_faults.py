@@ -24,7 +24,7 @@ def folders(tmp_path_factory, trained, models):
 
 @pytest.fixture(scope="module")
 def url(tmp_path_factory, folders):
-    with running(tmp_path_factory.mktemp("shelf"), folders) as url:
+    with running(tmp_path_factory.mktemp("cache"), folders) as url:
         yield url
 
 

@@ -1,4 +1,4 @@
-"""From a transformers model to an ONNX file with fused attention."""
+"""Converting a transformers model to an ONNX file with fused attention."""
 
 import dataclasses
 import logging
@@ -20,24 +20,30 @@ from raytrain.storage.local import lack_of_room, scratch_folder
 from raytrain.tasks.core.task import Task
 
 _LENGTHS_TRIED = ((1, 18, 19), (600,))
-"""Batches of texts, in words."""
+"""A converted model is checked on these batches. Each number is the length of a text in words."""
 
 
 class _Logits(torch.nn.Module):
+    """This module computes a task's logits from positional inputs, which is the form that tracing needs."""
+
     def __init__(self, task: Task, model: Any, names: list[str]) -> None:
         super().__init__()
-        self._task, self.model, self._names = task, model, names
+        self.model = model
+        self._task = task
+        self._names = names
 
     def forward(self, *inputs: torch.Tensor) -> Any:
         return self._task.predicting_forward(self.model, dict(zip(self._names, inputs, strict=True)))
 
 
 def convert(task: Task, model: Any, reading: ReadOptions, file: Path, int8: bool, tolerance: float = 1e-2) -> int:
-    """Returns how many layers had their attention fused. ONNX Runtime knows the pattern of BERT and its kin.
+    """Write the model to an ONNX file, and return how many of its layers had their attention fused.
 
-    `model` has eager attention. In float32 the file must give its outputs, to within `tolerance` of the largest.
+    ONNX Runtime knows the pattern of attention in BERT and its kin, and only in a `model` with eager attention. In
+    float32 the file must give the model's outputs, to within `tolerance` of the largest.
     """
-    config, options = model.config, FusionOptions("bert")
+    config = model.config
+    options = FusionOptions("bert")
     options.use_multi_head_attention = True  # this leaves the projections as products that can be quantized
     options.enable_embed_layer_norm = not int8  # and this, the embeddings
     with scratch_folder() as folder:
@@ -45,11 +51,12 @@ def convert(task: Task, model: Any, reading: ReadOptions, file: Path, int8: bool
         logging.disable(logging.WARNING)  # it warns of each pattern that it does not find
         try:
             _trace(task, model, reading, traced)
-            heads, width = getattr(config, "num_attention_heads", 0), getattr(config, "hidden_size", 0)
+            heads = getattr(config, "num_attention_heads", 0)
+            width = getattr(config, "hidden_size", 0)
             fused = optimize_model(str(traced), "bert", heads, width, options, opt_level=0)
             fused.topological_sort()
             onnx.save(fused.model, traced)
-            _compare(task, model, reading, traced, tolerance)
+            _check_outputs(task, model, reading, traced, tolerance)
         except Exception as error:  # tracing runs the model's own code, which may fail in any way
             if lack_of_room(error):
                 raise
@@ -63,14 +70,16 @@ def convert(task: Task, model: Any, reading: ReadOptions, file: Path, int8: bool
     return sum(node.op_type.endswith("Attention") for node in fused.model.graph.node)
 
 
-def _inputs(task: Task, reading: ReadOptions, *texts: str) -> dict[str, torch.Tensor]:
+def _sample_inputs(task: Task, reading: ReadOptions, *texts: str) -> dict[str, torch.Tensor]:
     sample = task.sample(reading)
     records = [dataclasses.replace(sample, text=text) for text in texts]
     return task.inputs([item.examples[0] for item in task.encode(records)])
 
 
 def _trace(task: Task, model: Any, reading: ReadOptions, file: Path) -> None:
-    inputs = _inputs(task, reading, "a b c d", "a")  # of two lengths, so that the trace takes the path with a mask
+    inputs = _sample_inputs(
+        task, reading, "a b c d", "a"
+    )  # of two lengths, so that the trace takes the path with a mask
     traced = _Logits(task, model, list(inputs)).eval()
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         axes = {0: "batch", 1: "length"}
@@ -87,11 +96,11 @@ def _trace(task: Task, model: Any, reading: ReadOptions, file: Path) -> None:
         )
 
 
-def _compare(task: Task, model: Any, reading: ReadOptions, file: Path, tolerance: float) -> None:
-    """A trace records one path through the model's code, and other lengths or batch sizes may need another."""
+def _check_outputs(task: Task, model: Any, reading: ReadOptions, file: Path, tolerance: float) -> None:
+    """Compare the file with the model. A trace records one path through the code, and other sizes may need another."""
     converted = OnnxModule(file, task.tokenizer)
     for lengths in _LENGTHS_TRIED:
-        inputs = _inputs(task, reading, *(" ".join(islice(cycle("abcdefg"), length)) for length in lengths))
+        inputs = _sample_inputs(task, reading, *(" ".join(islice(cycle("abcdefg"), length)) for length in lengths))
         with torch.no_grad():
             expected = _Logits(task, model, list(inputs))(*inputs.values())
         errors = (converted(**inputs).logits - expected).abs()

@@ -1,7 +1,8 @@
-"""int8 with a scale for each token.
+"""Quantizing an ONNX model to int8, with a scale for each token.
 
-ONNX Runtime's dynamic quantization takes one scale from the whole batch, so an answer depends on its batch-mates, and
-its static kind clips what calibration did not see. A token's own largest value has neither fault.
+ONNX Runtime's dynamic quantization takes one scale from the whole batch, so an answer depends on the other texts in its
+batch. Its static quantization clips what calibration did not see. Scaling each token by its own largest value has
+neither fault.
 """
 
 import numpy as np
@@ -13,11 +14,11 @@ _DOMAIN = "com.microsoft"
 _ACTIVATION_LEVELS = 127
 _WEIGHT_LEVELS = 63  # with more, a pair of products overflows 16 bits on a CPU without VNNI
 _TINY = np.float32(1e-12)
-_LEAST_TABLE_ROWS = 128
+_MIN_TABLE_ROWS = 128
 
 
 def quantize(model: onnx.ModelProto) -> None:
-    """Replace each product with a weight matrix, and each look-up in an embedding table."""
+    """Replace each product with a weight matrix, and each look-up in an embedding table, with its int8 form."""
     graph = model.graph
     stored = {each.name: each for each in graph.initializer}
     matrices = {name for name, each in stored.items() if len(each.dims) == 2 and each.data_type == each.FLOAT}
@@ -26,19 +27,21 @@ def quantize(model: onnx.ModelProto) -> None:
         "int8.zero": np.array(128, dtype=np.uint8),
         "int8.tiny": np.array(_TINY),
     }
-    nodes, rounded = [], set()
+    nodes = []
+    quantized = set()
     for node in graph.node:
         if node.op_type == "MatMul" and node.input[1] in matrices:
             values, matrix = node.input
-            nodes += [] if values in rounded else _round_tokens(values)
-            rounded.add(values)
-            weights, scales = _round(to_array(stored[matrix]), 0, _WEIGHT_LEVELS)
+            if values not in quantized:
+                nodes += _quantize_tokens(values)
+                quantized.add(values)
+            weights, scales = _to_int8(to_array(stored[matrix]), 0, _WEIGHT_LEVELS)
             constants |= {f"{matrix}.int8": weights, f"{matrix}.scales": scales[0] / _ACTIVATION_LEVELS}
             inputs = [f"{values}.int8", f"{matrix}.int8", f"{values}.scales", f"{matrix}.scales", "int8.zero"]
             nodes.append(make_node("MatMulIntegerToFloat", inputs, node.output, domain=_DOMAIN))
-        elif _looks_up_rows(node) and node.input[0] in matrices and stored[node.input[0]].dims[0] >= _LEAST_TABLE_ROWS:
+        elif _looks_up_rows(node) and node.input[0] in matrices and stored[node.input[0]].dims[0] >= _MIN_TABLE_ROWS:
             table, ids = node.input
-            constants[f"{table}.rows"], constants[f"{table}.sizes"] = _round(to_array(stored[table]), 1, 127)
+            constants[f"{table}.rows"], constants[f"{table}.sizes"] = _to_int8(to_array(stored[table]), 1, 127)
             nodes += _look_up(table, ids, node.output[0])
         else:
             nodes.append(node)
@@ -50,12 +53,12 @@ def quantize(model: onnx.ModelProto) -> None:
         model.opset_import.append(make_opsetid(_DOMAIN, 1))
 
 
-def _round(matrix: np.ndarray, axis: int, levels: int) -> tuple[np.ndarray, np.ndarray]:
+def _to_int8(matrix: np.ndarray, axis: int, levels: int) -> tuple[np.ndarray, np.ndarray]:
     scales = np.maximum(np.abs(matrix).max(axis=axis, keepdims=True), _TINY) / levels
     return np.round(matrix / scales).astype(np.int8), scales
 
 
-def _round_tokens(values: str) -> list[onnx.NodeProto]:
+def _quantize_tokens(values: str) -> list[onnx.NodeProto]:
     return [
         make_node("Abs", [values], [f"{values}.sizes"]),
         make_node("ReduceMax", [f"{values}.sizes"], [f"{values}.largest"], axes=[-1]),

@@ -210,21 +210,30 @@ def predict(text, text_pair=""):
 
 
 def example_for(task: Task, reading: ReadOptions) -> str | None:
-    """None where there is no short way to the same answers."""
-    if not (write := _WRITERS.get(type(task))) or not (body := write(task, reading)):
+    """Return the code for this task, or None if there is no short way to the same answers."""
+    write = _WRITERS.get(type(task))
+    body = write(task, reading) if write else None
+    if not body:
         return None
     settings = "" if _template_has_special_tokens(task) else ", split_special_tokens=True"
     if task.tokenizer.pretrained.truncation_side != "right":
         settings += ', truncation_side="right"'
-    groups = [[name for name in names if re.search(rf"\b{name}\.", body)] for names in _MODULES]
-    standard, others = ("".join(f"import {name}\n" for name in group) for group in groups)
+    standard = _imports_for(body, ("bisect", "itertools", "re"))
+    others = _imports_for(body, ("regex",))
     imports = f"{standard}\n{others}" if standard else others
     return _LOAD.format(imports=imports, head=task.head, settings=settings) + "\n" + body
 
 
+def _imports_for(code: str, modules: tuple[str, ...]) -> str:
+    return "".join(f"import {name}\n" for name in modules if re.search(rf"\b{name}\.", code))
+
+
 def _code(task: Task, *parts: str, **values: Any) -> str:
-    """The task's options may be named too. A value is only ever a Python literal, on one line and with no backtick."""
-    before, after = _around(task)
+    """Join the parts, and fill in each `$name` from `values` or from the task's options.
+
+    A value is only ever written as a Python literal, on one line and with no backtick.
+    """
+    before, after = _special_tokens_around(task)
     known = task.options.model_dump() | {
         "max_length": task.tokenizer.max_length,
         "room": task.tokenizer.max_content_length(),
@@ -234,13 +243,13 @@ def _code(task: Task, *parts: str, **values: Any) -> str:
     return string.Template("\n".join(parts)).substitute(literals)
 
 
-def _around(task: Task) -> tuple[list[int], list[int]]:
-    """The special tokens before a text, and those after it."""
+def _special_tokens_around(task: Task) -> tuple[list[int], list[int]]:
+    """Return the ids of the special tokens before a text, and of those after it."""
     framed = task.tokenizer.add_special_tokens(np.array([-1]))["input_ids"].tolist()
     return framed[: framed.index(-1)], framed[framed.index(-1) + 1 :]
 
 
-def _one_answer(ending: str) -> "Writer":
+def _sequence_example(ending: str) -> "Writer":
     def write(task: Any, reading: ReadOptions) -> str | None:
         if not task.reads_windows:
             return _code(task, _CUT_TEXT + ending)
@@ -252,30 +261,32 @@ def _one_answer(ending: str) -> "Writer":
     return write
 
 
-def _embedding(task: Task, reading: ReadOptions) -> str:
+def _embedding_example(task: Task, reading: ReadOptions) -> str:
     return _code(task, _EMBEDDING % ("states[0]" if task.options.pooling == "cls" else "states.mean(dim=0)"))
 
 
-def _answer(task: Task, reading: ReadOptions) -> str:
+def _question_answering_example(task: Task, reading: ReadOptions) -> str:
     longest = min(QUESTION_TOKENS, task.tokenizer.max_content_length(pair=True) // 2)
     return _code(task, _WINDOWS, _IN_WINDOWS, _ANSWER, longest_question=longest)
 
 
-def _entities(task: Task, reading: ReadOptions) -> str | None:
+def _entities_example(task: Task, reading: ReadOptions) -> str | None:
     options = task.options.model_dump()
     if options.get("units") not in (None, "words"):
         return None
-    parts = (
-        ("text, domain", _TAGS_OF_A_DOMAIN) if options.get("heads") == "domain" else ("text", "model.config.id2label")
-    )
-    return _code(task, _WINDOWS, _ENTITIES % parts, unknown=task.tokenizer.unknown_id)
+    if options.get("heads") == "domain":
+        entities = _ENTITIES % ("text, domain", _TAGS_OF_A_DOMAIN)
+    else:
+        entities = _ENTITIES % ("text", "model.config.id2label")
+    return _code(task, _WINDOWS, entities, unknown=task.tokenizer.unknown_id)
 
 
-def _with_a_template(task: Task, *parts: str, **values: Any) -> str | None:
-    """The first release had a way of its own with a template's tokens."""
+def _code_with_template(task: Task, *parts: str, **values: Any) -> str | None:
+    """Return code that builds a prompt, or None for the first release, which tokenized templates in its own way."""
     if task.rules == 1:
         return None
-    template, (before, after) = task.options.template, _around(task)
+    template = task.options.template
+    before, after = _special_tokens_around(task)
     written = task.tokenizer.pretrained(template, add_special_tokens=False)["input_ids"]
     values |= {"before": [] if written[: len(before)] == before else before}
     values |= {"after": [] if written[len(written) - len(after) :] == after else after}
@@ -290,36 +301,35 @@ def _template_has_special_tokens(task: Task) -> bool:
     return any(token in task.options.model_dump().get("template", "") for token in _special_tokens(task))
 
 
-def _rewriting(task: Any, reading: ReadOptions) -> str | None:
+def _seq2seq_example(task: Any, reading: ReadOptions) -> str | None:
     stop = [*filter(None, task.options.stop)]
-    return _with_a_template(task, _WHOLE_PROMPT, _GENERATE % ("", ""), search=task.search(), stop=stop)
+    return _code_with_template(task, _WHOLE_PROMPT, _GENERATE % ("", ""), search=task.search(), stop=stop)
 
 
-def _completing(task: Any, reading: ReadOptions) -> str | None:
+def _completion_example(task: Any, reading: ReadOptions) -> str | None:
     search = task.search() | {"max_new_tokens": task.tokenizer.max_content_length() - task.prompt_room}
     generate = _GENERATE % ("[0]", "[len(tokenizer.decode(ids[0], skip_special_tokens=True)) :]")
     stop = [*filter(None, task.options.stop)]
-    return _with_a_template(task, _OPEN_PROMPT, generate, search=search, stop=stop, room=task.prompt_room)
+    return _code_with_template(task, _OPEN_PROMPT, generate, search=search, stop=stop, room=task.prompt_room)
 
 
-def _choosing_words(task: Task, reading: ReadOptions) -> str | None:
+def _prompted_example(task: Task, reading: ReadOptions) -> str | None:
     words = task.settled_options()["labels"]
     longest = max(map(len, task.tokenizer.encode([f" {each}" for each in words.values()])))
     room = task.tokenizer.max_content_length() - longest + 1
-    return _with_a_template(task, _OPEN_PROMPT, _LIKELIEST_LABEL, words=words, room=room)
+    return _code_with_template(task, _OPEN_PROMPT, _LIKELIEST_LABEL, words=words, room=room)
 
 
 Writer = Callable[[Any, ReadOptions], str | None]
-_MODULES = (("bisect", "itertools", "re"), ("regex",))
 _WRITERS: dict[type[Task], Writer] = {
-    Classification: _one_answer(_LABEL),
-    MultiLabel: _one_answer(_LABELS),
-    Regression: _one_answer(_VALUE),
+    Classification: _sequence_example(_LABEL),
+    MultiLabel: _sequence_example(_LABELS),
+    Regression: _sequence_example(_VALUE),
     MultipleChoice: lambda task, _: _code(task, _CHOICE),
-    QuestionAnswering: _answer,
-    Retrieval: _embedding,
-    **dict.fromkeys((EntityRecognition, DomainEntityRecognition), _entities),
-    **dict.fromkeys((SequenceToSequence, Summarization, Translation), _rewriting),
-    Completion: _completing,
-    Prompted: _choosing_words,
+    QuestionAnswering: _question_answering_example,
+    Retrieval: _embedding_example,
+    **dict.fromkeys((EntityRecognition, DomainEntityRecognition), _entities_example),
+    **dict.fromkeys((SequenceToSequence, Summarization, Translation), _seq2seq_example),
+    Completion: _completion_example,
+    Prompted: _prompted_example,
 }
