@@ -13,8 +13,8 @@ import numpy as np
 import typer
 
 from raytrain.config.loading import job_from
-from raytrain.models.spec import resolve_model
 from raytrain.pipeline.plan import make_plan
+from raytrain.tasks.core.loading import resolve_model
 from raytrain.training.data_loader import StepLoader, phases_of
 from raytrain.training.run_spec import RunSpec
 

@@ -15,7 +15,7 @@ from raytrain.config.loading import job_from
 from raytrain.distributed.failure_detector import FailureDetector
 from raytrain.distributed.messages import Heartbeat, PollRequest
 from raytrain.models.hf import meta_model
-from raytrain.models.spec import resolve_model
+from raytrain.tasks.core.loading import resolve_model
 from raytrain.training.flops import FlopCounter, peak_flops
 
 NODES, WORKERS = 32, 256

@@ -184,9 +184,9 @@ def evaluate(
     """Score a model on labelled data."""
     from raytrain import api
     from raytrain.cli import tables
-    from raytrain.inference.files import use_and_reading
+    from raytrain.inference.files import split_overrides
 
-    use, reading = use_and_reading(overrides or ())
+    use, reading = split_overrides(overrides or ())
     found = api.load(model, overrides=use).evaluate(file, reading, shots, shots_from)
     (_print_json if as_json else tables.show_evaluation)(found)
 

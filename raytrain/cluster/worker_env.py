@@ -4,7 +4,7 @@ import os
 import socket
 import sys
 import uuid
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -12,6 +12,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from raytrain.cluster.blob_access import Access, access_to
 from raytrain.cluster.s3_access import S3Access
 from raytrain.errors import InputError
+from raytrain.kernels.switch import kernels_are_on, set_kernels
 from raytrain.process import collect_less_often, use_large_pages
 from raytrain.storage import Location
 from raytrain.storage.stores import stores_in
@@ -25,6 +26,8 @@ class WorkerEnv:
     """A file that the driver has just written to the storage."""
     stores: list[Access]
     import_paths: list[str]
+    kernels: bool = field(default_factory=kernels_are_on)
+    """The driver's `RAYTRAIN_KERNELS` overrules each node's own, so that all workers compute alike."""
 
     @classmethod
     def here(cls, own_task: bool, uses_s3: bool, marker: Location | None = None) -> "WorkerEnv":
@@ -39,6 +42,7 @@ class WorkerEnv:
     def adopt(self) -> None:
         collect_less_often()
         use_large_pages()
+        set_kernels(self.kernels)
         if home := os.environ.get("RAYTRAIN_HOME"):  # a local cluster runs in a home of its own
             os.environ["HOME"] = home
         for access in self.stores:

@@ -16,7 +16,7 @@ from raytrain.data.io.reading import ReadReport
 from raytrain.data.io.sources import find_sources
 from raytrain.data.records import BadRow, Column, Row, as_text
 from raytrain.errors import InputError
-from raytrain.inference.files import reading_from, use_and_reading
+from raytrain.inference.files import read_options_from, split_overrides
 from raytrain.inference.metadata import ModelMetadata
 from raytrain.inference.passage_index import FOLDER, Passage, embed, write_passages
 from raytrain.inference.saved_model import SavedModel
@@ -48,17 +48,17 @@ def make_index(
     finder, answerer = SavedModel.find(retriever), SavedModel.find(reader)
     for role, model, kind in (("retriever", finder, Retrieval), ("reader", answerer, QuestionAnswering)):
         if not isinstance(model.task, kind):
-            raise InputError(f"The {role} {model.name} is a model for {model.description.task}.")
-    use, reading = use_and_reading(overrides)
+            raise InputError(f"The {role} {model.name} is a model for {model.metadata.task}.")
+    use, reading = split_overrides(overrides)
     if "task" in use:
         raise InputError("An index is always for the task search. Leave `task` out.")
-    kept = answerer.description.model_dump(include={"options", "max_length", "onnx"})
+    kept = answerer.metadata.model_dump(include={"options", "max_length", "onnx"})
     change(kept, {key.removeprefix("data."): value for key, value in use.items()})
     description = validate(ModelMetadata, kept | {"task": "search"}, "Override")
     validate(SearchOptions, description.options, "Override", prefix="options.")
     passages: list[Passage] = []
     documents, leftovers = 0, ReadReport()
-    for source, text in _documents(papers, reading_from({}, reading), finder, leftovers):
+    for source, text in _documents(papers, read_options_from({}, reading), finder, leftovers):
         documents += 1
         words = [match.span() for match in re.finditer(r"\S{1,40}", text)]
         spans = [(words[w.start][0], words[w.end - 1][1]) for w in windows(len(words), PASSAGE_WORDS, SHARED_WORDS)]

@@ -16,8 +16,8 @@ from raytrain.config.overrides import Overrides
 from raytrain.data.records import Record
 from raytrain.errors import InputError
 from raytrain.inference.batching import check_probabilities, predictions_for
-from raytrain.inference.files import answer_file, use_and_reading
-from raytrain.inference.output import Answer, Entry, beside
+from raytrain.inference.files import answer_file, split_overrides
+from raytrain.inference.output import Answer, MakeEntry, plain_entry
 from raytrain.inference.saved_model import SavedModel
 from raytrain.models.hf import model_location
 from raytrain.process import cluster_address
@@ -35,10 +35,10 @@ def answers_for(
     keep: Sequence[str],
     workers: int | None,
     probabilities: bool = False,
-    entry: Entry = beside,
+    entry: MakeEntry = plain_entry,
 ) -> Iterator[Answer]:
     """With no `workers`, as many as the cluster has, or can start, GPUs or CPUs."""
-    use, reading = use_and_reading(overrides)
+    use, reading = split_overrides(overrides)
     trained = SavedModel.find(model, use)
     if probabilities:
         check_probabilities(trained.task)
@@ -61,14 +61,14 @@ def _on_workers(
     first = next(chunks, None)  # a file that cannot be read is refused before any cluster starts
     if first is None:
         return
-    wanted = Cluster(workers=(1, workers or 1), gpus=0 if trained.description.onnx else "auto")
+    wanted = Cluster(workers=(1, workers or 1), gpus=0 if trained.metadata.onnx else "auto")
     with ExitStack() as stack:
         if has_a_cluster():
             stack.enter_context(joined(show_worker_output=False))
             wanted = sized_for(cluster_capacity(await_a_worker=True), wanted, workers)
         cluster = stack.enter_context(connect(wanted, show_worker_output=False))
         source = str(model_location(trained.name) or trained.name)
-        worker_env = WorkerEnv.reaching(source, is_users_own(trained.description.task))
+        worker_env = WorkerEnv.reaching(source, is_users_own(trained.metadata.task))
         make = functools.partial(_answerer, source, use, probabilities, cluster.threads or 1)
         results = map_on_actors(cluster, worker_env, make, itertools.chain([first], chunks))
         with closing(results):

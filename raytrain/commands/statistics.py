@@ -25,6 +25,6 @@ def write_statistics(name: str, file: str | None, overrides: Overrides, method: 
         if file:
             sample = source_data.file_sample(model, count, file, overrides)
         else:
-            sample = source_data.own_sample(model, count, locate(scratch), "Name a file of its training data.")
+            sample = source_data.training_sample(model, count, locate(scratch), "Name a file of its training data.")
         locate(output).write(statistics.as_file(statistics.measure(method, model.task, module, sample), method, model))
     return len(sample)

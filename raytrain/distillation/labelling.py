@@ -17,8 +17,8 @@ from raytrain.errors import Stopped, TrainingError
 from raytrain.inference.batching import outputs_for
 from raytrain.inference.saved_model import SavedModel
 from raytrain.models.frozen import PRECISIONS, round_frozen_matrices
-from raytrain.models.spec import open_task
 from raytrain.runs.writer import RunWriter
+from raytrain.tasks.core.loading import open_task
 from raytrain.tasks.core.task import Objective, Task
 from raytrain.training.device import set_up_process, speed_up_on_cpu, tune_passes
 from raytrain.training.run_spec import RunSpec

@@ -26,7 +26,7 @@ def find_suitable(job: Job, task: Task) -> SavedModel | None:
     teacher = SavedModel.find(job.distill.teacher)
     if not teacher.task.is_kin_to(type(task)) and isinstance(teacher.task.for_route("completions"), type(task)):
         teacher = SavedModel.find(job.distill.teacher, {"task": job.task, "options": job.options})
-    _refuse_unsuitable(job, task, teacher.task, teacher.description.task)
+    _refuse_unsuitable(job, task, teacher.task, teacher.metadata.task)
     return teacher
 
 

@@ -6,10 +6,10 @@ import torch
 
 from raytrain.config.job import Cluster, Job
 from raytrain.errors import InputError
-from raytrain.models.spec import ModelSpec
 from raytrain.pipeline import fingerprint as fingerprints
 from raytrain.process import cluster_address
 from raytrain.storage import Location
+from raytrain.tasks.core.loading import ModelSpec
 
 EPOCHS = 3
 

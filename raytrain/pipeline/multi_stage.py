@@ -102,8 +102,8 @@ def _stand_in(plan: "Plan | TextPlan", folder: Path) -> str:
     from raytrain.inference.metadata import ModelMetadata
     from raytrain.inference.saved_model import SavedModel
     from raytrain.models.hf import make_config, meta_model
-    from raytrain.models.spec import head_changes
     from raytrain.pipeline.stages.text_plan import TextPlan
+    from raytrain.tasks.core.loading import head_changes
 
     if isinstance(plan, TextPlan):
         plan.stand_in(folder)
@@ -113,7 +113,7 @@ def _stand_in(plan: "Plan | TextPlan", folder: Path) -> str:
     config.architectures = [type(meta_model(task.head, copy.deepcopy(config))).__name__]
     config.save_pretrained(folder)
     task.tokenizer.save(folder)
-    (SavedModel.find(plan.job.model).description if plan.job.merge else ModelMetadata.of(plan.job)).write(folder)
+    (SavedModel.find(plan.job.model).metadata if plan.job.merge else ModelMetadata.of(plan.job)).write(folder)
     return str(folder)
 
 

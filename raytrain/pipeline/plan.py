@@ -15,8 +15,6 @@ from raytrain.distillation import teachers
 from raytrain.errors import InputError
 from raytrain.inference.saved_model import SavedModel
 from raytrain.models import hf, hub, padding
-from raytrain.models.spec import ModelSpec, resolve_model
-from raytrain.models.warm_start import WarmStart
 from raytrain.pipeline import defaults
 from raytrain.pipeline import fingerprint as fingerprints
 from raytrain.pipeline.data_warnings import about_data, differences_in_reading
@@ -25,7 +23,9 @@ from raytrain.pipeline.stages.text_plan import TextPlan, plan_text
 from raytrain.pipeline.working_dir import refuse_temporary_storage
 from raytrain.storage import Location, locate
 from raytrain.tasks.core.hooks import unused_hooks
+from raytrain.tasks.core.loading import ModelSpec, resolve_model
 from raytrain.tasks.core.sequence import SequenceTask
+from raytrain.tasks.core.warm_start import WarmStart
 from raytrain.training.run_spec import sampler_of, total_steps
 
 
@@ -74,7 +74,9 @@ def _faults_of_the_first_rules(plan: Plan) -> list[str]:
     job, task = plan.job, plan.model_spec.task
     if not job.trains:
         return []
-    faults = task.faults_of_the_first_rules() + padding.faults_of_the_first_rules(task, plan.model_spec.config)
+    faults = task.faults_of_the_first_rules() + padding.faults_of_the_first_rules(
+        task.head, task.tokenizer, plan.model_spec.config
+    )
     if job.weights == "pretrained":
         faults += WarmStart.of(job, task, plan.model_spec.config).faults_of_the_first_rules()
     if not task.spelling:

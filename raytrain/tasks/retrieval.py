@@ -55,7 +55,11 @@ class Retrieval(GradCacheObjective, Task):
 
     @classmethod
     def implied_options(cls, folder: Path) -> dict[str, Any]:
-        return {"pooling": sentence_transformers.pooling_of(folder)} if sentence_transformers.is_one(folder) else {}
+        return (
+            {"pooling": sentence_transformers.pooling_of(folder)}
+            if sentence_transformers.is_model_folder(folder)
+            else {}
+        )
 
     def default_format(self, suffix: str) -> str | None:
         return "squad" if suffix == ".json" else super().default_format(suffix)

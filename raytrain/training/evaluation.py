@@ -32,7 +32,7 @@ class Evaluator:
                         self._engine.model,
                         shards.chunk(chunk),
                         self._batch_size,
-                        between=lambda: group.check(urgent_only=False),
+                        before_batch=lambda: group.check(urgent_only=False),
                     )
         finally:
             self._engine.model.train()

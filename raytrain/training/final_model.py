@@ -15,10 +15,10 @@ from raytrain.inference.metadata import ModelMetadata
 from raytrain.models.frozen import stored_dtype
 from raytrain.models.hf import save_model
 from raytrain.models.lora import fold_adapters
-from raytrain.models.spec import build_model
 from raytrain.runs.layout import OUTCOMES, new_draft
 from raytrain.runs.writer import RESULT_FORMAT
 from raytrain.storage.location import without_nan
+from raytrain.tasks.core.loading import build_model
 from raytrain.tasks.core.task import Scores, Task
 from raytrain.training.run_spec import RunSpec
 

@@ -19,9 +19,9 @@ from raytrain.data.samplers import derive_seed
 from raytrain.distillation.labelling import objective_of, training_examples
 from raytrain.errors import TrainingError
 from raytrain.models.buffers import BufferGuard
-from raytrain.models.spec import build_model, open_task
 from raytrain.tasks.core.batch import Batch
 from raytrain.tasks.core.grad_cache import GradCacheObjective
+from raytrain.tasks.core.loading import build_model, open_task
 from raytrain.tasks.core.task import Objective, Scores
 from raytrain.training.data_loader import StepBatch, StepLoader, phases_of
 from raytrain.training.device import compute_dtype, dropout_seeded, set_up_process

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from raytrain.inference.batching import outputs_for
-from raytrain.models.spec import build_model
 from raytrain.pipeline.plan import make_plan
 from raytrain.pipeline.stages.materialize import materialize
 from raytrain.tasks import task_class
 from raytrain.tasks.core.generation import Generation
 from raytrain.tasks.core.hooks import unused_hooks
+from raytrain.tasks.core.loading import build_model
 from tests.rigs import corpora
 
 WITH_LOGITS = [name for name in corpora.BY_TASK if name not in ("retrieval", "spans")]

@@ -11,10 +11,10 @@ import transformers
 import raytrain
 from raytrain import InputError
 from raytrain.data.records import Record
-from raytrain.models.spec import build_model
 from raytrain.pipeline.plan import make_plan
 from raytrain.pipeline.stages.materialize import materialize
 from raytrain.tasks.core import long_texts
+from raytrain.tasks.core.loading import build_model
 from tests.rigs import corpora
 from tests.rigs.endpoints import ask, running
 from tests.rigs.project import Project, assert_undisturbed, changed, run

@@ -16,8 +16,8 @@ import raytrain
 from raytrain import InputError
 from raytrain.data.records import Record
 from raytrain.inference.saved_model import SavedModel
-from raytrain.models.spec import load_model
 from raytrain.pipeline.plan import make_plan
+from raytrain.tasks.core.loading import load_model
 from tests.rigs import corpora
 from tests.rigs.project import changed, run
 

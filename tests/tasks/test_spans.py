@@ -5,8 +5,8 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 import raytrain
 from raytrain.errors import InputError
-from raytrain.models.spec import build_model
 from raytrain.pipeline.plan import make_plan
+from raytrain.tasks.core.loading import build_model
 from raytrain.tasks.spans import Found
 from tests.rigs import corpora
 from tests.tasks.test_ner import encode

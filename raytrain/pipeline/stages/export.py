@@ -16,7 +16,6 @@ from raytrain.errors import ExportError, InputError
 from raytrain.inference.card import model_card
 from raytrain.inference.metadata import ONNX_FILE
 from raytrain.inference.saved_model import SavedModel
-from raytrain.models.spec import random_model
 from raytrain.pipeline.benchmark import BenchmarkedModel, teacher_of
 from raytrain.pipeline.stages.base import at_work, finish
 from raytrain.runs.layout import new_draft
@@ -24,6 +23,7 @@ from raytrain.runs.writer import RunWriter
 from raytrain.storage.local import scratch_folder
 from raytrain.storage.location import digest
 from raytrain.tasks import task_class
+from raytrain.tasks.core.loading import random_model
 from raytrain.tasks.core.task import Scores, Task
 from raytrain.training.final_model import leave_outcomes, reported
 from raytrain.training.run_spec import RunSpec
@@ -40,20 +40,20 @@ _tried: set[str] = set()
 def fitted_to_its_model(job: Job) -> Job:
     """The model is exported as it was trained, whatever the job says of lengths and options."""
     source = SavedModel.find(job.model)
-    task, description = source.task, source.description
+    task, metadata = source.task, source.metadata
     if not task.is_kin_to(task_class(job.task)):
-        raise InputError(f"export.model: {job.model} is a model for {description.task}, not for {job.task}.")
+        raise InputError(f"export.model: {job.model} is a model for {metadata.task}, not for {job.task}.")
     if not task.exportable:
-        raise InputError(f"This {source.config.model_type} model for {description.task} cannot be exported. {_INSTEAD}")
+        raise InputError(f"This {source.config.model_type} model for {metadata.task} cannot be exported. {_INSTEAD}")
     if not (job.data.dev or job.data.split.dev):
         raise InputError("An export is judged on dev data. Set data.dev or data.split.dev.")
-    if task.sample(job.data) != task.sample(description.reading):
+    if task.sample(job.data) != task.sample(metadata.reading):
         raise InputError(f"export.model: one of {job.model} and this job takes pairs of texts, and the other does not.")
-    if source.skeleton().num_parameters() > MAX_PARAMETERS:
+    if source.meta_model().num_parameters() > MAX_PARAMETERS:
         raise InputError(f"{job.model} is too large to export: the limit is {MAX_PARAMETERS:,} parameters.")
     _refuse_what_will_not_convert(source)
     job = job.with_values("data", max_length=task.tokenizer.max_length, rules=min(task.rules, job.data.rules or RULES))
-    return job.model_copy(update={"task": description.task, "options": description.options})
+    return job.model_copy(update={"task": metadata.task, "options": metadata.options})
 
 
 def _refuse_what_will_not_convert(source: SavedModel) -> None:
@@ -61,7 +61,7 @@ def _refuse_what_will_not_convert(source: SavedModel) -> None:
     config, task = source.config, source.task
     if config.model_type == "longformer":  # a trace of it takes minutes, and holds for one length only
         raise InputError(f"A longformer model cannot be exported: its sliding attention does not convert. {_INSTEAD}")
-    key = digest([config.to_json_string(), source.description.task])
+    key = digest([config.to_json_string(), source.metadata.task])
     if config.model_type in KNOWN_TO_CONVERT or key in _tried:
         return
     with torch.random.fork_rng([]), scratch_folder() as folder:
@@ -91,7 +91,7 @@ def export_here(run_spec: RunSpec, run_writer: RunWriter, stopping: Callable[[],
                 f"ONNX Runtime cannot fuse {source.config.model_type}'s attention, so it is slower."
             )
         # An export of an export is judged against the original weights, which it still has.
-        source = dataclasses.replace(source, description=source.description.model_copy(update={"onnx": None}))
+        source = dataclasses.replace(source, metadata=source.metadata.model_copy(update={"onnx": None}))
         before, after = BenchmarkedModel.of(source), BenchmarkedModel.of(SavedModel.open(folder, job.path))
         outcomes = {"dev": after.outcomes(data["dev"], doing("scoring"))}
         _refuse_a_drop(job, source.task, before.score(data["dev"], doing("scoring")), after.task.score(outcomes["dev"]))
@@ -114,7 +114,7 @@ def export_here(run_spec: RunSpec, run_writer: RunWriter, stopping: Callable[[],
 
 def _write_export(source: SavedModel, folder: Path, int8: bool) -> int:
     source.copy_to(folder)
-    source.description.model_copy(update={"onnx": "int8" if int8 else "fp32"}).write(folder)
+    source.metadata.model_copy(update={"onnx": "int8" if int8 else "fp32"}).write(folder)
     return _convert(source, source.torch_module("cpu", attn_implementation="eager"), folder / ONNX_FILE, int8=int8)
 
 
@@ -122,7 +122,7 @@ def _convert(source: SavedModel, model: Any, file: Path, **settings: Any) -> int
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or ONNX Runtime reports to its maker, from its import on
     from raytrain.inference.onnx.convert import convert
 
-    return convert(source.task, model, source.description.reading, file, **settings)
+    return convert(source.task, model, source.metadata.reading, file, **settings)
 
 
 def _refuse_a_drop(job: Job, task: Task, before: Scores, after: Scores) -> None:

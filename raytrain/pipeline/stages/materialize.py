@@ -5,12 +5,12 @@ from typing import Any
 from raytrain.distillation.teachers import stage_teacher
 from raytrain.inference.saved_model import SavedModel
 from raytrain.models import hub
-from raytrain.models.spec import upload_model
 from raytrain.pipeline import fingerprint as fingerprints
 from raytrain.pipeline.plan import Plan
 from raytrain.pipeline.stages import merge
 from raytrain.pipeline.stages.text_plan import TextPlan
 from raytrain.storage import locate
+from raytrain.tasks.core.loading import upload_model
 from raytrain.training.run_spec import RunSpec
 
 
@@ -33,7 +33,9 @@ def _lay_in(plan: Plan | TextPlan) -> tuple[RunSpec, dict[str, Any]]:
         inputs |= {"merged": merge.digests_of(job.merge)} if job.merge else {}
         return RunSpec(job, locate(source.folder), plan.data, storage / job.path), inputs
     drawn = plan.model_spec
-    model, staged_weights = upload_model(job, drawn.config, drawn.task.tokenizer, storage, drawn.stack, drawn.grafted)
+    model, staged_weights = upload_model(
+        job, drawn.config, drawn.task.tokenizer, storage, drawn.stack, drawn.as_encoder
+    )
     teacher = stage_teacher(job, drawn.task, plan.teacher, plan.data, storage) if plan.teacher else None
     inputs = fingerprints.inputs_of(plan, staged_weights, teacher.weights if teacher else None)
     return RunSpec(job, model, plan.data, storage / job.path, teacher), inputs

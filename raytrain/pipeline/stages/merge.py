@@ -19,12 +19,12 @@ from raytrain.merging import source_data, statistics
 from raytrain.merging.accumulator import MergeAccumulator
 from raytrain.merging.compatibility import check_compatible, check_same_base
 from raytrain.models.hf import save_model
-from raytrain.models.spec import ModelSpec
 from raytrain.pipeline.stages.base import at_work, finish
 from raytrain.runs.layout import new_draft
 from raytrain.runs.writer import RunWriter
 from raytrain.storage import Location, locate
 from raytrain.storage.location import file_digest
+from raytrain.tasks.core.loading import ModelSpec
 from raytrain.tasks.core.task import Task
 from raytrain.training.final_model import leave_outcomes, reported
 from raytrain.training.run_spec import RunSpec
@@ -38,8 +38,8 @@ def fitted_to_its_models(job: Job) -> tuple[Job, ModelSpec]:
     find_sources([file for file in (*job.merge.statistics, *job.merge.dev) if file])
     first = models[0]
     statistics.refuse_unsuitable(job.merge.method, first.task)
-    job = job.model_copy(update={"task": first.description.task, "options": first.description.options})
-    return job, ModelSpec(first.config, first.task, first.skeleton().num_parameters(), [])
+    job = job.model_copy(update={"task": first.metadata.task, "options": first.metadata.options})
+    return job, ModelSpec(first.config, first.task, first.meta_model().num_parameters(), [])
 
 
 def digests_of(merge: Merge) -> list[dict[str, Any]]:
@@ -80,7 +80,7 @@ def merge_here(run_spec: RunSpec, run_writer: RunWriter, stopping: Callable[[], 
     with (run_spec.run / draft).writing() as folder:
         save_model(merged, folder)
         task.save(folder, merged.config)
-        first.description.model_copy(update={"onnx": None}).write(folder)
+        first.metadata.model_copy(update={"onnx": None}).write(folder)
         (folder / "README.md").write_text(model_card(job, task, 0, scores), encoding="utf-8")
     leave_outcomes(run_spec, draft, task, outcomes, [record for records in devs for record in records])
     finish(run_writer, draft, sources=rows, **reported(scores, outcomes, task))
@@ -94,7 +94,7 @@ def _statistics(
     if file:
         return statistics.from_file(find_sources([file])[0].path, file, merge.method, source)
     advice = "Run `raytrain statistics` where the data is, and name its file in merge.statistics."
-    sample = source_data.own_sample(source, merge.examples, storage, advice)
+    sample = source_data.training_sample(source, merge.examples, storage, advice)
     return statistics.measure(merge.method, source.task, module, sample, between)
 
 

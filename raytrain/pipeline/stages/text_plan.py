@@ -17,10 +17,11 @@ from raytrain.data.prepared import Prepared
 from raytrain.data.tokenizer import Tokenizer
 from raytrain.errors import InputError
 from raytrain.models import hf, vocabulary
-from raytrain.models.spec import named_type, tokenizer_of, upload_model
+from raytrain.models.starting_model import named_type, tokenizer_of
 from raytrain.pipeline import fingerprint as fingerprints
 from raytrain.storage import locate
 from raytrain.storage.location import digest
+from raytrain.tasks.core.loading import upload_model
 from raytrain.training.run_spec import RunSpec
 
 _DOCUMENTS_TRIED = 200
@@ -73,7 +74,7 @@ def plan_text(job: Job) -> TextPlan:
         general, warnings = tokenizer_of(job)
         _config_of(job)
         if job.vocabulary.kind == "extend":
-            vocabulary.extended(general, 1, ())
+            vocabulary.extend_tokenizer(general, 1, ())
     files = contents_of([piece for pieces in corpora.values() for piece in pieces])
     return TextPlan(job, Prepared.empty(locate(job.storage), files), warnings, tried)
 

@@ -52,15 +52,15 @@ def vocabulary_here(run_spec: RunSpec, run_writer: RunWriter, stopping: Callable
                 yield text
 
     if settings.kind == "extend":
-        new = vocabulary.extended(general, settings.size, texts())
+        new = vocabulary.extend_tokenizer(general, settings.size, texts())
     else:
-        new = vocabulary.trained(general, settings.kind, settings.size, texts())
+        new = vocabulary.train_tokenizer(general, settings.kind, settings.size, texts())
     between()
     for warning in about_leftovers(leftovers):
         run_writer.callback.warn(warning)
     if len(new) < (wanted := settings.size + len(general) * (settings.kind == "extend")):
         run_writer.callback.warn(f"The corpus gives only {len(new):,} of the {wanted:,} tokens that were asked for.")
-    (origins, shared), draft = vocabulary.origins(general, new), new_draft()
+    (origins, shared), draft = vocabulary.token_origins(general, new), new_draft()
     with (run_spec.run / draft).writing() as folder:
         if job.weights == "pretrained":
             embeddings.copy_with_rows(hf.weight_files(source, job.model), config.vocab_size, origins, folder)
@@ -69,7 +69,7 @@ def vocabulary_here(run_spec: RunSpec, run_writer: RunWriter, stopping: Callable
         new.save_pretrained(folder)
     judged = held_out.texts or trained_on.texts
     report = {"overlap": shared / len(new), "held_out": bool(held_out.texts)}
-    figures = {name: vocabulary.measured(each, judged) for name, each in (("general", general), ("new", new))}
+    figures = {name: vocabulary.measure(each, judged) for name, each in (("general", general), ("new", new))}
     finish(run_writer, draft, vocabulary=report | figures)
 
 

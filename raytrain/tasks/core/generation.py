@@ -204,7 +204,7 @@ class Generation(Task):
     def in_folder(self, folder: Path, config: Any) -> Self:
         """An option of the search that is not given is as in the model's generation config, if that is in range."""
         stored, options = generation_config.read(folder), self.options.model_dump(exclude_unset=True)
-        own = generation_config.search_in(stored, hf.has_decoder(config)) if self.rules > 1 else {}
+        own = generation_config.decoding_options(stored, hf.has_decoder(config)) if self.rules > 1 else {}
         for name, value in own.items():
             with contextlib.suppress(ValidationError):
                 options.setdefault(name, getattr(Decoding(**{name: value}), name))
