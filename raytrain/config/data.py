@@ -26,6 +26,8 @@ _PATH_KEYS = ("train", "dev", "test", "terms")
 
 
 class Split(Section):
+    """The `data.split` section: how much of the training data to hold out, and how."""
+
     dev: Fraction = 0
     """Share of the training records to hold out as dev."""
     test: Fraction = 0
@@ -33,7 +35,7 @@ class Split(Section):
     group: str | None = None
     """A column whose records stay on one side, such as a patient or a contract."""
     seed: NonNegativeInt = 0
-    """Apart from `train.seed`, so that runs with different seeds share their test set."""
+    """This is separate from `train.seed`, so that runs with different seeds share their test set."""
 
     @model_validator(mode="after")
     def _leaves_training_data(self) -> Self:
@@ -116,7 +118,7 @@ class ReadOptions(Section):
             raise ValueError(f"{value!r} is not an encoding; try utf-8, latin-1, cp1252 or utf-16") from None
 
     def carried_over(self, same_kind: bool) -> dict[str, Any]:
-        """The keys that hold for another file: column names and, if it has the same extension, the layout."""
+        """Return the keys that hold for another file: column names and, if it has the same extension, the layout."""
         layout = {"format", "separator", "quoting", "columns", "records", "unit"} if same_kind else set()
         names = {"text", "text_pair", "label", "target", "choices", "domain", "labels", "label_columns"}
         return self.model_dump(include=names | layout | {"annotators"})
@@ -132,6 +134,8 @@ class MixtureSource(ReadOptions):
 
 
 class Data(ReadOptions):
+    """The `data` section: which files a job reads, and how."""
+
     root: str | None = None
     """Prefix of the paths below: a folder, s3://, https:// or hf://."""
     train: Strings = ()
@@ -150,7 +154,7 @@ class Data(ReadOptions):
 
     @model_validator(mode="before")
     @classmethod
-    def _ingredients_inherit(cls, value: Any) -> Any:
+    def _mixture_sources_inherit(cls, value: Any) -> Any:
         if not (isinstance(value, dict) and isinstance(value.get("mix"), dict)):
             return value
         shared = {key: each for key, each in value.items() if key in ReadOptions.model_fields}
@@ -175,21 +179,25 @@ class Data(ReadOptions):
         return {"train": MixtureSource(weight=1, root=self.root, train=self.train, **reading)}
 
     def paths(self) -> Iterator[tuple[str, str]]:
-        """Each path to a split, with its key."""
+        """Yield each path to a split, after its dotted key."""
         for name in _PATH_KEYS:
             yield from ((f"data.{name}", path) for path in getattr(self, name))
         for name, each in self.mix.items():
             yield from ((f"data.mix.{name}.train", path) for path in each.train)
 
     def with_paths(self, change: Callable[[str, str, str | None], str]) -> Self:
-        """`change` is given the key, the path and the root that it lies under."""
+        """Return a copy in which `change(key, path, root)` replaces each of `paths`."""
 
         def changed(key: str, paths: Strings, root: str | None) -> Strings:
             return tuple(change(f"data.{key}", path, root or self.root) for path in paths)
 
-        own = {name: changed(name, getattr(self, name), None) for name in _PATH_KEYS if getattr(self, name)}
-        mix = {
-            name: each.model_copy(update={"train": changed(f"mix.{name}.train", each.train, each.root)})
-            for name, each in self.mix.items()
-        }
-        return self.model_copy(update=own | ({"mix": mix} if mix else {}))
+        update: dict[str, Any] = {}
+        for name in _PATH_KEYS:
+            if paths := getattr(self, name):
+                update[name] = changed(name, paths, None)
+        if self.mix:
+            update["mix"] = {
+                name: each.model_copy(update={"train": changed(f"mix.{name}.train", each.train, each.root)})
+                for name, each in self.mix.items()
+            }
+        return self.model_copy(update=update)

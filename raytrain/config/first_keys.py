@@ -39,27 +39,28 @@ _FIRST_KEYS = {
     "Split": "dev test group seed",
     "Collection": "corpus queries format by_position gains",
 }
-"""Nothing is ever added to this."""
+"""The keys that each section had in the first release, by the name of its class. Nothing is ever added to this."""
 
 
 def stable_dump(section: Section) -> dict[str, Any]:
-    """The section as JSON values, without the newer keys that are at their defaults."""
-    return section.model_dump(mode="json", exclude=_idle_keys(section))
+    """Return the section as JSON values, without the newer keys that are at their defaults."""
+    return section.model_dump(mode="json", exclude=_newer_keys_at_default(section))
 
 
-def _idle_keys(value: Any) -> dict[Any, Any]:
-    """In the nested form that pydantic's `exclude` takes."""
+def _newer_keys_at_default(value: Any) -> dict[Any, Any]:
+    """Return the keys to leave out of a dump, in the nested form that pydantic's `exclude` takes."""
     if isinstance(value, tuple):
-        return {index: _idle_keys(each) for index, each in enumerate(value) if isinstance(each, Section)}
+        return {index: _newer_keys_at_default(each) for index, each in enumerate(value) if isinstance(each, Section)}
     if isinstance(value, dict):
-        return {name: _idle_keys(each) for name, each in value.items() if isinstance(each, Section)}
+        return {name: _newer_keys_at_default(each) for name, each in value.items() if isinstance(each, Section)}
     if not isinstance(value, Section):
         return {}
     first = {key for cls in type(value).__mro__ for key in _FIRST_KEYS.get(cls.__name__, "").split()}
-    idle: dict[Any, Any] = {}
-    for name, field in type(value).model_fields.items():
-        if name not in first and getattr(value, name) == field.get_default(call_default_factory=True):
-            idle[name] = True
-        elif inner := _idle_keys(getattr(value, name)):
-            idle[name] = inner
-    return idle
+    left_out: dict[Any, Any] = {}
+    for name, each in value:
+        field = type(value).model_fields.get(name)  # an extra section has none
+        if field and name not in first and each == field.get_default(call_default_factory=True):
+            left_out[name] = True
+        elif inner := _newer_keys_at_default(each):
+            left_out[name] = inner
+    return left_out

@@ -1,12 +1,14 @@
-"""A job file. `docs/job-file.md` is checked against these classes and their sections."""
+"""`Job`, the typed form of a job file. A test checks `docs/job-file.md` against it and its sections."""
 
-import itertools
 import re
 import unicodedata
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
+    BeforeValidator,
+    ConfigDict,
     Field,
     JsonValue,
     NonNegativeInt,
@@ -14,28 +16,29 @@ from pydantic import (
     field_validator,
     model_validator,
 )
+from pydantic_core import PydanticKnownError
 
 from raytrain.config.data import Data
 from raytrain.config.section import Fraction, Section, Strings
-from raytrain.config.texts import Corpus, Vocabulary
+from raytrain.config.stage_kinds import StageSection, section_kinds, stage_class
+from raytrain.config.stage_sections import Corpus, Export, Merge, Vocabulary
 from raytrain.config.train import Train
 
 MAX_WORKERS = 1024
-CHORES = ("export", "merge", "vocabulary", "corpus")
-"""The sections that make a job something other than training."""
 
 
 def is_users_own(task: str) -> bool:
-    """Named by its import path, so that other processes need the driver's to find it."""
+    """Return whether a task is named by its import path. Other processes then need the driver's `sys.path`."""
     return ":" in task
 
 
 def _is_mark(character: str) -> bool:
-    """Accents, and the vowel signs of scripts such as Devanagari and Thai."""
+    """Return whether this is an accent, or a vowel sign of a script such as Devanagari or Thai."""
     return unicodedata.category(character).startswith("M")
 
 
 def as_bounds(value: Any) -> tuple[int, ...]:
+    """Validate a number of workers or replicas, or a range of them, and return it as (min, max)."""
     bounds = tuple(value) if isinstance(value, list | tuple) else (value, value)
     if len(bounds) != 2 or any(type(bound) is not int for bound in bounds):
         raise ValueError("expected a whole number, or [min, max]")
@@ -45,6 +48,8 @@ def as_bounds(value: Any) -> tuple[int, ...]:
 
 
 class Cluster(Section):
+    """The `cluster` section: how many workers train, and what each of them has."""
+
     workers: tuple[int, int] = (1, 1)
     """A number, or [min, max]."""
     cpus: float = Field(default=1, gt=0)
@@ -74,9 +79,17 @@ class Cluster(Section):
 
     @model_validator(mode="after")
     def _whole_replicas(self) -> Self:
-        if self.workers[1] % self.replica:
-            raise ValueError(f"the most workers ({self.workers[1]}) must be a multiple of cluster.replica")
+        if self.most_workers % self.replica:
+            raise ValueError(f"the most workers ({self.most_workers}) must be a multiple of cluster.replica")
         return self
+
+    @property
+    def least_workers(self) -> int:
+        return self.workers[0]
+
+    @property
+    def most_workers(self) -> int:
+        return self.workers[1]
 
 
 @dataclass(frozen=True)
@@ -93,10 +106,13 @@ class Interval:
             raise ValueError("expected a number of steps, or a duration such as 30s, 5m or 2h")
         if match[1]:
             return cls(steps=int(match[1]))
-        return cls(seconds=float(match[2]) * {"s": 1, "m": 60, "h": 3600}[match[3][0]])
+        unit_seconds = {"s": 1, "m": 60, "min": 60, "h": 3600}[match[3]]
+        return cls(seconds=float(match[2]) * unit_seconds)
 
 
 class Checkpoint(Section):
+    """The `checkpoint` section: how often a run saves, and how many saves it keeps."""
+
     every: int | str = "5m"
     """A duration, or a number of steps."""
     keep: PositiveInt = 2
@@ -114,6 +130,8 @@ class Checkpoint(Section):
 
 
 class Distill(Section):
+    """The `distill` section: a teacher for the job's model to learn from."""
+
     teacher: str
     """A trained model for the same task."""
     unlabeled: Strings = ()
@@ -130,14 +148,9 @@ class Distill(Section):
     """The weight of hidden-state matching."""
 
 
-class Export(Section):
-    model: str
-    max_drop: float = Field(default=0.01, ge=0)
-    """How much worse the dev metric may get."""
-    int8: bool = True
-
-
 class Lora(Section):
+    """The `lora` section: low-rank adapters to train in place of the pretrained weights."""
+
     rank: PositiveInt = 8
     alpha: float | None = Field(default=None, gt=0)
     """The update is scaled by this over the rank. By default twice the rank."""
@@ -146,40 +159,34 @@ class Lora(Section):
     """The ends of the names of the layers to adapt. By default every pretrained linear layer."""
 
 
-class Merge(Section):
-    models: tuple[str, ...]
-    method: Literal["average", "fisher", "regmean"] = "average"
-    alpha: float = Field(default=0.9, ge=0, le=1)
-    """RegMean's factor for what is off the diagonal."""
-    examples: PositiveInt = 1000
-    """Of each model's training data, for its statistics."""
-    statistics: tuple[str | None, ...] = ()
-    """For each model, a file from `raytrain statistics` to use in place of its training data."""
-    dev: tuple[str | None, ...] = ()
-    """For each model, a file to score on in place of the dev data that it was trained with."""
+@dataclass(frozen=True)
+class _ExtraKey:
+    """A top-level key that is no field of `Job`, with its value. pydantic would give its validator only the value."""
 
-    @model_validator(mode="after")
-    def _one_for_each_model(self) -> Self:
-        if len({*self.models}) < max(len(self.models), 2):
-            raise ValueError("models: name two or more, each once")
-        for name in ("statistics", "dev"):
-            if len(getattr(self, name)) not in (0, len(self.models)):
-                raise ValueError(f"{name}: give one file, or null, for each of the {len(self.models)} models")
-        return self
+    name: str
+    value: Any
 
-    @property
-    def sources(self) -> list[tuple[str, str | None, str | None]]:
-        """Each model, with its statistics and its dev file."""
-        return list(itertools.zip_longest(self.models, self.statistics, self.dev))
+
+def _parse_extra_key(key: _ExtraKey) -> StageSection:
+    if key.name not in section_kinds():
+        raise PydanticKnownError("extra_forbidden")
+    return section_class(key.name).model_validate(key.value)
 
 
 class Job(Section):
-    """One run: training, or one of the `CHORES`."""
+    """One run: training or, if the job has the section of another kind of stage, that stage.
+
+    The section of a kind that is not a field here is kept as one of pydantic's extra keys. It is read, copied and
+    stored as a field is. Any other unknown key is refused.
+    """
+
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, Annotated[Any, BeforeValidator(_parse_extra_key)]] = Field(init=False)
 
     name: str = "job"
     """The run folder's name. By default the job file's."""
     stage: str | None = Field(default=None, pattern=r"^\w[\w-]*$")
-    """Set for each of a file's `stages`, which has a folder of this name in the run's."""
+    """The job's name among a file's `stages`, which is also its folder within the run's."""
     storage: str = "~/raytrain-runs"
     """A folder that every node sees, or an s3://, gs:// or az:// address."""
     task: str
@@ -214,7 +221,7 @@ class Job(Section):
     @field_validator("name")
     @classmethod
     def is_folder_name(cls, value: str) -> str:
-        """An accent may be a character of its own, as in a Mac's file names. Either way the run has one folder."""
+        """Validate a run's name. Accents are composed, so that a name from a Mac's file system has the same folder."""
         name = unicodedata.normalize("NFC", value) if any(map(_is_mark, value)) else value
         letters = name[:1] + "".join("_" if _is_mark(character) else character for character in name[1:])
         if not re.fullmatch(r"\w[\w .,+=()@-]{0,127}", letters) or name != name.strip():
@@ -223,26 +230,29 @@ class Job(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _a_chore_needs_fewer_keys(cls, value: Any) -> Any:
-        """An export or a merge names the model, and a merge takes its task and its data from it."""
+    def _complete_for_its_kind(cls, value: Any) -> Any:
+        """Fill in the keys that the job's kind of stage does not need, and mark the keys that are not fields."""
         if not isinstance(value, dict):
             return value
-        if len(kinds := [kind for kind in ("distill", *CHORES) if value.get(kind) is not None]) > 1:
-            raise ValueError(f"{' and '.join(kinds)} are both set; make each a stage of its own")
-        if isinstance(value.get("export"), dict):
-            model = value["export"].get("model") or value.get("model")
-            return value | ({"model": model, "export": value["export"] | {"model": model}} if model else {})
-        if isinstance(value.get("merge"), dict):
-            models = value["merge"].get("models")
-            first = models[0] if isinstance(models, list | tuple) and models else ""
-            return {"task": ""} | value | {"model": first, "data": {}}
-        if kinds == ["corpus"]:
-            return value | {"task": "", "model": "", "tokenizer": None, "options": {}}
-        return value | {"task": "", "options": {}} if kinds == ["vocabulary"] else value
+        kinds = section_kinds()
+        chosen = [key for key in ("distill", *kinds) if value.get(key) is not None]
+        if len(chosen) > 1:
+            raise ValueError(f"{' and '.join(chosen)} are both set; make each a stage of its own")
+        for kind in chosen:
+            if kind in kinds:
+                value = section_class(kind).complete_job(value, kind)
+        keys = {}
+        for key, each in value.items():
+            if key in cls.model_fields:
+                keys[key] = each
+            elif each is not None or key not in kinds:  # a section that is null is absent
+                keys[key] = _ExtraKey(key, each)
+        return keys
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
-        if not (self.data.train or self.data.mix or self.merge):
+        reads_data = self.section is None or "data" in self.section.job_keys
+        if reads_data and not (self.data.train or self.data.mix):
             raise ValueError("data.train is required")
         if self.lora and self.weights == "random":
             raise ValueError("lora adapts pretrained weights, and weights is random")
@@ -252,19 +262,34 @@ class Job(Section):
             raise ValueError(f"init: {self.init} draws new weights, so set weights: random")
         return self
 
+    @classmethod
+    def extra_sections(cls) -> dict[str, type[Section]]:
+        return {kind: section_class(kind) for kind in section_kinds() if kind not in cls.model_fields}
+
     @property
-    def chore(self) -> str | None:
-        return next((kind for kind in CHORES if getattr(self, kind)), None)
+    def kind(self) -> str:
+        """The kind of stage that this job is, which is a key of `STAGES`."""
+        return next((key for key, value in self if isinstance(value, StageSection)), "train")
+
+    @property
+    def section(self) -> StageSection | None:
+        """The section that gives the job its kind, or None if it trains."""
+        return None if self.trains else getattr(self, self.kind)
 
     @property
     def trains(self) -> bool:
-        """If not, the driver does it."""
-        return self.chore is None
+        """Whether the job trains on workers. The driver does every other kind of stage itself."""
+        return self.kind == "train"
+
+    @property
+    def chore(self) -> str | None:
+        """The job's kind, or None if it trains. Programs that were written for the first release may read this."""
+        return None if self.trains else self.kind
 
     @property
     def output(self) -> str:
-        """What it leaves in its run folder for later stages."""
-        return "corpus" if self.corpus else "model"
+        """The name of the folder that the job leaves in its run folder for later stages."""
+        return self.section.output if self.section else "model"
 
     @property
     def path(self) -> str:
@@ -272,5 +297,45 @@ class Job(Section):
         return f"{self.name}/{self.stage}" if self.stage else self.name
 
     def with_values(self, section: str, **values: Any) -> Self:
-        """A copy with some keys of one section replaced."""
+        """Return a copy with some keys of one section replaced."""
         return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})
+
+    def named_models(self) -> list[tuple[str, str]]:
+        """Return each model or tokenizer that the job names, after its dotted key."""
+        found = [("model", self.model), ("tokenizer", self.tokenizer)]
+        if self.distill:
+            found.append(("distill.teacher", self.distill.teacher))
+        if self.section:
+            found += [(f"{self.kind}.{key}", name) for key, name in self.section.names_in(self.section.model_keys)]
+        return [(key, name) for key, name in found if name]
+
+    def named_files(self) -> list[tuple[str, str]]:
+        """Return each file that the section of the job's kind names, after its dotted key."""
+        if self.section is None:
+            return []
+        return [(f"{self.kind}.{key}", path) for key, path in self.section.names_in(self.section.file_keys)]
+
+    def with_names(self, change_model: Callable[[str, str], str], change_file: Callable[[str, str], str]) -> Self:
+        """Return a copy with each of `named_models` and `named_files` replaced. Both functions take the key first."""
+        update: dict[str, Any] = {
+            "model": change_model("model", self.model) if self.model else self.model,
+            "tokenizer": change_model("tokenizer", self.tokenizer) if self.tokenizer else self.tokenizer,
+        }
+        if self.distill:
+            teacher = change_model("distill.teacher", self.distill.teacher)
+            update["distill"] = self.distill.model_copy(update={"teacher": teacher})
+        if section := self.section:
+            section = section.with_names(section.model_keys, lambda key, name: change_model(f"{self.kind}.{key}", name))
+            section = section.with_names(section.file_keys, lambda key, path: change_file(f"{self.kind}.{key}", path))
+            update[self.kind] = section
+            if section.main_model:
+                update["model"] = section.main_model
+        return self.model_copy(update=update)
+
+
+def section_class(kind: str) -> type[StageSection]:
+    """Return the class of a kind's section. The stage's own module is imported only if `Job` has no such field."""
+    if kind in Job.model_fields:
+        section, _none = get_args(Job.model_fields[kind].annotation)
+        return section
+    return stage_class(kind).Options

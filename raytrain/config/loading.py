@@ -6,16 +6,12 @@ import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ruamel.yaml import YAMLError
 
 from raytrain.config.job import Job, is_users_own
-from raytrain.config.overrides import (
-    Overrides,
-    change,
-    parse_overrides,
-)
+from raytrain.config.overrides import Overrides, change, parse_overrides
 from raytrain.config.paths import Starts, anchor_paths
 from raytrain.config.validation import validate
 from raytrain.config.yaml import yaml_codec
@@ -26,35 +22,52 @@ MAX_JOB_BYTES = 1 << 20
 JobSource = str | os.PathLike[str] | Mapping[str, Any] | Job
 
 
+class JobTree(NamedTuple):
+    """A job's keys before they are validated, with what is needed to report on them and to resolve their paths."""
+
+    tree: dict[str, Any]
+    origin: str
+    """What to call the job in a message."""
+    folder: Path
+    """Where its relative paths start."""
+    starts: Starts
+    """Where they start for the keys that were set from outside the file."""
+
+
 def job_from(source: JobSource, overrides: Overrides = ()) -> Job:
-    """A job that has no stages."""
-    tree, origin, folder, typed = read_tree(source, overrides)
+    """Read a job that has no stages. `config.stages.jobs_from` reads any job."""
+    tree, origin, folder, starts = read_tree(source, overrides)
     if "stages" in tree:
         raise InputError(f"{origin} has stages. This command takes a job with none, or one stage's job.yaml.")
-    return finish_job(tree, origin, folder, typed)
+    return finish_job(tree, origin, folder, starts)
 
 
-def read_tree(source: JobSource, overrides: Overrides) -> tuple[dict[str, Any], str, Path, Starts]:
-    """The keys, what to call them in a message, the folder that their paths start at, and the exceptions to that."""
+def read_tree(source: JobSource, overrides: Overrides) -> JobTree:
+    """Read a job's keys from a file, a mapping or a `Job`, and apply the overrides."""
     if isinstance(source, Job):
         source = source.model_dump(mode="json", exclude_unset=True)
     if isinstance(source, Mapping):
-        tree, origin, folder = copy_of(source), "The job", Path.cwd()
+        tree = copy_of(source)
+        origin = "The job"
+        folder = Path.cwd()
     else:
         file = Path(source).expanduser()
-        tree, origin, folder = {"name": file.stem} | read_yaml(file, "job"), str(file), file.parent
+        tree = {"name": file.stem} | read_yaml(file, "job")
+        origin = str(file)
+        folder = file.parent
     changes = parse_overrides(overrides)
     change(tree, changes)
-    return tree, origin, folder, dict.fromkeys(changes, Path.cwd())
+    return JobTree(tree, origin, folder, dict.fromkeys(changes, Path.cwd()))
 
 
 def copy_of(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a deep copy that holds only JSON values, with each path as a string."""
     return dict(json.loads(json.dumps(keys, default=os.fspath)))
 
 
-def finish_job(tree: dict[str, Any], origin: str, folder: Path, typed: Starts) -> Job:
-    """Relative paths in a job file start at the file. Any others start at the working folder."""
-    job = anchor_paths(validate(Job, tree, origin), folder, typed)
+def finish_job(tree: dict[str, Any], origin: str, folder: Path, starts: Starts) -> Job:
+    """Validate one job's keys, and make its paths absolute."""
+    job = anchor_paths(validate(Job, tree, origin), folder, starts)
     if is_users_own(job.task) and str(folder.absolute()) not in sys.path:
         sys.path.append(str(folder.absolute()))  # a user's own task may lie beside the job file
     return job
@@ -71,11 +84,12 @@ def dump_tree(tree: dict[str, Any]) -> str:
 
 
 def parse_job(text: str, origin: str) -> Job:
-    """The inverse of `dump_job`."""
+    """Read a job that `dump_job` wrote."""
     return validate(Job, _parse(text, origin), origin)
 
 
 def read_yaml(file: Path, kind: str) -> dict[str, Any]:
+    """Read the keys of a file. `kind` is "job" or "sweep", for the messages."""
     try:
         if file.stat().st_size > MAX_JOB_BYTES:
             raise InputError(f"{file} is larger than 1 MB, which no {kind} file is. Is it the data?")

@@ -1,4 +1,4 @@
-"""Dotted keys, as `key=value` or in a mapping, set in a tree of keys."""
+"""Overrides: dotted keys, given as `key=value` or in a mapping, that change a job's keys."""
 
 import copy
 import os
@@ -16,19 +16,31 @@ Overrides = Iterable[str] | Mapping[str, Any]
 # Setting one of these on the command line means "instead of" the other.
 _ALTERNATIVES = {"train.steps": "epochs", "train.epochs": "steps"}
 # Taken as typed: `data.separator=@` and `name=007` are not meant as YAML.
-_TEXT_KEYS = {"name", "data.separator", "data.text", "data.text_pair", "data.label", "data.target", "data.domain"}
-_TEXT_KEYS |= {"options.template"}
+_TEXT_KEYS = {
+    "name",
+    "data.separator",
+    "data.text",
+    "data.text_pair",
+    "data.label",
+    "data.target",
+    "data.domain",
+    "options.template",
+}
 
 
 def change(tree: dict[str, Any], changes: Mapping[str, Any]) -> None:
+    """Set each dotted key of `changes` in `tree`."""
     for key, value in changes.items():
-        stage = key.split(".")[1] if key.startswith("stages.") and key.count(".") > 1 else None
-        if stage and stage not in (stages := list(map(str, tree.get("stages") or ()))):
-            raise InputError(f"Cannot set {key}: there is no stage {stage}.{suggest(stage, stages)}")
+        if key.startswith("stages.") and key.count(".") > 1:
+            stage = key.split(".")[1]
+            stages = [str(name) for name in tree.get("stages") or ()]
+            if stage and stage not in stages:
+                raise InputError(f"Cannot set {key}: there is no stage {stage}.{suggest(stage, stages)}")
         set_key(tree, key, copy.deepcopy(value))  # or a later key would change the caller's own mapping
 
 
 def parse_overrides(overrides: Overrides) -> dict[str, Any]:
+    """Return the value of each dotted key. Text after `=` is read as YAML where it can be."""
     if isinstance(overrides, Mapping):
         return {key: os.fspath(value) if isinstance(value, Path) else value for key, value in overrides.items()}
     changes = {}
@@ -58,4 +70,5 @@ def set_key(tree: dict[str, Any], key: str, value: Any) -> None:
 
 
 def within_stage(key: str) -> str:
+    """Return a dotted key without its `stages.NAME.`, if it has one."""
     return key.split(".", 2)[-1] if key.startswith("stages.") else key

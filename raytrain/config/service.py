@@ -15,6 +15,8 @@ TOKEN_VARIABLE = "RAYTRAIN_SERVE_TOKEN"
 
 
 class Service(Section):
+    """The models to serve, where to listen, and the limits on requests."""
+
     models: dict[str, str] = Field(min_length=1)
     """For each name, a model folder, a run folder, an s3:// path or a hub name."""
     host: str = "127.0.0.1"
@@ -24,16 +26,16 @@ class Service(Section):
     cpus: float = Field(default=1, ge=0)
     """CPUs that each replica reserves."""
     gpus: float | None = Field(default=None, ge=0, le=1)
-    """By default 1 if the cluster has a GPU, or a share of this machine's."""
+    """GPUs for each replica. By default 1 if the cluster has a GPU, or a share of this machine's."""
     threads: PositiveInt | None = None
     max_body: PositiveInt = 1 << 20
-    """Bytes in a request."""
+    """The most bytes in a request."""
     max_inputs: PositiveInt = 256
-    """Texts in a request."""
+    """The most texts in a request."""
     max_queue: PositiveInt = 256
-    """Requests that a replica holds at once."""
+    """The most requests that a replica holds at once."""
     max_written: PositiveInt = 1 << 17
-    """A request's inputs, times its beams, times its new tokens."""
+    """The limit on a request's inputs, times its beams, times its new tokens."""
     upload_timeout: float = Field(default=30, gt=0)
     """Seconds in which a request's body must arrive."""
     long_texts: Literal["cut", "refuse"] = "cut"
@@ -58,7 +60,7 @@ class Service(Section):
 
 
 def service_from(keys: Mapping[str, Any]) -> Service:
-    """Local paths become absolute, since a replica has a working folder, and perhaps a home, of its own."""
+    """Validate a service's keys. Local paths become absolute, since a replica has its own working folder and home."""
     service = validate(Service, dict(keys), "The service")
 
     def anchored(source: str) -> str:

@@ -15,21 +15,25 @@ from raytrain.config.section import Fraction, Section
 
 
 class ModelPart(Section):
+    """One entry of `train.parts`: a learning rate and a warm-up for some of the weights."""
+
     lr: float | None = Field(default=None, gt=0)
     warmup: float | None = Field(default=None, ge=0)
 
 
 class Phase(ModelPart):
-    """What it does not set is as in the rest of the run."""
+    """One entry of `train.phases`: a range of steps with settings of its own. The rest come from `train`."""
 
     share: float = Field(gt=0, le=1)
-    """Of the run's steps."""
+    """The phase's share of the run's steps."""
     max_length: int | None = Field(default=None, ge=8)
     batch_size: PositiveInt | None = None
     micro_batch: PositiveInt | None = None
 
 
 class Train(Section):
+    """The `train` section: how long to train, on what batches, and with which optimizer and precision."""
+
     epochs: float | None = Field(default=None, gt=0)
     """Passes over the data; 3 unless `steps` is set."""
     steps: PositiveInt | None = None
@@ -39,7 +43,7 @@ class Train(Section):
     micro_batch: PositiveInt | None = None
     """Examples in one forward pass. By default a quarter of the batch, or fewer for a large model."""
     phases: tuple[Phase, ...] = ()
-    """Stretches of a language model's run. If one has a rate or a warm-up, each has a schedule of its own."""
+    """The phases of a language model's run. If one has a rate or a warm-up, each has a schedule of its own."""
     optimizer: Literal["adamw", "lamb"] = "adamw"
     lr: float = Field(default=5e-5, gt=0)
     """The peak learning rate."""
@@ -108,10 +112,13 @@ class Train(Section):
             raise ValueError("the shares of train.phases must add up to 1")
         if self.phases and not (self.steps and all(self.phase_steps())):
             raise ValueError("train.phases needs train.steps, and enough of them for each phase to have one")
-        if self.offload != "none" and self.zero < (least := 3 if self.offload == "all" else 1):
-            raise ValueError(f"train.offload: {self.offload} needs train.zero of at least {least}")
+        least_zero = {"none": 0, "optimizer": 1, "all": 3}[self.offload]
+        if self.zero < least_zero:
+            raise ValueError(f"train.offload: {self.offload} needs train.zero of at least {least_zero}")
         return self
 
     def phase_steps(self) -> list[range]:
+        """Return the steps of each phase, counted from 1."""
         shares = itertools.accumulate((phase.share for phase in self.phases), initial=0.0)
-        return [range(a + 1, b + 1) for a, b in itertools.pairwise(round(each * (self.steps or 0)) for each in shares)]
+        ends = [round(share * (self.steps or 0)) for share in shares]
+        return [range(start + 1, end + 1) for start, end in itertools.pairwise(ends)]

@@ -6,6 +6,7 @@ from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 
+from raytrain.config.section import Section
 from raytrain.errors import InputError
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -42,6 +43,7 @@ _KNOWN_AS = {
 
 
 def validate(model: type[Model], tree: Any, origin: str, prefix: str = "") -> Model:
+    """Parse `tree` as a `model`, or raise an `InputError` that starts with `origin` and puts `prefix` before keys."""
     try:
         return model.model_validate(tree)
     except ValidationError as error:
@@ -51,18 +53,22 @@ def validate(model: type[Model], tree: Any, origin: str, prefix: str = "") -> Mo
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest choice, or nothing."""
+    """Return a sentence that offers the nearest choice, after a space, or "" if none is near."""
     nearest = difflib.get_close_matches(word.lower(), list(choices), n=1)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
 def keys(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
-    """Every dotted key of a model, sections included."""
+    """Yield every dotted key of a model, sections included."""
     for name, field in model.model_fields.items():
         yield prefix + name
         for kind in (field.annotation, *get_args(field.annotation)):
             if isinstance(kind, type) and issubclass(kind, BaseModel):
                 yield from keys(kind, f"{prefix}{name}.")
+    if issubclass(model, Section):
+        for name, section in model.extra_sections().items():
+            yield prefix + name
+            yield from keys(section, f"{prefix}{name}.")
 
 
 def _explain(problem: Mapping[str, Any], model: type[BaseModel], prefix: str) -> str:
@@ -88,5 +94,7 @@ def _suggest_key(key: str, known: list[str]) -> str:
 
 
 def some(labels: Iterable[str]) -> str:
+    """Return the first six labels, quoted for a message, with a count of the rest."""
     names = [f"{label!r:.40}" for label in labels]
-    return ", ".join(names[:6]) + (f" and {len(names) - 6:,} more" if len(names) > 6 else "")
+    shown = ", ".join(names[:6])
+    return f"{shown} and {len(names) - 6:,} more" if len(names) > 6 else shown

@@ -12,15 +12,19 @@ MAX_VALUES = 200_000
 
 
 class _Composer(Composer):
-    """Refuses a document that is too deep or too large, with each alias counted as what it stands for."""
+    """A composer that refuses too deep or too large a document, with each alias counted as what it stands for."""
 
     def compose_document(self) -> Any:
-        self._level = self._deepest = self._values = 0
-        self._extents: dict[int, tuple[int, int]] = {}
+        self._level = 0
+        self._deepest = 0
+        self._values = 0
+        self._extents: dict[int, tuple[int, int]] = {}  # each finished node's count of values, and its height
         return super().compose_document()
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        event, values, deepest = self.parser.peek_event(), self._values, self._deepest
+        event = self.parser.peek_event()
+        values_before = self._values
+        deepest_before = self._deepest
         self._level += 1
         if isinstance(event, AliasEvent):
             node = super().compose_node(parent, index)
@@ -30,12 +34,14 @@ class _Composer(Composer):
             self._deepest = 0
             self._count(1, self._level, event)
             node = super().compose_node(parent, index)
-            self._extents[id(node)] = self._values - values, self._deepest - self._level
-        self._level, self._deepest = self._level - 1, max(deepest, self._deepest)
+            self._extents[id(node)] = self._values - values_before, self._deepest - self._level
+        self._level -= 1
+        self._deepest = max(deepest_before, self._deepest)
         return node
 
     def _count(self, values: int, level: int, event: Any) -> None:
-        self._values, self._deepest = self._values + values, max(self._deepest, level)
+        self._values += values
+        self._deepest = max(self._deepest, level)
         if level > MAX_DEPTH:
             raise ComposerError(None, None, f"it is nested past the limit of {MAX_DEPTH} levels", event.start_mark)
         if self._values > MAX_VALUES:
@@ -43,7 +49,7 @@ class _Composer(Composer):
 
 
 class _Constructor(SafeConstructor):
-    """Leaves dates as text, since `name: 2026-01-31` is a name."""
+    """A constructor that leaves dates as text, since `name: 2026-01-31` is a name."""
 
     def construct_object(self, node: Any, deep: bool = False) -> Any:
         try:
@@ -56,8 +62,10 @@ _Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.cons
 
 
 def yaml_codec() -> YAML:
+    """Return a reader and writer of YAML that limits a document's size and keeps the order of its keys."""
     yaml = YAML(typ="safe", pure=True)
-    yaml.Composer, yaml.Constructor = _Composer, _Constructor
+    yaml.Composer = _Composer
+    yaml.Constructor = _Constructor
     yaml.default_flow_style = False
     yaml.width = 4096
     yaml.representer.sort_base_mapping_type_on_output = False
