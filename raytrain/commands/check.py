@@ -1,4 +1,4 @@
-"""What `raytrain check` finds."""
+"""`raytrain check`: what a job's plan says of its data, its model and its steps."""
 
 import dataclasses
 from dataclasses import dataclass, field
@@ -7,20 +7,22 @@ from pathlib import Path
 from raytrain.config.job import Job
 from raytrain.data.corpus.prepare import PrepareOptions
 from raytrain.pipeline.multi_stage import plans_of
-from raytrain.pipeline.plan import Plan, plan_for
-from raytrain.pipeline.stages.text_plan import TextPlan
+from raytrain.pipeline.plan import plan_for
+from raytrain.pipeline.stages.base import Plan
 from raytrain.pipeline.working_dir import upload_warnings
 
 
 @dataclass(frozen=True)
 class Check:
+    """What was found in a job that is ready to run. A figure that its kind of stage does not have is 0 or empty."""
+
     name: str
     task: str
     examples: dict[str, int]
     """Records in train, dev and test."""
     labels: list[str]
     label_counts: dict[str, dict[str, int]]
-    """By split, then by label."""
+    """The number of records in each split that have each label."""
     lengths: dict[str, dict[str, int]]
     """Tokens in a record, by split: `median`, `p95`, `longest` and `total`."""
     truncated: dict[str, int]
@@ -39,46 +41,51 @@ class Check:
     pool: dict[str, int] = field(default_factory=dict)
     """Unlabelled texts: `kept`, `held_out` (they are in dev or test) and `repeated`."""
     kind: str = "training"
-    """Or export, merge, vocabulary or corpus."""
+    """`training`, or another kind of stage, such as `export`, `merge`, `vocabulary` or `corpus`."""
     phases: list[dict[str, int]] = field(default_factory=list)
-    """The `steps`, `max_length`, `batch_size` and `micro_batch` of each."""
+    """The `steps`, `max_length`, `batch_size` and `micro_batch` of each phase."""
     stages: dict[str, "Check"] = field(default_factory=dict)
     """Each stage's check, if the job has stages. The other fields are then the first stage's."""
+    summary: str = ""
+    """Whatever else the job's kind of stage has to say of it."""
 
 
 def check_jobs(jobs: Job | list[Job], prepare_options: PrepareOptions = PrepareOptions()) -> Check:
+    """Plan a job, or each of its stages. Raise `InputError` for whatever would stop it."""
     if isinstance(jobs, Job):
         return _check(plan_for(jobs, prepare_options))
     stages = {str(plan.job.stage): _check(plan) for plan, _ in plans_of(jobs, prepare_options)}
     return dataclasses.replace(next(iter(stages.values())), stages=stages)
 
 
-def _check(plan: Plan | TextPlan) -> Check:
-    job, summary = plan.job, plan.data.summary
-    splits, model = summary.splits, plan if isinstance(plan, Plan) else None
+def _check(plan: Plan) -> Check:
+    job = plan.job
+    summary = plan.data.summary
+    splits = summary.splits
     examples = {name: splits[name].records if name in splits else 0 for name in ("train", "dev", "test")}
     return Check(
         name=job.path,
         task=job.task,
         examples=examples | {"train": examples["train"] - summary.pool.get("kept", 0)},
-        labels=list(model.model_spec.task.labels) if model else [],
+        labels=list(plan.task.labels) if plan.task else [],
         label_counts={name: split.labels for name, split in splits.items()},
         lengths={name: split.lengths for name, split in splits.items()},
         truncated={name: split.truncated for name, split in splits.items()},
         windowed={name: split.windowed for name, split in splits.items()},
         overlap={name: split.also_in_train for name, split in splits.items() if name != "train"},
         bad_rows=summary.leftovers.bad_count,
-        parameters=model.model_spec.parameters if model else 0,
-        max_length=model.model_spec.task.tokenizer.max_length if model else 0,
-        steps=model.steps if model else 0,
+        parameters=plan.parameters,
+        max_length=plan.task.tokenizer.max_length if plan.task else 0,
+        steps=plan.steps,
         batch_size=job.train.batch_size,
         micro_batch=job.train.micro_batch or job.train.batch_size,
         workers=job.cluster.workers,
         warnings=plan.warnings + upload_warnings(list(plan.data.files), Path.cwd()),
         pool=summary.pool,
-        kind=job.chore or "training",
+        kind="training" if job.trains else job.kind,
         phases=[
             {"steps": len(steps)} | phase.model_dump(include={"max_length", "batch_size", "micro_batch"})
             for phase, steps in zip(job.train.phases, job.train.phase_steps(), strict=True)
         ],
+        summary=plan.summary,
     )

@@ -1,46 +1,55 @@
 """What the nodes' reports mean for a job, and what to do about it. Nothing here asks the cluster anything."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from raytrain.cluster.probes.reports import AllReduce, NodeReport, ProbeFailure, StorageReport
 from raytrain.config.job import Cluster, Job
 from raytrain.storage.stores import S3, Store, store_of
 
 Verdict = Literal["ok", "skipped", "warning", "failed"]
-Fault = tuple[Verdict, str, str]
-"""A verdict on a node, what is wrong with it, and the cure."""
 
 HEAD_BYTES = 810_000_000
 BYTES_FOR_EACH_REPLICA = 243_000_000
-"""Both as `benchmarks.overheads` measured them."""
+"""`benchmarks.overheads` measured both of these."""
 _USABLE_MEMORY = 0.95
 """Above this share of a node's memory, Ray kills processes."""
 _LEAST_DRIVER = {11: 450, 12: 525, 13: 580}
-"""By the major version of CUDA."""
+"""The oldest NVIDIA driver that each major version of CUDA runs on."""
 _MUST_MATCH = ("python", "ray", "raytrain", "torch", "transformers")
 _SLOW_BITS_PER_SECOND = 1e9
 _MORE_TIME = "If it is only slow, raise --timeout."
+_MEND_DRIVER = "Install NVIDIA's driver, or reboot if it was just upgraded. Start a container with --gpus all."
+
+
+class Fault(NamedTuple):
+    """What is wrong with one node, and what to do about it."""
+
+    verdict: Verdict
+    message: str
+    cure: str
 
 
 @dataclass(frozen=True)
 class Finding:
+    """The outcome of one check, for some of the nodes or for all."""
+
     check: str
     """`cluster`, `versions`, `gpus`, `storage`, `network` or `memory`."""
     verdict: Verdict
     """`skipped` means that the check could not be made."""
     message: str
     cure: str = ""
-    """Empty if there is nothing to do, or the message says what."""
+    """What to do. It is empty if there is nothing to do, or the message says what."""
     nodes: tuple[str, ...] = ()
-    """Those that it is about, if not all."""
+    """The nodes that it is about, if not all."""
 
 
 def judge_room(cluster: Cluster, nodes: list[NodeReport], can_grow: bool | None) -> list[Finding]:
-    """`can_grow` is None where it is not known whether the cluster has an autoscaler."""
+    """Judge whether the job's workers fit. `can_grow` is None if it is not known whether there is an autoscaler."""
     least, most = cluster.workers
     slots = sum(_slots(cluster, node.resources) for node in nodes)
     free = sum(_slots(cluster, node.free) for node in nodes)
@@ -70,10 +79,12 @@ def judge_room(cluster: Cluster, nodes: list[NodeReport], can_grow: bool | None)
 
 
 def judge_versions(driver: dict[str, str], nodes: list[NodeReport]) -> list[Finding]:
+    """Judge whether each node has the driver's versions, and can load torch."""
+
     def faults(node: NodeReport) -> Iterator[Fault]:
         if isinstance(node.versions, ProbeFailure):
             cure = "Look at its load and at raylet.err in Ray's logs there, or restart Ray on it."
-            yield "failed", f"No process could be started: {_said(node.versions)}", f"{cure} {_MORE_TIME}"
+            yield Fault("failed", f"No process could be started: {_reason(node.versions)}", f"{cure} {_MORE_TIME}")
             return
         for name, wanted in driver.items():
             found = (node.versions or {}).get(name)
@@ -81,22 +92,22 @@ def judge_versions(driver: dict[str, str], nodes: list[NodeReport]) -> list[Find
                 continue
             if name == "raytrain":
                 message = "Its raytrain is other code than the driver's." if found else "raytrain is not installed."
-                yield "failed", message, "Install the driver's checkout there, or send it with --working-dir."
+                yield Fault("failed", message, "Install the driver's checkout there, or send it with --working-dir.")
             else:
                 message = f"{name} is {found or 'not installed'}, and the driver has {wanted}."
                 cure = f"Install {name} {wanted.partition('+')[0]} there, in the environment that Ray was started from."
-                yield "failed" if name in _MUST_MATCH else "warning", message, cure
+                yield Fault("failed" if name in _MUST_MATCH else "warning", message, cure)
         if isinstance(node.cuda, ProbeFailure):
             cure = f"Look for a stalled disk there. {_MORE_TIME}" if node.cuda.silent else "Install torch there again."
-            yield "failed", f"torch does not load: {_said(node.cuda)}", cure
+            yield Fault("failed", f"torch does not load: {_reason(node.cuda)}", cure)
 
     shown = ", ".join(f"{name} {driver[name]}" for name in _MUST_MATCH if name in driver and name != "raytrain")
-    well = Finding("versions", "ok", f"Every node has the driver's raytrain, {shown}.")
-    return _grouped("versions", nodes, faults) or [well]
+    passed = Finding("versions", "ok", f"Every node has the driver's raytrain, {shown}.")
+    return _grouped("versions", nodes, faults) or [passed]
 
 
 def judge_gpus(job: Job, gpus: float, nodes: list[NodeReport]) -> list[Finding]:
-    """`gpus` is what each worker would get, with `auto` decided."""
+    """Judge the nodes' GPUs. `gpus` is what each worker would get, with `auto` decided."""
     nodes = [node for node in nodes if node.loads_torch and node.resources["CPU"]]
     if not nodes:
         return [Finding("gpus", "skipped", "No node that takes workers could be asked.")]
@@ -112,24 +123,25 @@ def judge_gpus(job: Job, gpus: float, nodes: list[NodeReport]) -> list[Finding]:
     if job.train.exact and len(kinds) > 1:
         message = f"train.exact gives the same bytes only on one kind of GPU, and these differ: {', '.join(kinds)}."
         findings.append(Finding("gpus", "warning", message, "Keep the job's cluster to one kind."))
-    found = "; ".join(f"{cards.count(card)} x {card[0]} with driver {card[1]}" for card in sorted(set(cards)))
-    well = f"One GPU on each node gave the right product. {f'There are {found}.' if found else ''}"
-    return findings or [Finding("gpus", "ok", well.strip())]
+    passed = "One GPU on each node gave the right product."
+    if cards:
+        counts = [f"{count} x {name} with driver {driver}" for (name, driver), count in sorted(Counter(cards).items())]
+        passed += f" There are {'; '.join(counts)}."
+    return findings or [Finding("gpus", "ok", passed)]
 
 
 def _unused_gpus(node: NodeReport) -> Iterator[Fault]:
     if isinstance(node.cards, ProbeFailure):
-        yield "warning", f"nvidia-smi fails, so the workers would train on CPUs: {_said(node.cards)}", _MEND_DRIVER
+        yield Fault(
+            "warning", f"nvidia-smi fails, so the workers would train on CPUs: {_reason(node.cards)}", _MEND_DRIVER
+        )
     elif node.cards:
         message = f"It has {_count(len(node.cards), 'GPU')}, but the workers would train on CPUs."
         mismatch = _torch_and_driver_mismatch(node)
         if mismatch:
-            yield "warning", f"{message} {mismatch[1]}", mismatch[2]
+            yield Fault("warning", f"{message} {mismatch.message}", mismatch.cure)
         else:
-            yield "warning", message, "Start Ray there with --num-gpus, and with CUDA_VISIBLE_DEVICES unset."
-
-
-_MEND_DRIVER = "Install NVIDIA's driver, or reboot if it was just upgraded. Start a container with --gpus all."
+            yield Fault("warning", message, "Start Ray there with --num-gpus, and with CUDA_VISIBLE_DEVICES unset.")
 
 
 def _gpu_faults(node: NodeReport) -> Iterator[Fault]:
@@ -137,77 +149,88 @@ def _gpu_faults(node: NodeReport) -> Iterator[Fault]:
     if node.computes is True:  # this outranks version numbers, as an image may bring libraries for an older driver
         if isinstance(node.cards, list) and 0 < len(node.cards) < offered:
             message = f"Ray offers {offered:g} GPUs, and nvidia-smi lists {len(node.cards)}."
-            yield "warning", message, f"Unless they are MIG slices, start Ray there with --num-gpus={len(node.cards)}."
+            yield Fault(
+                "warning", message, f"Unless they are MIG slices, start Ray there with --num-gpus={len(node.cards)}."
+            )
     elif isinstance(node.cards, ProbeFailure):
-        yield "failed", f"nvidia-smi fails: {_said(node.cards)}", _MEND_DRIVER
+        yield Fault("failed", f"nvidia-smi fails: {_reason(node.cards)}", _MEND_DRIVER)
     elif not node.cards:
         message = f"Ray offers {_count(offered, 'GPU')}, but there is no NVIDIA driver or card."
-        yield "failed", message, f"{_MEND_DRIVER} If the node has no GPU, start Ray there with --num-gpus=0."
+        yield Fault("failed", message, f"{_MEND_DRIVER} If the node has no GPU, start Ray there with --num-gpus=0.")
     elif mismatch := _torch_and_driver_mismatch(node):
         yield mismatch
     elif node.computes is None:
-        yield "skipped", "The driver suits torch, but every GPU is in use, so none was tried.", ""
+        yield Fault("skipped", "The driver suits torch, but every GPU is in use, so none was tried.", "")
     elif isinstance(node.computes, ProbeFailure) and "no kernel image" in node.computes.reason:
-        message = f"Its torch, built for CUDA {node.cuda}, has no kernels for the {node.cards[0][0]}."
-        yield "failed", message, "Install a build of torch for a CUDA version that supports this card."
+        card, _ = node.cards[0]
+        message = f"Its torch, built for CUDA {node.cuda}, has no kernels for the {card}."
+        yield Fault("failed", message, "Install a build of torch for a CUDA version that supports this card.")
     else:
-        said = _said(node.computes) if isinstance(node.computes, ProbeFailure) else "the product was wrong."
+        reason = _reason(node.computes) if isinstance(node.computes, ProbeFailure) else "the product was wrong."
         cure = "See in nvidia-smi whether a process outside Ray holds it. If none does, reboot or replace the node."
-        yield "failed", f"A GPU cannot compute: {said}", cure
+        yield Fault("failed", f"A GPU cannot compute: {reason}", cure)
 
 
 def _torch_and_driver_mismatch(node: NodeReport) -> Fault | None:
     if not isinstance(node.cuda, str):
-        return "failed", "Its torch is built for CPUs only.", "Install a CUDA build of the same version of torch there."
-    driver = node.cards[0][1] if isinstance(node.cards, list) else ""
-    major, least = driver.partition(".")[0], _LEAST_DRIVER.get(int(node.cuda.partition(".")[0]), 0)
+        return Fault(
+            "failed", "Its torch is built for CPUs only.", "Install a CUDA build of the same version of torch there."
+        )
+    _, driver = node.cards[0] if isinstance(node.cards, list) else ("", "")
+    major = driver.partition(".")[0]
+    least = _LEAST_DRIVER.get(int(node.cuda.partition(".")[0]), 0)
     if not major.isdecimal() or int(major) >= least:
         return None
     cure = f"Upgrade NVIDIA's driver to {least} or later"
     if older := [cuda for cuda, needed in _LEAST_DRIVER.items() if cuda > 11 and needed <= int(major)]:
         cure += f", or install a build of torch for CUDA {max(older)}"
-    return "failed", f"The driver is {driver}, and its torch, built for CUDA {node.cuda}, needs {least}.", f"{cure}."
+    return Fault(
+        "failed", f"The driver is {driver}, and its torch, built for CUDA {node.cuda}, needs {least}.", f"{cure}."
+    )
 
 
 def judge_storage(storage: str, driver: StorageReport | ProbeFailure, nodes: list[NodeReport]) -> list[Finding]:
+    """Judge whether the driver and each node can read and write the same storage."""
     store = store_of(storage)
 
     def faults(node: NodeReport) -> Iterator[Fault]:
         found = node.storage
         if isinstance(found, ProbeFailure):
-            message = f"{storage} gave {_said(found)}" if found.silent else _said(found)
-            yield "failed", message, _storage_cure(store, found)
+            message = f"{storage} gave {_reason(found)}" if found.silent else _reason(found)
+            yield Fault("failed", message, _storage_cure(store, found))
         elif found and not found.shared:
             cure = "Set `storage` to a file system that every node mounts at that path, or to s3://bucket/prefix."
             if store:
                 cure = f"Give it the driver's {store.endpoint}, or none."
-            yield "failed", f"What the driver wrote to {storage} is not there.", cure
+            yield Fault("failed", f"What the driver wrote to {storage} is not there.", cure)
         elif found and not found.intact:
-            yield "failed", f"{storage} gave back other bytes than were written.", "Take any cache out of the way."
+            yield Fault(
+                "failed", f"{storage} gave back other bytes than were written.", "Take any cache out of the way."
+            )
         elif found and not found.exclusive:
             message = f"{storage} ignores conditional writes, so two drivers could spoil one run."
-            yield "failed", message, "Use a server that honours If-None-Match, or a file system with O_EXCL."
+            yield Fault("failed", message, "Use a server that honours If-None-Match, or a file system with O_EXCL.")
         elif found and found.lent_keys_expire:
             message = "It has no credentials but the driver's, which are temporary. A run fails when they expire."
-            yield "warning", message, "Give the node a role or keys of its own."
+            yield Fault("warning", message, "Give the node a role or keys of its own.")
 
     if findings := _grouped("storage", [NodeReport("the driver", {}, {}, storage=driver)], faults):
         return findings
     asked = [node for node in nodes if node.storage]
     who = f"The driver and {_count(len(asked), 'node')}" if asked else "The driver"
-    well = f"{who} can read, write and conditionally write {storage}."
+    passed = f"{who} can read, write and conditionally write {storage}."
     if lent := sum(isinstance(node.storage, StorageReport) and node.storage.lent_keys for node in asked):
-        well += f" {_count(lent, 'node')} used the driver's credentials."
-    return _grouped("storage", asked, faults) or [Finding("storage", "ok", well)]
+        passed += f" {_count(lent, 'node')} used the driver's credentials."
+    return _grouped("storage", asked, faults) or [Finding("storage", "ok", passed)]
 
 
-def _storage_cure(store: Store | None, trouble: ProbeFailure) -> str:
+def _storage_cure(store: Store | None, failure: ProbeFailure) -> str:
     if not store:
         stalled = f"Look for a stalled mount. {_MORE_TIME}"
-        return stalled if trouble.silent else "Let the user that Ray runs as write there, and see that it has room."
-    if trouble.silent or "connect" in trouble.reason.lower():
+        return stalled if failure.silent else "Let the user that Ray runs as write there, and see that it has room."
+    if failure.silent or "connect" in failure.reason.lower():
         return f"See that the endpoint ({store.endpoint}) is right, and that no firewall or proxy is in the way."
-    if "SSL" in trouble.reason:
+    if "SSL" in failure.reason:
         where = "the driver" if store == S3 else "every node"
         return f"Set {store.certificates}, for {where}, to the file of the server's certificate authority."
     return (
@@ -217,21 +240,22 @@ def _storage_cure(store: Store | None, trouble: ProbeFailure) -> str:
 
 
 def judge_network(cluster: Cluster, tried: AllReduce | None, nodes: list[NodeReport]) -> list[Finding]:
+    """Judge the all-reduce that was `tried`: whether it worked, and how fast it was."""
     if tried is None:
         return [Finding("network", "skipped", "No all-reduce was tried, for lack of working nodes that take workers.")]
     cure = f"Set {tried.backend.upper()}_SOCKET_IFNAME to the interface that the nodes share, and open all TCP ports "
     cure += "between them."
     if tried.backend == "nccl":
         cure += " Give a container 1 GB of /dev/shm. NCCL_DEBUG=INFO says more."
-    troubles = [node.all_reduce for node in nodes if isinstance(node.all_reduce, ProbeFailure)]
-    only_silence = all(trouble.silent for trouble in troubles)
+    failures = [node.all_reduce for node in nodes if isinstance(node.all_reduce, ProbeFailure)]
+    only_silence = all(failure.silent for failure in failures)
 
     def faults(node: NodeReport) -> Iterator[Fault]:
         """Where one node has an error, the others' silence is only their wait for it."""
         if isinstance(node.all_reduce, ProbeFailure) and (only_silence or not node.all_reduce.silent):
-            yield "failed", f"An all-reduce over {tried.backend} failed: {_said(node.all_reduce)}", cure
+            yield Fault("failed", f"An all-reduce over {tried.backend} failed: {_reason(node.all_reduce)}", cure)
 
-    if troubles:
+    if failures:
         return _grouped("network", nodes, faults)
     times = [node.all_reduce for node in nodes if isinstance(node.all_reduce, float)]
     rate = 8 * tried.size_bytes * 2 * (tried.ranks - 1) / tried.ranks / max(times)  # what a ring sends over each link
@@ -244,15 +268,19 @@ def judge_network(cluster: Cluster, tried: AllReduce | None, nodes: list[NodeRep
     if rate < _SLOW_BITS_PER_SECOND and len(times) > 1:
         advice = "Choose a faster interface if there is one. If not, set train.exchange: bf16 and use large batches."
         findings = [Finding("network", "warning", f"{message} Workers will wait for it.", advice)]
-    if cluster.backend == "nccl" and tried.backend != "nccl" and cluster.workers[1] > 1:
+    if cluster.backend == "nccl" and tried.backend != "nccl" and cluster.most_workers > 1:
         findings.append(Finding("network", "skipped", "NCCL was not tried: it needs two GPUs that are free and work."))
     return findings
 
 
 def judge_memory(job: Job, total: int, available: int) -> list[Finding]:
-    """Of the driver's node, in bytes. It runs one controller of Ray Train for each replica, or one for all of ZeRO."""
-    replicas = 1 if job.train.zero else job.cluster.workers[1] // job.cluster.replica
-    needed, usable = HEAD_BYTES + replicas * BYTES_FOR_EACH_REPLICA, total * _USABLE_MEMORY
+    """Judge the memory of the driver's node, given in bytes.
+
+    That node runs one controller of Ray Train for each replica, or one for all of a ZeRO job.
+    """
+    replicas = 1 if job.train.zero else job.cluster.most_workers // job.cluster.replica
+    needed = HEAD_BYTES + replicas * BYTES_FOR_EACH_REPLICA
+    usable = total * _USABLE_MEMORY
     message = (
         f"The driver's node needs about {needed / 1e9:,.1f} GB for {_count(replicas, 'replica')}, and has "
         f"{available / 1e9:,.1f} of {total / 1e9:,.1f} GB free."
@@ -270,6 +298,7 @@ def judge_memory(job: Job, total: int, available: int) -> list[Finding]:
 
 
 def _slots(cluster: Cluster, resources: dict[str, float]) -> int:
+    """Return how many workers fit into one node's resources, in whole replicas."""
     workers = math.floor(resources["CPU"] / cluster.cpus + 1e-6)
     if gpus := float(cluster.gpus):
         whole, part = divmod(resources["GPU"], 1)  # a worker's share cannot span two cards
@@ -278,7 +307,7 @@ def _slots(cluster: Cluster, resources: dict[str, float]) -> int:
 
 
 def _grouped(check: str, nodes: list[NodeReport], faults: Callable[[NodeReport], Iterable[Fault]]) -> list[Finding]:
-    """One finding for each fault, however many nodes have it."""
+    """Return one finding for each fault, however many nodes have it."""
     having: dict[Fault, list[str]] = defaultdict(list)
     for node in nodes:
         for fault in faults(node):
@@ -286,8 +315,8 @@ def _grouped(check: str, nodes: list[NodeReport], faults: Callable[[NodeReport],
     return [Finding(check, *fault, tuple(names)) for fault, names in having.items()]
 
 
-def _said(trouble: ProbeFailure) -> str:
-    return f"{trouble.reason.rstrip('.')}."
+def _reason(failure: ProbeFailure) -> str:
+    return f"{failure.reason.rstrip('.')}."
 
 
 def _count(amount: float, noun: str) -> str:

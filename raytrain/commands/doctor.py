@@ -33,6 +33,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """What `doctor` found, with the report of each node."""
+
     passed: bool
     """No check failed. Some may have warned, or been skipped."""
     complete: bool
@@ -44,55 +46,60 @@ class Diagnosis:
 def examine(
     source: JobSource | None,
     overrides: Overrides,
-    patience: float,
+    timeout: float,
     show: Callable[[Finding], None] = lambda finding: None,
 ) -> Diagnosis:
-    """Each question is given `patience` seconds, and each finding is shown as soon as it is made.
+    """Check the cluster. Each question is given `timeout` seconds, and each finding is shown as soon as it is made.
 
     A call to Ray's head has no time limit, so the checks run in a thread that can be left behind.
     """
     jobs = jobs_from(_NO_JOB if source is None else source, overrides)
-    examination = _Examination(jobs if isinstance(jobs, list) else [jobs], patience)
-    news: queue.SimpleQueue[list[Finding] | None] = queue.SimpleQueue()
+    examination = _Examination(jobs if isinstance(jobs, list) else [jobs], timeout)
+    finished_steps: queue.SimpleQueue[list[Finding] | None] = queue.SimpleQueue()
 
     def run() -> None:
         try:
             for step in examination.steps():
-                news.put(step)
+                finished_steps.put(step)
         finally:
-            news.put(None)
+            finished_steps.put(None)
 
     logging.getLogger("ray._private.worker").addFilter(_is_not_about_threads)
-    outcome, findings = _in_a_thread(run), []
+    outcome = _in_a_thread(run)
+    findings = []
+    step_timeout = 2.5 * timeout  # a step asks two questions at most
     try:
-        while (step := news.get(timeout=2.5 * patience)) is not None:  # a step asks two questions at most
+        while (step := finished_steps.get(timeout=step_timeout)) is not None:
             for finding in step:
                 findings.append(finding)
                 show(finding)
     except queue.Empty:
-        message = f"Ray gave no answer for {2.5 * patience:g} s, so the remaining checks were not made."
+        message = f"Ray gave no answer for {step_timeout:g} s, so the remaining checks were not made."
         cure = "See that RAY_ADDRESS names the head's own port (6379 by default) and that `ray status` answers there."
         findings.append(Finding("cluster", "failed", message, f"{cure} If it is only slow, raise --timeout."))
         show(findings[-1])
-        return Diagnosis(False, False, findings, examination.nodes)
+        return Diagnosis(passed=False, complete=False, findings=findings, nodes=examination.nodes)
     outcome.result()
-    return Diagnosis(all(finding.verdict != "failed" for finding in findings), True, findings, examination.nodes)
+    passed = all(finding.verdict != "failed" for finding in findings)
+    return Diagnosis(passed=passed, complete=True, findings=findings, nodes=examination.nodes)
 
 
 class _Examination:
-    def __init__(self, stages: list[Job], patience: float) -> None:
-        """Of a job with stages, the one that asks for the most workers is judged."""
-        self._job = max(stages, key=lambda job: (job.trains, job.cluster.workers[::-1]))
-        self._patience = patience
+    """The checks, in order. If a job has stages, they are made for the one that asks for the most workers."""
+
+    def __init__(self, stages: list[Job], timeout: float) -> None:
+        self._job = max(stages, key=lambda job: (job.trains, job.cluster.most_workers, job.cluster.least_workers))
+        self._timeout = timeout
         self._refusals: list[Finding] = []
         self.nodes: list[NodeReport] = []
 
     def steps(self) -> Iterator[list[Finding]]:
-        """Every wait ends in a yield, if only of an empty list, which shows that Ray still answers."""
+        """Yield each check's findings. Every wait ends in a yield, if only of [], to show that Ray still answers."""
         from raytrain.cluster.connection import has_a_cluster
         from raytrain.cluster.probes.survey import Survey
 
-        job, memory = self._job, memory_here()
+        job = self._job
+        total_memory, available_memory = node_memory()
         yield []
         with ExitStack() as stack:
             try:
@@ -100,7 +107,7 @@ class _Examination:
             except RaytrainError as error:
                 yield [_cannot_join(error)]
                 return
-            survey = stack.enter_context(Survey(cluster, self._patience))
+            survey = stack.enter_context(Survey(cluster, self._timeout))
             self.nodes = survey.reports
             yield self._refusals or diagnosis.judge_room(cluster, self.nodes, can_grow)
             survey.read_versions()
@@ -111,15 +118,16 @@ class _Examination:
             yield [finding for finding in gpus if not (self._refusals and finding.verdict == "ok")]
             yield from self._storage(survey.try_storage)
             yield diagnosis.judge_network(cluster, survey.time_all_reduce(), self.nodes)
-            yield diagnosis.judge_memory(job, *memory)
+            yield diagnosis.judge_memory(job, total_memory, available_memory)
 
     def _join(self, stack: ExitStack) -> tuple[Cluster, bool | None]:
-        """Returns the job's `cluster` as a run would fill it in, and whether the cluster can grow, if that is known."""
+        """Return the job's `cluster` as a run would fill it in, and whether the cluster can grow, if that is known."""
         from raytrain.cluster.capacity import cluster_capacity
         from raytrain.cluster.connection import fitted_to_cluster, joined
 
         stack.enter_context(joined(show_worker_output=False))
-        capacity, asked = cluster_capacity(), self._job.cluster
+        capacity = cluster_capacity()
+        asked = self._job.cluster
         if capacity.is_empty and asked.gpus == "auto":  # a run would wait for a node, and then decide
             asked = asked.model_copy(update={"gpus": 0})
         fitted = self._unless_refused(lambda: fitted_to_cluster(asked, self._job.train.exact, capacity))
@@ -129,7 +137,8 @@ class _Examination:
         from raytrain.cluster.connection import attached, embedded_for, fitted_to_machine
 
         fitted = self._unless_refused(lambda: fitted_to_machine(self._job.cluster, self._job.train.exact))
-        stack.enter_context(attached(stack.enter_context(embedded_for([fitted])).address))
+        embedded = stack.enter_context(embedded_for([fitted]))
+        stack.enter_context(attached(embedded.address))
         return fitted, False
 
     def _unless_refused(self, fit: Callable[[], Cluster]) -> Cluster:
@@ -147,19 +156,19 @@ class _Examination:
         except InputError as error:
             yield [Finding("storage", "failed", str(error))]
             return
-        driver = self._within_patience(lambda: _leave_markers(folder))
+        driver = self._with_timeout(lambda: _leave_markers(folder))
         if isinstance(driver, StorageReport):
             try_on_nodes(folder)
         yield diagnosis.judge_storage(self._job.storage, driver, self.nodes)
         if isinstance(driver, StorageReport):
-            self._within_patience(folder.delete)
+            self._with_timeout(folder.delete)
             yield []
 
-    def _within_patience(self, function: Callable[[], T]) -> T | ProbeFailure:
+    def _with_timeout(self, function: Callable[[], T]) -> T | ProbeFailure:
         try:
-            return _in_a_thread(function).result(self._patience)
+            return _in_a_thread(function).result(self._timeout)
         except TimeoutError:
-            return ProbeFailure(f"no answer in {self._patience:g} s", silent=True)
+            return ProbeFailure(f"no answer in {self._timeout:g} s", silent=True)
         except RaytrainError as error:
             return ProbeFailure(str(error))
 
@@ -185,20 +194,23 @@ def _cannot_join(error: RaytrainError) -> Finding:
     return Finding("cluster", "failed", str(error), cure)
 
 
-def memory_here(root: Path = Path("/")) -> tuple[int, int]:
-    """This node's total and available bytes, within the limit of its container or its Slurm job."""
+def node_memory(root: Path = Path("/")) -> tuple[int, int]:
+    """Return this node's total and available bytes, within the limit of its container or its Slurm job."""
     machine = psutil.virtual_memory()
-    total, available = machine.total, machine.available
+    total = machine.total
+    available = machine.available
     for folder, limit_file, used_key in _memory_cgroups(root):
         with suppress(OSError, ValueError, KeyError):  # there is no such file, or the limit is "max"
             limit = int((folder / limit_file).read_text())
-            used = int(dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))[used_key])
-            total, available = min(total, limit), min(available, limit - used)
+            stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+            used = int(stat[used_key])
+            total = min(total, limit)
+            available = min(available, limit - used)
     return total, available
 
 
 def _memory_cgroups(root: Path) -> Iterator[tuple[Path, str, str]]:
-    """This process's cgroups and all above them, each with the names of its limit and of what cannot be reclaimed."""
+    """Yield this process's cgroups and all above them, each with the names of its limit and its unreclaimable use."""
     listing = root / "proc/self/cgroup"
     for line in listing.read_text().splitlines() if listing.exists() else ():
         _, controller, path = line.split(":", 2)
@@ -209,7 +221,7 @@ def _memory_cgroups(root: Path) -> Iterator[tuple[Path, str, str]]:
 
 
 def _in_a_thread(function: Callable[[], T]) -> Future[T]:
-    """Unlike an executor's, this thread is not waited for when the process ends."""
+    """Call a function in a thread that, unlike an executor's, is not waited for when the process ends."""
     outcome: Future[T] = Future()
 
     def run() -> None:

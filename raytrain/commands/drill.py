@@ -9,7 +9,8 @@ from raytrain.config.job import Job
 from raytrain.config.loading import job_from
 from raytrain.config.validation import suggest
 from raytrain.errors import InputError
-from raytrain.pipeline.runner import Train, in_this_process, run_job
+from raytrain.pipeline.launchers import TrainFunction, in_this_process
+from raytrain.pipeline.runner import run_job
 from raytrain.runs.jsonl import each_line
 from raytrain.runs.logs import METRICS
 from raytrain.runs.result import Result
@@ -25,10 +26,12 @@ _SAVES_UNDER_CORRUPTION = "10s"
 
 @dataclass(frozen=True)
 class Drill:
+    """The results of a drill's two runs, and what its faults cost."""
+
     undisturbed: Result
     preempted: Result
     stalls: dict[str, list[float | None]]
-    """By kind, the seconds from each fault to the first step of the next group. None if the group went on."""
+    """For each kind of fault, the seconds from each one to the next group's first step. None if the group went on."""
     digests: tuple[str, str]
     """The SHA-256 of each run's weights."""
 
@@ -38,8 +41,8 @@ class Drill:
 
 
 @dataclass
-class Preempting:
-    """A venue: a head node with no workers, and `nodes` nodes that meet `count` faults on a schedule."""
+class FaultyLauncher:
+    """A launcher with a head node that has no workers, and `nodes` nodes that meet `count` faults on a schedule."""
 
     nodes: int
     count: int
@@ -48,43 +51,46 @@ class Preempting:
     stalls: dict[str, list[float | None]] = field(default_factory=dict)
 
     @contextmanager
-    def __call__(self, job: Job, show_worker_output: bool) -> Iterator[tuple[Job, Train]]:
+    def __call__(self, job: Job, show_worker_output: bool) -> Iterator[tuple[Job, TrainFunction]]:
         from raytrain.cluster.connection import attached
         from raytrain.cluster.driver import drive
         from raytrain.cluster.local.fault_injector import Fault, FaultInjector, drill_cluster
 
-        def train(run_spec: RunSpec, run_writer: RunWriter, stopping: Callable[[], bool]) -> None:
+        def train(run_spec: RunSpec, run_writer: RunWriter, stop_requested: Callable[[], bool]) -> None:
             recorded: list[Fault] = []
 
-            def measure_the_last() -> None:
-                """It is measured before the next fault, which could have its steps redone."""
-                for fault in recorded[-1:]:
+            def measure_last_stall() -> None:
+                """A stall is measured before the next fault, which could have its steps redone."""
+                if recorded:
+                    fault = recorded[-1]
                     found = stalls_after([fault.time], str(run_spec.run))
                     self.stalls.setdefault(fault.kind, []).append(found[0] if found else None)
 
-            def between_polls() -> bool:  # only the driver's thread may write to the journal
-                for fault in preemptor.faults[len(recorded) :]:
-                    measure_the_last()
+            def between_polls() -> bool:  # only the driver's thread may write to the run's logs
+                for fault in injector.faults[len(recorded) :]:
+                    measure_last_stall()
                     recorded.append(fault)
                     event = {"event": "killed"} if fault.kind == "kill" else {"event": "injected", "fault": fault.kind}
                     run_writer.record(event | {"time": fault.time})
-                return stopping()
+                return stop_requested()
 
-            def workers() -> int:
+            def training_workers() -> int:
                 status = run_writer.status
-                return status.workers * (status.state == "training" and 0 < status.step < status.total_steps)
+                under_way = status.state == "training" and 0 < status.step < status.total_steps
+                return status.workers if under_way else 0
 
-            with preemptor.preempting(workers):
+            with injector.preempting(training_workers):
                 drive(run_spec, run_writer, between_polls)
-            measure_the_last()
+            measure_last_stall()
 
         with drill_cluster() as cluster:
-            preemptor = FaultInjector(cluster, self.nodes, self.count, self.every, job.train.seed, self.kinds)
+            injector = FaultInjector(cluster, self.nodes, self.count, self.every, job.train.seed, self.kinds)
             with attached(cluster.address, show_worker_output):
                 yield job.with_values("cluster", gpus=0, threads=1, backend="gloo"), train
 
 
 def kinds_from(text: str) -> list[str]:
+    """Parse the value of `--faults`."""
     kinds = FAULTS if text.strip().lower() == "all" else text.lower().replace(",", " ").split()
     for kind in kinds or [""]:
         if kind not in FAULTS:
@@ -95,9 +101,9 @@ def kinds_from(text: str) -> list[str]:
 def run_drill(
     job: Job, callback: Callback, nodes: int, kills: int, every: float, kinds: Sequence[str] = ("kill",)
 ) -> Drill:
-    """`kills` is the most faults of all `kinds` together."""
+    """Run a job under at most `kills` faults, of all `kinds` together, and again undisturbed in this process."""
     if not job.trains:
-        raise InputError(f"This job only makes its {job.chore}, and has no workers to kill. Drill one that trains.")
+        raise InputError(f"This job only makes its {job.kind}, and has no workers to kill. Drill one that trains.")
     if job.train.zero:
         raise InputError("A drill needs train.exact, which cannot hold under train.zero. Add train.zero=0.")
     cluster = {"workers": [1, nodes], "gpus": 0, "threads": 1}
@@ -107,11 +113,12 @@ def run_drill(
     callback.note("Reading the model and the data")
     from raytrain.pipeline.plan import make_plan  # this brings torch in, which takes seconds
 
-    if (most := make_plan(job).job.cluster.workers[1]) < nodes:
+    most = make_plan(job).job.cluster.most_workers
+    if most < nodes:
         raise InputError(f"A step has work for only {most} of the {nodes} nodes. Lower train.micro_batch.")
     names = (f"{job.name[:100]}-drill-{number}" for number in itertools.count(1))
     name = next(name for name in names if not (locate(job.storage) / name).files())
-    launcher = Preempting(nodes, kills, every, kinds)
+    launcher = FaultyLauncher(nodes, kills, every, kinds)
     preempted = run_job(job_from(job, {"name": name}), callback, launcher)
     if not launcher.stalls:
         raise InputError("The run ended before its first fault. Give it more steps, or lower --every.")
@@ -121,9 +128,17 @@ def run_drill(
 
 
 def stalls_after(kills: list[float], run: str) -> list[float]:
-    """A step that the old group finished just after a kill does not end the stall; the new group's first does."""
+    """Return the seconds from each of these times to the end of the run's next stall, if one came.
+
+    A step that the old group finished just after a kill does not end the stall; the new group's first does.
+    """
     restarts = [line["time"] for line in each_line(locate(run) / METRICS) if "paused" in line]
-    return [min(later) - kill for kill in kills if (later := [time for time in restarts if time > kill])]
+    stalls = []
+    for kill in kills:
+        later = [time for time in restarts if time > kill]
+        if later:
+            stalls.append(min(later) - kill)
+    return stalls
 
 
 def weights_digest(result: Result) -> str:

@@ -20,20 +20,23 @@ from raytrain.inference.files import reading_from, use_and_reading
 from raytrain.inference.metadata import ModelMetadata
 from raytrain.inference.passage_index import FOLDER, Passage, embed, write_passages
 from raytrain.inference.saved_model import SavedModel
-from raytrain.pipeline.data_warnings import about_leftovers
+from raytrain.pipeline.data_warnings import reading_warnings
 from raytrain.storage import locate, store_of
 from raytrain.tasks.core.windows import windows
 from raytrain.tasks.question_answering import QuestionAnswering
 from raytrain.tasks.retrieval import Retrieval
 from raytrain.tasks.search import SearchOptions
 
-PASSAGE_WORDS, SHARED_WORDS = 100, 25
-_AT_A_TIME = 512
+PASSAGE_WORDS = 100
+SHARED_WORDS = 25
+_PASSAGES_AT_A_TIME = 512
 _TITLE = Column("data.text", ("title", "document_id", "id"), required=False)
 
 
 @dataclass(frozen=True)
 class Index:
+    """Where an index was written, and how much it holds."""
+
     folder: str
     documents: int
     passages: int
@@ -43,62 +46,77 @@ class Index:
 def make_index(
     papers: str, retriever: str, reader: str, output: str, overrides: Overrides, note: Callable[[str], object] = str
 ) -> Index:
-    if (target := locate(output)).files() or target.is_file():
+    """Cut papers into passages, embed those with the retriever, and write them to `output` with both models."""
+    target = locate(output)
+    if target.files() or target.is_file():
         raise InputError(f"{target} is already there. Name a new folder.")
-    finder, answerer = SavedModel.find(retriever), SavedModel.find(reader)
-    for role, model, kind in (("retriever", finder, Retrieval), ("reader", answerer, QuestionAnswering)):
+    retriever_model = SavedModel.find(retriever)
+    reader_model = SavedModel.find(reader)
+    for role, model, kind in (("retriever", retriever_model, Retrieval), ("reader", reader_model, QuestionAnswering)):
         if not isinstance(model.task, kind):
             raise InputError(f"The {role} {model.name} is a model for {model.description.task}.")
     use, reading = use_and_reading(overrides)
     if "task" in use:
         raise InputError("An index is always for the task search. Leave `task` out.")
-    kept = answerer.description.model_dump(include={"options", "max_length", "onnx"})
+    kept = reader_model.description.model_dump(include={"options", "max_length", "onnx"})
     change(kept, {key.removeprefix("data."): value for key, value in use.items()})
     description = validate(ModelMetadata, kept | {"task": "search"}, "Override")
     validate(SearchOptions, description.options, "Override", prefix="options.")
     passages: list[Passage] = []
-    documents, leftovers = 0, ReadReport()
-    for source, text in _documents(papers, reading_from({}, reading), finder, leftovers):
+    documents = 0
+    report = ReadReport()
+    for source, text in _documents(papers, reading_from({}, reading), retriever_model, report):
         documents += 1
-        words = [match.span() for match in re.finditer(r"\S{1,40}", text)]
-        spans = [(words[w.start][0], words[w.end - 1][1]) for w in windows(len(words), PASSAGE_WORDS, SHARED_WORDS)]
-        passages += [Passage(source, start, text[start:end]) for start, end in spans]
+        passages += _passages_of(source, text)
         if len(passages) > MAX_PASSAGES:
             raise InputError(f"{papers} makes over {MAX_PASSAGES:,} passages, which is the limit.")
     if not passages:
         raise InputError(f"{papers} has no text.")
-    module, vectors = finder.module(), []
-    for start in range(0, len(passages), _AT_A_TIME):
+    module = retriever_model.module()
+    vectors = []
+    for start in range(0, len(passages), _PASSAGES_AT_A_TIME):
         note(f"Embedding passages: {start:,} of {len(passages):,}")
-        vectors.append(embed(finder, module, (each.text for each in passages[start : start + _AT_A_TIME])))
+        vectors.append(
+            embed(retriever_model, module, (each.text for each in passages[start : start + _PASSAGES_AT_A_TIME]))
+        )
     with target.writing() as folder:
-        finder.copy_to(folder / FOLDER)
+        retriever_model.copy_to(folder / FOLDER)
         write_passages(folder, passages, np.concatenate(vectors))
-        answerer.copy_to(folder)
+        reader_model.copy_to(folder)
         description.write(folder)  # last, since it is what makes the folder a search
-    return Index(str(target), documents, len(passages), about_leftovers(leftovers))
+    return Index(str(target), documents, len(passages), reading_warnings(report))
+
+
+def _passages_of(source: str, text: str) -> Iterator[Passage]:
+    words = list(re.finditer(r"\S{1,40}", text))
+    for window in windows(len(words), PASSAGE_WORDS, SHARED_WORDS):
+        start = words[window.start].start()
+        end = words[window.end - 1].end()
+        yield Passage(source, start, text[start:end])
 
 
 def _documents(
-    papers: str, reading: ReadOptions, finder: SavedModel, leftovers: ReadReport
+    papers: str, reading: ReadOptions, retriever_model: SavedModel, report: ReadReport
 ) -> Iterator[tuple[str, str]]:
-    """Each distinct text, with what to cite it as: its file, and the title or id of a record."""
-    column, seen = Column.named("data.text", reading.text, "text", "context", "abstract", "contents"), set()
+    """Yield each distinct text, after what to cite it as: its file, and the title or id of a record."""
+    column = Column.named("data.text", reading.text, "text", "context", "abstract", "contents")
+    seen = set()
     root = f"{locate(papers)}/" if "://" not in papers or store_of(papers) else ""
     for source in find_sources([papers]):
         name = source.name.removeprefix(root) if source.name.startswith(root) and root else source.place["file"]
         whole = reading.model_copy(update={"unit": reading.unit or "file"})
-        for row in read_rows(source, finder.task.default_format(source.suffix), whole, [column, _TITLE]):
+        for row in read_rows(source, retriever_model.task.default_format(source.suffix), whole, [column, _TITLE]):
             try:
                 if row.problem or (row.cells and column.find(row.cells) is None):
                     raise BadRow(row.problem or column.absent_from(row.cells))
                 text = as_text(column.find(row.cells), required=False)
                 title = as_text(_TITLE.find(row.cells), "title", required=False)
             except BadRow as reason:
-                leftovers.add(Row(row.where, problem=str(reason)))
+                report.add(Row(row.where, problem=str(reason)))
                 continue
-            if text.strip() and (key := hashlib.sha256(text.encode()).digest()) not in seen:
+            key = hashlib.sha256(text.encode()).digest()
+            if text.strip() and key not in seen:
                 seen.add(key)
                 place = row.where.removeprefix(source.name) if "file" not in row.cells or reading.unit else ""
                 yield f"{name}: {title}" if title else name + place, text
-    leftovers.refuse_bad_rows(reading)
+    report.refuse_bad_rows(reading)

@@ -37,21 +37,24 @@ def answers_for(
     probabilities: bool = False,
     entry: Entry = beside,
 ) -> Iterator[Answer]:
-    """With no `workers`, as many as the cluster has, or can start, GPUs or CPUs."""
+    """Yield a model's answer for each record of a file, in order.
+
+    With no `workers`, a cluster gives one for each GPU, or else each CPU, that it has or can start.
+    """
     use, reading = use_and_reading(overrides)
-    trained = SavedModel.find(model, use)
+    saved = SavedModel.find(model, use)
     if probabilities:
-        check_probabilities(trained.task)
-    for warning in trained.warnings:
+        check_probabilities(saved.task)
+    for warning in saved.warnings:
         logging.getLogger("raytrain").warning(warning)
     if workers == 1 or (workers is None and not cluster_address()):
-        return answer_file(trained, file, reading, keep, functools.partial(map, _answer(trained, probabilities)), entry)
-    on_workers = functools.partial(_on_workers, trained, use, probabilities, workers)
-    return answer_file(trained, file, reading, keep, on_workers, entry)
+        return answer_file(saved, file, reading, keep, functools.partial(map, _answer(saved, probabilities)), entry)
+    on_workers = functools.partial(_on_workers, saved, use, probabilities, workers)
+    return answer_file(saved, file, reading, keep, on_workers, entry)
 
 
 def _on_workers(
-    trained: SavedModel, use: dict[str, Any], probabilities: bool, workers: int | None, chunks: Iterator[list[Record]]
+    saved: SavedModel, use: dict[str, Any], probabilities: bool, workers: int | None, chunks: Iterator[list[Record]]
 ) -> Iterator[list[Answer]]:
     from raytrain.cluster.actor_pool import map_on_actors
     from raytrain.cluster.capacity import cluster_capacity
@@ -61,14 +64,14 @@ def _on_workers(
     first = next(chunks, None)  # a file that cannot be read is refused before any cluster starts
     if first is None:
         return
-    wanted = Cluster(workers=(1, workers or 1), gpus=0 if trained.description.onnx else "auto")
+    wanted = Cluster(workers=(1, workers or 1), gpus=0 if saved.description.onnx else "auto")
     with ExitStack() as stack:
         if has_a_cluster():
             stack.enter_context(joined(show_worker_output=False))
             wanted = sized_for(cluster_capacity(await_a_worker=True), wanted, workers)
         cluster = stack.enter_context(connect(wanted, show_worker_output=False))
-        source = str(model_location(trained.name) or trained.name)
-        worker_env = WorkerEnv.reaching(source, is_users_own(trained.description.task))
+        source = str(model_location(saved.name) or saved.name)
+        worker_env = WorkerEnv.reaching(source, is_users_own(saved.description.task))
         make = functools.partial(_answerer, source, use, probabilities, cluster.threads or 1)
         results = map_on_actors(cluster, worker_env, make, itertools.chain([first], chunks))
         with closing(results):
@@ -76,7 +79,8 @@ def _on_workers(
 
 
 def sized_for(capacity: "Capacity", wanted: Cluster, workers: int | None) -> Cluster:
-    gpus = int(wanted.gpus == "auto" and bool(capacity.has_gpus))
+    """Return `wanted` with its GPUs decided and, unless `workers` is given, as many workers as there is room for."""
+    gpus = 1 if wanted.gpus == "auto" and capacity.has_gpus else 0
     if wanted.gpus == "auto" and capacity.has_gpus is None:
         logging.getLogger("raytrain").warning(
             "Predicting on CPUs: no node with a GPU is up, and the autoscaler's config cannot be read."
@@ -90,11 +94,12 @@ def sized_for(capacity: "Capacity", wanted: Cluster, workers: int | None) -> Clu
 def _answerer(
     source: str, use: dict[str, Any], probabilities: bool, threads: int
 ) -> Callable[[list[Record]], list[Answer]]:
+    """Load the model in a worker, and return the function that answers a chunk of records."""
     if source.startswith("/") and not Path(source).is_dir():
         raise InputError(f"A node cannot see {source}. Put the model on a shared disk or in S3, or pass --workers 1.")
     torch.set_num_threads(threads)
     return _answer(SavedModel.find(source, use), probabilities)
 
 
-def _answer(trained: SavedModel, probabilities: bool) -> Callable[[list[Record]], list[Answer]]:
-    return functools.partial(predictions_for, trained.task, trained.module(), probabilities=probabilities)
+def _answer(saved: SavedModel, probabilities: bool) -> Callable[[list[Record]], list[Answer]]:
+    return functools.partial(predictions_for, saved.task, saved.module(), probabilities=probabilities)

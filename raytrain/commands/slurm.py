@@ -46,9 +46,10 @@ exit $status
 
 
 def batch_script(file: Path, overrides: Sequence[str], partition: str | None, time: str, per_node: int | None) -> str:
+    """Return a script for `sbatch` that asks for enough nodes for the job's largest stage."""
     jobs = jobs_from(file, overrides)
     jobs = jobs if isinstance(jobs, list) else [jobs]
-    job = max(jobs, key=lambda stage: stage.cluster.workers[::-1])
+    job = max(jobs, key=lambda stage: (stage.cluster.most_workers, stage.cluster.least_workers))
     per_node = per_node or job.cluster.replica
     if per_node % job.cluster.replica:
         raise InputError(f"--per-node must be a multiple of cluster.replica, which is {job.cluster.replica}.")
@@ -62,16 +63,19 @@ def batch_script(file: Path, overrides: Sequence[str], partition: str | None, ti
             f"before the limit, so the run would never train. Give it at least {_LEAST_MINUTES} minutes; 2:00:00 is "
             "two hours."
         )
-    least = math.ceil(max(each.cluster.workers[0] for each in jobs) / per_node)
-    most = math.ceil(job.cluster.workers[1] / per_node)
+    least = math.ceil(max(each.cluster.least_workers for each in jobs) / per_node)
+    most = math.ceil(job.cluster.most_workers / per_node)
     gpus = math.ceil(per_node * max(1 if each.cluster.gpus == "auto" else each.cluster.gpus for each in jobs))
-    directives = [
-        f"--job-name={shlex.quote(job.name)}",
-        *([f"--partition={partition}"] if partition else []),
-        # One task to a node is the default. Given --ntasks-per-node, Slurm 22.05 grants only the least of a range.
-        f"--nodes={least}-{most}" if least < most else f"--nodes={most}",
-        f"--cpus-per-task={math.ceil(per_node * max(each.cluster.cpus for each in jobs))}",
-        *([f"--gres=gpu:{gpus}"] if gpus else []),
+    cpus = math.ceil(per_node * max(each.cluster.cpus for each in jobs))
+    directives = [f"--job-name={shlex.quote(job.name)}"]
+    if partition:
+        directives.append(f"--partition={partition}")
+    # One task to a node is the default. Given --ntasks-per-node, Slurm 22.05 grants only the least of a range.
+    directives.append(f"--nodes={least}-{most}" if least < most else f"--nodes={most}")
+    directives.append(f"--cpus-per-task={cpus}")
+    if gpus:
+        directives.append(f"--gres=gpu:{gpus}")
+    directives += [
         f"--time={time}",
         f"--signal=TERM@{NOTICE_SECONDS}",
         "--requeue",

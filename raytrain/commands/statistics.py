@@ -11,7 +11,7 @@ from raytrain.storage.local import scratch_folder
 
 
 def write_statistics(name: str, file: str | None, overrides: Overrides, method: str, count: int, output: str) -> int:
-    """From `file` or, with none, from what the model was trained on. Returns how many examples went in."""
+    """Measure a model on `file` or, with none, on what it was trained on. Return how many examples went in."""
     if method not in statistics.METHODS:
         raise InputError(f"--method is {' or '.join(statistics.METHODS)}. An average needs no statistics.")
     if overrides and not file:

@@ -1,12 +1,13 @@
 """Score, size and speed of an export and of the models that it came from, on the same texts and the same cores."""
 
 import itertools
+import math
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -20,47 +21,53 @@ from raytrain.tasks.core.task import Scores, Task
 
 TIMED_SECONDS = 1.0
 _TIMED_CHUNKS = 8
+_TEXTS_TIMED_TOGETHER = 256
+_TEXTS_TIMED_ALONE = 32
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class BenchmarkedModel:
+    """A model to measure on the CPU. Each method calls `progress` between batches."""
+
     task: Task
     module: Any
     megabytes: float
 
     @classmethod
-    def of(cls, trained: SavedModel) -> "BenchmarkedModel":
-        size = sum(file.stat().st_size for file in trained.running_files) / 1e6
-        return cls(trained.task, trained.module("cpu"), size)
+    def of(cls, model: SavedModel) -> "BenchmarkedModel":
+        size = sum(file.stat().st_size for file in model.running_files) / 1e6
+        return cls(model.task, model.module("cpu"), size)
 
-    def outcomes(self, split: Shards, between: Callable[[], None]) -> list[Any]:
-        """Each model tokenizes the records for itself."""
+    def outcomes(self, split: Shards, progress: Callable[[], None]) -> list[Any]:
+        """Return the outcome of each record, which this model tokenizes for itself."""
         encoded = map(self.task.encode, _chunks(split, range(split.chunks)))
-        judged = (outcomes_for(self.task, self.module, items, BATCH_SIZE, between) for items in encoded)
+        judged = (outcomes_for(self.task, self.module, items, BATCH_SIZE, progress) for items in encoded)
         return self.task.settle(list(itertools.chain.from_iterable(judged)))
 
-    def score(self, split: Shards, between: Callable[[], None]) -> Scores:
-        return self.task.score(self.outcomes(split, between))
+    def score(self, split: Shards, progress: Callable[[], None]) -> Scores:
+        return self.task.score(self.outcomes(split, progress))
 
-    def costs(self, split: Shards, between: Callable[[], None]) -> dict[str, float]:
-        """From text to answer: the median for one text alone, and the rate in batches."""
-        spaced = range(0, split.chunks, -(-split.chunks // _TIMED_CHUNKS))
+    def costs(self, split: Shards, progress: Callable[[], None]) -> dict[str, float]:
+        """Return the size, and the speed from text to answer: the median for one text, and the rate in batches."""
+        spaced = _spaced(range(split.chunks), _TIMED_CHUNKS)
         records = [record.unlabelled() for chunk in _chunks(split, spaced) for record in chunk]
-        sample = records[:: -(-len(records) // 256)]
-        alone = self._timed([[record] for record in sample[:: -(-len(sample) // 32)]], between)
-        together = self._timed([sample], between)
+        sample = _spaced(records, _TEXTS_TIMED_TOGETHER)
+        alone = self._timed([[record] for record in _spaced(sample, _TEXTS_TIMED_ALONE)], progress)
+        together = self._timed([sample], progress)
         return {
             "megabytes": round(self.megabytes, 2),
             "latency_ms": round(1000 * statistics.median(alone), 3),
             "per_second": round(len(sample) / statistics.median(together), 1),
         }
 
-    def _timed(self, calls: list[list[Record]], between: Callable[[], None]) -> list[float]:
-        """All the calls, as often as time allows, so that slow models and fast ones are timed on the same texts."""
+    def _timed(self, calls: list[list[Record]], progress: Callable[[], None]) -> list[float]:
+        """Time all the calls, as often as time allows, so that slow and fast models are timed on the same texts."""
         seconds: list[float] = []
         while sum(seconds) < TIMED_SECONDS:
             for records in calls:
-                between()
+                progress()
                 began = time.perf_counter()
                 predictions_for(self.task, self.module, records)
                 seconds.append(time.perf_counter() - began)
@@ -68,26 +75,31 @@ class BenchmarkedModel:
 
 
 def teacher_of(provenance: dict[str, Any], student: Task, warn: Callable[[str], None]) -> BenchmarkedModel | None:
-    """The student's teacher, answering in the student's labels."""
-    if not (parent := provenance.get("parents", {}).get("teacher")):
+    """Return the student's teacher, answering in the student's labels, or None if it had none or that is gone."""
+    parent = provenance.get("parents", {}).get("teacher")
+    if not parent:
         return None
     try:
-        trained = SavedModel.find(parent["source"])
-        if trained.weights_digest() != parent["weights"]:
+        saved = SavedModel.find(parent["source"])
+        if saved.weights_digest() != parent["weights"]:
             raise RaytrainError(f"{parent['source']} is no longer the model that taught this one.")
-        teacher = BenchmarkedModel.of(trained)
+        teacher = BenchmarkedModel.of(saved)
     except RaytrainError as error:
         warn(f"The teacher is left out of the comparison. {error}")
         return None
-    if not (parent["columns"] and trained.task.exportable):
+    if not (parent["columns"] and saved.task.exportable):
         return teacher
-    task = trained.task.with_outputs(student.outputs)
+    task = saved.task.with_outputs(student.outputs)
     return BenchmarkedModel(task, _Relabelled(teacher.module, torch.tensor(parent["columns"])), teacher.megabytes)
 
 
 class _Relabelled:
+    """A teacher whose logits are put in the order of its student's labels."""
+
     def __init__(self, module: Any, columns: torch.Tensor) -> None:
-        self._module, self._columns, self.device = module, columns, module.device
+        self._module = module
+        self._columns = columns
+        self.device = module.device
 
     def __call__(self, **inputs: torch.Tensor) -> Any:
         logits = self._module(**inputs).logits
@@ -95,5 +107,10 @@ class _Relabelled:
         return SimpleNamespace(logits=rows.unflatten(0, logits.shape[:-1]))
 
 
-def _chunks(split: Shards, numbers: range) -> Iterator[list[Record]]:
+def _spaced(items: Sequence[T], most: int) -> list[T]:
+    """Return at most this many items, evenly spaced."""
+    return list(items[:: math.ceil(len(items) / most)])
+
+
+def _chunks(split: Shards, numbers: Iterable[int]) -> Iterator[list[Record]]:
     return ([item.record for item in split.chunk(number)] for number in numbers)

@@ -1,4 +1,4 @@
-"""What is allowed in a job's data but would make its scores mislead."""
+"""Warnings about what is allowed in a job's data but would make its scores mislead."""
 
 import re
 import unicodedata
@@ -16,21 +16,29 @@ _SHARE_WORTH_NOTING = 0.01
 _MISSING = re.compile(r"nan|<na>|#?n/a|null|\\N|#(value!|ref!|name\?|div/0!)", re.IGNORECASE)
 
 
-def about_leftovers(leftovers: ReadReport) -> list[str]:
-    bad = [f"Bad rows left out: {leftovers.bad_count:,}{leftovers.listing()}"] * bool(leftovers.bad_count)
-    return bad + leftovers.notes + leftovers.repairs
+def reading_warnings(report: ReadReport) -> list[str]:
+    """Return warnings about the rows that were left out or repaired while files were read."""
+    warnings = []
+    if report.bad_count:
+        warnings.append(f"Bad rows left out: {report.bad_count:,}{report.listing()}")
+    return warnings + report.notes + report.repairs
 
 
 def differences_in_reading(then: Summary, now: Summary) -> list[str]:
-    """Of the same files under the first release's rules and under the present ones."""
+    """Compare the same files as read under the first release's rules (`then`) and under the present ones."""
     if set(then.label_counts) != set(now.label_counts):
         return [f"It takes the labels to be {some(sorted(then.label_counts))}, not {some(sorted(now.label_counts))}."]
-    contents = [{name: split.content for name, split in each.splits.items()} for each in (then, now)]
-    return [] if contents[0] == contents[1] else ["It reads or tokenizes some records wrongly."]
+    return [] if _contents(then) == _contents(now) else ["It reads or tokenizes some records wrongly."]
 
 
-def about_data(job: Job, summary: Summary) -> list[str]:
-    warnings, train = about_leftovers(summary.leftovers), summary.splits["train"]
+def _contents(summary: Summary) -> dict[str, str]:
+    return {name: split.content for name, split in summary.splits.items()}
+
+
+def data_warnings(job: Job, summary: Summary) -> list[str]:
+    """Return every warning about a training job's data."""
+    warnings = reading_warnings(summary.leftovers)
+    train = summary.splits["train"]
     for name, split in summary.splits.items():
         if split.also_in_train:
             warnings.append(
@@ -42,12 +50,12 @@ def about_data(job: Job, summary: Summary) -> list[str]:
             f"{train.truncated:,} of the {train.records:,} training texts are cut to {job.data.max_length} tokens "
             f"(data.max_length); the longest has {train.lengths['longest']:,}."
         )
-    for caution, count in train.cautions.items():
-        if caution == UNKNOWN_IN_TARGET or count > _SHARE_WORTH_NOTING * train.records:
-            warnings.append(f"{count:,} of the {train.records:,} training records {caution}.")
+    for fault, count in train.cautions.items():
+        if fault == UNKNOWN_IN_TARGET or count > _SHARE_WORTH_NOTING * train.records:
+            warnings.append(f"{count:,} of the {train.records:,} training records {fault}.")
     if unseen := [label for label, count in summary.label_counts.items() if not count]:
         warnings.append(f"Labels that are in dev or test but not in train, and cannot be learnt: {some(unseen)}.")
-    warnings += _about_spellings(summary)
+    warnings += _label_warnings(summary)
     if len(summary.label_counts) > max(20, train.records / 2):
         warnings.append(
             f"There are {len(summary.label_counts):,} labels for {train.records:,} training records. "
@@ -60,14 +68,14 @@ def about_data(job: Job, summary: Summary) -> list[str]:
     return warnings
 
 
-def _about_spellings(summary: Summary) -> list[str]:
-    warnings, labels = [], list(summary.label_counts)
+def _label_warnings(summary: Summary) -> list[str]:
+    warnings = []
+    labels = list(summary.label_counts)
     if alike := _alike(labels, str.casefold):
         warnings.append(f"Labels that differ only in letter case count as different labels: {some(alike)}.")
     spellings = Spellings(labels)
-    if others := [
-        label for label in _alike(labels, lambda each: _loosely(spellings.usual(each))) if label not in alike
-    ]:
+    similar = _alike(labels, lambda label: _normalized(spellings.usual(label)))
+    if others := [label for label in similar if label not in alike]:
         warnings.append(f"Labels that may be spellings of one another count as different labels: {some(others)}.")
     if missing := list(filter(_MISSING.fullmatch, labels)):
         warnings.append(f"Labels that may only mark an empty cell count as labels: {some(missing)}.")
@@ -80,14 +88,15 @@ def _about_spellings(summary: Summary) -> list[str]:
 
 
 def _alike(labels: Iterable[str], key: Callable[[str], str]) -> list[str]:
+    """Return the labels that share their key with another."""
     groups = defaultdict(list)
     for label in labels:
         groups[key(label)].append(label)
     return [label for group in groups.values() if len(group) > 1 for label in group]
 
 
-def _loosely(label: str) -> str:
-    """The same for `01`, `1.0` and `true`, or for `credit card` and `Credit_Card.`."""
+def _normalized(label: str) -> str:
+    """Return a key that is the same for `01`, `1.0` and `true`, or for `credit card` and `Credit_Card.`."""
     label = unicodedata.normalize("NFKC", label).casefold().removesuffix(".")
     label = {"true": "1", "false": "0"}.get(label, label)
     if number := re.fullmatch(r"\+?0*(\d{1,18})(\.0*)?", label):

@@ -1,4 +1,4 @@
-"""Who works through a corpus: the cluster, if there is one and there is enough to share."""
+"""Choosing where a corpus is worked through: on the cluster, if there is one and there is enough to share."""
 
 import sys
 from collections.abc import Callable, Generator, Sequence
@@ -10,9 +10,12 @@ from raytrain.process import cluster_address
 
 
 def choose_executor(job: Job) -> Executor:
-    """On one machine the tokenizer has all cores by itself. A sweep's trial would wait for slots that others hold."""
+    """Return an executor that uses Ray actors when this process is a cluster's driver, and otherwise this process.
 
-    def spread_or_not(make: Callable[[], Callable[[Any], Any]], items: Sequence[Any]) -> Generator[Any, None, None]:
+    On one machine the tokenizer has all cores by itself. A sweep's trial would wait for slots that others hold.
+    """
+
+    def map_items(make: Callable[[], Callable[[Any], Any]], items: Sequence[Any]) -> Generator[Any, None, None]:
         if len(items) < 2 or not _is_a_clusters_driver():
             yield from map_serially(make, items)
             return
@@ -20,14 +23,16 @@ def choose_executor(job: Job) -> Executor:
         from raytrain.cluster.connection import joined
         from raytrain.cluster.worker_env import WorkerEnv
 
-        cluster = job.cluster.model_copy(update={"gpus": 0, "workers": (1, min(job.cluster.workers[1], len(items)))})
+        workers = min(job.cluster.most_workers, len(items))
+        cluster = job.cluster.model_copy(update={"gpus": 0, "workers": (1, workers)})
         with joined(show_worker_output=False):
             yield from map_on_actors(cluster, WorkerEnv.reaching(job.model_dump_json(), own_task=False), make, items)
 
-    return spread_or_not
+    return map_items
 
 
 def _is_a_clusters_driver() -> bool:
-    if (ray := sys.modules.get("ray")) and ray.is_initialized():
+    ray = sys.modules.get("ray")
+    if ray and ray.is_initialized():
         return ray.get_runtime_context().get_actor_id() is None
     return bool(cluster_address())

@@ -1,36 +1,34 @@
-"""A job with stages: each is an ordinary run in a folder of its own, and all are checked before the first starts."""
+"""Running a job with stages. Each is an ordinary run in a folder of its own, and all are checked before any starts."""
 
-import copy
 import dataclasses
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from raytrain.config.job import Job
 from raytrain.config.stages import references, with_models
 from raytrain.data.corpus.prepare import PrepareOptions
 from raytrain.errors import InputError
-from raytrain.pipeline import fingerprint as fingerprints
 from raytrain.pipeline import outages
 from raytrain.pipeline.executors import choose_executor
-from raytrain.pipeline.runner import Launcher, on_one_cluster, on_ray, run_job
+from raytrain.pipeline.fingerprint import refuse_a_sweep, refuse_another_job
+from raytrain.pipeline.launchers import Launcher, on_one_cluster, on_ray
+from raytrain.pipeline.runner import run_job
 from raytrain.pipeline.signals import StopSignal
-from raytrain.runs import repair
-from raytrain.runs.layout import JOB, RESULT, STAGES
+from raytrain.pipeline.stages.base import Plan, stage_for
+from raytrain.pipeline.stored_run import run_folder
+from raytrain.runs import layout, repair
 from raytrain.runs.result import Result, read_result
 from raytrain.runs.status import FORMAT_VERSION
 from raytrain.runs.writer import RESULT_FORMAT, Callback
-from raytrain.storage import locate
+from raytrain.storage import Location, locate
 from raytrain.storage.local import scratch_folder
 from raytrain.storage.notices import warnings_to
 
-if TYPE_CHECKING:
-    from raytrain.pipeline.plan import Plan
-    from raytrain.pipeline.stages.text_plan import TextPlan
-
 
 def run_jobs(jobs: Job | list[Job], callback: Callback, launcher: Launcher | None = None) -> Result:
+    """Run what a job file holds: one job, or its stages in order. By default they train on Ray."""
     if isinstance(jobs, Job):
         return run_job(jobs, callback, launcher or on_ray)
     if launcher is None:
@@ -41,86 +39,85 @@ def run_jobs(jobs: Job | list[Job], callback: Callback, launcher: Launcher | Non
 
 
 def _run_stages(jobs: list[Job], callback: Callback, launcher: Launcher) -> Result:
-    run = locate(jobs[0].storage) / jobs[0].name
-    fingerprints.refuse_a_sweep(run)
-    if (run / JOB).is_file():
-        raise InputError(f"{run} holds a job with no stages. Give this one another name (name=...).")
+    folder = locate(jobs[0].storage) / jobs[0].name
+    refuse_a_sweep(folder)
+    if (folder / layout.JOB).is_file():
+        raise InputError(f"{folder} holds a job with no stages. Give this one another name (name=...).")
     with StopSignal().handled(at_once=True):
         callback.note("Checking every stage")
         for job in jobs:
-            repair.discard_damaged_records(locate(job.storage) / job.path)
-        _refuse_changed_stages(jobs, PrepareOptions(choose_executor(jobs[0]), callback.note))
-    (run / RESULT).delete()
-    (run / STAGES).write_json({"format_version": FORMAT_VERSION, "stages": [job.stage for job in jobs]})
+            repair.discard_damaged_records(run_folder(job))
+        _check_every_stage(jobs, PrepareOptions(choose_executor(jobs[0]), callback.note))
+
+    (folder / layout.RESULT).delete()
+    (folder / layout.STAGES).write_json({"format_version": FORMAT_VERSION, "stages": [job.stage for job in jobs]})
     results: dict[str, Result] = {}
     for job in jobs:
-        models = {stage: result.output for stage, result in results.items()}
-        results[str(job.stage)] = last = run_job(with_models(job, models), callback, launcher)
+        outputs = {stage: result.output for stage, result in results.items()}
+        results[str(job.stage)] = run_job(with_models(job, outputs), callback, launcher)
+    return _write_overall_result(folder, results)
+
+
+def _check_every_stage(jobs: list[Job], prepare_options: PrepareOptions) -> None:
+    """Plan every stage, and refuse one that has begun as another job."""
+    from raytrain.pipeline.plan import materialize  # this brings torch in, which takes seconds
+
+    for plan, has_its_inputs in plans_of(jobs, prepare_options):
+        run = run_folder(plan.job)
+        if has_its_inputs and (run / layout.JOB).is_file():
+            _, inputs = materialize(plan)
+            refuse_another_job(run, plan.job, inputs)
+
+
+def _write_overall_result(folder: Location, results: dict[str, Result]) -> Result:
+    """The result of the whole job is its last stage's, with the steps of all."""
+    last = list(results.values())[-1]
     totals: dict[str, Any] = {
-        key: sum(getattr(each, key) for each in results.values()) for key in ("steps", "steps_redone")
+        "steps": sum(result.steps for result in results.values()),
+        "steps_redone": sum(result.steps_redone for result in results.values()),
     }
-    stages = {stage: {"steps": each.steps, "metrics": each.metrics} for stage, each in results.items()}
-    summary = {"name": run.name, **totals, "metrics": last.metrics, "provenance": last.provenance, "stages": stages}
-    (run / RESULT).write_json({"format_version": RESULT_FORMAT} | summary)
+    stages = {stage: {"steps": result.steps, "metrics": result.metrics} for stage, result in results.items()}
+    summary = {"name": folder.name, **totals, "metrics": last.metrics, "provenance": last.provenance, "stages": stages}
+    (folder / layout.RESULT).write_json({"format_version": RESULT_FORMAT} | summary)
     return dataclasses.replace(last, **totals, stages=results)
 
 
-def plans_of(
-    jobs: list[Job], prepare_options: PrepareOptions = PrepareOptions()
-) -> Iterator[tuple["Plan | TextPlan", bool]]:
-    """Each stage's plan, and whether the stages that it names have finished.
+def plans_of(jobs: list[Job], prepare_options: PrepareOptions = PrepareOptions()) -> Iterator[tuple[Plan, bool]]:
+    """Yield each stage's plan, and whether the stages that it names have finished.
 
-    One that has not is stood in for by its config and tokenizer, which is all that a plan reads, or by a few
-    documents. Only a sample of a corpus is then read, since its tokens would not be the ones to train on.
+    The output of one that has not is replaced by a stand-in (`Stage.write_stand_in`). Only a sample of a corpus is then
+    read, since its tokens would not be the ones to train on.
     """
     from raytrain.pipeline.plan import plan_for
 
-    models: dict[str, str] = {}
+    outputs: dict[str, str] = {}
     finished: set[str] = set()
     with scratch_folder() as scratch:
         for job in jobs:
-            stage, ready = str(job.stage), finished.issuperset(references(job))
-            with _naming_stages(job.stage, scratch):
-                plan = plan_for(with_models(job, models), dataclasses.replace(prepare_options, sample=not ready))
-            plan = dataclasses.replace(plan, warnings=[each.replace(f"{scratch}/", "@") for each in plan.warnings])
+            stage = str(job.stage)
+            ready = finished.issuperset(references(job))
+            with _naming_the_stage(job.stage, scratch):
+                plan = plan_for(with_models(job, outputs), dataclasses.replace(prepare_options, sample=not ready))
+            warnings = [_with_stage_names(warning, scratch) for warning in plan.warnings]
+            plan = dataclasses.replace(plan, warnings=warnings, summary=_with_stage_names(plan.summary, scratch))
             yield plan, ready
-            if result := read_result(locate(job.storage) / job.path):
+            if result := read_result(run_folder(job)):
                 finished.add(stage)
-            models[stage] = result.output if result else _stand_in(plan, scratch / stage)
-
-
-def _refuse_changed_stages(jobs: list[Job], prepare_options: PrepareOptions) -> None:
-    from raytrain.pipeline.stages.materialize import materialize
-
-    for plan, has_its_models in plans_of(jobs, prepare_options):
-        if has_its_models and (locate(plan.job.storage) / plan.job.path / JOB).is_file():
-            run_spec, inputs = materialize(plan)
-            fingerprints.refuse_another_job(run_spec.run, plan.job, inputs)
-
-
-def _stand_in(plan: "Plan | TextPlan", folder: Path) -> str:
-    from raytrain.inference.metadata import ModelMetadata
-    from raytrain.inference.saved_model import SavedModel
-    from raytrain.models.hf import make_config, meta_model
-    from raytrain.models.spec import head_changes
-    from raytrain.pipeline.stages.text_plan import TextPlan
-
-    if isinstance(plan, TextPlan):
-        plan.stand_in(folder)
-        return str(folder)
-    task, start = plan.model_spec.task, plan.model_spec.config
-    config = make_config(**(start.to_dict() | head_changes(task, start)))
-    config.architectures = [type(meta_model(task.head, copy.deepcopy(config))).__name__]
-    config.save_pretrained(folder)
-    task.tokenizer.save(folder)
-    (SavedModel.find(plan.job.model).description if plan.job.merge else ModelMetadata.of(plan.job)).write(folder)
-    return str(folder)
+                outputs[stage] = result.output
+            else:
+                stage_for(plan.job).write_stand_in(plan, scratch / stage)
+                outputs[stage] = str(scratch / stage)
 
 
 @contextmanager
-def _naming_stages(stage: str | None, scratch: Path) -> Iterator[None]:
+def _naming_the_stage(stage: str | None, scratch: Path) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        message = str(error).replace(f"{scratch}/", "@")
+        message = _with_stage_names(str(error), scratch)
         raise InputError(f"Stage {stage}: {message}" if stage else message) from None
+
+
+def _with_stage_names(text: str, scratch: Path) -> str:
+    """Show each stand-in's folder as the "@stage" that the user wrote."""
+    return text.replace(f"{scratch}/", "@")

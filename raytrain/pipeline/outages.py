@@ -21,27 +21,27 @@ _ADVICE = "When storage works again, repeat the command."
 _ADVICE_WHEN_FULL = "Free some space, and repeat the command."
 
 
-def standing(checkpoint_step: int) -> str:
+def describe_checkpoint(checkpoint_step: int) -> str:
     return f"The last checkpoint is at step {checkpoint_step:,}" if checkpoint_step else "There is no checkpoint yet"
 
 
 def explained(error: BaseException, checkpoint_step: int | None) -> StorageError | None:
-    """The error to show if storage is what failed. A failure of several lines already says what to do."""
+    """Return the error to show if storage is what failed. A failure of several lines already says what to do."""
     failure = _storage_failure(error)
     if failure is None or "\n" in str(failure):
         return failure
-    where = "" if checkpoint_step is None else f"{standing(checkpoint_step)}. "
+    where = "" if checkpoint_step is None else f"{describe_checkpoint(checkpoint_step)}. "
     return StorageError(f"{failure}\n{where}{_ADVICE_WHEN_FULL if lack_of_room(failure) else _ADVICE}")
 
 
 def will_pass(error: StorageError) -> bool:
-    """Whether an explained error is the storage's fault rather than that of one run's files."""
+    """Return whether an explained error is the storage's fault rather than that of one run's files."""
     return str(error).endswith((_ADVICE, _ADVICE_WHEN_FULL))
 
 
 @contextmanager
 def explaining_a_full_disk(run: Location | None = None) -> Iterator[None]:
-    """Whichever library met the full disk, the user gets a `StorageError`, with the last checkpoint of `run`."""
+    """Turn any library's error about a full disk into a `StorageError` that names the last checkpoint of `run`."""
     try:
         yield
     except Exception as error:
@@ -56,12 +56,13 @@ def explaining_a_full_disk(run: Location | None = None) -> Iterator[None]:
             _drop_what_cannot_be_written(stream)
 
 
-def giving_up_after_a_stop(stopping: Callable[[], bool]) -> AbstractContextManager[None]:
+def giving_up_after_a_stop(stop_requested: Callable[[], bool]) -> AbstractContextManager[None]:
+    """Return a context in which storage is retried for only `SECONDS_AFTER_A_STOP` once a stop is requested."""
     asked_at = math.inf
 
     def in_time() -> bool:
         nonlocal asked_at
-        if stopping():
+        if stop_requested():
             asked_at = min(asked_at, time.monotonic())
         return time.monotonic() - asked_at < SECONDS_AFTER_A_STOP
 
@@ -69,7 +70,7 @@ def giving_up_after_a_stop(stopping: Callable[[], bool]) -> AbstractContextManag
 
 
 def _storage_failure(error: BaseException | None) -> StorageError | None:
-    """Ray and Tune wrap errors in their own, and a worker's comes as text."""
+    """Find a storage failure among an error's causes. Ray and Tune wrap errors, and a worker's comes as text."""
     while isinstance(error, Exception):
         if isinstance(error, StorageError):
             return error
@@ -88,7 +89,8 @@ def _drop_what_cannot_be_written(stream: TextIO) -> None:
     except ValueError:  # it is closed
         return
     except OSError:
-        kept, nowhere = os.dup(stream.fileno()), os.open(os.devnull, os.O_WRONLY)
+        kept = os.dup(stream.fileno())
+        nowhere = os.open(os.devnull, os.O_WRONLY)
         os.dup2(nowhere, stream.fileno())
         with suppress(OSError):
             stream.flush()

@@ -5,21 +5,17 @@ import platform
 from typing import Any
 
 from raytrain.config.job import Job
+from raytrain.pipeline.stages.base import stage_for
+from raytrain.pipeline.stored_run import Inputs
 from raytrain.training.run_spec import RunSpec
 
 _LIBRARIES = ("raytrain", "torch", "transformers", "tokenizers", "ray", "deepspeed", "onnxruntime")
 
 
-def provenance_of(job: Job, run_spec: RunSpec, inputs: dict[str, Any]) -> dict[str, Any]:
-    parents: dict[str, Any] = {"model": {"source": job.model, "weights": inputs["weights"]}}
-    if job.distill and (teacher := run_spec.teacher):
-        parents["teacher"] = {"source": job.distill.teacher, "weights": teacher.weights, "columns": teacher.columns}
-    if job.merge:
-        parents = {
-            "models": [{"source": name} | each for name, each in zip(job.merge.models, inputs["merged"], strict=True)]
-        }
+def provenance_of(job: Job, run_spec: RunSpec, inputs: Inputs) -> dict[str, Any]:
+    """Return the content of `provenance.json`, which `result.json` also holds."""
     return {
-        "parents": parents,
+        "parents": stage_for(job).parents(run_spec, inputs),
         "inputs": inputs,
         "files": run_spec.data.files,
         "job": job.model_dump(mode="json"),

@@ -1,81 +1,33 @@
-"""One job, from its file to its result, whether it is new, interrupted or already finished."""
+"""Running one job, whether it is new, interrupted or already finished."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 
 from raytrain.config.job import Job
 from raytrain.data.corpus.prepare import PrepareOptions
 from raytrain.errors import RaytrainError, Stopped
-from raytrain.pipeline import fingerprint as fingerprints
 from raytrain.pipeline import outages
 from raytrain.pipeline.executors import choose_executor
+from raytrain.pipeline.fingerprint import refuse_another_job
+from raytrain.pipeline.launchers import Launcher, TrainFunction, on_ray
 from raytrain.pipeline.provenance import provenance_of
 from raytrain.pipeline.signals import StopSignal
+from raytrain.pipeline.stages.base import StageContext, stage_for
+from raytrain.pipeline.stored_run import Inputs, run_folder, write_record
 from raytrain.runs import repair
 from raytrain.runs.lease import Lease
 from raytrain.runs.result import Result, read_result
 from raytrain.runs.writer import Callback, RunWriter
-from raytrain.storage import locate
 from raytrain.storage.notices import warnings_to
 from raytrain.storage.retries import briefly
 from raytrain.training.run_spec import RunSpec, total_steps
 
-if TYPE_CHECKING:
-    from raytrain.cluster.local.cluster import LocalCluster
-
-Train = Callable[[RunSpec, RunWriter, Callable[[], bool]], None]
-Launcher = Callable[[Job, bool], AbstractContextManager[tuple[Job, Train]]]
-"""Where training happens. Given a job and whether workers may print, it fills the job's `cluster` keys in."""
-
-
-@contextmanager
-def on_ray(
-    job: Job, show_worker_output: bool, embedded: Callable[[], "LocalCluster"] | None = None
-) -> Iterator[tuple[Job, Train]]:
-    from raytrain.cluster.connection import connect
-    from raytrain.cluster.driver import drive
-
-    with connect(job.cluster, show_worker_output, job.train.exact, embedded) as fitted:
-        yield job.model_copy(update={"cluster": fitted}), drive
-
-
-@contextmanager
-def on_one_cluster(stages: list[Job]) -> Iterator[Launcher]:
-    """If they need an embedded cluster, the first that trains starts it, and the others find it there."""
-    with ExitStack() as stack:
-
-        @functools.cache
-        def embedded() -> "LocalCluster":
-            from raytrain.cluster.connection import embedded_for
-
-            return stack.enter_context(embedded_for([job.cluster for job in stages if job.trains]))
-
-        yield functools.partial(on_ray, embedded=embedded)
-
-
-@contextmanager
-def in_this_process(job: Job, show_worker_output: bool) -> Iterator[tuple[Job, Train]]:
-    from raytrain.training.local import train_locally
-
-    yield job.with_values("cluster", threads=job.cluster.threads or 1), train_locally
-
-
-@contextmanager
-def _with_no_workers(job: Job, show_worker_output: bool) -> Iterator[tuple[Job, Train]]:
-    from raytrain.pipeline.stages.corpus import corpus_here
-    from raytrain.pipeline.stages.export import export_here
-    from raytrain.pipeline.stages.merge import merge_here
-    from raytrain.pipeline.stages.vocabulary import vocabulary_here
-
-    chores = {"export": export_here, "merge": merge_here, "vocabulary": vocabulary_here, "corpus": corpus_here}
-    yield job, chores[str(job.chore)]
-
 
 def run_job(job: Job, callback: Callback, launcher: Launcher = on_ray) -> Result:
-    stop, run = StopSignal(), locate(job.storage) / job.path
+    """Plan a job, and run it unless it has finished. `launcher` is used only if the job trains."""
+    stop = StopSignal()
+    run = run_folder(job)
     with (
         stop.handled(at_once=True),
         warnings_to(callback.warn),
@@ -83,13 +35,12 @@ def run_job(job: Job, callback: Callback, launcher: Launcher = on_ray) -> Result
     ):
         callback.note(f"{job.path}: reading the model and the data")
         repair.discard_damaged_records(run)
-        from raytrain.pipeline.plan import plan_for  # these bring torch in, which takes seconds
-        from raytrain.pipeline.stages.materialize import materialize
+        from raytrain.pipeline.plan import materialize, plan_for  # this brings torch in, which takes seconds
 
         plan = plan_for(job, PrepareOptions(choose_executor(job), callback.note))
         run_spec, inputs = materialize(plan)
-        fingerprints.refuse_another_job(run_spec.run, run_spec.job, inputs)
-        if result := read_result(run_spec.run):
+        refuse_another_job(run, run_spec.job, inputs)
+        if result := read_result(run):
             callback.note(f"{job.path} has already finished")
             return result
         for warning in plan.warnings:
@@ -97,40 +48,56 @@ def run_job(job: Job, callback: Callback, launcher: Launcher = on_ray) -> Result
         return execute_run(run_spec, inputs, callback, launcher, stop)
 
 
-def execute_run(
-    run_spec: RunSpec, inputs: dict[str, Any], callback: Callback, launcher: Launcher, stop: StopSignal
-) -> Result:
-    """The part of a run that needs only the storage."""
-    job, run = run_spec.job, run_spec.run
-    steps, launcher = (total_steps(job, run_spec.data), launcher) if job.trains else (0, _with_no_workers)
+def execute_run(run_spec: RunSpec, inputs: Inputs, callback: Callback, launcher: Launcher, stop: StopSignal) -> Result:
+    """Run a job that has been materialized, under its folder's lease. A sweep's actors begin here."""
+    job = run_spec.job
+    run = run_spec.run
+    steps = total_steps(job, run_spec.data) if job.trains else 0
     with (
         outages.explaining_a_full_disk(run if job.trains else None),
         outages.giving_up_after_a_stop(stop.received),
         Lease(run, on_wait=callback.note) as lease,
         lease.guarding_retries(),
     ):
-        fingerprints.refuse_another_job(run, job, inputs)  # its last driver may have moved on while this one waited
+        refuse_another_job(run, job, inputs)  # its last driver may have moved on while this one waited
         if result := read_result(run):
             return result
         with closing(RunWriter(job, run, steps, callback, lease.check)) as run_writer, _recording_failure(run_writer):
-            fingerprints.remember(run, job, inputs)
+            write_record(run, job, inputs)
             run_writer.update("starting", 0)
-            if run_spec.teacher and run_spec.teacher.labelled:
-                repair.discard_damaged_labels(run_spec.teacher.labelled)
-            with launcher(job, callback.divert(run_writer.ray_log)) as (fitted, train), stop.handled(at_once=False):
-                job = job.with_values("cluster", threads=fitted.cluster.threads)
-                fingerprints.remember(run, job, inputs)
-                train(dataclasses.replace(run_spec, job=fitted), run_writer, stop.received)
-                hardware = {"threads": fitted.cluster.threads, "gpus": fitted.cluster.gpus}
-                run_writer.complete(provenance_of(job, run_spec, inputs) | hardware)
+            show_worker_output = callback.divert(run_writer.ray_log)
+            _run_stage(run_spec, inputs, run_writer, _launch(job, launcher, show_worker_output), stop)
     result = read_result(run)
     assert result is not None
     return result
 
 
+_Launch = AbstractContextManager[tuple[Job, TrainFunction | None]]
+
+
+def _launch(job: Job, launcher: Launcher, show_worker_output: bool) -> _Launch:
+    """Return the launcher's context if the job trains. Any other stage runs in this process, with no workers."""
+    return launcher(job, show_worker_output) if job.trains else nullcontext((job, None))
+
+
+def _run_stage(run_spec: RunSpec, inputs: Inputs, run_writer: RunWriter, launch: _Launch, stop: StopSignal) -> None:
+    """Start any workers, run the stage, and put its output and its result in place."""
+    with launch as (fitted, train), stop.handled(at_once=False):
+        # An exact run must resume with the same threads, so they go on record. The other `cluster` keys may change.
+        job = run_spec.job.with_values("cluster", threads=fitted.cluster.threads)
+        write_record(run_spec.run, job, inputs)
+        stage = stage_for(fitted)
+        context = StageContext(dataclasses.replace(run_spec, job=fitted), run_writer, stop.received, stage.state, train)
+        result = stage.run(context)
+        if result is not None:
+            context.finish(result)
+        hardware = {"threads": fitted.cluster.threads, "gpus": fitted.cluster.gpus}
+        run_writer.complete(provenance_of(job, run_spec, inputs) | hardware)
+
+
 @contextmanager
 def _recording_failure(run_writer: RunWriter) -> Iterator[None]:
-    """Leave the reason in the run's status, and tell the user where the run stands."""
+    """Leave the reason for a failure or a stop in the run's status, and tell the user where the run stands."""
     try:
         yield
     except BaseException as error:
@@ -141,7 +108,7 @@ def _recording_failure(run_writer: RunWriter) -> Iterator[None]:
         with briefly(), suppress(RaytrainError):  # storage may be what failed
             run_writer.abandon("stopped" if stopped else "failed", reason)
         if stopped:
-            raise Stopped(f"Stopped. {outages.standing(saved)}; {reason}.") from None
+            raise Stopped(f"Stopped. {outages.describe_checkpoint(saved)}; {reason}.") from None
         if failure is not error:
             raise failure from error
         raise

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM."""
+"""Turning Ctrl-C and SIGTERM into a request to stop."""
 
 import signal
 import threading
@@ -11,11 +11,11 @@ RESUMABLE = 75
 """The exit status with which a task under Slurm says that it was told to stop, and should be run again."""
 
 _open: list["StopSignal"] = []
-"""Those whose `handled` blocks the main thread is in, the outermost first."""
+"""The stop signals whose `handled` blocks the main thread is in, the outermost first."""
 
 
 class StopSignal:
-    """A request to stop. Blocks that lie within one another share it, so one that a stage outran stops the next."""
+    """A request to stop. Nested `handled` blocks share it, so one that comes too late for a stage stops the next."""
 
     def __init__(self) -> None:
         self._received = False
@@ -30,7 +30,10 @@ class StopSignal:
 
     @contextmanager
     def handled(self, at_once: bool) -> Iterator[None]:
-        """With `at_once`, a signal raises `Stopped`. Otherwise the first is only noted, so that the run can save."""
+        """Handle SIGINT and SIGTERM within the block, if this is the main thread.
+
+        With `at_once`, a signal raises `Stopped`. Otherwise the first is only noted, so that the run can save.
+        """
         if threading.current_thread() is not threading.main_thread():
             yield
             return

@@ -15,11 +15,12 @@ _MOST_FILES_WEIGHED = 20_000
 _NEVER_UPLOADED = GitIgnoreSpec.from_lines([".git", ".venv", "venv", "__pycache__"])
 _UNPACKED_IN = "/runtime_resources/working_dir_files/"
 
-Rules = list[tuple[Path, GitIgnoreSpec]]
+_IgnoreRules = list[tuple[Path, GitIgnoreSpec]]
 """Each ignore file's path, with its patterns."""
 
 
 def refuse_temporary_storage(job: Job) -> None:
+    """Refuse a relative `storage` in a submitted job, which would vanish with the job."""
     if _UNPACKED_IN in f"{job.storage}/":
         raise InputError(
             f"storage is {job.storage}, inside the copy of the working folder that Ray deletes when the job ends. "
@@ -28,7 +29,7 @@ def refuse_temporary_storage(job: Job) -> None:
 
 
 def upload_warnings(files: list[str], folder: Path) -> list[str]:
-    """For data files under `folder`, which is the one that would be uploaded."""
+    """Warn if uploading `folder` would leave out one of these data files, or be over Ray's limit."""
     inside = [Path(file) for file in files if Path(file).is_relative_to(folder)]
     if not inside:
         return []
@@ -52,17 +53,19 @@ def upload_warnings(files: list[str], folder: Path) -> list[str]:
     return warnings
 
 
-def _rules_in(folder: Path) -> Rules:
+def _rules_in(folder: Path) -> _IgnoreRules:
     files = [file for name in (".gitignore", ".rayignore") if (file := folder / name).is_file()]
     return [(file, GitIgnoreSpec.from_lines(file.read_text(errors="replace").splitlines())) for file in files]
 
 
-def _ignored_by(rules: Rules, path: Path) -> Path | None:
-    slash = "/" * path.is_dir()
+def _ignored_by(rules: _IgnoreRules, path: Path) -> Path | None:
+    """Return the ignore file that excludes a path, if one does."""
+    slash = "/" if path.is_dir() else ""
     return next((file for file, spec in rules if spec.match_file(f"{path.relative_to(file.parent)}{slash}")), None)
 
 
-def _uploaded(folder: Path, rules: Rules) -> Iterator[tuple[int, Path]]:
+def _uploaded(folder: Path, rules: _IgnoreRules) -> Iterator[tuple[int, Path]]:
+    """Yield the size and the path of each file that would be uploaded."""
     if not os.access(folder, os.R_OK | os.X_OK):
         return
     rules = rules + _rules_in(folder)

@@ -7,7 +7,7 @@ import pytest
 from raytrain.cluster.probes.actor import Probe
 from raytrain.cluster.probes.reports import AllReduce, NodeReport, ProbeFailure, StorageReport
 from raytrain.commands import diagnosis
-from raytrain.commands.doctor import memory_here
+from raytrain.commands.doctor import node_memory
 from raytrain.config.job import Cluster
 from raytrain.config.loading import job_from
 from raytrain.storage import locate
@@ -161,7 +161,7 @@ def test_memory_is_what_any_cgroup_above_this_process_allows(project, line, fold
     project.write(f"sys/fs/cgroup/{folder}job/step/{limit}", "max\n")
     project.write(f"sys/fs/cgroup/{folder}job/{limit}", "5000\n")
     project.write(f"sys/fs/cgroup/{folder}job/memory.stat", f"file 3000\n{used} 1000\n")
-    assert memory_here(project.folder) == (5000, 4000)
+    assert node_memory(project.folder) == (5000, 4000)
 
 
 def test_a_probe_reads_nvidia_smi(project, monkeypatch):

@@ -80,7 +80,8 @@ def running_slurm():
 
 class Slurm:
     def __init__(self, folder):
-        self._folder, self._machines = folder, {}
+        self._folder = folder
+        self._machines = {}
         own = {"SLURM_CONF": str(folder / "slurm.conf"), "RAY_TMPDIR": str(folder), "PATH": _PATH}
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(("SLURM", "SBATCH"))}
         self._environment = inherited | own | {"PYTHONPATH": os.pathsep.join(sys.path)}
@@ -126,17 +127,17 @@ class Slurm:
         return done.stdout.strip()
 
     def submit(self, script, *options):
-        """`script` is a file, and the job's output goes beside it."""
+        """Submit the file `script`. The job's output goes beside it."""
         output = script.with_suffix(".out")
         output.touch()
         return Batch(self, self.run("sbatch", "--parsable", f"--output={output}", *options, script), output)
 
     def preempt(self, nodes):
-        """Their owner takes these nodes back, and keeps them."""
+        """Submit a job of higher priority, which takes these nodes and keeps them."""
         self.run("sbatch", "--partition=owner", f"--nodelist={nodes}", "--output=/dev/null", "--wrap=sleep infinity")
 
     def lose(self, node):
-        """Slurm is told at once. Left to itself, it would wait for `SlurmdTimeout`."""
+        """Switch a node off, and tell Slurm at once. Left to itself, it would wait for `SlurmdTimeout`."""
         self._switch_off(node)
         self.run("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=lost")
 
@@ -169,7 +170,9 @@ class Batch:
     """A submitted job. `batch["JobState"]` is a field of `scontrol show job`."""
 
     def __init__(self, slurm, number, output):
-        self._slurm, self.id, self._output = slurm, number, output
+        self.id = number
+        self._slurm = slurm
+        self._output = output
 
     def __getitem__(self, field):
         return re.search(rf"\s{field}=(\S*)", self._slurm.run("scontrol", "show", "job", self.id))[1]
@@ -186,7 +189,7 @@ class Batch:
         return self._wait_for(met)
 
     def ends_as(self, state, restarts):
-        """Returns the output."""
+        """Wait for the job to end, check how it ended, and return its output."""
         assert (self._wait_for(self._ending), int(self["Restarts"])) == (state, restarts), self.output
         return self.output
 

@@ -1,47 +1,86 @@
-"""The corpus stage."""
+"""The corpus stage, which removes repeats and filters documents by length and by topic."""
 
-from collections.abc import Callable
+import itertools
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
+from raytrain.config.stage_sections import Corpus
 from raytrain.config.validation import some
 from raytrain.data.corpus.cleaning import Cleaning
-from raytrain.data.corpus.prepare import partitions_of
+from raytrain.data.corpus.prepare import PrepareOptions, partitions_of
+from raytrain.data.io.sources import OWN_ENDING
 from raytrain.errors import InputError
-from raytrain.pipeline.data_warnings import about_leftovers
+from raytrain.pipeline.data_warnings import reading_warnings
 from raytrain.pipeline.executors import choose_executor
-from raytrain.pipeline.stages.base import at_work, finish
-from raytrain.pipeline.stages.text_plan import reading_of
+from raytrain.pipeline.stages.base import Plan, StageContext, StageResult
+from raytrain.pipeline.stages.text_base import TextStage, inputs_of
+from raytrain.pipeline.stored_run import Inputs, run_folder
 from raytrain.runs.layout import DRAFTS
 from raytrain.runs.repair import discard_damaged_notes
-from raytrain.runs.writer import RunWriter
+from raytrain.storage import Location, locate
 from raytrain.storage.location import digest
 from raytrain.training.run_spec import RunSpec
 
 
-def corpus_here(run_spec: RunSpec, run_writer: RunWriter, stopping: Callable[[], bool]) -> None:
-    job, settings = run_spec.job, run_spec.job.corpus
-    assert settings
-    pieces = [piece for own in partitions_of(job.data).values() for piece in own]
-    notes = run_spec.run / DRAFTS / digest([settings.model_dump(), reading_of(job)])
-    discard_damaged_notes(notes)
-    cleaning, topics = Cleaning(settings, job.data.split.group, notes, notes / "output"), None
+@dataclass(frozen=True, kw_only=True)
+class CorpusPlan(Plan):
+    """The plan of a corpus stage. Its first documents stand in for its output."""
 
-    def heard(what: str) -> None:
-        at_work(run_writer, stopping, "cleaning", what)
+    first_documents: list[str]
 
-    if settings.topics:
-        from raytrain.data.corpus.topics import TopicModel
 
-        heard("finding topics")
-        topics = TopicModel(settings.topics, cleaning.sample(pieces, settings.topics.documents))
-        if topics.unknown_seeds:
-            run_writer.callback.warn(
-                f"Seed words too rare or too common to name a topic: {some(topics.unknown_seeds)}."
-            )
-    counts, leftovers = cleaning.run(pieces, topics, choose_executor(job), heard)
-    for warning in about_leftovers(leftovers):
-        run_writer.callback.warn(warning)
-    if not counts["kept"]:
-        reasons = ", ".join(f"{count:,} {reason.replace('_', ' ')}" for reason, count in (+counts).items())
-        raise InputError(f"The corpus stage keeps no document: {reasons}.")
-    report = {"documents": dict((+counts).most_common()), "topics": topics.listed() if topics else []}
-    finish(run_writer, f"{DRAFTS}/{notes.name}/output", corpus=report)
+class CorpusStage(TextStage[Corpus]):
+    """Cleans a corpus for later stages. It keeps notes on each partition, so it resumes where it stopped."""
+
+    Options = Corpus
+    state = "cleaning"
+
+    def plan(self, prepare_options: PrepareOptions, run: Location) -> Plan:
+        documents = self.first_documents(may_be_empty=True)
+        warnings = []
+        if self.job.data.mix:
+            warnings.append("The corpus stage pools data.mix. To keep the weights, give each corpus a stage.")
+        return CorpusPlan(job=self.job, data=self.corpus_files(), warnings=warnings, first_documents=documents)
+
+    def write_stand_in(self, plan: Plan, folder: Path) -> None:
+        assert isinstance(plan, CorpusPlan)
+        group = self.job.data.split.group or ""
+        rows = ({group: number, "text": text, "target": text[:80]} for number, text in enumerate(plan.first_documents))
+        (locate(folder) / f"sample{OWN_ENDING}").write("".join(json.dumps(row) + "\n" for row in rows).encode())
+
+    def materialize(self, plan: Plan) -> tuple[RunSpec, Inputs]:
+        run_spec = RunSpec(self.job, locate(self.job.storage), plan.data, run_folder(self.job))
+        return run_spec, inputs_of([self._texts_key()], weights=None)
+
+    def run(self, context: StageContext) -> StageResult:
+        job = self.job
+        options = self.options
+        partitions = list(itertools.chain.from_iterable(partitions_of(job.data).values()))
+        notes_name = f"{DRAFTS}/{digest([options.model_dump(), self._texts_key()])}"
+        notes = context.run_spec.run / notes_name
+        discard_damaged_notes(notes)
+        context.draft = f"{notes_name}/output"
+        cleaning = Cleaning(options, job.data.split.group, notes, notes / "output")
+
+        topics = None
+        if options.topics:
+            from raytrain.data.corpus.topics import TopicModel
+
+            context.progress("finding topics")
+            topics = TopicModel(options.topics, cleaning.sample(partitions, options.topics.documents))
+            if topics.unknown_seeds:
+                context.warn(f"Seed words too rare or too common to name a topic: {some(topics.unknown_seeds)}.")
+
+        counts, read_report = cleaning.run(partitions, topics, choose_executor(job), context.progress)
+        for warning in reading_warnings(read_report):
+            context.warn(warning)
+        documents = {outcome: count for outcome, count in counts.most_common() if count > 0}
+        if not counts["kept"]:
+            reasons = [f"{count:,} {outcome.replace('_', ' ')}" for outcome, count in counts.items() if count > 0]
+            raise InputError(f"The corpus stage keeps no document: {', '.join(reasons)}.")
+        return StageResult(fields={"corpus": {"documents": documents, "topics": topics.listed() if topics else []}})
+
+    def _texts_key(self) -> list[Any]:
+        return [self.partition_keys(), self.job.data.split.group]
