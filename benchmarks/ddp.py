@@ -14,8 +14,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compr
 from raytrain.config.loading import job_from
 from raytrain.data.samplers import assign_micro_batches
 from raytrain.models.spec import build_model
-from raytrain.pipeline.plan import make_plan
-from raytrain.pipeline.stages.materialize import materialize
+from raytrain.pipeline.plan import make_plan, materialize
 from raytrain.training.data_loader import StepLoader, phases_of
 from raytrain.training.device import speed_up_on_cpu, tune_model
 

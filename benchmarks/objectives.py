@@ -8,7 +8,8 @@ import typer
 from benchmarks.rig import BERT_TINY, scratch
 from raytrain import Result
 from raytrain.config.loading import job_from
-from raytrain.pipeline.runner import in_this_process, run_job
+from raytrain.pipeline.launchers import in_this_process
+from raytrain.pipeline.runner import run_job
 from raytrain.runs.writer import Callback
 
 SIZE = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}

@@ -14,7 +14,8 @@ from unittest import mock
 
 from raytrain import Job, Status, Stopped
 from raytrain.config.loading import job_from
-from raytrain.pipeline.runner import Launcher, Train, in_this_process, on_ray, run_job
+from raytrain.pipeline.launchers import Launcher, TrainFunction, in_this_process, on_ray
+from raytrain.pipeline.runner import run_job
 from raytrain.process import use_large_pages
 from raytrain.runs.writer import Callback
 
@@ -77,7 +78,7 @@ class Observed(Callback):
 
     def run(self, until: Callable[[], bool], launcher: Launcher = on_ray) -> None:
         @contextmanager
-        def stoppable(job: Job, show_worker_output: bool) -> Iterator[tuple[Job, Train]]:
+        def stoppable(job: Job, show_worker_output: bool) -> Iterator[tuple[Job, TrainFunction]]:
             with launcher(job, show_worker_output) as (fitted, train):
                 yield (
                     fitted,

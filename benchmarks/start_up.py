@@ -18,7 +18,8 @@ COMMAND = ["-m", "raytrain", "run"]
 WITH_NO_RAY = """
 import sys
 from raytrain.config.loading import job_from
-from raytrain.pipeline.runner import in_this_process, run_job
+from raytrain.pipeline.launchers import in_this_process
+from raytrain.pipeline.runner import run_job
 from raytrain.runs.writer import Watcher
 run_job(job_from(sys.argv[1]), Watcher(), in_this_process)
 """

@@ -12,7 +12,8 @@ from benchmarks.rig import MINILM, clauses_job, lines, scratch, with_large_pages
 from benchmarks.trainer import WARM_UP, Pace, trainers_pace, tuned_pace
 from raytrain import Job
 from raytrain.config.loading import job_from
-from raytrain.pipeline.runner import Launcher, in_this_process, on_ray, run_job
+from raytrain.pipeline.launchers import Launcher, in_this_process, on_ray
+from raytrain.pipeline.runner import run_job
 from raytrain.runs.writer import Callback
 
 BERT_BASE = "google-bert/bert-base-uncased"

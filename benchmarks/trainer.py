@@ -11,8 +11,7 @@ from benchmarks.rig import with_large_pages
 from raytrain import Job
 from raytrain.distillation.labelling import training_examples
 from raytrain.models.hf import find_folder
-from raytrain.pipeline.plan import make_plan
-from raytrain.pipeline.stages.materialize import materialize
+from raytrain.pipeline.plan import make_plan, materialize
 from raytrain.training.data_loader import phases_of
 
 WARM_UP = 2

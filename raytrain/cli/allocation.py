@@ -42,7 +42,7 @@ def head(*arguments: str) -> None:
     # An exception that is raised into the import of a compiled library can abort the process.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(_status_after_a_stop(advanced=False)))
     collect_less_often()
-    import raytrain.pipeline.plan  # noqa: F401
+    import raytrain.pipeline.stages.train  # noqa: F401
     from raytrain.cli.app import main
     from raytrain.cluster.local.cluster import LocalCluster
 

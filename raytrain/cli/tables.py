@@ -43,10 +43,19 @@ def show_result(result: "Result") -> None:
             _show_vocabulary(stage)
         if stage.corpus:
             _show_corpus(stage)
-    print_line(f"{'Corpus' if result.corpus else 'Model'}: {result.output}")
+        if stage.report:
+            rows = ([str(key), _reported(value)] for key, value in stage.report.items())
+            _table([stage.name, ""], rows)
+    print_line(f"{result.output.rpartition('/')[2].capitalize()}: {result.output}")
     curves = result.folder.rpartition("/")[0] if result.stages else f"{result.folder}/tensorboard"
     if any(stage.steps for stage in stages):
         print_line(f"Curves: tensorboard --logdir {curves}")
+
+
+def _reported(value: object) -> str:
+    if type(value) is int:
+        return f"{value:,}"
+    return number(value) if isinstance(value, float) else str(value)
 
 
 def _show_vocabulary(result: "Result") -> None:
@@ -92,6 +101,7 @@ def _show_stage(result: "Result") -> None:
         "exported": result.comparison,
         "learnt": result.vocabulary,
         "cleaned": result.corpus,
+        result.summary or "done": result.summary or result.report or result.output_name,
     }
     facts = [trained] if result.steps else [name for name, found in chores.items() if found]
     facts += [f"the best model is from step {result.best_step:,}"] * (result.best_step != result.steps)
@@ -155,7 +165,7 @@ def _show_data(check: "Check") -> None:
 def _show_readiness(check: "Check") -> None:
     if not check.steps:
         size = f" of {check.parameters / 1e6:,.1f}M parameters" * bool(check.parameters)
-        return print_line(f"{check.name} is ready: the {check.kind}{size}.", "bold")
+        return print_line(f"{check.name} is ready: the {check.kind}{size}. {check.summary}".rstrip(), "bold")
     if pool := check.pool:
         print_line(
             f"The pool adds {counted(pool['kept'], 'text')}. Left out: {pool['held_out']:,} that are in dev or test, "

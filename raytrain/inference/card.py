@@ -12,7 +12,7 @@ _MARKUP = re.compile(r"[^\w .,+=()/@'-]|(?<![^\W_])_|_(?![^\W_])")
 """All that Markdown or HTML might act on. An underscore inside a word is only that."""
 
 
-def model_card(job: Job, task: Task, steps: int, scores: Mapping[str, Scores]) -> str:
+def model_card(job: Job, task: Task, steps: int, scores: Mapping[str, Scores], onnx: bool = False) -> str:
     labels = task.labels if task.outputs else ()
     lines = [
         "---\nlibrary_name: transformers\ntags: [raytrain]\n---\n",
@@ -28,14 +28,14 @@ def model_card(job: Job, task: Task, steps: int, scores: Mapping[str, Scores]) -
             f"| {split} | {_text(k)} | {v:.4f} |" for split, found in scores.items() for k, v in found.metrics.items()
         ]
         lines.append("\nThese scores hold for data like the training data. Nothing else was measured.")
-    return "\n".join(lines).rstrip() + "\n\n" + _usage(job, task)
+    return "\n".join(lines).rstrip() + "\n\n" + _usage(job, task, onnx)
 
 
-def _usage(job: Job, task: Task) -> str:
+def _usage(job: Job, task: Task, onnx: bool) -> str:
     start = "## Use\n\nWith raytrain, run `raytrain predict FOLDER FILE`, or open the folder with `raytrain.load`."
     if (example := example_for(task, job.data)) is None:
         return f"{start} This card has no code that gives the same answers with transformers alone.\n"
-    same = "the answers of `model.safetensors`" if job.export else "the same answers"
+    same = "the answers of `model.safetensors`" if onnx else "the same answers"
     return (
         f"{start} With transformers alone, this gives {same}, for any text that does not spell one of the "
         f"tokenizer's special tokens.\n\n```python\n{example}```\n"
@@ -44,13 +44,8 @@ def _usage(job: Job, task: Task) -> str:
 
 def _origin(job: Job, steps: int) -> str:
     start = _short(job.model)
-    if job.export:
-        return (
-            f"`model.onnx` is {start} in {'int8' if job.export.int8 else 'float32'} for ONNX Runtime, and the scores "
-            "are its own. `model.safetensors` is the original."
-        )
-    if job.merge:
-        return f"A merge of {', '.join(map(_short, job.merge.models))} by the {job.merge.method} method."
+    if job.section:
+        return job.section.describe_origin(_short)
     if job.layers:
         start = f"layers {', '.join(map(str, job.layers))} of {start}"
     if job.weights == "random":

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from raytrain.config.job import Merge
+from raytrain.config.stage_sections import Merge
 from raytrain.models.lora import linear_layers
 
 FISHER_FLOOR = 1e-6

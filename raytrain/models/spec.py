@@ -129,7 +129,7 @@ def upload_model(
         files = hf.weight_files(hf.find_folder(job.model, weights=True), job.model)
     weights = digest([file_digest(file) for file in files]) if files else None
     ends = []
-    if job.task and task_class(job.task).head in ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM"):
+    if job.trains and task_class(job.task).head in ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM"):
         start = files[0].parent if files and not grafted else None
         ends = generation_config.ends_after_training(start, tokenizer, job.data.rules or RULES)
 

@@ -5,8 +5,9 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from raytrain.config.job import CHORES, Job
+from raytrain.config.job import Job
 from raytrain.config.loading import parse_job, read_yaml
+from raytrain.config.stage_kinds import section_kinds
 from raytrain.config.stages import dotted, jobs_from
 from raytrain.errors import InputError
 from raytrain.runs.layout import JOB, STAGES, STATUS, SWEEP
@@ -36,7 +37,7 @@ def find_run(run: str | os.PathLike[str]) -> Location:
     """From a folder, a job or sweep file, or a name in the default storage."""
     text, location = os.fspath(run), locate(run)
     if text.lower().endswith((".yaml", ".yml")) and location.path and location.is_file():
-        if not {"task", "stages", *CHORES} & set(read_yaml(location.path, "job")):
+        if not {"task", "stages", *section_kinds()} & set(read_yaml(location.path, "job")):
             from raytrain.sweep.trial_jobs import TrialJobs
 
             return TrialJobs(run).folder

@@ -46,6 +46,12 @@ class Result:
     """`documents` by what became of them, and `topics` with their `words`, `share` and `kept`."""
     stages: dict[str, "Result"] = field(default_factory=dict)
     """Each stage's result, if the job has stages. The steps are then totals, and the rest is the last stage's."""
+    summary: str = ""
+    """A few words on what the stage did, from a kind of stage that has no field of its own above."""
+    report: dict[str, Any] = field(default_factory=dict)
+    """Whatever else such a stage found."""
+    output_name: str = ""
+    """The name of its output's folder, if that is not `model`."""
 
     @property
     def model(self) -> str:
@@ -55,6 +61,8 @@ class Result:
     @property
     def output(self) -> str:
         """The model or, of a corpus stage, the folder of its documents."""
+        if self.output_name:
+            return f"{self.folder}/{self.output_name}"
         return f"{self.folder}/corpus" if self.corpus else self.model
 
 

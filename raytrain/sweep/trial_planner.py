@@ -10,12 +10,11 @@ from raytrain.config.job import Job
 from raytrain.config.stages import with_models
 from raytrain.errors import InputError
 from raytrain.models import hub
-from raytrain.pipeline import defaults
+from raytrain.pipeline import defaults, stored_run
 from raytrain.pipeline import fingerprint as fingerprints
 from raytrain.pipeline.multi_stage import plans_of
-from raytrain.pipeline.plan import Plan, make_plan, plan_for
-from raytrain.pipeline.stages.materialize import materialize
-from raytrain.pipeline.stages.text_plan import TextPlan
+from raytrain.pipeline.plan import make_plan, materialize, plan_for
+from raytrain.pipeline.stages.base import Plan
 from raytrain.runs.layout import JOB, RESULT
 from raytrain.storage import Location
 from raytrain.storage.location import digest
@@ -54,9 +53,9 @@ class TrialPlanner:
         self._commits = {
             model: commit
             for name in self._stored_runs
-            for model, commit in fingerprints.commits_in(trials / name).items()
+            for model, commit in stored_run.commits_in(trials / name).items()
         }
-        self._has_the_first_rules = any(fingerprints.has_the_first_rules(trials / name) for name in self._stored_runs)
+        self._has_the_first_rules = any(stored_run.has_the_first_rules(trials / name) for name in self._stored_runs)
 
     def _chain(self, variant: str, values: dict[str, Any], seed: int) -> list[Job]:
         """A sweep that the first release began gives its later trials the same rules, so that all can be ranked."""
@@ -162,23 +161,23 @@ class TrialPlanner:
             dataclasses.replace(run_spec, job=job, run=folder / TRIALS / name), inputs, folder / HALTS / name
         )
 
-    def _admit(self, variant: str, plans: list[Plan | TextPlan], scales: dict[str, str | None]) -> None:
+    def _admit(self, variant: str, plans: list[Plan], scales: dict[str, str | None]) -> None:
         """`scales` has what each variant's scores were on so far."""
         plan, where = plans[-1], f"Variant {variant}: " * bool(variant)
-        if isinstance(plan, TextPlan):
-            raise InputError(f"{where}A {plan.job.chore} has no score. Set `stage` to one that trains.")
+        if plan.task is None:
+            raise InputError(f"{where}A {plan.job.kind} has no score. Set `stage` to one that trains.")
         metric = str(plan.job.train.metric)
-        if "dev" not in plan.data.summary.splits and not plan.job.merge:
+        if not plan.has_dev:
             raise InputError(f"{where}A sweep chooses on dev data, never on test. Set data.dev or data.split.dev.")
         if not plan.job.trains and self._recipes.sweep.scheduler:
             raise InputError(
                 f"{where}A scheduler cannot stop an export or a merge early. Set `stage` to one that trains."
             )
-        task = plan.model_spec.task
+        task = plan.task
         known = self._record.goals.setdefault(variant, Metric(metric, metric in task.lower_is_better))
         if known.metric != metric:
             raise InputError(f"{where}Trials that are scored by {known.metric} and by {metric} cannot be ranked.")
-        to_learn = [each.job.model_dump_json(include={"vocabulary", "data"}) for each in plans if each.job.vocabulary]
+        to_learn = [each.tokenizer_key for each in plans if each.tokenizer_key]
         scale = task.scale and digest([task.scale, to_learn])
         if scales.setdefault(variant, scale) != scale:
             raise InputError(

@@ -9,7 +9,8 @@ from typing import Any
 
 from raytrain.errors import RaytrainError, Stopped, StorageError
 from raytrain.pipeline import outages
-from raytrain.pipeline.runner import Launcher, execute_run
+from raytrain.pipeline.launchers import Launcher
+from raytrain.pipeline.runner import execute_run
 from raytrain.pipeline.signals import StopSignal
 from raytrain.runs.status import Status
 from raytrain.runs.writer import Callback

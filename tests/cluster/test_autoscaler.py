@@ -16,7 +16,7 @@ from raytrain import InputError, RaytrainError, TrainingError
 from raytrain.cluster.connection import attached
 from raytrain.cluster.worker_group import WorkerGroup
 from raytrain.commands.predict import answers_for
-from raytrain.pipeline.runner import on_ray
+from raytrain.pipeline.launchers import on_ray
 from raytrain.sweep.runner import SweepCallback, run_sweep
 from raytrain.sweep.trial_jobs import TrialJobs
 from tests.rigs import autoscaler, corpora

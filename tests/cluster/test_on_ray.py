@@ -29,8 +29,8 @@ from raytrain.cluster.worker_group import WorkerGroup
 from raytrain.commands.predict import answers_for
 from raytrain.data.corpus.prepare import PrepareOptions
 from raytrain.pipeline.executors import choose_executor
+from raytrain.pipeline.launchers import on_ray
 from raytrain.pipeline.plan import make_plan
-from raytrain.pipeline.runner import on_ray
 from raytrain.sweep.runner import SweepCallback, run_sweep
 from raytrain.sweep.trial_jobs import TrialJobs
 from tests.rigs import corpora

@@ -7,7 +7,7 @@ import torch
 import raytrain
 from raytrain.distributed.process_group import AbortableProcessGroup
 from raytrain.distributed.rendezvous import RendezvousStore
-from raytrain.pipeline.runner import on_ray
+from raytrain.pipeline.launchers import on_ray
 from tests.rigs.background import RayRun
 from tests.rigs.project import assert_undisturbed, changed, lines, losses, run, sizes
 from tests.rigs.scripted import scripted

@@ -9,8 +9,8 @@ from raytrain import InputError, Stopped
 from raytrain.cli import tables
 from raytrain.config.stages import jobs_from
 from raytrain.data.corpus.tldr import post_and_summary
+from raytrain.pipeline.launchers import in_this_process
 from raytrain.pipeline.multi_stage import run_jobs
-from raytrain.pipeline.runner import in_this_process
 from raytrain.runs.writer import Callback
 from tests.rigs import corpora
 from tests.rigs.project import Recorder, changed, run

@@ -8,8 +8,7 @@ import torch
 
 from raytrain.distributed.process_group import AbortableProcessGroup, CollectiveAborted
 from raytrain.distributed.rendezvous import RendezvousStore
-from raytrain.pipeline.plan import make_plan
-from raytrain.pipeline.stages.materialize import materialize
+from raytrain.pipeline.plan import make_plan, materialize
 from raytrain.training.engines.gradients import ExactGradients
 from raytrain.training.loop import Trainer
 from tests.rigs import nccl

@@ -11,8 +11,7 @@ from safetensors.torch import load, save
 import raytrain
 from raytrain import InputError, Stopped, StorageError
 from raytrain.pipeline import fingerprint as fingerprints
-from raytrain.pipeline.plan import make_plan
-from raytrain.pipeline.stages.materialize import materialize
+from raytrain.pipeline.plan import make_plan, materialize
 from tests.rigs import sweeps
 from tests.rigs.hub import running_hub
 from tests.rigs.project import changed, folder_of, run, stopping_when, weights

@@ -11,8 +11,7 @@ from safetensors.torch import load, load_file, save_file
 import raytrain
 from raytrain.inference.batching import outcomes_for
 from raytrain.models.spec import build_model
-from raytrain.pipeline.plan import make_plan
-from raytrain.pipeline.stages.materialize import materialize
+from raytrain.pipeline.plan import make_plan, materialize
 from raytrain.training.device import tune_model
 from raytrain.training.final_model import save_final_model
 from tests.rigs import corpora

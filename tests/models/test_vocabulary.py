@@ -9,11 +9,11 @@ from raytrain import InputError
 from raytrain.config.loading import job_from
 from raytrain.config.stages import jobs_from
 from raytrain.models.hf import save_model
+from raytrain.pipeline.launchers import in_this_process
 from raytrain.pipeline.multi_stage import run_jobs
-from raytrain.pipeline.plan import plan_for
-from raytrain.pipeline.runner import execute_run, in_this_process
+from raytrain.pipeline.plan import materialize, plan_for
+from raytrain.pipeline.runner import execute_run
 from raytrain.pipeline.signals import StopSignal
-from raytrain.pipeline.stages.materialize import materialize
 from raytrain.runs.writer import Callback
 from tests.rigs import corpora
 from tests.rigs.project import changed, run

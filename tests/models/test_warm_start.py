@@ -13,8 +13,7 @@ import raytrain
 from raytrain import InputError
 from raytrain.models.spec import build_model
 from raytrain.models.warm_start import output_layer, rows_by_name
-from raytrain.pipeline.plan import make_plan
-from raytrain.pipeline.stages.materialize import materialize
+from raytrain.pipeline.plan import make_plan, materialize
 from raytrain.tasks.classification import Classification
 from tests.rigs import corpora, families
 from tests.rigs.project import changed, run

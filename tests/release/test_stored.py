@@ -19,9 +19,9 @@ from raytrain.data.records import Record
 from raytrain.inference.saved_model import SavedModel
 from raytrain.pipeline import defaults
 from raytrain.pipeline import fingerprint as fingerprints
+from raytrain.pipeline.launchers import in_this_process
 from raytrain.pipeline.multi_stage import run_jobs
 from raytrain.pipeline.plan import make_plan
-from raytrain.pipeline.runner import in_this_process
 from raytrain.tasks import BUILT_IN
 from tests.rigs import sweeps
 from tests.rigs.project import Recorder, changed, lines, run, stopping_when

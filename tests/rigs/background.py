@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import psutil
 
-from raytrain.pipeline.runner import on_ray
+from raytrain.pipeline.launchers import on_ray
 from raytrain.runs.writer import Callback
 from tests.rigs.project import run
 from tests.rigs.servers import wait_for

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from raytrain.config.loading import dump_job, job_from
-from raytrain.pipeline.runner import in_this_process, run_job
+from raytrain.pipeline.launchers import in_this_process
+from raytrain.pipeline.runner import run_job
 from raytrain.runs.writer import Callback
 from raytrain.storage import locate
 from tests.rigs import corpora

@@ -79,10 +79,12 @@ def _serve():
     import transformers
 
     import raytrain.inference.onnx.convert
-    import raytrain.pipeline.stages.materialize
+    import raytrain.pipeline.plan
+    import raytrain.pipeline.stages.export
+    import raytrain.pipeline.stages.train
     import raytrain.training.local  # noqa: F401
     from raytrain.cli.app import main
-    from raytrain.pipeline import benchmark, multi_stage, runner
+    from raytrain.pipeline import benchmark, launchers, multi_stage
 
     assert transformers.BertForSequenceClassification
     benchmark.TIMED_SECONDS = 0.01
@@ -96,7 +98,7 @@ def _serve():
                 os.dup2(descriptor, number)
             if on_ray:
                 os.execv(sys.executable, [sys.executable, "-m", "raytrain", *arguments])
-            multi_stage.on_one_cluster = lambda jobs: nullcontext(runner.in_this_process)
+            multi_stage.on_one_cluster = lambda jobs: nullcontext(launchers.in_this_process)
             main(arguments)
         print(pid, flush=True)
         print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), flush=True)

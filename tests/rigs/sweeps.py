@@ -3,7 +3,7 @@
 import functools
 import json
 
-from raytrain.pipeline.runner import in_this_process
+from raytrain.pipeline.launchers import in_this_process
 from raytrain.sweep.runner import SweepCallback, run_sweep
 from raytrain.sweep.trial_jobs import TrialJobs
 from raytrain.sweep.trial_runner import TrialRunner

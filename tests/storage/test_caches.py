@@ -10,8 +10,7 @@ from pathlib import Path
 import pytest
 
 from raytrain.data.io.downloads import download
-from raytrain.pipeline.plan import make_plan
-from raytrain.pipeline.stages.materialize import materialize
+from raytrain.pipeline.plan import make_plan, materialize
 from raytrain.storage import locate
 from raytrain.storage.cache import ABANDONED_AFTER_SECONDS, cached
 from tests.rigs.damage import HARM, flip_the_middle

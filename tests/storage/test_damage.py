@@ -83,7 +83,7 @@ def test_a_corpus_stage_with_damaged_notes(project, monkeypatch, pattern, harm):
 
     job = project.job("mlm", [[{"text": f"text {n % 7} of many"} for n in range(20)]], corpus={"min_words": 1})
     with monkeypatch.context() as patch, pytest.raises(Stopped):
-        patch.setattr("raytrain.pipeline.stages.corpus.finish", stop)
+        patch.setattr("raytrain.pipeline.stages.base.StageContext.finish", stop)
         run(job)
     (notes,) = (folder_of(job) / ".drafts").iterdir()
     if pattern != "0.json":

@@ -8,8 +8,8 @@ from raytrain import InputError
 from raytrain.commands.statistics import write_statistics
 from raytrain.config.stages import jobs_from
 from raytrain.data.io.sources import find_sources
+from raytrain.pipeline.launchers import in_this_process
 from raytrain.pipeline.multi_stage import run_jobs
-from raytrain.pipeline.runner import in_this_process
 from raytrain.runs.writer import Callback
 from raytrain.storage import locate
 from raytrain.storage.cache import cached

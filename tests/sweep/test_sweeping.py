@@ -8,8 +8,8 @@ from ray.tune import ExperimentAnalysis
 import raytrain
 from raytrain import InputError, Stopped, TrainingError
 from raytrain.config.stages import jobs_from
+from raytrain.pipeline.launchers import in_this_process
 from raytrain.pipeline.multi_stage import run_jobs
-from raytrain.pipeline.runner import in_this_process
 from raytrain.runs.writer import Callback
 from tests.rigs import corpora
 from tests.rigs.project import changed, losses, run, weights

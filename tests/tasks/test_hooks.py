@@ -8,8 +8,7 @@ import torch
 
 from raytrain.inference.batching import outputs_for
 from raytrain.models.spec import build_model
-from raytrain.pipeline.plan import make_plan
-from raytrain.pipeline.stages.materialize import materialize
+from raytrain.pipeline.plan import make_plan, materialize
 from raytrain.tasks import task_class
 from raytrain.tasks.core.generation import Generation
 from raytrain.tasks.core.hooks import unused_hooks

@@ -12,8 +12,7 @@ import raytrain
 from raytrain import InputError
 from raytrain.data.records import Record
 from raytrain.models.spec import build_model
-from raytrain.pipeline.plan import make_plan
-from raytrain.pipeline.stages.materialize import materialize
+from raytrain.pipeline.plan import make_plan, materialize
 from raytrain.tasks.core import long_texts
 from tests.rigs import corpora
 from tests.rigs.endpoints import ask, running

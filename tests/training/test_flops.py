@@ -7,8 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from raytrain.cli.live import ConsoleCallback
 from raytrain.models.spec import build_model
-from raytrain.pipeline.plan import make_plan
-from raytrain.pipeline.stages.materialize import materialize
+from raytrain.pipeline.plan import make_plan, materialize
 from raytrain.training.data_loader import StepLoader, phases_of
 from raytrain.training.flops import FlopCounter, peak_flops
 from tests.rigs.project import lines, run

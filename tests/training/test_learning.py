@@ -11,8 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import raytrain
 from raytrain.config.train import Train
 from raytrain.data.samplers import ShuffleSampler
-from raytrain.pipeline.plan import make_plan
-from raytrain.pipeline.stages.materialize import materialize
+from raytrain.pipeline.plan import make_plan, materialize
 from raytrain.training.data_loader import StepLoader, phases_of
 from raytrain.training.optim.param_groups import learning_rate
 from tests.rigs import corpora

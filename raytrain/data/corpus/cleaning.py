@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from raytrain.config.texts import Corpus
+from raytrain.config.stage_sections import Corpus
 from raytrain.data.corpus.partitions import Partition
 from raytrain.data.corpus.tldr import post_and_summary
 from raytrain.data.executor import Executor, work_through

@@ -7,7 +7,7 @@ import numpy as np
 from sklearn.decomposition import LatentDirichletAllocation
 from sklearn.feature_extraction.text import CountVectorizer
 
-from raytrain.config.texts import Topics
+from raytrain.config.stage_sections import Topics
 from raytrain.errors import InputError
 
 _WORDS, _WORDS_SHOWN, _ROUNDS = 20_000, 10, 20

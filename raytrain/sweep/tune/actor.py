@@ -16,7 +16,7 @@ from raytrain.cluster.devices import worker_device
 from raytrain.cluster.worker_env import WorkerEnv
 from raytrain.config.job import Cluster, Job
 from raytrain.errors import InputError
-from raytrain.pipeline.runner import Train, in_this_process, on_ray
+from raytrain.pipeline.launchers import TrainFunction, in_this_process, on_ray
 from raytrain.sweep.trial_planner import TrialSpec
 from raytrain.sweep.trial_runner import TrialReport, TrialRunner
 
@@ -83,7 +83,7 @@ class TrialActor(tune.Trainable):
         return report
 
     @contextmanager
-    def _launcher(self, job: Job, show_worker_output: bool) -> Iterator[tuple[Job, Train]]:
+    def _launcher(self, job: Job, show_worker_output: bool) -> Iterator[tuple[Job, TrainFunction]]:
         fitted = job.model_copy(update={"cluster": self._parcel.cluster})
         if self._parcel.alone:
             worker_device(fitted.cluster)  # raises, where the trial would quietly train on the CPU
