@@ -11,8 +11,7 @@ import transformers
 import raytrain
 from raytrain import InputError
 from raytrain.data.records import Record
-from raytrain.pipeline.plan import make_plan
-from raytrain.pipeline.stages.materialize import materialize
+from raytrain.pipeline.plan import make_plan, materialize
 from raytrain.tasks.core import long_texts
 from raytrain.tasks.core.loading import build_model
 from tests.rigs import corpora

@@ -12,8 +12,7 @@ from safetensors.torch import load_file
 import raytrain
 from raytrain import InputError
 from raytrain.models.head_rows import output_layer, rows_by_name
-from raytrain.pipeline.plan import make_plan
-from raytrain.pipeline.stages.materialize import materialize
+from raytrain.pipeline.plan import make_plan, materialize
 from raytrain.tasks.classification import Classification
 from raytrain.tasks.core.loading import build_model
 from tests.rigs import corpora, families

@@ -114,7 +114,7 @@ def upload_model(
         files = hf.weight_files(hf.find_folder(job.model, weights=True), job.model)
     weights = digest([file_digest(file) for file in files]) if files else None
     eos_ids = []
-    if job.task and task_class(job.task).head in ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM"):
+    if job.trains and task_class(job.task).head in ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM"):
         start = files[0].parent if files and not as_encoder else None
         eos_ids = generation_config.eos_ids_after_training(start, tokenizer, job.data.rules or RULES)
 
