@@ -76,6 +76,29 @@ class Column:
         return f"no {self.names[0]!r} among {', '.join(shown) or 'no columns'}; name the right column in {self.key}"
 
 
+AnswerKind = Literal["text", "label", "labels", "number", "entities", "relations"]
+"""The kind of answer that a task learns. With `text`, the task needs nothing but texts."""
+
+
+@dataclass(frozen=True)
+class TaskSchema:
+    """What a task takes from a file. Readers of annotations use it to pick the answer out of an annotator's work."""
+
+    kind: AnswerKind = "text"
+    inputs: tuple[Column, ...] = ()
+    answers: tuple[Column, ...] = ()
+    """The columns that hold the answer. There are none when a model is to answer the texts."""
+    is_named: bool = False
+    """Whether the job names the column of the answer."""
+
+    @property
+    def takes_spans(self) -> bool:
+        return self.kind in ("entities", "relations")
+
+
+TEXT_ONLY = TaskSchema()
+
+
 @dataclass(frozen=True)
 class Record:
     """One unit of a task. Every field is a JSON value."""

@@ -9,7 +9,7 @@ from pathlib import PurePosixPath
 
 from raytrain.config.data import ReadOptions, Split
 from raytrain.config.first_keys import stable_dump
-from raytrain.data.io.formats import FORMAT_OF_SUFFIX
+from raytrain.data.io.formats.registry import FORMAT_OF_SUFFIX, LINE_END, format_named
 from raytrain.data.io.reading import PlainText, ReadReport, read_records
 from raytrain.data.io.sources import Source
 from raytrain.data.labelled.splits import text_hash
@@ -26,7 +26,6 @@ _BLOCK_BYTES = 8 << 20
 _GLANCE_BYTES = 1 << 16
 _LONGEST_RECORD_BYTES = 64 << 20
 _WORTH_REMEMBERING_BYTES = 1 << 20
-_LINE_END, _PARAGRAPH_END = re.compile(rb"\n"), re.compile(rb"\n[ \t\r]*\n")
 
 
 @dataclass(frozen=True)
@@ -145,14 +144,16 @@ def assign_splits(piece: Partition, split: Split, alone: bool, leftovers: ReadRe
 
 
 def _record_end(source: Source, reading: ReadOptions) -> re.Pattern[bytes] | None:
+    """Return the bytes that end a record, or None if the file can only be read from its start."""
     if source.is_ours:
-        return _LINE_END
-    kind = reading.format or FORMAT_OF_SUFFIX.get(source.suffix)
-    packed = source.location.name.lower().endswith(".gz") or reading.encoding.startswith(("utf-16", "utf-32"))
-    if packed or reading.separator or reading.columns or kind not in ("text", "jsonl"):
+        return LINE_END
+    name = reading.format or FORMAT_OF_SUFFIX.get(source.suffix)
+    is_compressed = source.location.name.lower().endswith(".gz")
+    has_wide_characters = reading.encoding.startswith(("utf-16", "utf-32"))
+    if name is None or is_compressed or has_wide_characters or reading.separator or reading.columns:
         return None
-    unit = "line" if kind == "jsonl" else source.unit(reading.unit)
-    return {"line": _LINE_END, "paragraph": _PARAGRAPH_END}.get(unit)
+    record_end = format_named(name).record_end
+    return record_end(source, reading) if record_end else None
 
 
 def _measured(source: Source) -> tuple[int, str]:

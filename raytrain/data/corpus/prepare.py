@@ -14,6 +14,7 @@ from raytrain.data.corpus.blocks import blocks_in
 from raytrain.data.corpus.partitions import Partition, contents_of, partition_sources
 from raytrain.data.corpus.tokens import Tokenized, cache_dir_in, count_in_train, held_out, tokenize
 from raytrain.data.executor import Executor, map_serially
+from raytrain.data.io.formats import check_formats
 from raytrain.data.io.reading import ReadReport
 from raytrain.data.io.sources import find_sources
 from raytrain.data.labelled.encoding import UNKNOWN_IN_TEXT, refuse_empty_splits, write_split
@@ -38,6 +39,7 @@ class PrepareOptions:
 
 
 def partitions_of(data: Data) -> dict[str, list[Partition]]:
+    check_formats(data)
     return {name: partition_sources(find_sources(each.train, each.root), each) for name, each in data.corpora.items()}
 
 

@@ -11,8 +11,8 @@ from typing import IO, Any
 from raytrain.config.data import ReadOptions
 from raytrain.config.validation import some
 from raytrain.data.io.agreement import Agreement
-from raytrain.data.io.formats.annotations import Annotated, AnnotatedEntity, Annotation, Need, Relation, with_spans
-from raytrain.data.records import BadRow, Column, Row, fold
+from raytrain.data.io.formats.annotations import Annotated, AnnotatedEntity, Annotation, Relation, with_spans
+from raytrain.data.records import BadRow, Column, Row, TaskSchema, fold
 from raytrain.errors import InputError
 
 Answer = frozenset[Hashable]
@@ -45,8 +45,8 @@ def plurality(answers: Sequence[Answer]) -> Answer:
 class Adjudication:
     """Rows wait in a temporary file until all have been added, so memory holds only their places."""
 
-    def __init__(self, need: Need, reading: ReadOptions) -> None:
-        self._need, self._unanimous = need, reading.annotators == "unanimous"
+    def __init__(self, schema: TaskSchema, reading: ReadOptions) -> None:
+        self._schema, self._unanimous = schema, reading.annotators == "unanimous"
         self._spool: IO[bytes] | None = None
         self._places: dict[Hashable, list[int]] = defaultdict(list)
         self._files: dict[str, None] = {}
@@ -60,22 +60,26 @@ class Adjudication:
         for row in rows:
             if not isinstance(row, Annotated):
                 yield row
-            elif self._need.answers:
+            elif self._schema.answers:
                 self._add(row, file)
             else:
-                yield row.unjudged(self._need)
+                yield row.unjudged(self._schema)
 
     def _add(self, row: Annotated, file: str) -> None:
         self._spool = self._spool or tempfile.TemporaryFile()  # noqa: SIM115 (`close` does)
         place = self._spool.tell()
-        key = json.dumps([row.identity, *(column.find(row.cells) for column in self._need.inputs[:1]), self._pair(row)])
+        key = json.dumps(
+            [row.identity, *(column.find(row.cells) for column in self._schema.inputs[:1]), self._pair(row)]
+        )
         self._places[place if row.identity is None else hashlib.sha256(key.encode()).digest()].append(place)
         stored = [row.where, row.cells, row.fault, [vars(annotation) for annotation in row.annotations]]
         self._spool.write(json.dumps(stored).encode() + b"\n")
         self._files[file] = None
         for each in row.annotations:
-            self._fields.update((entity.field for entity in each.entities) if self._need.takes_spans else each.choices)
-            if each.question and each.status != "ignored" and not self._need.takes_spans:
+            self._fields.update(
+                (entity.field for entity in each.entities) if self._schema.takes_spans else each.choices
+            )
+            if each.question and each.status != "ignored" and not self._schema.takes_spans:
                 self._questions.add(each.question)
 
     def rows(self) -> Iterator[Row]:
@@ -110,10 +114,10 @@ class Adjudication:
 
     @property
     def _column(self) -> Column:
-        return self._need.answers[0]
+        return self._schema.answers[0]
 
     def _pair(self, row: Row) -> list[Any]:
-        return [column.find(row.cells) for column in self._need.inputs if column.key == "data.text_pair"]
+        return [column.find(row.cells) for column in self._schema.inputs if column.key == "data.text_pair"]
 
     def _row_at(self, place: int) -> Annotated:
         assert self._spool
@@ -129,10 +133,10 @@ class Adjudication:
         """The one field of the annotators' work that has the answer. Spans are taken from all, unless one is named."""
         if not self._fields or self._column.key not in ("data.label", "data.target"):
             return None
-        if self._need.takes_spans and not self._need.is_named:
+        if self._schema.takes_spans and not self._schema.is_named:
             return None
         named = self._column.find({field: field for field in sorted(self._fields)})
-        if named or self._need.is_named:
+        if named or self._schema.is_named:
             return str(named) if named else None
         if len(self._fields) > 1:
             raise InputError(
@@ -143,9 +147,9 @@ class Adjudication:
 
     def _takes_marks(self, row: Row) -> bool:
         """Whether the answer is all the spans that were marked, and not some other cell that the job names."""
-        if not self._need.takes_spans:
+        if not self._schema.takes_spans:
             return False
-        if self._need.is_named and fold(self._column.names[0]) not in ("entities", "relations", "spans"):
+        if self._schema.is_named and fold(self._column.names[0]) not in ("entities", "relations", "spans"):
             return False
         return bool(self._fields) or not isinstance(self._column.find(row.cells), list)
 
@@ -165,22 +169,22 @@ class Adjudication:
         if len(annotations) > MAX_ANNOTATORS:
             raise BadRow(f"the text has over {MAX_ANNOTATORS:,} annotations")
         self._counts[_UNANNOTATED] += not annotations
-        if field is not None and not self._need.takes_spans:
+        if field is not None and not self._schema.takes_spans:
             annotations = [self._with_choice(each, field) for each in annotations]
         panels = self._panels(annotations)
         if not panels:
             return None
-        if self._need.takes_spans:
+        if self._schema.takes_spans:
             return self._spans(rows[-1].cells, panels, field)
         assert field is not None
         return self._labels(rows[-1].cells, panels, field)
 
     def _with_choice(self, annotation: Annotation, field: str) -> Annotation:
         """If a single label was asked about throughout, a rejection is the other class."""
-        if len(self._questions) == 1 and annotation.question and self._need.kind == "label":
+        if len(self._questions) == 1 and annotation.question and self._schema.kind == "label":
             if annotation.status == "rejected":
                 return dataclasses.replace(annotation, status="done", choices={field: [f"not {annotation.question}"]})
-        elif self._need.kind != "labels" and annotation.is_usable and not annotation.choices.get(field):
+        elif self._schema.kind != "labels" and annotation.is_usable and not annotation.choices.get(field):
             return dataclasses.replace(annotation, status="blank")
         return annotation
 
@@ -221,7 +225,7 @@ class Adjudication:
         return frozenset().union(*map(plurality if are_classes else majority, ballots))
 
     def _labels(self, cells: Mapping[str, Any], panels: list[list[Annotation]], field: str) -> dict[str, Any] | None:
-        is_single, first = self._need.kind != "labels", panels[0][0]
+        is_single, first = self._schema.kind != "labels", panels[0][0]
         if is_single and first.status == "blank":
             self._counts[_UNLABELLED] += 1
             return None
@@ -248,7 +252,7 @@ class Adjudication:
     def _spans(
         self, cells: Mapping[str, Any], panels: list[list[Annotation]], field: str | None
     ) -> dict[str, Any] | None:
-        concerns = {"entities", self._need.kind} | (set() if field else {"mixed"})
+        concerns = {"entities", self._schema.kind} | (set() if field else {"mixed"})
         usable = [each for panel in panels for each in panel if each.is_usable]
         for each in usable:
             for concern in sorted(concerns & each.faults.keys()):
@@ -266,14 +270,14 @@ class Adjudication:
         places = {span: place for place, span in enumerate(entities)}
         links = dict.fromkeys(link for each in usable for link in _links(each) if link in won)
         relations = [Relation(places.get(head, head), places.get(tail, tail), label) for head, tail, label in links]
-        found = with_spans(cells, entities.values(), relations, self._need)
-        return found | {self._column.names[0]: found[self._need.kind]}
+        found = with_spans(cells, entities.values(), relations, self._schema)
+        return found | {self._column.names[0]: found[self._schema.kind]}
 
     def _marks(self, annotation: Annotation, field: str | None) -> Answer:
         if not annotation.is_usable:
             return frozenset()
         spans = {entity[:3] for entity in annotation.entities if field in (None, entity.field)}
-        links = _links(annotation) if self._need.kind == "relations" else []
+        links = _links(annotation) if self._schema.kind == "relations" else []
         return frozenset(spans | {link for link in links if isinstance(link[0], str) or {*link[:2]} <= spans})
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from raytrain.config.data import Data, ReadOptions
 from raytrain.data.io.formats import FORMAT_OF_SUFFIX, limits, read_rows
-from raytrain.data.io.formats.faults import naming_faults
+from raytrain.data.io.formats.read_errors import explaining_read_errors
 from raytrain.data.io.sources import Source, find_sources
 from raytrain.data.records import BadRow, Column, Record, Row, as_text
 from raytrain.errors import InputError
@@ -69,8 +69,8 @@ def read_judgements(source: Source, reading: ReadOptions, wanted: Sequence[Colum
 def _judgements(source: Source, reading: ReadOptions) -> Iterator[Row]:
     """Lines of `query passage grade`, unless a header orders them. TREC's have an idle column after the query."""
     started, places = False, None
-    with naming_faults(source, reading), source.open(reading.encoding) as stream:
-        for number, line in limits.lines_of(stream, source.name):
+    with explaining_read_errors(source, reading), source.open(reading.encoding) as stream:
+        for number, line in limits.read_text_lines(stream, source.name):
             where, cells = f"{source.name}:{number}", re.findall(r"[^\t\n]+" if "\t" in line else r"[^\s,;]+", line)
             if not (cells := [cell.strip('" ') for cell in cells if cell.strip('" ')]):
                 continue

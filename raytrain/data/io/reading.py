@@ -11,16 +11,15 @@ from typing import Any, TypeVar
 from raytrain.config.data import RULES, ReadOptions
 from raytrain.data.io.adjudication import Adjudication
 from raytrain.data.io.collection import read_judgements
-from raytrain.data.io.formats import FORMAT_OF_SUFFIX, read_rows
-from raytrain.data.io.formats.annotations import TEXTS_ALONE, Kind, Need
+from raytrain.data.io.formats import FORMAT_OF_SUFFIX, check_formats, read_rows
 from raytrain.data.io.normalize import interpreted
 from raytrain.data.io.sources import Source
-from raytrain.data.records import BadRow, Column, Parser, Record, Row, as_text
+from raytrain.data.records import TEXT_ONLY, AnswerKind, BadRow, Column, Parser, Record, Row, TaskSchema, as_text
 from raytrain.errors import InputError
 
 ROWS_LISTED = 20
 _GIVE_UP_AFTER = 1000
-_KIND_OF_COLUMN: dict[str, Kind] = {
+_KIND_OF_COLUMN: dict[str, AnswerKind] = {
     "relations": "relations",
     "entities": "entities",
     "labels": "labels",
@@ -98,6 +97,7 @@ def read_records(
     also: Sequence[Column] = (),
 ) -> Iterator[tuple[Record, list[object]]]:
     """Each good row as a record, with the cells of the columns in `also`."""
+    check_formats(reading)
     for columns, rows in _tables(sources, task, reading, leftovers, labelled, also):
         for row in rows:
             if row.problem or row.note:
@@ -126,29 +126,29 @@ def _tables(
     """The rows of each file. Annotated rows come last, since a text's annotators may each have a file."""
     for is_ours, run in itertools.groupby(sources, key=lambda source: source.is_ours):
         own = (ReadOptions() if is_ours else reading).model_copy(update={"rules": task.rules})
-        columns, need = task.columns(own, labelled), _need(task, own, labelled)
+        columns, schema = task.columns(own, labelled), _schema_of(task, own, labelled)
         wanted = [*columns.values(), *also]
-        with closing(Adjudication(need, own)) as adjudication:
+        with closing(Adjudication(schema, own)) as adjudication:
             for source in run:
                 if own.collection:
                     rows = read_judgements(source, own, wanted)
                 else:
-                    rows = read_rows(source, task.default_format(source.suffix), own, wanted, need)
+                    rows = read_rows(source, task.default_format(source.suffix), own, wanted, schema)
                 yield columns, interpreted(adjudication.taking_from(rows, source.name), columns, own)
             yield columns, interpreted(adjudication.rows(), columns, own)
             leftovers.findings += adjudication.findings()
 
 
-def _need(task: Parser, reading: ReadOptions, labelled: bool) -> Need:
+def _schema_of(task: Parser, reading: ReadOptions, labelled: bool) -> TaskSchema:
     """The kind of answer that a task takes shows in the columns that it reads when the job names none."""
     unnamed = reading.model_copy(update={"label": None, "target": None})
     usual, inputs = task.columns(unnamed, True), task.columns(reading, False)
     if usual.keys() <= inputs.keys():
-        return TEXTS_ALONE
+        return TEXT_ONLY
     names = {name for column in usual.values() for name in column.names}
     answers = [column for role, column in task.columns(reading, labelled).items() if role not in inputs]
     kinds = [kind for name, kind in _KIND_OF_COLUMN.items() if name in names]
-    return Need(
+    return TaskSchema(
         kinds[0] if kinds else "label", tuple(inputs.values()), tuple(answers), bool(reading.label or reading.target)
     )
 

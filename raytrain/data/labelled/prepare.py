@@ -11,6 +11,7 @@ from pathlib import Path
 from raytrain.config.data import Data, ReadOptions
 from raytrain.data.corpus.prepare import PrepareOptions, prepare_corpus
 from raytrain.data.io.collection import passages_of, tables_of
+from raytrain.data.io.formats import check_formats
 from raytrain.data.io.reading import ReadReport, read_records
 from raytrain.data.io.sources import Source, find_sources
 from raytrain.data.labelled.encoding import DistillData, refuse_empty_splits, write_split
@@ -32,6 +33,9 @@ def prepare(
     lessons: DistillData | None = None,
     prepare_options: PrepareOptions = PrepareOptions(),
 ) -> Prepared:
+    check_formats(data)
+    if lessons:
+        check_formats(lessons.reading, "distill.reading")
     if task.spelling:
         if lessons and lessons.pool:
             raise InputError(

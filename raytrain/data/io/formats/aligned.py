@@ -8,7 +8,7 @@ from raytrain.config.data import ReadOptions
 from raytrain.data.io.formats import limits
 from raytrain.data.io.formats.text import place_of, read_text
 from raytrain.data.io.sources import Source
-from raytrain.data.records import Column, Row
+from raytrain.data.records import TEXT_ONLY, Column, Row
 from raytrain.errors import InputError
 
 
@@ -25,7 +25,7 @@ def _lines(sides: list[Source], reading: ReadOptions) -> Iterator[tuple[int, lis
     """Only a line feed ends a line: a stray carriage return on one side must not shift it against the others."""
     with ExitStack() as stack:
         streams = [stack.enter_context(side.open(reading.encoding, newline="\n")) for side in sides]
-        readers = [limits.lines_of(stream, side.name) for stream, side in zip(streams, sides, strict=True)]
+        readers = [limits.read_text_lines(stream, side.name) for stream, side in zip(streams, sides, strict=True)]
         for number, found in enumerate(itertools.zip_longest(*readers, fillvalue=(0, "")), 1):
             lines = [line for _, line in found]
             if not all(lines) and any(map(str.strip, lines)):
@@ -34,7 +34,8 @@ def _lines(sides: list[Source], reading: ReadOptions) -> Iterator[tuple[int, lis
 
 
 def _units(sides: list[Source], reading: ReadOptions, wanted: Sequence[Column]) -> Iterator[tuple[int, list[str]]]:
-    for number, rows in enumerate(itertools.zip_longest(*(read_text(side, reading, wanted) for side in sides)), 1):
+    readers = [read_text(side, reading, wanted, TEXT_ONLY) for side in sides]
+    for number, rows in enumerate(itertools.zip_longest(*readers), 1):
         if None in rows:
             longer = next(side for side, row in zip(sides, rows, strict=True) if row)
             raise _uneven(sides[rows.index(None)], longer, number - 1, "paragraphs")

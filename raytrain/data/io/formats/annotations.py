@@ -4,30 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from raytrain.data.records import Column, Row
+from raytrain.data.records import Row, TaskSchema
 
-Kind = Literal["text", "label", "labels", "number", "entities", "relations"]
 Status = Literal["approved", "done", "blank", "cancelled", "rejected", "ignored"]
 """Approved work overrules the rest. Blank work may never have been looked at, so any other work overrules it."""
-
-
-@dataclass(frozen=True)
-class Need:
-    """What a task takes from an export."""
-
-    kind: Kind = "text"
-    inputs: tuple[Column, ...] = ()
-    answers: tuple[Column, ...] = ()
-    """Empty if the texts are to be answered by a model."""
-    is_named: bool = False
-    """Whether the job names the column of the answer."""
-
-    @property
-    def takes_spans(self) -> bool:
-        return self.kind in ("entities", "relations")
-
-
-TEXTS_ALONE = Need()
 
 
 class AnnotatedEntity(NamedTuple):
@@ -93,22 +73,22 @@ class Annotated(Row):
     fault: str | None = None
     """Why the annotations could not be read. A text that is to be answered does not need them."""
 
-    def unjudged(self, need: Need) -> Row:
+    def unjudged(self, schema: TaskSchema) -> Row:
         """The row for a model to answer. One that finds relations needs the entities."""
-        if need.kind != "relations" or self.fault:
+        if schema.kind != "relations" or self.fault:
             return Row(self.where, self.cells)
         usable = [annotation.entities for annotation in self.annotations if annotation.is_usable]
-        return Row(self.where, with_spans(self.cells, usable[-1] if usable else [], [], need))
+        return Row(self.where, with_spans(self.cells, usable[-1] if usable else [], [], schema))
 
 
 def with_spans(
-    cells: Mapping[str, Any], entities: Iterable[AnnotatedEntity], relations: Iterable[Relation], need: Need
+    cells: Mapping[str, Any], entities: Iterable[AnnotatedEntity], relations: Iterable[Relation], schema: TaskSchema
 ) -> dict[str, Any]:
     found = {
         "entities": [entity.as_cell() for entity in entities],
         "relations": [relation.as_cell() for relation in relations],
     }
     # A task looks first for names such as `tags`, which here would be somebody's metadata.
-    columns = (*need.inputs, *need.answers)
+    columns = (*schema.inputs, *schema.answers)
     first = {column.names[0]: found[name] for column in columns for name in found if name in column.names}
     return {**cells, **found, **first}

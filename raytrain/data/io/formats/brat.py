@@ -2,20 +2,46 @@
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from raytrain.config.data import ReadOptions
 from raytrain.data.io.formats.annotations import Annotated, AnnotatedEntity, Annotation
 from raytrain.data.io.formats.documents import whole_text
+from raytrain.data.io.formats.registry import Format
 from raytrain.data.io.sources import Source
-from raytrain.data.records import Row
+from raytrain.data.records import Column, Row, TaskSchema
+from raytrain.errors import InputError
 
 _SPAN = re.compile(r"(T\S*)\t(\S+) (\d{1,9} \d{1,9}(?:;\d{1,9} \d{1,9})*)(?:\t(.*))?")
 _RELATION = re.compile(r"R\S*\t(\S+) \S+:(\S+) \S+:(\S+)\s*")
 _CONCEPT = re.compile(r"N\S*\t\S+ (\S+) (\S+).*")
 
+_SIDE_FILE_SUFFIXES = (".ann", ".conf")
 
-def read_brat(source: Source, standoff: Source | None, reading: ReadOptions) -> Iterator[Row]:
+
+def read_brat(source: Source, reading: ReadOptions, wanted: Sequence[Column], schema: TaskSchema) -> Iterator[Row]:
+    """Yield one row for a text and its annotations. The `.ann` and `.conf` files yield no rows of their own."""
+    if source.suffix in _SIDE_FILE_SUFFIXES:
+        return
+    if not (source.is_brat or source.partners):
+        refuse_unlisted_annotations(source, schema)
+    yield from _read_document(source, source.partners[0] if source.partners else source.standoff, reading)
+
+
+def belongs_to_brat(source: Source, schema: TaskSchema) -> bool:
+    """Return whether a file that lies among `.ann` files is brat's. A task with no answers reads texts as they are."""
+    if not source.is_brat:
+        return False
+    return source.suffix in _SIDE_FILE_SUFFIXES or (source.suffix == ".txt" and schema.kind != "text")
+
+
+def refuse_unlisted_annotations(source: Source, schema: TaskSchema) -> None:
+    """Refuse a text whose `.ann` file the job does not list, since a change to that file would not be noticed."""
+    if schema.takes_spans and schema.answers and source.path.with_suffix(".ann").is_file():
+        raise InputError(f"{source.name} has brat's annotations beside it. Name the folder, or the .ann files.")
+
+
+def _read_document(source: Source, standoff: Source | None, reading: ReadOptions) -> Iterator[Row]:
     """Folders that have a text under the same name are taken to be its annotators."""
     text = whole_text(source, reading.encoding)  # with its line ends as they are, since offsets count them
     cells = source.document | {"text": text, "id": source.place["file"].removesuffix(".txt")}
@@ -52,3 +78,6 @@ def _add_span(annotation: Annotation, found: re.Match[str], text: str, concept: 
             annotation.remarks.append(("entities", "discontinuous spans, each read as one span that takes in its gaps"))
         covered = None
     annotation.entities.append(AnnotatedEntity(start, end, found[2], "entities", covered, concept, found[1]))
+
+
+BRAT = Format("brat", read_brat)

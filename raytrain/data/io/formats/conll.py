@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 
 from raytrain.config.data import ReadOptions
 from raytrain.data.io.formats import limits
+from raytrain.data.io.formats.registry import Format
 from raytrain.data.io.formats.text import place_of, read_text
 from raytrain.data.io.sources import Source
-from raytrain.data.records import ANSWER_KEYS, Column, Row, fold
+from raytrain.data.records import ANSWER_KEYS, Column, Row, TaskSchema, fold
 from raytrain.data.tags import TAG_FORMS, is_tag
 from raytrain.errors import InputError
 
@@ -19,16 +20,18 @@ _GLANCE_LINES, _GLANCE_CHARACTERS = 200, 1_000_000
 Line = tuple[int, list[str]]
 
 
-def read_conll(source: Source, reading: ReadOptions, wanted: Sequence[Column]) -> Iterator[Row]:
+def read_conll(source: Source, reading: ReadOptions, wanted: Sequence[Column], schema: TaskSchema) -> Iterator[Row]:
     """Rows have the tokens under the name of the first wanted column, and the tags under that of the second."""
     labelled = len(wanted) > 1 and wanted[1].required and wanted[1].key in ANSWER_KEYS
     token_at, tag_at = _positions(reading, wanted[: 1 + labelled])
     if not labelled and not reading.format and _is_prose(source, reading):
-        yield from read_text(source, reading, [wanted[0].holding("document"), *wanted[1:]])
+        yield from read_text(source, reading, [wanted[0].holding("document"), *wanted[1:]], schema)
         return
     document, started, place = 0, False, place_of(source, wanted)
     with source.open(reading.encoding) as stream:
-        lines = ((number, _cells(line, reading.separator)) for number, line in limits.lines_of(stream, source.name))
+        lines = (
+            (number, _cells(line, reading.separator)) for number, line in limits.read_text_lines(stream, source.name)
+        )
         for kind, run in itertools.groupby(lines, key=_kind):
             document += kind == "document"
             if kind != "token":
@@ -63,9 +66,11 @@ def _sentence(source: Source, run: Iterator[Line]) -> list[Line]:
         sentence.append(line)
         characters += sum(map(len, line[1])) + len(line[1])
         if len(sentence) > limits.SENTENCE_TOKENS:
-            raise limits.over(f"{source.name}:{sentence[0][0]}", "a sentence", limits.SENTENCE_TOKENS, "tokens", advice)
+            raise limits.limit_error(
+                f"{source.name}:{sentence[0][0]}", "a sentence", limits.SENTENCE_TOKENS, "tokens", advice
+            )
         if characters > limits.DOCUMENT_CHARACTERS:
-            raise limits.over(
+            raise limits.limit_error(
                 f"{source.name}:{sentence[0][0]}", "a sentence", limits.DOCUMENT_CHARACTERS, advice=advice
             )
     return sentence
@@ -127,3 +132,6 @@ def _untagged(source: Source, reading: ReadOptions, sentence: list[Line], width:
         if not _is_tag(cells[tag_at].strip(), reading):
             return Row(f"{source.name}:{number}", problem=f"the tag column does not hold {TAG_FORMS}")
     return None
+
+
+CONLL = Format("conll", read_conll, suffixes=(".conll",))

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 from raytrain.config.data import ReadOptions
 from raytrain.data.io.formats import limits
+from raytrain.data.io.formats.registry import Format
 from raytrain.data.io.sources import Source
-from raytrain.data.records import Column, Row, fold
+from raytrain.data.records import Column, Row, TaskSchema, fold
 from raytrain.errors import InputError
 
 HEADER_WITHIN_LINES = 50
@@ -31,18 +32,18 @@ class _Layout:
     """Whether a space follows each separator."""
 
 
-def read_csv(source: Source, reading: ReadOptions, wanted: Sequence[Column]) -> Iterator[Row]:
+def read_csv(source: Source, reading: ReadOptions, wanted: Sequence[Column], schema: TaskSchema) -> Iterator[Row]:
     return _read(source, reading, wanted, reading.separator or ",;\t|")
 
 
-def read_tsv(source: Source, reading: ReadOptions, wanted: Sequence[Column]) -> Iterator[Row]:
+def read_tsv(source: Source, reading: ReadOptions, wanted: Sequence[Column], schema: TaskSchema) -> Iterator[Row]:
     return _read(source, reading, wanted, reading.separator or "\t,;|")
 
 
 def _read(source: Source, reading: ReadOptions, wanted: Sequence[Column], separators: str) -> Iterator[Row]:
     csv.field_size_limit(limits.CELL_CHARACTERS)
     with source.open(reading.encoding, newline="") as stream:
-        lines = itertools.islice(limits.rows_of(stream, source.name), HEADER_WITHIN_LINES)
+        lines = itertools.islice(limits.read_table_lines(stream, source.name), HEADER_WITHIN_LINES)
         head = [line[:_HEADER_CHARACTERS] for _, line in lines]
     if not any(line.strip() for line in head):
         return
@@ -76,7 +77,7 @@ def _split(
 
     def too_large(what: str, limit: int, unit: str = "characters") -> _Unsplittable:
         advice = f"If a quote was left open, it is not one {what}. {_STRAY_QUOTE}" if len(raw) > 1 else ""
-        return _Unsplittable(str(limits.over(f"{source.name}:{number}", f"a {what}", limit, unit, advice)))
+        return _Unsplittable(str(limits.limit_error(f"{source.name}:{number}", f"a {what}", limit, unit, advice)))
 
     def remembering(lines: Iterable[tuple[int, str]]) -> Iterator[str]:
         nonlocal characters, values
@@ -91,7 +92,7 @@ def _split(
 
     with source.open(reading.encoding, newline="") as stream:
         reader = csv.reader(
-            remembering(itertools.islice(limits.rows_of(stream, source.name), layout.header_line, None)),
+            remembering(itertools.islice(limits.read_table_lines(stream, source.name), layout.header_line, None)),
             delimiter=layout.separator,
             quoting=csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE,
             skipinitialspace=layout.padded,
@@ -166,3 +167,7 @@ def _uses_quoting(source: Source, reading: ReadOptions, layout: _Layout) -> bool
     except _Unsplittable:
         return False
     return needed or quoted_rows == rows
+
+
+CSV = Format("csv", read_csv, suffixes=(".csv",))
+TSV = Format("tsv", read_tsv, suffixes=(".tsv", ".tab"))

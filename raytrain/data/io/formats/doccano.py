@@ -8,8 +8,10 @@ from typing import Any
 from pydantic import AliasChoices, BaseModel, Field, TypeAdapter
 
 from raytrain.config.data import ReadOptions
-from raytrain.data.io.formats.annotations import Annotated, AnnotatedEntity, Annotation, Need
-from raytrain.data.records import Row
+from raytrain.data.io.formats.annotations import Annotated, AnnotatedEntity, Annotation
+from raytrain.data.io.formats.exports import read_export
+from raytrain.data.io.formats.registry import AnnotationTool, Format
+from raytrain.data.records import Row, TaskSchema
 
 _LISTS = ("label", "labels", "entities", "cats", "annotations")
 _SIGNS = {"Comments", "annotation_approver"}
@@ -34,32 +36,32 @@ _MARKS = TypeAdapter(list[str | tuple[int, int, str] | _Mark])
 _RELATIONS = TypeAdapter(list[_Relation])
 
 
-def is_export(head: Sequence[Mapping[str, Any]], need: Need) -> bool:
-    return need.kind != "text" and any(_is_doccanos(item, need) for item in head)
+def _is_export(head: Sequence[Mapping[str, Any]], schema: TaskSchema) -> bool:
+    return schema.kind != "text" and any(_is_doccanos(item, schema) for item in head)
 
 
-def _is_doccanos(item: Mapping[str, Any], need: Need) -> bool:
+def _is_doccanos(item: Mapping[str, Any], schema: TaskSchema) -> bool:
     firsts = {name: item[name][0] for name in _LISTS if isinstance(item.get(name), list) and item[name]}
     lists = {name for name in _LISTS if isinstance(item.get(name), list)}
-    if not lists or isinstance(need.inputs[0].find(item), list):
+    if not lists or isinstance(schema.inputs[0].find(item), list):
         return False
     if item.keys() & _SIGNS or {"cats", "entities"} <= lists:
         return True
     marks = [mark for mark in firsts.values() if isinstance(mark, dict) and "label" in mark]
     if any(mark.keys() & {"start_offset", "user"} for mark in marks):
         return True
-    if need.kind == "entities":  # spaCy's users write such lists under `entities`, and count characters
+    if schema.kind == "entities":  # spaCy's users write such lists under `entities`, and count characters
         return any(isinstance(firsts.get(name), list) for name in ("label", "labels"))
-    is_default = all(column.names == ("label",) for column in need.answers)
+    is_default = all(column.names == ("label",) for column in schema.answers)
     return isinstance(firsts.get("label"), str) and ({"id", "data"} <= item.keys() or is_default)
 
 
-def cells_of(item: Mapping[str, Any], reading: ReadOptions) -> dict[str, Any]:
+def _cells_of(item: Mapping[str, Any], reading: ReadOptions) -> dict[str, Any]:
     """Some versions call the text `data`."""
     return ({"text": item["data"]} if isinstance(item.get("data"), str) else {}) | dict(item)
 
 
-def annotated(row: Row, source: str, need: Need) -> Annotated:
+def _annotate(row: Row, source: str, schema: TaskSchema) -> Annotated:
     by_user: dict[str | None, Annotation] = defaultdict(Annotation)
     for name in _LISTS:
         if not isinstance(row.cells.get(name), list):
@@ -73,8 +75,8 @@ def annotated(row: Row, source: str, need: Need) -> Annotated:
                 )
     if isinstance(row.cells.get("label"), str):
         by_user[None].choices["label"] = [row.cells["label"]]
-    text = need.inputs[0].find(row.cells) if need.inputs else None
-    relations = _RELATIONS.validate_python(row.cells.get("relations") or []) if need.kind == "relations" else []
+    text = schema.inputs[0].find(row.cells) if schema.inputs else None
+    relations = _RELATIONS.validate_python(row.cells.get("relations") or []) if schema.kind == "relations" else []
     for user, annotation in by_user.items():
         annotation.annotator = user or source
         if isinstance(text, str):
@@ -119,3 +121,6 @@ def _fit(entities: list[AnnotatedEntity], text: str) -> int:
         return not (text[inside].isalnum() and outside >= 0 and text[outside : outside + 1].isalnum())
 
     return sum(is_edge(each.start, each.start - 1) + is_edge(each.end - 1, each.end) for each in entities)
+
+
+DOCCANO = Format("doccano", read_export, tool=AnnotationTool(_is_export, _cells_of, _annotate))

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 
 from raytrain.config.data import ReadOptions
 from raytrain.data.io.formats.documents import rows_of, whole_text
+from raytrain.data.io.formats.registry import Format
 from raytrain.data.io.sources import Source
-from raytrain.data.records import BadRow, Column, Row
+from raytrain.data.records import BadRow, Column, Row, TaskSchema
 
 MAX_MARKUP_CHARACTERS = 30_000_000
 MAX_TAGS = 1_000_000
@@ -18,7 +19,7 @@ _UNSEEN = ("template", "noscript", "svg")
 _BLOCKS = ("section", "caption", "dl", "dt", "dd", "center", "form", "details", "summary", "hr")
 
 
-def read_html(source: Source, reading: ReadOptions, wanted: Sequence[Column]) -> Iterator[Row]:
+def read_html(source: Source, reading: ReadOptions, wanted: Sequence[Column], schema: TaskSchema) -> Iterator[Row]:
     markup = whole_text(source, _encoding(source, reading), MAX_MARKUP_CHARACTERS)
     try:
         text = _shown(markup)
@@ -81,3 +82,6 @@ def _shown(markup: str) -> str:
         return str(Inscriptis(tree, ParserConfig(css=css)).get_text())
     except RecursionError:
         raise too_deep from None
+
+
+HTML = Format("html", read_html, suffixes=(".html", ".htm", ".xhtml"))

@@ -7,8 +7,10 @@ from typing import Any
 from pydantic import BaseModel, Field, TypeAdapter
 
 from raytrain.config.data import ReadOptions
-from raytrain.data.io.formats.annotations import Annotated, AnnotatedEntity, Annotation, Need, Status
-from raytrain.data.records import BadRow, Row
+from raytrain.data.io.formats.annotations import Annotated, AnnotatedEntity, Annotation, Status
+from raytrain.data.io.formats.exports import read_export
+from raytrain.data.io.formats.registry import AnnotationTool, Format
+from raytrain.data.records import BadRow, Row, TaskSchema
 
 _WORK = ("annotations", "completions")
 _BOOKKEEPING = {
@@ -75,13 +77,13 @@ class _Work(BaseModel):
 _WORKS = TypeAdapter(list[_Work])
 
 
-def is_export(head: Sequence[Mapping[str, Any]], need: Need) -> bool:
+def _is_export(head: Sequence[Mapping[str, Any]], schema: TaskSchema) -> bool:
     if any(map(_is_task, head)):
         return True
-    return need.kind != "text" and any(_is_minimal(item, need) for item in head)
+    return schema.kind != "text" and any(_is_minimal(item, schema) for item in head)
 
 
-def cells_of(item: Mapping[str, Any], reading: ReadOptions) -> dict[str, Any]:
+def _cells_of(item: Mapping[str, Any], reading: ReadOptions) -> dict[str, Any]:
     """The task's own data lies beside the rest. If no field is called `text`, its only string is the text."""
     if not _is_task(item):
         return dict(item)
@@ -95,9 +97,9 @@ def cells_of(item: Mapping[str, Any], reading: ReadOptions) -> dict[str, Any]:
     return cells
 
 
-def annotated(row: Row, source: str, need: Need) -> Annotated:
+def _annotate(row: Row, source: str, schema: TaskSchema) -> Annotated:
     if not _is_task(row.cells):
-        return _minimal(row, need)
+        return _minimal(row, schema)
     key = next((key for key in _WORK if row.cells.get(key)), _WORK[0])
     listed = row.cells.get(key) or []
     works = _WORKS.validate_python(listed)
@@ -107,9 +109,9 @@ def annotated(row: Row, source: str, need: Need) -> Annotated:
     return Annotated(row.where, {**row.cells, key: usable}, annotations=annotations, identity=_identity(row))
 
 
-def _minimal(row: Row, need: Need) -> Annotated:
+def _minimal(row: Row, schema: TaskSchema) -> Annotated:
     """JSON-MIN has a row for each annotation, and does not tell the task's data from the annotator's answers."""
-    cells, inputs = row.cells, {name.casefold() for column in need.inputs for name in column.names}
+    cells, inputs = row.cells, {name.casefold() for column in schema.inputs for name in column.names}
     if "annotation_id" in cells and not cells["annotation_id"]:
         return Annotated(row.where, cells)
     results = [
@@ -190,15 +192,20 @@ def _is_task(item: Mapping[str, Any]) -> bool:
     return all(isinstance(work, dict) and "result" in work for key in _WORK for work in _as_list(item.get(key))[:1])
 
 
-def _is_minimal(item: Mapping[str, Any], need: Need) -> bool:
+def _is_minimal(item: Mapping[str, Any], schema: TaskSchema) -> bool:
     """Without the annotator's columns, only the form of an answer tells."""
     if {"annotator", "annotation_id"} <= item.keys():
         return True
-    if need.kind == "entities" and isinstance(need.inputs[0].find(item), str):
+    if schema.kind == "entities" and isinstance(schema.inputs[0].find(item), str):
         spans = [span for cell in item.values() for span in _as_list(cell)[:1] if isinstance(span, dict)]
         return any({"start", "end", "labels"} <= span.keys() for span in spans)
-    return need.kind == "labels" and any(isinstance(cell, dict) and list(cell) == ["choices"] for cell in item.values())
+    return schema.kind == "labels" and any(
+        isinstance(cell, dict) and list(cell) == ["choices"] for cell in item.values()
+    )
 
 
 def _as_list(cell: Any) -> list[Any]:
     return cell if isinstance(cell, list) else []
+
+
+LABEL_STUDIO = Format("label_studio", read_export, tool=AnnotationTool(_is_export, _cells_of, _annotate))

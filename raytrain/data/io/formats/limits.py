@@ -15,25 +15,25 @@ JSON_BYTES = 256 << 20
 DEPTH = 100
 
 
-def over(where: str, what: str, limit: int, unit: str = "characters", advice: str = "") -> InputError:
+def limit_error(where: str, what: str, limit: int, unit: str = "characters", advice: str = "") -> InputError:
     return InputError(f"{where}: {what} is over the limit of {limit:,} {unit}. {advice}".rstrip())
 
 
-def long_row(where: str) -> InputError:
-    return over(where, "a row", ROW_CHARACTERS, advice=f"A cell may have {CELL_CHARACTERS:,}.")
+def long_row_error(where: str) -> InputError:
+    return limit_error(where, "a row", ROW_CHARACTERS, advice=f"A cell may have {CELL_CHARACTERS:,}.")
 
 
-def rows_of(stream: TextIO, name: str) -> Iterator[tuple[int, str]]:
+def read_table_lines(stream: TextIO, name: str) -> Iterator[tuple[int, str]]:
     """The numbered lines of a table."""
     for number, line in enumerate(iter(lambda: stream.readline(ROW_CHARACTERS + 1), ""), 1):
         if len(line) > ROW_CHARACTERS:
-            raise long_row(f"{name}:{number}")
+            raise long_row_error(f"{name}:{number}")
         yield number, line
 
 
-def lines_of(stream: TextIO, name: str, advice: str = "") -> Iterator[tuple[int, str]]:
+def read_text_lines(stream: TextIO, name: str, advice: str = "") -> Iterator[tuple[int, str]]:
     """The numbered lines of plain text."""
     for number, line in enumerate(iter(lambda: stream.readline(DOCUMENT_CHARACTERS + 2), ""), 1):
         if len(line) > DOCUMENT_CHARACTERS and len(line.removesuffix("\n").removesuffix("\r")) > DOCUMENT_CHARACTERS:
-            raise over(f"{name}:{number}", "a line", DOCUMENT_CHARACTERS, advice=advice)
+            raise limit_error(f"{name}:{number}", "a line", DOCUMENT_CHARACTERS, advice=advice)
         yield number, line

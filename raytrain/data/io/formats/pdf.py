@@ -8,8 +8,9 @@ from typing import Any
 from raytrain.config.data import ReadOptions
 from raytrain.data.io.formats.documents import rows_of
 from raytrain.data.io.formats.limits import DOCUMENT_CHARACTERS
+from raytrain.data.io.formats.registry import Format
 from raytrain.data.io.sources import Source
-from raytrain.data.records import BadRow, Column, Row
+from raytrain.data.records import BadRow, Column, Row, TaskSchema
 
 MAX_BYTES = 200 << 20
 MAX_PAGES = 5000
@@ -20,7 +21,7 @@ _LIGATURES = {code: unicodedata.normalize("NFKC", chr(code)) for code in range(0
 logging.getLogger("pypdf").setLevel(logging.CRITICAL)  # its warnings quote the document
 
 
-def read_pdf(source: Source, reading: ReadOptions, wanted: Sequence[Column]) -> Iterator[Row]:
+def read_pdf(source: Source, reading: ReadOptions, wanted: Sequence[Column], schema: TaskSchema) -> Iterator[Row]:
     if source.path.stat().st_size > MAX_BYTES:
         yield Row(source.name, problem=f"the PDF is over {MAX_BYTES >> 20} MB, which is the limit")
         return
@@ -72,3 +73,6 @@ def _text_of(page: Any) -> str | None:
     if text.strip():
         return text
     return None if size > 1000 or len(page.images) else ""
+
+
+PDF = Format("pdf", read_pdf, suffixes=(".pdf",))

@@ -2,14 +2,15 @@
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TextIO
 
 from raytrain.config.data import ReadOptions
 from raytrain.data.io.formats.annotations import Annotated, AnnotatedEntity, Annotation, Relation
 from raytrain.data.io.formats.limits import DOCUMENT_CHARACTERS
+from raytrain.data.io.formats.registry import Format
 from raytrain.data.io.sources import Source
-from raytrain.data.records import Row
+from raytrain.data.records import Column, Row, TaskSchema
 from raytrain.errors import InputError
 
 _PASSAGE = re.compile(r"([^\s|]+)\|([ta])\|(.*)")
@@ -24,7 +25,7 @@ def is_pubtator(source: Source, encoding: str) -> bool:
         return re.match(r"\s*([^\s|]+)\|t\|.*\n\1(\|a\||\t)", stream.read(_GLANCE)) is not None
 
 
-def read_pubtator(source: Source, reading: ReadOptions) -> Iterator[Row]:
+def read_pubtator(source: Source, reading: ReadOptions, wanted: Sequence[Column], schema: TaskSchema) -> Iterator[Row]:
     with source.open(reading.encoding) as stream:
         for lines in _articles(source, stream):
             yield _article(source, lines)
@@ -78,3 +79,6 @@ def _article(source: Source, lines: list[Line]) -> Row:
 
 def _is_mention(cells: list[str]) -> bool:
     return len(cells) > 3 and all(_OFFSET.fullmatch(cell) for cell in cells[:2])
+
+
+PUBTATOR = Format("pubtator", read_pubtator, recognizes=lambda source: is_pubtator(source, "latin-1"))

@@ -6,14 +6,15 @@ from collections.abc import Iterator, Sequence
 
 from raytrain.config.data import ReadOptions
 from raytrain.data.io.formats import limits
+from raytrain.data.io.formats.registry import Format
 from raytrain.data.io.sources import Source
-from raytrain.data.records import Column, Row
+from raytrain.data.records import Column, Row, TaskSchema
 
 _MARKER = re.compile(r"\.(?:I[ \t]+(\S+)|([A-Z]))\s*")
 _FIELDS = {"T": "title", "W": "text"}
 
 
-def read_smart(source: Source, reading: ReadOptions, wanted: Sequence[Column]) -> Iterator[Row]:
+def read_smart(source: Source, reading: ReadOptions, wanted: Sequence[Column], schema: TaskSchema) -> Iterator[Row]:
     """Rows have `id`, `title` and `text`."""
     where, parts, field, characters = "", defaultdict[str, list[str]](list), None, 0
 
@@ -22,7 +23,7 @@ def read_smart(source: Source, reading: ReadOptions, wanted: Sequence[Column]) -
             yield Row(where, {name: " ".join(parts[name]) for name in ("id", *_FIELDS.values())})
 
     with source.open(reading.encoding) as stream:
-        for number, line in limits.lines_of(stream, source.name):
+        for number, line in limits.read_text_lines(stream, source.name):
             marker = _MARKER.fullmatch(line)
             if marker and marker[1]:
                 yield from finished()
@@ -34,5 +35,8 @@ def read_smart(source: Source, reading: ReadOptions, wanted: Sequence[Column]) -
             elif field and (words := line.split()):
                 parts[field].append(" ".join(words))
                 if (characters := characters + len(line)) > limits.DOCUMENT_CHARACTERS:
-                    raise limits.over(where, "a record", limits.DOCUMENT_CHARACTERS)
+                    raise limits.limit_error(where, "a record", limits.DOCUMENT_CHARACTERS)
     yield from finished()
+
+
+SMART = Format("smart", read_smart)

@@ -14,11 +14,11 @@ from xml.etree import ElementTree
 
 from raytrain.config.data import ReadOptions
 from raytrain.config.validation import some
-from raytrain.data.io.formats.annotations import Need
 from raytrain.data.io.formats.delimited import HEADER_WITHIN_LINES
 from raytrain.data.io.formats.number_formats import plain_number, shown_number, shown_time
+from raytrain.data.io.formats.registry import Format
 from raytrain.data.io.sources import Source
-from raytrain.data.records import Column, Row, fold
+from raytrain.data.records import Column, Row, TaskSchema, fold
 from raytrain.errors import InputError
 
 MAX_UNPACKED_BYTES = 200 << 20
@@ -35,7 +35,7 @@ _DAMAGE = (
 )  # fmt: skip
 
 
-def read_xlsx(source: Source, reading: ReadOptions, wanted: Sequence[Column], need: Need) -> Iterator[Row]:
+def read_xlsx(source: Source, reading: ReadOptions, wanted: Sequence[Column], schema: TaskSchema) -> Iterator[Row]:
     import openpyxl
 
     with source.path.open("rb") as file:
@@ -47,7 +47,7 @@ def read_xlsx(source: Source, reading: ReadOptions, wanted: Sequence[Column], ne
                 warnings.filterwarnings("ignore", module="openpyxl")  # about what it would lose in saving the file
                 with closing(openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)) as book:
                     sheet, names, header = _find_table(source, book, reading, wanted)
-                    numbers = need.answers if need.kind == "number" else ()
+                    numbers = schema.answers if schema.kind == "number" else ()
                     yield from _rows(source, sheet, archive, names, header, wanted, numbers)
         except _DAMAGE:
             raise InputError(f"{source.name} is damaged, or is not an Excel workbook.") from None
@@ -187,3 +187,6 @@ def _shown(cell: Any, is_quantity: bool = False) -> str:
     if isinstance(value, datetime.date | datetime.time | datetime.timedelta):
         return shown_time(value, cell.number_format or "General")
     return re.sub(r"_x00([01][0-9A-F])_", lambda found: chr(int(found[1], 16)), value or "")  # control characters
+
+
+XLSX = Format("xlsx", read_xlsx, suffixes=(".xlsx", ".xlsm"))

@@ -12,7 +12,7 @@ from raytrain.errors import InputError
 
 
 @contextmanager
-def naming_faults(source: Source, reading: ReadOptions) -> Iterator[None]:
+def explaining_read_errors(source: Source, reading: ReadOptions) -> Iterator[None]:
     name = " or ".join(each.name for each in (source, *source.partners))
     try:
         yield
