@@ -14,11 +14,11 @@ class StorageError(RaytrainError):
 
 
 class TrainingError(RaytrainError):
-    """Training cannot go on: the same error came back, or the loss stayed non-finite."""
+    """Training cannot go on, because the same error came back or the loss stayed non-finite."""
 
 
 class ExportError(RaytrainError):
-    """A model could not be converted, or lost more than `export.max_drop` by it."""
+    """A model could not be converted, or converting it cost more than `export.max_drop`."""
 
 
 class Stopped(RaytrainError):

@@ -1,4 +1,4 @@
-"""Local paths and object stores behind one interface, and the things kept in them."""
+"""Local paths and object stores behind one interface. `locate(address)` returns a `Location` for either."""
 
 import os
 from pathlib import Path
@@ -12,11 +12,12 @@ __all__ = ["Location", "locate", "store_of"]
 
 
 def locate(address: str | os.PathLike[str]) -> Location:
-    """The location of a local path, or of an s3://, gs:// or az:// address."""
+    """Return the location of a local path, or of an s3://, gs:// or az:// address."""
     text = os.fspath(address)
     if "://" not in text:
         return LocalLocation(Path(text).expanduser().absolute())
-    if not (store := store_of(text)):
+    store = store_of(text)
+    if not store:
         expected = "a local path, s3://bucket/prefix, gs://bucket/prefix or az://container/prefix"
         raise InputError(f"Cannot use {text}: expected {expected}.")
     bucket, _, key = text.partition("://")[2].partition("/")
@@ -26,4 +27,5 @@ def locate(address: str | os.PathLike[str]) -> Location:
         return S3Location(bucket, key.strip("/"))
     from raytrain.storage.blobs import AzureLocation, GcsLocation
 
-    return (GcsLocation if store == GCS else AzureLocation)(bucket, key.strip("/"))
+    location_class = GcsLocation if store == GCS else AzureLocation
+    return location_class(bucket, key.strip("/"))

@@ -6,20 +6,22 @@ from typing import Any, Self, TypeVar
 
 from obstore.exceptions import AlreadyExistsError, GenericError, PreconditionError
 
-from raytrain.storage.blob_client import Client, Unfinished, code_of, request, status_of
+from raytrain.storage.blob_client import Client, StillPending, code_of, request, status_of
 from raytrain.storage.location import FileVersion
 from raytrain.storage.remote import IN_PARTS_FROM_BYTES, THREADS, RemoteLocation
 from raytrain.storage.retries import in_parallel
 from raytrain.storage.stores import AZURE, GCS
 
-_MOST_PARTS = 10_000  # Google's limit, which is the lower
+_MAX_PARTS = 10_000  # Google's limit, which is the lower
 
 T = TypeVar("T")
 
 
 class BlobLocation(RemoteLocation):
+    """A key or a prefix in a store that is reached through obstore."""
+
     def read(self) -> bytes | None:
-        return self._if_there("read", lambda client: bytes(client.get(self.key).bytes()))
+        return self._request_if_exists("read", lambda client: bytes(client.get(self.key).bytes()))
 
     def read_part(self, start: int, end: int) -> bytes:
         def get(client: Client) -> bytes:
@@ -39,18 +41,24 @@ class BlobLocation(RemoteLocation):
         self._put(file, file.stat().st_size)
 
     def version(self) -> FileVersion | None:
-        found = self._if_there("read", lambda client: client.get(self.key, options={"head": True}))
+        found = self._request_if_exists("read", lambda client: client.get(self.key, options={"head": True}))
         if found is None or found.attributes.get("hdi_isfolder") == "true":  # Azure's tools mark a folder so
             return None
         return _version(found.meta)
 
     def delete(self) -> None:
-        """Files go one by one, since a batch ends at the first that is already gone."""
-        files = [self / name for name in self.files()] or ([self] if self.is_file() else [])
-        in_parallel(lambda file: file._if_there("delete", lambda client: client.delete(file.key)), files, 4 * THREADS)
+        """Delete the files one by one, since a batch ends at the first that is already gone."""
+
+        def delete_file(file: BlobLocation) -> None:
+            file._request_if_exists("delete", lambda client: client.delete(file.key))
+
+        files = [self / name for name in self.files()]
+        if not files and self.is_file():
+            files = [self]
+        in_parallel(delete_file, files, 4 * THREADS)
 
     def discard_unfinished(self, older_than: float) -> None:
-        """obstore cannot list broken uploads. Azure removes their parts after a week, and Google by a bucket's rule."""
+        """Do nothing, as obstore cannot list broken uploads. Azure drops them after a week, and Google by a rule."""
 
     def _write_if_absent(self, content: bytes) -> bool:
         def put(client: Client) -> bool:
@@ -65,13 +73,13 @@ class BlobLocation(RemoteLocation):
         return self._request("write", put)
 
     def _list(self) -> dict[str, FileVersion]:
-        """The marks that consoles and Spark leave for folders are listed as if they were empty files."""
+        """Leave out the markers that consoles and Spark make for folders, which the store lists as empty files."""
         listed = self._request("list", lambda client: client.list(self.key or None).collect())
         found = {item["path"]: _version(item) for item in listed if item["path"].startswith(self._prefix)}
         empty = [type(self)(self.bucket, key) for key, version in found.items() if not version.size]
         versions = in_parallel(BlobLocation.version, empty, 4 * THREADS)
-        marks = {each.key for each, version in zip(empty, versions, strict=True) if version is None}
-        return {key: version for key, version in found.items() if key not in marks}
+        folder_markers = {each.key for each, version in zip(empty, versions, strict=True) if version is None}
+        return {key: version for key, version in found.items() if key not in folder_markers}
 
     def _copy_file(self, target: Self) -> None:
         if target.bucket != self.bucket:  # a client reaches only one
@@ -81,12 +89,12 @@ class BlobLocation(RemoteLocation):
         def confirm(client: Client) -> None:
             """Azure may answer before it has copied, and until then the target is empty."""
             if client.head(target.key)["size"] != client.head(self.key)["size"]:
-                raise Unfinished(f"its copy at {target} is not finished.")
+                raise StillPending(f"its copy at {target} is not finished.")
 
         self._request("copy", lambda client: client.copy(self.key, target.key), in_parts=True)
         self._request("copy", confirm)
 
-    def _save_as(self, file: Path) -> None:
+    def _download_to(self, file: Path) -> None:
         def get(client: Client) -> None:
             with file.open("wb") as stream:
                 stream.writelines(client.get(self.key).stream())
@@ -94,14 +102,15 @@ class BlobLocation(RemoteLocation):
         self._request("read", get, in_parts=True)
 
     def _put(self, content: bytes | Path, size: int) -> None:
-        in_parts, part = size >= IN_PARTS_FROM_BYTES, max(IN_PARTS_FROM_BYTES, size // _MOST_PARTS + 1)
+        in_parts = size >= IN_PARTS_FROM_BYTES
+        part_bytes = max(IN_PARTS_FROM_BYTES, size // _MAX_PARTS + 1)
 
         def put(client: Client) -> None:
-            client.put(self.key, content, use_multipart=in_parts, chunk_size=part, max_concurrency=THREADS)
+            client.put(self.key, content, use_multipart=in_parts, chunk_size=part_bytes, max_concurrency=THREADS)
 
         self._request("write", put, in_parts)
 
-    def _if_there(self, action: str, send: Callable[[Client], T]) -> T | None:
+    def _request_if_exists(self, action: str, send: Callable[[Client], T]) -> T | None:
         def attempt(client: Client) -> T | None:
             try:
                 return send(client)
@@ -117,10 +126,14 @@ class BlobLocation(RemoteLocation):
 
 
 class GcsLocation(BlobLocation):
+    """A `gs://` address."""
+
     store = GCS
 
 
 class AzureLocation(BlobLocation):
+    """An `az://` address."""
+
     store = AZURE
 
 

@@ -5,20 +5,25 @@ from raytrain.storage.location import Location
 
 
 class GrowingFile:
-    """On a disk each change is written at once. For an object store, changes wait in memory until `flush`."""
+    """A file that can be appended to and truncated.
+
+    On a disk each change is written at once. For an object store, changes wait in memory until `flush`.
+    """
 
     def __init__(self, file: Location) -> None:
         self.file = file
-        self._kept = self._stored = version.size if (version := file.version()) else 0
+        version = file.version()
+        self._stored_bytes = version.size if version else 0
+        self._kept_bytes = self._stored_bytes  # this is the smaller while a truncation waits to be stored
         self._pending = bytearray()
 
     @property
     def size(self) -> int:
-        return self._kept + len(self._pending)
+        return self._kept_bytes + len(self._pending)
 
     def read_part(self, start: int, end: int) -> bytes:
-        stored = self.file.read_part(start, min(end, self._kept)) if start < self._kept else b""
-        return stored + self._pending[max(start - self._kept, 0) : max(end - self._kept, 0)]
+        stored = self.file.read_part(start, min(end, self._kept_bytes)) if start < self._kept_bytes else b""
+        return stored + self._pending[max(start - self._kept_bytes, 0) : max(end - self._kept_bytes, 0)]
 
     def append(self, content: bytes) -> None:
         self._pending += content
@@ -26,8 +31,8 @@ class GrowingFile:
             self._store()
 
     def truncate(self, size: int) -> None:
-        del self._pending[max(size - self._kept, 0) :]
-        self._kept = min(self._kept, size)
+        del self._pending[max(size - self._kept_bytes, 0) :]
+        self._kept_bytes = min(self._kept_bytes, size)
         if self.file.path:
             self._store()
 
@@ -38,7 +43,7 @@ class GrowingFile:
             sync(self.file.path)
 
     def _store(self) -> None:
-        """After a write that failed part of the way, the next starts at the same place, so no half of a line stays."""
-        if self._pending or self._kept < self._stored:
-            self._kept = self._stored = self.file.write_from(self._kept, bytes(self._pending))
+        """Write the changes. If that fails midway, the next write starts at the same offset, so no half line stays."""
+        if self._pending or self._kept_bytes < self._stored_bytes:
+            self._kept_bytes = self._stored_bytes = self.file.write_from(self._kept_bytes, bytes(self._pending))
             self._pending.clear()

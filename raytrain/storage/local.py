@@ -18,29 +18,30 @@ from raytrain.errors import RaytrainError, StorageError
 from raytrain.storage.location import FileVersion, Location, digest
 from raytrain.storage.processes import is_alive, pid_space
 
-# Rust's and C++'s libraries pass on only the words. The last two are SQLite's.
-_NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
-_NO_ROOM += ["database or disk is full", "disk I/O error"]
-_DRAFT = re.compile(r"\.[0-9a-f]{32}\.tmp")
+# Libraries in Rust and C++ pass on an error's message and not its number. The last two messages are SQLite's.
+_DISK_FULL_MESSAGES = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
+_DISK_FULL_MESSAGES += ["database or disk is full", "disk I/O error"]
+_TEMPORARY_NAME = re.compile(r"\.[0-9a-f]{32}\.tmp")
 _LONGEST_PAUSE_IN_A_WRITE_SECONDS = 60
 
 
 @contextmanager
 def replacing(file: Path) -> Iterator[Path]:
-    """A temporary path that durably becomes `file` when the block ends without error."""
+    """Provide a temporary path, which atomically and durably replaces `file` when the block ends without error."""
     file.parent.mkdir(parents=True, exist_ok=True)
-    draft = _draft_in(file.parent)
+    temporary = _temporary_in(file.parent)
     try:
-        yield draft
-        _sync(draft)
-        draft.replace(file)
+        yield temporary
+        _sync(temporary)
+        temporary.replace(file)
         _sync_folder(file.parent)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 @contextmanager
 def naming_failures(action: str, path: Path) -> Iterator[None]:
+    """Turn an `OSError` or a full disk into a `StorageError` that says "Cannot <action> <path>"."""
     try:
         yield
     except RaytrainError:
@@ -53,27 +54,28 @@ def naming_failures(action: str, path: Path) -> Iterator[None]:
 
 
 def lack_of_room(error: BaseException) -> str | None:
-    """The words in which an error says that a disk or a quota is full, if it does."""
-    return next((words for words in _NO_ROOM if words in str(error)), None)
+    """Return the part of an error's message that says that a disk or a quota is full, or None."""
+    return next((message for message in _DISK_FULL_MESSAGES if message in str(error)), None)
 
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """A private folder for the length of the block. If this process is killed, a later one removes it."""
+    """Provide a private folder for the length of the block. If this process is killed, a later one removes it."""
     with naming_failures("write", Path(os.environ.get("TMPDIR", "/tmp"))):
         folder = tempfile.TemporaryDirectory(prefix=f"{_scratch_prefix()}{os.getpid()}-", ignore_cleanup_errors=True)
     with folder:
         try:
             yield Path(folder.name)
         except Exception as error:
-            if isinstance(error, RaytrainError) or not (reason := lack_of_room(error)):
+            reason = lack_of_room(error)
+            if isinstance(error, RaytrainError) or not reason:
                 raise
             raise StorageError(f"Cannot write {folder.name}: {reason}.") from error
 
 
 @functools.cache
 def _scratch_prefix() -> str:
-    """The first call also removes the folders of this machine's dead processes."""
+    """Return how this machine's scratch folders are named. The first call also removes those of dead processes."""
     prefix = f"raytrain-{digest(pid_space())[:8]}-"
     for folder in Path(tempfile.gettempdir()).glob(f"{prefix}*"):
         pid = folder.name.removeprefix(prefix).partition("-")[0]
@@ -91,6 +93,8 @@ def sync(file: Path) -> None:
 
 @dataclass(frozen=True)
 class LocalLocation(Location):
+    """A file or a folder in the file system."""
+
     _path: Path
 
     def __str__(self) -> str:
@@ -119,15 +123,16 @@ class LocalLocation(Location):
             return os.pread(stream.fileno(), end - start, start)
 
     def write(self, content: bytes) -> None:
-        with naming_failures("write", self._path), replacing(self._path) as draft:
-            draft.write_bytes(content)
+        with naming_failures("write", self._path), replacing(self._path) as temporary:
+            temporary.write_bytes(content)
 
     def write_from(self, offset: int, content: bytes) -> int:
         with naming_failures("write", self._path):
             if not offset:
                 self._path.parent.mkdir(parents=True, exist_ok=True)
             with self._path.open("ab") as stream:
-                if (size := stream.tell()) > offset:
+                size = stream.tell()
+                if size > offset:
                     stream.truncate(offset)
                 stream.write(content)
         return min(size, offset) + len(content)
@@ -157,8 +162,10 @@ class LocalLocation(Location):
 
     def version(self) -> FileVersion | None:
         with naming_failures("read", self._path):
-            found = self._path.stat() if self.is_file() else None
-        return found and FileVersion(found.st_size, f"{found.st_ino}-{found.st_size}-{found.st_ctime_ns}")
+            if not self.is_file():
+                return None
+            status = self._path.stat()
+        return FileVersion(status.st_size, f"{status.st_ino}-{status.st_size}-{status.st_ctime_ns}")
 
     def versions(self) -> dict[str, FileVersion]:
         return {name: version for name in self.files() if (version := (self / name).version())}
@@ -171,10 +178,10 @@ class LocalLocation(Location):
                 self._path.unlink(missing_ok=True)
 
     def discard_unfinished(self, older_than: float) -> None:
-        before = time.time() - max(older_than, _LONGEST_PAUSE_IN_A_WRITE_SECONDS)
+        cutoff = time.time() - max(older_than, _LONGEST_PAUSE_IN_A_WRITE_SECONDS)
         for file in (self._path / name for name in self.files()):
             with suppress(OSError):
-                if _DRAFT.fullmatch(file.name) and file.stat().st_mtime < before:
+                if _TEMPORARY_NAME.fullmatch(file.name) and file.stat().st_mtime < cutoff:
                     file.unlink()
 
     def move_to(self, target: "LocalLocation") -> None:
@@ -184,8 +191,8 @@ class LocalLocation(Location):
             _sync_folder(target.path.parent)
 
     def upload(self, file: Path) -> None:
-        with naming_failures("write", self._path), replacing(self._path) as draft:
-            shutil.copyfile(file, draft)
+        with naming_failures("write", self._path), replacing(self._path) as temporary:
+            shutil.copyfile(file, temporary)
 
     def fetch(self) -> Path:
         return self._path
@@ -199,7 +206,8 @@ class LocalLocation(Location):
             with naming_failures("write", self._path):
                 self._path.mkdir(parents=True, exist_ok=True)
                 yield self._path
-                files, mode = [self._path / name for name in self.files()], _mode_of_a_new_file(self._path)
+                files = [self._path / name for name in self.files()]
+                mode = _mode_of_a_new_file(self._path)
                 for file in files:
                     if stat.S_IMODE(file.stat().st_mode) != mode:  # safetensors writes for its owner alone
                         with suppress(OSError):  # some network disks have no modes
@@ -212,13 +220,13 @@ class LocalLocation(Location):
             raise
 
 
-def _draft_in(folder: Path) -> Path:
+def _temporary_in(folder: Path) -> Path:
     return folder / f".{uuid.uuid4().hex}.tmp"
 
 
 def _mode_of_a_new_file(folder: Path) -> int:
-    """Making one heeds a folder's default ACL too, and reading the umask would change it under other threads."""
-    probe = _draft_in(folder)
+    """Find the mode by making a file. That heeds a default ACL, and reading the umask is not safe among threads."""
+    probe = _temporary_in(folder)
     probe.touch()
     try:
         return stat.S_IMODE(probe.stat().st_mode)

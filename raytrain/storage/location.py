@@ -1,4 +1,4 @@
-"""What raytrain needs from a place that holds files."""
+"""`Location`, the interface to a file or a folder wherever it is stored, and helpers for JSON and hashes."""
 
 import hashlib
 import json
@@ -14,9 +14,11 @@ from raytrain.storage.notices import warn
 
 
 class FileVersion(NamedTuple):
+    """What can be known of a file's content without reading it."""
+
     size: int
     tag: str
-    """Changes when the file does."""
+    """A value that changes whenever the file does, such as an ETag."""
 
 
 class Location(ABC):
@@ -32,15 +34,15 @@ class Location(ABC):
     @property
     @abstractmethod
     def path(self) -> Path | None:
-        """Where this is in the file system, if it is."""
+        """The path in this machine's file system, or None for an object store."""
 
     @abstractmethod
     def read(self) -> bytes | None:
-        """The file's content, or None if there is no such file."""
+        """Return the file's content, or None if there is no such file."""
 
     @abstractmethod
     def read_part(self, start: int, end: int) -> bytes:
-        """Of a file that must exist."""
+        """Return the bytes from `start` up to `end`, or fewer if the file ends first. The file must exist."""
 
     @abstractmethod
     def write(self, content: bytes) -> None: ...
@@ -58,15 +60,15 @@ class Location(ABC):
 
     @abstractmethod
     def files(self) -> list[str]:
-        """The sorted relative paths of all files under this folder."""
+        """Return the sorted relative paths of all files under this folder."""
 
     @abstractmethod
     def version(self) -> FileVersion | None:
-        """None if there is no such file."""
+        """Return the file's size and tag, or None if there is no such file."""
 
     @abstractmethod
     def versions(self) -> dict[str, FileVersion]:
-        """Of each of `files`."""
+        """Return the version of each file under this folder, by its relative path."""
 
     @abstractmethod
     def delete(self) -> None:
@@ -74,26 +76,30 @@ class Location(ABC):
 
     @abstractmethod
     def discard_unfinished(self, older_than: float) -> None:
-        """Remove, if that can be done, what is left under this folder of writes that began that many seconds ago."""
+        """Remove what interrupted writes left under this folder, if it is over `older_than` seconds old.
+
+        A store that cannot find such writes does nothing.
+        """
 
     @abstractmethod
     def move_to(self, target: Self) -> None:
         """Replace the folder `target` with this one."""
 
     @abstractmethod
-    def upload(self, file: Path) -> None: ...
+    def upload(self, file: Path) -> None:
+        """Replace this file with a copy of a local one."""
 
     @abstractmethod
     def fetch(self) -> Path:
-        """This file or folder on the local disk: itself, or a copy kept in the node's cache."""
+        """Return this file or folder on the local disk: itself, or a copy that is kept in the node's cache."""
 
     @abstractmethod
     def reading(self) -> AbstractContextManager[Path]:
-        """Like `fetch` for a folder, but a copy is removed afterwards."""
+        """Provide this folder on the local disk for the length of a block. A copy is removed afterwards."""
 
     @abstractmethod
     def writing(self) -> AbstractContextManager[Path]:
-        """A local folder to fill. Its files are stored here, durably, when the block ends without error.
+        """Provide a local folder to fill. Its files are stored here, durably, when the block ends without error.
 
         They get the permissions of any new file, whichever library wrote them.
         """
@@ -107,9 +113,10 @@ class Location(ABC):
                 shutil.copyfile(source / name, folder / name)
 
     def read_json(self) -> Any:
-        """None if there is no such file, and also, with a warning, if it is damaged."""
+        """Return the file's JSON value. If the file is absent, return None; if it is damaged, warn and return None."""
         content = self.read()
-        if (value := parsed(content)) is None and content is not None:
+        value = parsed(content)
+        if value is None and content is not None:
             warn(f"{self} is damaged, and counts as absent.")
         return value
 
@@ -118,7 +125,7 @@ class Location(ABC):
 
 
 def parsed(content: bytes | None) -> Any:
-    """The JSON value, or None if this is not JSON."""
+    """Return the JSON value of these bytes, or None if they are not JSON."""
     try:
         return json.loads(content or b"")
     except ValueError:
@@ -126,22 +133,23 @@ def parsed(content: bytes | None) -> Any:
 
 
 def node_cache() -> Path:
-    """Where this machine keeps what it has downloaded."""
+    """Return the folder in which this machine keeps what it has downloaded."""
     return Path(os.environ.get("RAYTRAIN_CACHE", "~/.cache/raytrain")).expanduser()
 
 
 def file_digest(file: Path) -> str:
+    """Return a file's SHA-256 in hexadecimal."""
     with file.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def digest(value: Any) -> str:
-    """A short name for a JSON value."""
+    """Return a short hash of a JSON value, for use as a name."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:24]
 
 
 def without_nan(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they are stored as null."""
+    """Return a JSON value with None in place of each NaN and infinity, which JSON cannot hold."""
     if isinstance(value, dict):
         return {key: without_nan(item) for key, item in value.items()}
     if isinstance(value, list):

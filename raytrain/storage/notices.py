@@ -1,4 +1,4 @@
-"""Warnings from storage, which lies too low to know who is watching a run."""
+"""Warnings from storage, which lies too low among the layers to know the callbacks of a run."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -9,12 +9,13 @@ _listener: ContextVar[Callable[[str], None]] = ContextVar("listener", default=lo
 
 
 def warn(text: str) -> None:
+    """Send a warning to the listener that `warnings_to` has set."""
     _listener.get()(text)
 
 
 @contextmanager
 def warnings_to(listener: Callable[[str], None]) -> Iterator[None]:
-    """Outside such a block, warnings go to the logger `raytrain`."""
+    """Send the block's warnings to `listener`. Outside such a block, they go to the logger `raytrain`."""
     token = _listener.set(listener)
     try:
         yield

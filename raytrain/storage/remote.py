@@ -1,4 +1,4 @@
-"""What locations in all object stores have in common. A folder there is only the start of its files' keys."""
+"""What all object stores have in common. A folder there is only a prefix of its files' keys."""
 
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -20,6 +20,8 @@ THREADS = 4
 
 @dataclass(frozen=True)
 class RemoteLocation(Location):
+    """A key or a prefix in a bucket. A subclass supplies the requests for its store."""
+
     store: ClassVar[Store]
     bucket: str
     key: str
@@ -88,14 +90,14 @@ class RemoteLocation(Location):
 
     @abstractmethod
     def _list(self) -> dict[str, FileVersion]:
-        """The files under this folder, by their whole keys."""
+        """Return the version of each file under this folder, by its whole key."""
 
     @abstractmethod
     def _copy_file(self, target: Self) -> None:
-        """The copy is whole when this returns."""
+        """Copy this file within the store, and return only when the copy is complete."""
 
     @abstractmethod
-    def _save_as(self, file: Path) -> None: ...
+    def _download_to(self, file: Path) -> None: ...
 
     @property
     def _prefix(self) -> str:
@@ -104,15 +106,15 @@ class RemoteLocation(Location):
     def _download(self, file: Path, version: FileVersion) -> Path:
         copy = LocalLocation(file)
         if found := copy.version():
-            if found.size == version.size and self._has_the_ends_of(copy, found.size):
+            if found.size == version.size and self._ends_match(copy, found.size):
                 return file
             warn(f"This machine's copy of {self} is damaged, and is fetched again.")
-        with naming_failures("write", file), replacing(file) as draft:
-            self._save_as(draft)
+        with naming_failures("write", file), replacing(file) as temporary:
+            self._download_to(temporary)
         return file
 
-    def _has_the_ends_of(self, copy: LocalLocation, size: int) -> bool:
-        """The store is asked only if an end of the copy is all NULs, as after a power cut."""
+    def _ends_match(self, copy: LocalLocation, size: int) -> bool:
+        """Compare a copy's ends with the store's, but only if one of them is all NULs, as after a power cut."""
         ends = ends_of(copy, size)
         return all(map(any, ends)) or ends == ends_of(self, size)
 

@@ -1,4 +1,4 @@
-"""Requests to S3, and which of their failures are worth waiting out. boto3's usual sources supply the settings."""
+"""Requests to S3, and which of their failures are worth retrying. boto3's usual sources supply the settings."""
 
 import functools
 import math
@@ -14,12 +14,12 @@ from botocore.parsers import ResponseParserError
 from s3transfer import exceptions as transfers
 
 from raytrain.errors import StorageError
-from raytrain.storage.retries import ATTEMPTS_FOR_A_PART, NEVER_REACHED_SECONDS, PASSING_STATUSES, Limits, retry
+from raytrain.storage.retries import ATTEMPTS_FOR_A_PART, NEVER_REACHED_SECONDS, TRANSIENT_STATUSES, RetryLimits, retry
 from raytrain.storage.stores import S3, Settings
 
-_PASSING_STATUSES = (*PASSING_STATUSES, 409)
-_PASSING_CODES = ("RequestTimeout", "SlowDown", "InternalError", "IncompleteBody", "BadDigest")
-_BROKEN_OFF = (
+_TRANSIENT_STATUSES = (*TRANSIENT_STATUSES, 409)
+_TRANSIENT_CODES = ("RequestTimeout", "SlowDown", "InternalError", "IncompleteBody", "BadDigest")
+_INTERRUPTED_TRANSFERS = (
     exceptions.HTTPClientError,
     exceptions.IncompleteReadError,
     exceptions.FlexibleChecksumError,
@@ -33,7 +33,7 @@ _FAILURES = (
     exceptions.BotoCoreError,
     exceptions.ClientError,
     transfers.S3DownloadFailedError,
-    *_BROKEN_OFF,
+    *_INTERRUPTED_TRANSFERS,
 )
 
 T = TypeVar("T")
@@ -42,11 +42,11 @@ _reached: set[Settings] = set()
 
 
 def request(what: str, send: Callable[[Any], T], in_parts: bool = False) -> T:
-    """Call `send` with a client, again and again if need be. `what` completes "Cannot ...".
+    """Call `send` with a client, and retry it if it fails. `what` completes "Cannot ...".
 
     A transfer `in_parts` first retries the one part that failed, and only then starts over.
     """
-    settings, limits = S3.settings(), Limits.from_environment(S3)
+    settings, limits = S3.settings(), RetryLimits.from_environment(S3)
     attempts = max(int(min(limits.attempts, ATTEMPTS_FOR_A_PART)), 1) if in_parts else 1
     try:
         answer = retry(lambda: send(_client(settings, attempts)), functools.partial(_patience, settings), limits, what)
@@ -60,9 +60,12 @@ def status_of(error: exceptions.ClientError) -> int:
     return int(error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0))
 
 
-def will_pass(error: exceptions.ClientError) -> bool:
-    """409 means that another request for the same key was under way, and says nothing of how that one ended."""
-    return status_of(error) in _PASSING_STATUSES or error.response.get("Error", {}).get("Code") in _PASSING_CODES
+def is_transient(error: exceptions.ClientError) -> bool:
+    """Return whether a retry may succeed.
+
+    409 counts, since it means that another request for the same key was under way, and not how that one ended.
+    """
+    return status_of(error) in _TRANSIENT_STATUSES or error.response.get("Error", {}).get("Code") in _TRANSIENT_CODES
 
 
 @functools.cache
@@ -73,12 +76,13 @@ def _client(_settings: Settings, attempts: int) -> Any:
 
 
 def _patience(settings: Settings, error: BaseException) -> float:
+    """Return for how many seconds an error is worth retrying."""
     if isinstance(error, S3UploadFailedError):
         error = error.__context__ or error
     if isinstance(error, exceptions.ClientError):
-        return math.inf if will_pass(error) else 0
+        return math.inf if is_transient(error) else 0
     if isinstance(error, exceptions.ConnectionError):
         if "CERTIFICATE_VERIFY_FAILED" in str(error):
             return 0
         return math.inf if settings in _reached else NEVER_REACHED_SECONDS
-    return math.inf if isinstance(error, _BROKEN_OFF) else 0
+    return math.inf if isinstance(error, _INTERRUPTED_TRANSFERS) else 0

@@ -8,10 +8,12 @@ Settings = tuple[tuple[str, str], ...]
 
 @dataclass(frozen=True)
 class Store:
+    """A kind of object store, and the names of the environment variables that configure it."""
+
     scheme: str
     name: str
     prefix: str
-    """Its client is set up by the variables that start with this."""
+    """The store's client is configured by the variables whose names start with this."""
     endpoint: str
     """The variable that names a server other than the cloud's own."""
     key: str
@@ -23,10 +25,11 @@ class Store:
 
     @property
     def retry_seconds(self) -> str:
+        """The variable that says for how long a failed request is retried."""
         return f"RAYTRAIN_{self.scheme.upper()}_RETRY_SECONDS"
 
     def settings(self) -> Settings:
-        """A client serves for as long as these stay the same."""
+        """Return the store's environment variables. A client is reused for as long as these stay the same."""
         return tuple(sorted((name, value) for name, value in os.environ.items() if name.startswith(self.prefix)))
 
 
@@ -61,10 +64,10 @@ STORES = (S3, GCS, AZURE)
 
 
 def store_of(address: object) -> Store | None:
-    """None for a local path, a hub name or a web address."""
+    """Return the store that an address is in, or None for a local path, a hub name or a web address."""
     return next((store for store in STORES if str(address).startswith(f"{store.scheme}://")), None)
 
 
 def stores_in(text: str) -> list[Store]:
-    """Those that any address in the text names."""
+    """Return the stores that any address in the text names."""
     return [store for store in STORES if f"{store.scheme}://" in text]

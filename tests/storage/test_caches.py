@@ -95,14 +95,14 @@ def test_caches_with_no_list_of_their_files_are_used_unless_they_are_damaged(pro
 def test_damaged_tokens_are_made_again(project, caplog):
     job = project.job("mlm", (60,), data__split={"dev": 0.2})
     make_plan(job)
-    shelf = locate(job.storage) / ".cache/tokens"
-    expected = contents(shelf)
+    cache_dir = locate(job.storage) / ".cache/tokens"
+    expected = contents(cache_dir)
     harms = [(name, HARM[harm]) for name in expected for harm in ("cut", "nuls", "deleted")]
     for name, harm in [*harms, (next(name for name in expected if name.endswith(".tokens")), flip_the_middle)]:
         caplog.clear()
-        harm(shelf.path / name)
+        harm(cache_dir.path / name)
         make_plan(job)
-        assert contents(shelf) == expected
+        assert contents(cache_dir) == expected
         assert "are made again" in caplog.text or (name.endswith(".json") and harm is HARM["deleted"])
 
 
@@ -133,9 +133,9 @@ def test_only_the_drafts_of_dead_builders_are_removed(tmp_path):
         return subprocess.Popen([sys.executable, "-c", BUILDER, tmp_path, key], **pipes)
 
     def keys():
-        return sorted({path.name.partition("-")[0] for path in shelf.glob("*-*")})
+        return sorted({path.name.partition("-")[0] for path in cache_dir.glob("*-*")})
 
-    shelf, long_ago = tmp_path / ".cache/kind", time.time() - ABANDONED_AFTER_SECONDS - 60
+    cache_dir, long_ago = tmp_path / ".cache/kind", time.time() - ABANDONED_AFTER_SECONDS - 60
     with start("killed") as killed:
         scratch = Path(killed.stdout.readline().strip())
         killed.kill()
@@ -146,10 +146,12 @@ def test_only_the_drafts_of_dead_builders_are_removed(tmp_path):
         released = cached(locate(tmp_path), "kind", "released", fill).path
         released.with_suffix(".files").unlink()
         for name, began in [("far", time.time()), ("farold", long_ago), ("unmarked", None), ("unmarkedold", None)]:
-            shutil.copytree(released, shelf / f"{name}-00000000")
+            shutil.copytree(released, cache_dir / f"{name}-00000000")
             if began:
-                (shelf / f"{name}-00000000.draft").write_text(json.dumps({"pid": 1, "pids": ["far"], "time": began}))
-        for file in shelf.glob("*/*"):
+                (cache_dir / f"{name}-00000000.draft").write_text(
+                    json.dumps({"pid": 1, "pids": ["far"], "time": began})
+                )
+        for file in cache_dir.glob("*/*"):
             if not file.parent.name.startswith("unmarked-"):
                 os.utime(file, (long_ago, long_ago))
         cached(locate(tmp_path), "kind", "new", fill)
