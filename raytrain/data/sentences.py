@@ -1,4 +1,4 @@
-"""Where a text's sentences are. The rules are few, so a user who has sentences already should give them as a list."""
+"""Finding a text's sentences. The rules are few, so a user who has sentences already should give them as a list."""
 
 from itertools import pairwise
 
@@ -24,12 +24,15 @@ _BREAK_IN_ANY_SCRIPT = regex.compile(
 
 
 def sentence_spans(text: str, rules: int = RULES) -> list[tuple[int, int]]:
-    """A sentence ends at a blank line, or at a stop before a capital, a script without capitals or a line's end."""
+    """Return the start and the end of each sentence.
+
+    One ends at a blank line, or at a stop that comes before a capital, a script without capitals or a line's end.
+    """
     breaks = _BREAK_IN_ANY_SCRIPT if rules > 1 else _BREAK
     cuts = [0, *(match.end() for match in breaks.finditer(text)), len(text)]
-    pieces = [(start, text[start:end]) for start, end in pairwise(cuts)]
+    sentences = [(start, text[start:end]) for start, end in pairwise(cuts)]
     return [
-        (start + len(piece) - len(piece.lstrip()), start + len(piece.rstrip()))
-        for start, piece in pieces
-        if piece.strip()
+        (start + len(sentence) - len(sentence.lstrip()), start + len(sentence.rstrip()))
+        for start, sentence in sentences
+        if sentence.strip()
     ]

@@ -1,4 +1,4 @@
-"""Entity tags in their several spellings, and the spans that they mean."""
+"""Entity tags in their several schemes, and the spans that they mean."""
 
 import re
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ UNTYPED = "ENTITY"
 _TAG = re.compile(r"O|([BIESLU])(?:[-_](.+))?", re.IGNORECASE)
 
 Span = tuple[int, int, str]
-"""First position, the position after the last, and the type."""
+"""A span is an entity's first position, the position after its last, and its type."""
 
 
 def is_tag(text: str) -> bool:
@@ -23,9 +23,11 @@ def spans_of(tags: Sequence[str]) -> list[Span]:
     spans: list[Span] = []
     open_type = None
     for position, tag in enumerate(tags):
-        prefix, kind = tag[0].upper(), tag[2:] or UNTYPED
+        prefix = tag[0].upper()
+        kind = tag[2:] or UNTYPED
         if prefix in "IEL" and kind == open_type:
-            spans[-1] = (spans[-1][0], position + 1, kind)
+            start, _, _ = spans[-1]
+            spans[-1] = (start, position + 1, kind)
         elif prefix != "O":
             spans.append((position, position + 1, kind))
         open_type = kind if prefix in "BI" else None
@@ -33,7 +35,7 @@ def spans_of(tags: Sequence[str]) -> list[Span]:
 
 
 def tags_of(spans: Sequence[Span], length: int) -> list[str]:
-    """IOB2 tags."""
+    """Return the IOB2 tags of `length` positions that hold these spans."""
     tags = ["O"] * length
     for start, end, kind in spans:
         tags[start:end] = [f"B-{kind}"] + [f"I-{kind}"] * (end - start - 1)
@@ -41,26 +43,32 @@ def tags_of(spans: Sequence[Span], length: int) -> list[str]:
 
 
 def best_valid_tags(scores: np.ndarray, tags: Sequence[str], bound: np.ndarray) -> np.ndarray:
-    """By Viterbi's algorithm, the IOB2 tags with the highest sum of scores in which each I continues an entity.
+    """Return the IOB2 tags with the highest sum of scores in which each I continues an entity, by Viterbi's algorithm.
 
     No entity starts or ends just before a position that is `bound`. Tags of another scheme are each chosen alone.
     """
-    numbers = {tag: number for number, tag in enumerate(tags)}
-    if not len(scores) or not all(tag == "O" or (tag[0] in "BI" and f"B{tag[1:]}" in numbers) for tag in tags):
+    indices = {tag: index for index, tag in enumerate(tags)}
+    if not len(scores) or not all(tag == "O" or (tag[0] in "BI" and f"B{tag[1:]}" in indices) for tag in tags):
         return np.asarray(scores.argmax(axis=1))
-    inside, begins = (np.array([tag[0] == prefix for tag in tags]) for prefix in "IB")
-    openers = np.array([numbers.get(f"B{tag[1:]}", number) for number, tag in enumerate(tags)])
-    totals, barred = scores.astype(np.float64), np.where(begins, -np.inf, 0)
-    totals[0, inside] = -np.inf
+    is_inside = np.array([tag[0] == "I" for tag in tags])
+    is_begin = np.array([tag[0] == "B" for tag in tags])
+    begin_tags = np.array([indices.get(f"B{tag[1:]}", index) for index, tag in enumerate(tags)])
+    no_begin = np.where(is_begin, -np.inf, 0)
+    totals = scores.astype(np.float64)
+    totals[0, is_inside] = -np.inf
     for position in range(1, len(totals)):
-        last = totals[position - 1]
-        going_on = np.maximum(last, last[openers])
-        totals[position] += going_on + barred if bound[position] else np.where(inside, going_on, last.max())
+        previous = totals[position - 1]
+        continued = np.maximum(previous, previous[begin_tags])
+        if bound[position]:
+            totals[position] += continued + no_begin
+        else:
+            totals[position] += np.where(is_inside, continued, previous.max())
     path = [int(totals[-1].argmax())]
     for position in range(len(totals) - 1, 0, -1):
-        last, tag = totals[position - 1], path[-1]
-        if inside[tag] or bound[position]:
-            path.append(tag if last[tag] >= last[openers[tag]] else int(openers[tag]))
+        previous = totals[position - 1]
+        tag = path[-1]
+        if is_inside[tag] or bound[position]:
+            path.append(tag if previous[tag] >= previous[begin_tags[tag]] else int(begin_tags[tag]))
         else:
-            path.append(int(last.argmax()))
+            path.append(int(previous.argmax()))
     return np.array(path[::-1])

@@ -23,7 +23,7 @@ BY_TOPIC = [
 
 
 @pytest.fixture(autouse=True)
-def _small_pieces(monkeypatch):
+def _small_partitions(monkeypatch):
     monkeypatch.setattr("raytrain.data.corpus.partitions.PARTITION_BYTES", 1000)
 
 
@@ -62,7 +62,7 @@ def test_what_is_no_summary(text):
     assert post_and_summary(text) is None
 
 
-def test_repeats_and_lengths_across_pieces_and_across_a_stop(project):
+def test_repeats_and_lengths_across_partitions_and_across_a_stop(project):
     texts = [text for _, text in BY_TOPIC]
     job = cleaning(project, [*texts, "loan", "", *map(str.upper, texts[:9]), "loan " * 13], min_words=2, max_words=12)
 

@@ -1,4 +1,4 @@
-"""Corpora, in pieces of a few hundred bytes."""
+"""Corpora, in partitions of a few hundred bytes."""
 
 import gzip
 import json
@@ -29,9 +29,9 @@ TEXTS = [" ".join(random.Random(n).choices(corpora.WORDS, k=4 + n % 9)) for n in
 
 
 @pytest.fixture(autouse=True)
-def _small_pieces(monkeypatch):
+def _small_partitions(monkeypatch):
     monkeypatch.setattr("raytrain.data.corpus.partitions.PARTITION_BYTES", 1500)
-    monkeypatch.setattr("raytrain.data.corpus.partitions._GLANCE_BYTES", 8)
+    monkeypatch.setattr("raytrain.data.corpus.partitions._PEEK_BYTES", 8)
 
 
 def on_lines(project, task="mlm", texts=TEXTS, **keys):
@@ -56,10 +56,12 @@ def feed_of(plan):
     ],
     ids=["crlf", "cr", "paragraphs", "jsonl", "csv", "utf-16", "gzip"],
 )
-def test_the_pieces_hold_each_document_once(project, name, content, reading, several):
-    pieces = partition_sources(find_sources([str(project.write(name, content))]), ReadOptions(**reading))
-    assert [" ".join(text.split()) for piece in pieces for text, _ in piece.documents(ReadReport())] == TEXTS
-    assert (len(pieces) > 5) == several
+def test_the_partitions_hold_each_document_once(project, name, content, reading, several):
+    partitions = partition_sources(find_sources([str(project.write(name, content))]), ReadOptions(**reading))
+    assert [
+        " ".join(text.split()) for partition in partitions for text, _ in partition.documents(ReadReport())
+    ] == TEXTS
+    assert (len(partitions) > 5) == several
 
 
 @pytest.mark.parametrize("task", ["mlm", "clm"])
@@ -72,9 +74,12 @@ def test_blocks_are_full_and_lose_no_token(project, task):
         for text in TEXTS
         for token in (*tokenizer.pretrained.encode(text, add_special_tokens=False), tokenizer.end_id)
     )
-    pieces, found = len(plan.data.summary.corpora[0]), Counter(token for row in rows for token in row[task == "clm" :])
-    assert not found - whole and (whole - found).total() == pieces * (task == "clm")
-    assert sum(len(row) != (14 if task == "mlm" else 16) for row in rows) <= pieces
+    partitions, found = (
+        len(plan.data.summary.corpora[0]),
+        Counter(token for row in rows for token in row[task == "clm" :]),
+    )
+    assert not found - whole and (whole - found).total() == partitions * (task == "clm")
+    assert sum(len(row) != (14 if task == "mlm" else 16) for row in rows) <= partitions
     assert blocks.lengths(range(len(blocks))) == [*map(len, rows)]
 
 
@@ -136,20 +141,21 @@ def test_from_s3_to_s3_a_worker_reads_only_its_own_blocks(project, bucket, monke
 
     plan, read, read_part = make_plan(changed(remote, train__steps=1)), [], S3Location.read_part
     monkeypatch.setattr(S3Location, "read_part", lambda *given: read.append(given) or read_part(*given))
-    monkeypatch.setattr("raytrain.data.corpus.blocks.Tokens.copy_in_background", lambda _: None)
+    monkeypatch.setattr("raytrain.data.corpus.blocks.TokenReader.copy_in_background", lambda _: None)
     feed_of(plan).get(1, rank=0, paces=[1] * 4)
     assert [end - start for _, start, end in read] == [60, 60]
 
 
-def test_a_batch_is_drawn_from_all_pieces_at_any_step(project):
+def test_a_batch_is_drawn_from_all_partitions_at_any_step(project):
     plan = make_plan(on_lines(project, train={"steps": 2_000_000, "batch_size": 16}))
-    (stretch,), pieces = (
+    (stretch,), partitions = (
         phases_of(RunSpec(plan.job, None, plan.data, None), plan.model_spec.task, None),
         plan.data.summary.corpora[0],
     )
     late = 100_000 * stretch.order.steps_per_epoch + 1
     assert (
-        len({index * len(pieces) // len(stretch.examples) for index in stretch.order.indices(late)}) > len(pieces) / 2
+        len({index * len(partitions) // len(stretch.examples) for index in stretch.order.indices(late)})
+        > len(partitions) / 2
     )
     assert feed_of(plan).make(late).micro_batch(0).targets
 
@@ -183,7 +189,9 @@ def test_corpora_in_different_formats_are_mixed_by_weight(project):
 
 
 def test_a_part_of_a_file_knows_its_folder(project):
-    pieces = partition_sources(
+    partitions = partition_sources(
         find_sources([str(project.write("cardiology/notes.txt", "\n".join(TEXTS)))]), ReadOptions()
     )
-    assert {group for piece in pieces for _, group in piece.documents(ReadReport(), "folder")} == {"cardiology"}
+    assert {group for partition in partitions for _, group in partition.documents(ReadReport(), "folder")} == {
+        "cardiology"
+    }

@@ -18,7 +18,7 @@ TEXTS = {
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_the_pieces_are_those_of_the_whole_text(family):
+def test_the_tokens_are_those_of_the_whole_text(family):
     tokenizer, texts = Tokenizer(FAMILIES[family](), 32), list(TEXTS.values())
     firsts, lasts = (tokenizer.first_ids(texts, 128, from_end) for from_end in (False, True))
     for name, whole, (first, length), (last, _) in zip(TEXTS, tokenizer.encode(texts), firsts, lasts, strict=True):

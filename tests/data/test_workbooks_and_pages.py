@@ -4,7 +4,7 @@ import re
 import pytest
 
 from raytrain import InputError
-from raytrain.data.io.formats.number_formats import shown_number, shown_time
+from raytrain.data.io.formats.number_formats import format_number, format_time
 from tests.rigs.documents import SCAN, Reader, pdf, with_part, workbook
 
 HEADER = ["Text", "Label"]
@@ -71,7 +71,7 @@ def test_a_number_to_be_learnt_keeps_its_digits(read):
     ],
 )
 def test_number_formats(value, code, expected):
-    assert shown_number(value, code) == expected
+    assert format_number(value, code) == expected
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,7 @@ def test_number_formats(value, code, expected):
     ],
 )
 def test_date_formats(code, expected):
-    assert shown_time(datetime.datetime(2026, 3, 1, 14, 5, 9), code) == expected
+    assert format_time(datetime.datetime(2026, 3, 1, 14, 5, 9), code) == expected
 
 
 def test_a_merged_cell_belongs_to_each_of_its_rows(read):

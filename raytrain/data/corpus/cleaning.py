@@ -1,8 +1,16 @@
-"""Choosing a corpus's documents, piece by piece. What is done of it is in storage, and is not done again."""
+"""Filtering and deduplicating a corpus, one partition at a time.
+
+Each step leaves a file for each partition, so a stage that is interrupted repeats nothing that it had finished:
+
+    N.hashes   the hash of each document that passes the filters
+    N.firsts   a byte for each of those, which is 1 unless an equal document came earlier in the corpus
+    N.json     the counts, which are written once the partition's output is in place
+"""
 
 import functools
 import itertools
 import json
+import math
 import sqlite3
 import tempfile
 from collections import Counter
@@ -17,7 +25,7 @@ import numpy as np
 from raytrain.config.texts import Corpus
 from raytrain.data.corpus.partitions import Partition
 from raytrain.data.corpus.tldr import post_and_summary
-from raytrain.data.executor import Executor, work_through
+from raytrain.data.executor import Executor, process_remaining
 from raytrain.data.io.reading import ReadReport, sample_evenly
 from raytrain.data.io.sources import OWN_ENDING
 from raytrain.data.labelled.splits import text_hash
@@ -26,58 +34,72 @@ from raytrain.storage import Location
 if TYPE_CHECKING:
     from raytrain.data.corpus.topics import TopicModel
 
-_SAMPLED_PIECES = 16
-_AT_A_TIME = 2000
+_SAMPLED_PARTITIONS = 16
+_CHUNK_DOCUMENTS = 2000
 
 Document = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Cleaning:
+    """The work of a corpus stage, which writes the documents that it keeps to `output` as JSON Lines."""
+
     settings: Corpus
     group: str | None
-    """A column to carry along."""
-    notes: Location
+    """The name of a column to copy to the output."""
+    work_dir: Location
+    """The folder for the files that record progress."""
     output: Location
 
     def run(
-        self, pieces: Sequence[Partition], topics: "TopicModel | None", spread: Executor, heard: Callable[[str], None]
+        self,
+        partitions: Sequence[Partition],
+        topics: "TopicModel | None",
+        executor: Executor,
+        progress: Callable[[str], None],
     ) -> tuple[Counter[str], ReadReport]:
-        """How many documents were read, were kept, and were left out for each reason."""
+        """Clean the corpus, and count the documents that were read, kept, and left out for each reason."""
+        total = len(partitions)
 
-        def through(doing: str, ending: str, work: Callable[[tuple[int, Partition]], bool]) -> None:
-            def left() -> list[tuple[int, Partition]]:
-                stored, written = set(self.notes.files()), set(self.output.files())
-                done = {n for n in range(len(pieces)) if f"{n}.{ending}" in stored}
-                # A driver may have died while it moved the output into place.
-                done = {n for n in done if ending != "json" or _part(n) in written}
-                return [(number, piece) for number, piece in enumerate(pieces) if number not in done]
+        def run_step(doing: str, suffix: str, work: Callable[[tuple[int, Partition]], bool]) -> None:
+            def remaining() -> list[tuple[int, Partition]]:
+                stored = set(self.work_dir.files())
+                done = {number for number in range(total) if f"{number}.{suffix}" in stored}
+                if suffix == "json":  # a driver may have died while it moved the output into place
+                    written = set(self.output.files())
+                    done = {number for number in done if _output_name(number) in written}
+                return [(number, partition) for number, partition in enumerate(partitions) if number not in done]
 
-            work_through(
-                lambda: work, left, spread, lambda n: heard(f"{doing}: {len(pieces) - n} of {len(pieces)} pieces")
-            )
+            def report_progress(count: int) -> None:
+                progress(f"{doing}: {total - count} of {total} partitions")
+
+            process_remaining(lambda: work, remaining, executor, report_progress)
 
         if self.settings.deduplicate:
-            through("finding duplicates", "hashes", self._hash)
-            self._mark_repeats(len(pieces), heard)
-        through("choosing documents", "json", functools.partial(self._write, topics))
-        counts, leftovers = Counter[str](), ReadReport()
-        for note in ((self.notes / f"{number}.json").read_json() for number in range(len(pieces))):
-            counts.update(note["counts"])
-            leftovers.take_in(ReadReport(**note["leftovers"]))
-        return counts, leftovers
+            run_step("finding duplicates", "hashes", self._hash)
+            self._mark_repeats(total, progress)
+        run_step("choosing documents", "json", functools.partial(self._write, topics))
+        counts: Counter[str] = Counter()
+        report = ReadReport()
+        for number in range(total):
+            result = (self.work_dir / f"{number}.json").read_json()
+            counts.update(result["counts"])
+            report.merge(ReadReport(**result["leftovers"]))
+        return counts, report
 
-    def sample(self, pieces: Sequence[Partition], size: int) -> list[str]:
-        """Distinct texts, drawn evenly from some of the pieces."""
-        chosen = pieces[:: -(-len(pieces) // _SAMPLED_PIECES)]
-        texts = (each["text"] for piece in chosen for each in self._passing(piece, Counter(), ReadReport()))
+    def sample(self, partitions: Sequence[Partition], size: int) -> list[str]:
+        """Return up to `size` distinct texts, drawn evenly from some of the partitions."""
+        chosen = partitions[:: math.ceil(len(partitions) / _SAMPLED_PARTITIONS)]
+        texts = (each["text"] for partition in chosen for each in self._filtered(partition, Counter(), ReadReport()))
         return list(dict.fromkeys(sample_evenly(texts, size)))
 
-    def _passing(self, piece: Partition, counts: Counter[str], leftovers: ReadReport) -> Iterator[Document]:
-        """Those that pass the tests which need no other document."""
-        for text, group in piece.documents(leftovers, self.group, may_be_empty=True):
+    def _filtered(self, partition: Partition, counts: Counter[str], report: ReadReport) -> Iterator[Document]:
+        """Yield the documents that pass the filters which need no other document."""
+        for text, group in partition.documents(report, self.group, may_be_empty=True):
             counts["read"] += 1
-            document: Document = {"text": text} | ({self.group: group} if self.group else {})
+            document: Document = {"text": text}
+            if self.group:
+                document[self.group] = group
             if self.settings.tldr and (pair := post_and_summary(text)):
                 document["text"], document["target"] = pair
             words = len(document["text"].split())
@@ -85,57 +107,59 @@ class Cleaning:
                 counts["no_summary"] += 1
             elif words < max(self.settings.min_words, 1):
                 counts["too_short"] += 1
-            elif words > (self.settings.max_words or words):
+            elif self.settings.max_words and words > self.settings.max_words:
                 counts["too_long"] += 1
             else:
                 yield document
-        leftovers.refuse_bad_rows(piece.reading)
+        report.refuse_bad_rows(partition.reading)
 
-    def _hash(self, task: tuple[int, Partition]) -> bool:
-        number, piece = task
-        if piece.is_in_reach:
-            hashes = (text_hash(0, each["text"]) for each in self._passing(piece, Counter(), ReadReport()))
-            (self.notes / f"{number}.hashes").write(np.fromiter(hashes, "<i8").tobytes())
-        return piece.is_in_reach
+    def _hash(self, item: tuple[int, Partition]) -> bool:
+        number, partition = item
+        if partition.is_reachable:
+            hashes = (text_hash(0, each["text"]) for each in self._filtered(partition, Counter(), ReadReport()))
+            (self.work_dir / f"{number}.hashes").write(np.fromiter(hashes, "<i8").tobytes())
+        return partition.is_reachable
 
-    def _mark_repeats(self, pieces: int, heard: Callable[[str], None]) -> None:
-        """The first of equal texts stays. What has been seen is kept on disk, so that memory stays flat."""
-        if (self.notes / f"{pieces - 1}.firsts").is_file():
+    def _mark_repeats(self, total: int, progress: Callable[[str], None]) -> None:
+        """Mark the first of equal texts to be kept. The hashes that were seen are on disk, so memory stays flat."""
+        if (self.work_dir / f"{total - 1}.firsts").is_file():
             return
         with (
             tempfile.TemporaryDirectory(prefix="raytrain-") as folder,
             closing(sqlite3.connect(f"{folder}/seen")) as seen,
         ):
             seen.executescript("PRAGMA journal_mode = OFF; CREATE TABLE seen (hash INTEGER PRIMARY KEY);")
-            for number in range(pieces):
-                heard(f"comparing: {number} of {pieces} pieces")
-                hashes = np.frombuffer((self.notes / f"{number}.hashes").read() or b"", "<i8").tolist()
+            for number in range(total):
+                progress(f"comparing: {number} of {total} partitions")
+                hashes = np.frombuffer((self.work_dir / f"{number}.hashes").read() or b"", "<i8").tolist()
                 firsts = (seen.execute("INSERT OR IGNORE INTO seen VALUES (?)", (each,)).rowcount for each in hashes)
-                (self.notes / f"{number}.firsts").write(bytes(firsts))
+                (self.work_dir / f"{number}.firsts").write(bytes(firsts))
 
-    def _write(self, topics: "TopicModel | None", task: tuple[int, Partition]) -> bool:
-        (number, piece), counts, leftovers = task, Counter[str](), ReadReport()
-        firsts = (self.notes / f"{number}.firsts").read()
-        if not piece.is_in_reach or (self.settings.deduplicate and firsts is None):
+    def _write(self, topics: "TopicModel | None", item: tuple[int, Partition]) -> bool:
+        number, partition = item
+        firsts = (self.work_dir / f"{number}.firsts").read()
+        if not partition.is_reachable or (self.settings.deduplicate and firsts is None):
             return False
-        marked = zip(
-            self._passing(piece, counts, leftovers), itertools.chain(firsts or (), itertools.repeat(1)), strict=False
-        )
+        counts: Counter[str] = Counter()
+        report = ReadReport()
+        is_first = itertools.chain(firsts or (), itertools.repeat(1))
+        marked = zip(self._filtered(partition, counts, report), is_first, strict=False)
         with tempfile.TemporaryDirectory(prefix="raytrain-") as folder:
-            with (file := Path(folder, "part")).open("w", encoding="utf-8") as lines:
-                while chunk := list(itertools.islice(marked, _AT_A_TIME)):
+            file = Path(folder, "part")
+            with file.open("w", encoding="utf-8") as lines:
+                while chunk := list(itertools.islice(marked, _CHUNK_DOCUMENTS)):
                     distinct = [document for document, first in chunk if first]
-                    kept: Any = distinct
+                    kept = distinct
                     if topics and distinct:
                         kept = list(itertools.compress(distinct, topics.keeps([each["text"] for each in distinct])))
                     counts.update(
                         repeated=len(chunk) - len(distinct), off_topic=len(distinct) - len(kept), kept=len(kept)
                     )
                     lines.writelines(json.dumps(document, ensure_ascii=False) + "\n" for document in kept)
-            (self.output / _part(number)).upload(file)
-        (self.notes / f"{number}.json").write_json({"counts": counts, "leftovers": asdict(leftovers)})
+            (self.output / _output_name(number)).upload(file)
+        (self.work_dir / f"{number}.json").write_json({"counts": counts, "leftovers": asdict(report)})
         return True
 
 
-def _part(number: int) -> str:
+def _output_name(number: int) -> str:
     return f"part-{number:05d}{OWN_ENDING}"

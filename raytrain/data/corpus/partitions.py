@@ -1,4 +1,4 @@
-"""A corpus in pieces that can be read apart from each other, on any node."""
+"""Dividing a corpus into partitions, each of which any node can read without the others."""
 
 import dataclasses
 import re
@@ -20,12 +20,12 @@ from raytrain.storage.local import scratch_folder
 from raytrain.storage.location import digest, file_digest, node_cache
 
 PARTITION_BYTES = 32 << 20
-"""Changing it changes where blocks start, and so every pretraining run."""
+"""Changing this changes where blocks start, and so the result of every pretraining run."""
 
 _BLOCK_BYTES = 8 << 20
-_GLANCE_BYTES = 1 << 16
+_PEEK_BYTES = 1 << 16
 _LONGEST_RECORD_BYTES = 64 << 20
-_WORTH_REMEMBERING_BYTES = 1 << 20
+_CACHE_HASH_FROM_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -34,30 +34,36 @@ class FileRange:
 
     source: Source
     content: str
+    """The hash of the whole file."""
     size: int
+    """The size of the whole file."""
     start: int
     end: int
 
     @contextmanager
     def on_disk(self, reading: ReadOptions) -> Iterator[Source]:
-        location, whole = self.source.location, (self.start, self.end) == (0, self.size)
-        if whole and location.path:
+        """Yield a local file that holds exactly this range's records. It is a temporary copy where that is needed."""
+        location = self.source.location
+        if self.start == 0 and self.end == self.size and location.path:
             yield self.source
             return
-        start, end = (self._next_record(offset, reading) for offset in (self.start, self.end))
+        start = self._next_record(self.start, reading)
+        end = self._next_record(self.end, reading)
         with scratch_folder() as folder:
             with (folder / location.name).open("wb") as copy:
                 for offset in range(start, end, _BLOCK_BYTES):
                     copy.write(location.read_part(offset, min(offset + _BLOCK_BYTES, end)))
             name = f"{self.source.name} from byte {start}" if start else self.source.name
-            yield dataclasses.replace(self.source, name=name, location=locate(copy.name), whole=self.source)
+            yield dataclasses.replace(self.source, name=name, location=locate(copy.name), original=self.source)
 
     def _next_record(self, offset: int, reading: ReadOptions) -> int:
+        """Return the offset of the first record that starts after `offset`. The file's two ends stay as they are."""
         if offset in (0, self.size):
             return offset
-        mark, length = _record_end(self.source, reading), _GLANCE_BYTES
-        while mark and length <= _LONGEST_RECORD_BYTES:
-            if found := mark.search(self.source.location.read_part(offset, min(offset + length, self.size))):
+        record_end = _record_end(self.source, reading)
+        length = _PEEK_BYTES
+        while record_end and length <= _LONGEST_RECORD_BYTES:
+            if found := record_end.search(self.source.location.read_part(offset, min(offset + length, self.size))):
                 return offset + found.end()
             if offset + length >= self.size:
                 return self.size
@@ -67,85 +73,108 @@ class FileRange:
 
 @dataclass(frozen=True)
 class Partition:
-    parts: tuple[FileRange, ...]
+    """The unit of work on a corpus: a range of one large file, several small files, or a file that cannot be split."""
+
+    ranges: tuple[FileRange, ...]
     reading: ReadOptions
 
     @property
     def key(self) -> str:
-        """The last two parts of a file's name count: they can decide its format."""
-        named = [
-            [PurePosixPath(part.source.name).parts[-2:], part.source.listed, part.content, part.start, part.end]
-            for part in self.parts
+        """A hash of all that decides the partition's documents. The end of a file's path can decide its format."""
+        ranges = [
+            [PurePosixPath(each.source.name).parts[-2:], each.source.listed, each.content, each.start, each.end]
+            for each in self.ranges
         ]
         deciding = set(ReadOptions.model_fields) - {"bad_rows", "rules"}
-        return digest([named, {key: value for key, value in stable_dump(self.reading).items() if key in deciding}])
+        return digest([ranges, {key: value for key, value in stable_dump(self.reading).items() if key in deciding}])
 
     @property
     def size(self) -> int:
-        return sum(part.end - part.start for part in self.parts)
+        return sum(file_range.end - file_range.start for file_range in self.ranges)
 
     @property
-    def is_in_reach(self) -> bool:
-        """A node may not see the driver's disk."""
-        return all(part.source.location.path is None or part.source.location.is_file() for part in self.parts)
+    def is_reachable(self) -> bool:
+        """Whether this node can read the files, which it cannot if they are on a disk that only the driver sees."""
+        locations = [file_range.source.location for file_range in self.ranges]
+        return all(location.path is None or location.is_file() for location in locations)
 
     def documents(
-        self, leftovers: ReadReport, group: str | None = None, may_be_empty: bool = False
+        self, report: ReadReport, group: str | None = None, may_be_empty: bool = False
     ) -> Iterator[tuple[str, str | None]]:
-        """Each text, with its cell in the column `group`."""
+        """Yield each text, with its cell in the column `group`."""
         also = [Column("data.split.group", (group,))] if group else []
-        for part in self.parts:
-            with part.on_disk(self.reading) as source:
-                for record, cells in read_records(
-                    [source], PlainText(), self.reading, leftovers, not may_be_empty, also
-                ):
+        for file_range in self.ranges:
+            with file_range.on_disk(self.reading) as source:
+                records = read_records([source], PlainText(), self.reading, report, not may_be_empty, also)
+                for record, cells in records:
                     yield record.text, str(cells[0]) if cells and cells[0] else None
 
 
 def partition_sources(sources: Sequence[Source], reading: ReadOptions) -> list[Partition]:
-    """Large files are cut if their format lets a reader find its place, and small ones are put together."""
-    runs: list[list[FileRange]] = []
-    held = PARTITION_BYTES
+    """Split large files whose format allows it, and group small ones, into partitions of about `PARTITION_BYTES`."""
+    groups: list[list[FileRange]] = []
+    group_bytes = 0
     for source in sources:
-        size, content = _measured(source)
+        size, content = _size_and_hash(source)
         step = PARTITION_BYTES if _record_end(source, reading) else size + 1
         for start in range(0, max(size, 1), step):
-            part = FileRange(source, content, size, start, min(start + step, size))
-            if held + part.end - start > PARTITION_BYTES or not runs:
-                runs, held = [*runs, []], 0
-            runs[-1].append(part)
-            held += part.end - start
-    return [Partition(tuple(run), reading) for run in runs]
+            end = min(start + step, size)
+            if not groups or group_bytes + end - start > PARTITION_BYTES:
+                groups.append([])
+                group_bytes = 0
+            groups[-1].append(FileRange(source, content, size, start, end))
+            group_bytes += end - start
+    return [Partition(tuple(group), reading) for group in groups]
 
 
-def contents_of(pieces: Sequence[Partition]) -> dict[str, str]:
-    return {part.source.name: part.content for piece in pieces for part in piece.parts}
+def contents_of(partitions: Sequence[Partition]) -> dict[str, str]:
+    """Return the hash of each file in these partitions, by its name."""
+    return {file_range.source.name: file_range.content for partition in partitions for file_range in partition.ranges}
 
 
-def assign_splits(piece: Partition, split: Split, alone: bool, leftovers: ReadReport) -> Iterator[tuple[str, str, int]]:
-    """Each document with its split and its hash. That hash, or its group's, decides, so pieces need not confer.
+def assign_splits(
+    partition: Partition, split: Split, alone: bool, report: ReadReport
+) -> Iterator[tuple[str, str, int]]:
+    """Yield the split, the text and the hash of each document.
 
-    In a corpus that is `alone` in one piece, chance would skew the shares, so they are counted out instead.
+    The document's hash, or its group's, decides the split, so no partition needs to know of another. If the partition
+    is `alone` in its corpus, chance would skew the shares of so few documents, and they are counted out instead.
     """
 
-    def hashed(leftovers: ReadReport) -> Iterator[tuple[str, int, int]]:
-        for text, group in piece.documents(leftovers, split.group):
-            own = text_hash(split.seed, text)
-            yield text, own, own if group is None else text_hash(split.seed, group)
+    def hashed(report: ReadReport) -> Iterator[tuple[str, int, int]]:
+        for text, group in partition.documents(report, split.group):
+            document_hash = text_hash(split.seed, text)
+            group_hash = document_hash if group is None else text_hash(split.seed, group)
+            yield text, document_hash, group_hash
 
-    shares = (split.dev, split.dev + split.test)
-    cuts = [round(share * 2**64) - 2**63 for share in shares]
-    if alone and any(shares):
-        units = [*sorted({unit for _, _, unit in hashed(ReadReport())}), 2**63]
-        counts = [max(round(share * (len(units) - 1)), bool(share)) for share in (split.dev, split.test)]
-        cuts = [units[min(count, max(len(units) - 2, 0))] for count in (counts[0], sum(counts))]
-    for text, own, unit in hashed(leftovers):
-        yield "dev" if unit < cuts[0] else "test" if unit < cuts[1] else "train", text, own
+    if alone and (split.dev or split.test):
+        dev_below, test_below = _counted_thresholds({group_hash for _, _, group_hash in hashed(ReadReport())}, split)
+    else:
+        dev_below = round(split.dev * 2**64) - 2**63
+        test_below = round((split.dev + split.test) * 2**64) - 2**63
+    for text, document_hash, group_hash in hashed(report):
+        if group_hash < dev_below:
+            yield "dev", text, document_hash
+        elif group_hash < test_below:
+            yield "test", text, document_hash
+        else:
+            yield "train", text, document_hash
+
+
+def _counted_thresholds(hashes: set[int], split: Split) -> tuple[int, int]:
+    """Return the hashes below which dev and test get their shares: at least one group each, and one left to train."""
+    if not hashes:
+        return 0, 0
+    ordered = sorted(hashes)
+    dev_count = max(round(split.dev * len(ordered)), 1) if split.dev else 0
+    test_count = max(round(split.test * len(ordered)), 1) if split.test else 0
+    last = len(ordered) - 1
+    return ordered[min(dev_count, last)], ordered[min(dev_count + test_count, last)]
 
 
 def _record_end(source: Source, reading: ReadOptions) -> re.Pattern[bytes] | None:
     """Return the bytes that end a record, or None if the file can only be read from its start."""
-    if source.is_ours:
+    if source.is_stage_output:
         return LINE_END
     name = reading.format or FORMAT_OF_SUFFIX.get(source.suffix)
     is_compressed = source.location.name.lower().endswith(".gz")
@@ -156,20 +185,28 @@ def _record_end(source: Source, reading: ReadOptions) -> re.Pattern[bytes] | Non
     return record_end(source, reading) if record_end else None
 
 
-def _measured(source: Source) -> tuple[int, str]:
-    """Its size, and its SHA-256 or, in S3, its ETag. A large file's hash is remembered until the file changes."""
-    if (version := source.version or source.location.version()) is None:
+def _size_and_hash(source: Source) -> tuple[int, str]:
+    """Return a file's size, and its SHA-256 or, in an object store, its ETag.
+
+    A large file's hash is cached until the file changes.
+    """
+    version = source.version or source.location.version()
+    if version is None:
         raise InputError(f"Cannot read {source.name}: it is gone.")
-    if (path := source.location.path) is None:
+    path = source.location.path
+    if path is None:
         return version.size, version.tag.strip('"')
-    note = locate(node_cache()) / "hashes" / digest([str(path), version])
-    if version.size >= _WORTH_REMEMBERING_BYTES and re.fullmatch(rb"[0-9a-f]{64}", known := note.read() or b""):
-        return version.size, known.decode()
+    is_large = version.size >= _CACHE_HASH_FROM_BYTES
+    cache_file = locate(node_cache()) / "hashes" / digest([str(path), version])
+    if is_large:
+        cached_hash = cache_file.read() or b""
+        if re.fullmatch(rb"[0-9a-f]{64}", cached_hash):
+            return version.size, cached_hash.decode()
     try:
         content = file_digest(path)
     except OSError as error:
         raise InputError(f"Cannot read {source.name}: {error.strerror}.") from None
-    if version.size >= _WORTH_REMEMBERING_BYTES:
+    if is_large:
         with suppress(StorageError):  # it only saves time
-            note.write(content.encode())
+            cache_file.write(content.encode())
     return version.size, content

@@ -1,4 +1,4 @@
-"""A language model's data: its corpora as runs of tokens, and its held-out documents as shards."""
+"""Preparing a language model's data: its corpora become token files, and its held-out documents become shards."""
 
 import itertools
 import json
@@ -12,7 +12,7 @@ import numpy as np
 from raytrain.config.data import Data, ReadOptions
 from raytrain.data.corpus.blocks import blocks_in
 from raytrain.data.corpus.partitions import Partition, contents_of, partition_sources
-from raytrain.data.corpus.tokens import Tokenized, cache_dir_in, count_in_train, held_out, tokenize
+from raytrain.data.corpus.tokens import TokenizedPartition, cache_dir_in, count_in_train, held_out_records, tokenize
 from raytrain.data.executor import Executor, map_serially
 from raytrain.data.io.formats import check_formats
 from raytrain.data.io.reading import ReadReport
@@ -30,81 +30,109 @@ MAX_TERMS = 200_000
 
 @dataclass(frozen=True)
 class PrepareOptions:
-    """Who tokenizes a corpus, and how much of it."""
+    """How to carry out the tokenizing of a corpus."""
 
-    spread: Executor = map_serially
+    executor: Executor = map_serially
     note: Callable[[str], object] = lambda text: None
+    """This is called with lines of progress for the user."""
     sample: bool = False
-    """Whether the first piece of each corpus will do, to try a job on."""
+    """Whether to tokenize only the first partition of each corpus, which is enough to check a job."""
 
 
 def partitions_of(data: Data) -> dict[str, list[Partition]]:
+    """Return the partitions of each training corpus, by the corpus's name."""
     check_formats(data)
     return {name: partition_sources(find_sources(each.train, each.root), each) for name, each in data.corpora.items()}
 
 
 def prepare_corpus(data: Data, task: Encoder, storage: Location, prepare_options: PrepareOptions) -> Prepared:
+    """Return a language model's data, tokenizing only what the cache lacks."""
     assert task.spelling
-    corpora = {name: pieces[:1] if prepare_options.sample else pieces for name, pieces in partitions_of(data).items()}
-    held = {name: partition_sources(find_sources(getattr(data, name), data.root), data) for name in ("dev", "test")}
+    corpora = partitions_of(data)
+    if prepare_options.sample:
+        corpora = {name: partitions[:1] for name, partitions in corpora.items()}
+    held_out = {name: partition_sources(find_sources(getattr(data, name), data.root), data) for name in ("dev", "test")}
     terms = partition_sources(find_sources(data.terms, data.root), ReadOptions(format="text", unit="line"))
-    shelf = cache_dir_in(storage)
-    found = tokenize(
-        list(corpora.values()), data.split, task.spelling, shelf, prepare_options.spread, prepare_options.note
+    cache_dir = cache_dir_in(storage)
+    tokenized = tokenize(
+        list(corpora.values()), data.split, task.spelling, cache_dir, prepare_options.executor, prepare_options.note
     )
-    runs = [each.run for corpus in found for each in corpus]
-    for reading, corpus in zip(data.corpora.values(), found, strict=True):
-        for each in corpus:
-            each.leftovers.refuse_bad_rows(reading)
+    for reading, corpus in zip(data.corpora.values(), tokenized, strict=True):
+        for result in corpus:
+            result.report.refuse_bad_rows(reading)
+    files_by_corpus = [[result.file for result in corpus] for corpus in tokenized]
+    token_files = list(itertools.chain.from_iterable(files_by_corpus))
+
+    def records(name: str, report: ReadReport) -> Iterator[Record]:
+        if getattr(data.split, name):
+            yield from held_out_records(token_files, cache_dir, name)
+        for partition in held_out[name]:
+            yield from (Record(text) for text, _ in partition.documents(report))
 
     def build(folder: Path) -> Summary:
-        leftovers = ReadReport()
-        for each in itertools.chain.from_iterable(found):
-            leftovers.take_in(each.leftovers)
-
-        def records(name: str, leftovers: ReadReport) -> Iterator[Record]:
-            if getattr(data.split, name):
-                yield from held_out(runs, shelf, name)
-            yield from (Record(text) for piece in held[name] for text, _ in piece.documents(leftovers))
-
-        hashes, unread = {}, ReadReport()
-        for name in held:
-            hashes[name] = np.array([text_hash(data.split.seed, each.text) for each in records(name, unread)], np.int64)
-        unread.refuse_bad_rows(data)
-        leftovers.take_in(unread)
-        sizes = Counter({name: len(each) for name, each in hashes.items()} | {"train": sum(run.tokens for run in runs)})
-        refuse_empty_splits(data, sizes, leftovers)
-        splits = {"train": _train_split(dict(zip(corpora, found, strict=True)), task)}
-        for name in filter(sizes.get, held):
-            overlap = count_in_train(hashes[name], runs, shelf)
+        report = ReadReport()
+        for result in itertools.chain.from_iterable(tokenized):
+            report.merge(result.report)
+        hashes = {}
+        held_out_report = ReadReport()
+        for name in held_out:
+            texts = (record.text for record in records(name, held_out_report))
+            hashes[name] = np.array([text_hash(data.split.seed, text) for text in texts], np.int64)
+        held_out_report.refuse_bad_rows(data)
+        report.merge(held_out_report)
+        sizes = Counter({name: len(hashes[name]) for name in held_out})
+        sizes["train"] = sum(file.tokens for file in token_files)
+        refuse_empty_splits(data, sizes, report)
+        splits = {"train": _train_split(dict(zip(corpora, tokenized, strict=True)), task)}
+        for name in filter(sizes.get, held_out):
+            overlap = count_in_train(hashes[name], token_files, cache_dir)
             splits[name] = write_split(name, records(name, ReadReport()), (), task, folder, overlap)
-        listed = [[each.run for each in corpus] for corpus in found]
-        return Summary(splits, {}, leftovers, {}, listed, _write_terms(terms, folder) if terms else None)
+        terms_hash = _write_terms(terms, folder) if terms else None
+        return Summary(splits, label_counts={}, leftovers=report, pool={}, corpora=files_by_corpus, terms=terms_hash)
 
-    others = [[piece.key for piece in pieces] for pieces in (*held.values(), terms)]
-    key = [[[each.run.name for each in corpus] for corpus in found], others, data.bad_rows, task.signature()]
-    files = contents_of([piece for pieces in (*corpora.values(), *held.values(), terms) for piece in pieces])
-    return Prepared.once(storage, key, build, files)
+    others = [*held_out.values(), terms]
+    key = [
+        [[file.name for file in files] for files in files_by_corpus],
+        [[partition.key for partition in partitions] for partitions in others],
+        data.bad_rows,
+        task.signature(),
+    ]
+    inputs = contents_of([partition for partitions in (*corpora.values(), *others) for partition in partitions])
+    return Prepared.from_cache(storage, key, build, inputs)
 
 
-def _train_split(corpora: Mapping[str, list[Tokenized]], task: Encoder) -> SplitSummary:
-    lengths, blocks, (size, stride) = Counter[int](), 0, task.window()
+def _train_split(corpora: Mapping[str, list[TokenizedPartition]], task: Encoder) -> SplitSummary:
+    size, stride = task.window()
+    lengths: Counter[int] = Counter()
+    blocks = with_unknowns = 0
     for name, corpus in corpora.items():
-        if not (own := sum(blocks_in(each.run, size, stride) for each in corpus)):
+        corpus_blocks = sum(blocks_in(result.file, size, stride) for result in corpus)
+        if not corpus_blocks:
             raise InputError(f"The corpus {name} has no text to train on.")
-        blocks += own
-        for each in corpus:
-            lengths.update(each.lengths)
-    windowed = sum(count for length, count in lengths.items() if length > size)
-    content = digest([[each.content for each in corpus] for corpus in corpora.values()])
-    cautions = {UNKNOWN_IN_TEXT: sum(each.with_unknowns for corpus in corpora.values() for each in corpus)}
-    return SplitSummary(lengths.total(), blocks, [], {}, describe_lengths(lengths), 0, windowed, cautions, 0, content)
+        blocks += corpus_blocks
+        for result in corpus:
+            lengths.update(result.lengths)
+            with_unknowns += result.with_unknowns
+    return SplitSummary(
+        records=lengths.total(),
+        examples=blocks,
+        shards=[],
+        labels={},
+        lengths=describe_lengths(lengths),
+        truncated=0,
+        windowed=sum(count for length, count in lengths.items() if length > size),
+        cautions={UNKNOWN_IN_TEXT: with_unknowns},
+        also_in_train=0,
+        content=digest([[result.content for result in corpus] for corpus in corpora.values()]),
+    )
 
 
-def _write_terms(pieces: Sequence[Partition], folder: Path) -> str:
-    lines = (" ".join(text.split()) for piece in pieces for text, _ in piece.documents(ReadReport()))
+def _write_terms(partitions: Sequence[Partition], folder: Path) -> str:
+    """Store the distinct lines of `data.terms`, and return their hash."""
+    lines = (" ".join(text.split()) for partition in partitions for text, _ in partition.documents(ReadReport()))
     terms = list(itertools.islice(lines, MAX_TERMS + 1))
     if not 0 < len(terms) <= MAX_TERMS:
         raise InputError(f"data.terms must have from 1 to {MAX_TERMS:,} lines.")
-    (folder / "terms.json").write_text(json.dumps(terms := sorted(set(terms))))
+    terms = sorted(set(terms))
+    (folder / "terms.json").write_text(json.dumps(terms))
     return digest(terms)

@@ -1,4 +1,4 @@
-"""Posts that sum themselves up."""
+"""Splitting a forum post at its "TL;DR" into a text and a summary."""
 
 import re
 
@@ -9,9 +9,9 @@ _ANNOUNCES = re.compile(r"[ \t*_]*[:\-\u2013\u2014]")
 
 
 def post_and_summary(text: str) -> tuple[str, str] | None:
-    """The summary is the paragraph behind the one marker, and must be shorter than the post.
+    """Return the post and the paragraph after its marker, if it has exactly one marker and the summary is shorter.
 
-    A marker in mid-sentence, with no colon or dash behind it, is only talk of one.
+    A marker in mid-sentence, with no colon or dash after it, is only a mention and does not count.
     """
     markers = [
         found
@@ -21,10 +21,9 @@ def post_and_summary(text: str) -> tuple[str, str] | None:
     ]
     if len(markers) != 1:
         return None
-    before, after = (
-        text[: markers[0].start()].rstrip(f"{_DECORATION}(["),
-        text[markers[0].end() :].lstrip(f"{_DECORATION})]."),
-    )
+    before = text[: markers[0].start()].rstrip(f"{_DECORATION}([")
+    after = text[markers[0].end() :].lstrip(f"{_DECORATION})].")
     summary, *rest = re.split(r"\n\s*\n", after, maxsplit=1)
-    post, summary = (before or "".join(rest)).strip(), summary.strip(_DECORATION)
+    post = (before or "".join(rest)).strip()
+    summary = summary.strip(_DECORATION)
     return (post, summary) if 2 <= len(summary.split()) < len(post.split()) else None

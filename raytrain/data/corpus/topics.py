@@ -1,4 +1,4 @@
-"""LDA topics of a corpus, and the share of a document that those named by seed words make up."""
+"""Filtering a corpus by topic: LDA finds the topics, and seed words choose among them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,44 +10,49 @@ from sklearn.feature_extraction.text import CountVectorizer
 from raytrain.config.texts import Topics
 from raytrain.errors import InputError
 
-_WORDS, _WORDS_SHOWN, _ROUNDS = 20_000, 10, 20
+_VOCABULARY_SIZE = 20_000
+_WORDS_SHOWN = 10
+_ITERATIONS = 20
 
 
 class TopicModel:
-    """A seed word names the topic that most of its occurrences belong to."""
+    """LDA topics fitted to a sample of texts. Each seed word chooses the topic that has most of its occurrences."""
 
     def __init__(self, settings: Topics, texts: Sequence[str]) -> None:
-        self._least = settings.min_share
-        self._counter = CountVectorizer(
-            stop_words="english", token_pattern=r"\b[^\W\d_]{2,}\b", min_df=2, max_df=0.8, max_features=_WORDS
+        self._min_share = settings.min_share
+        self._vectorizer = CountVectorizer(
+            stop_words="english", token_pattern=r"\b[^\W\d_]{2,}\b", min_df=2, max_df=0.8, max_features=_VOCABULARY_SIZE
         )
         try:
-            counts = self._counter.fit_transform(texts)
+            counts = self._vectorizer.fit_transform(texts)
         except ValueError:
             raise InputError(
                 "corpus.topics: the documents are too few, or share too few words, to have topics."
             ) from None
-        known, words_of = self._counter.vocabulary_, self._counter.build_analyzer()
-        seeds = {seed: [known[word] for word in words_of(seed) if word in known] for seed in settings.seeds}
+        vocabulary = self._vectorizer.vocabulary_
+        analyze = self._vectorizer.build_analyzer()
+        seeds = {seed: [vocabulary[word] for word in analyze(seed) if word in vocabulary] for seed in settings.seeds}
         self.unknown_seeds = [seed for seed, words in seeds.items() if not words]
         if len(self.unknown_seeds) == len(seeds):
             raise InputError(
                 "corpus.topics.seeds: each of them is too rare or too common in the corpus to name a topic."
             )
-        self._lda = LatentDirichletAllocation(settings.count, max_iter=_ROUNDS, random_state=0).fit(counts)
+        self._lda = LatentDirichletAllocation(settings.count, max_iter=_ITERATIONS, random_state=0).fit(counts)
         self._kept = sorted(
             {int(self._lda.components_[:, word].argmax()) for words in seeds.values() for word in words}
         )
 
     def keeps(self, texts: Sequence[str]) -> np.ndarray:
-        counts = self._counter.transform(texts)
+        """Return for each text whether the chosen topics make up at least `min_share` of it."""
+        counts = self._vectorizer.transform(texts)
         return np.asarray(
-            (self._lda.transform(counts)[:, self._kept].sum(axis=1) >= self._least) & (counts.getnnz(1) > 0)
+            (self._lda.transform(counts)[:, self._kept].sum(axis=1) >= self._min_share) & (counts.getnnz(1) > 0)
         )
 
     def listed(self) -> list[dict[str, Any]]:
-        """From the largest."""
-        words, weights = self._counter.get_feature_names_out(), self._lda.components_
+        """Describe each topic by its commonest words and its share of the corpus, largest first."""
+        words = self._vectorizer.get_feature_names_out()
+        weights = self._lda.components_
         shares = weights.sum(axis=1) / weights.sum()
         return [
             {

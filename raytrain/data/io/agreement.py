@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 
 
 class Agreement:
-    """Each annotator's answer is a set: of one label, of several, of entities or of relations."""
+    """A running measure of agreement. Each annotator's answer is a set of labels, of entities or of relations."""
 
     def __init__(self) -> None:
         self._answers: Counter[frozenset[Hashable]] = Counter()
@@ -14,6 +14,7 @@ class Agreement:
         self._shared = self._given = 0
 
     def add(self, answers: Sequence[frozenset[Hashable]], are_classes: bool) -> None:
+        """Count the answers that were given for one text."""
         if len(answers) < 2:
             return
         pairs = list(itertools.combinations(answers, 2))
@@ -25,12 +26,12 @@ class Agreement:
 
     @property
     def f1(self) -> float:
-        """Of one annotator against another, over all pairs."""
+        """The F1 of one annotator against another, over all pairs of annotators."""
         return self._shared / self._given if self._given else 1.0
 
     @property
     def alpha(self) -> float | None:
-        """Krippendorff's, for nominal data. It is not defined until there are two classes."""
+        """Krippendorff's alpha for nominal data. It is None until there are two classes."""
         total = self._answers.total()
         by_chance = total**2 - sum(count**2 for count in self._answers.values())
         return 1 - (total - 1) * self._disagreement / by_chance if by_chance else None

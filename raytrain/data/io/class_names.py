@@ -6,7 +6,7 @@ from typing import Any
 
 
 def class_names(metadata: Mapping[bytes, bytes] | None) -> dict[str, Any]:
-    """For each column that has classes, a tuple of their names or, if it holds objects, a mapping like this one."""
+    """Map each column that has classes to a tuple of their names or, if it holds objects, to a mapping like this."""
     try:
         found = _names_in(json.loads((metadata or {})[b"huggingface"])["info"]["features"])
     except (KeyError, TypeError, ValueError, RecursionError):  # another program wrote the file
@@ -15,7 +15,7 @@ def class_names(metadata: Mapping[bytes, bytes] | None) -> dict[str, Any]:
 
 
 def _names_in(feature: Any) -> Any:
-    """A list has the names of its items."""
+    """Return the class names in one of `datasets`' features. A list has the names of its items."""
     if isinstance(feature, list):
         return _names_in(feature[0]) if feature else None
     if not isinstance(feature, dict):
@@ -28,7 +28,7 @@ def _names_in(feature: Any) -> Any:
 
 
 def with_class_names(value: Any, names: Any) -> Any:
-    """-1, which marks a hidden label, becomes None."""
+    """Replace the class numbers in a value by their names. -1, which marks a hidden label, becomes None."""
     if not names:
         return value
     if isinstance(value, list):

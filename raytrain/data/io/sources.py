@@ -17,26 +17,28 @@ from raytrain.storage import Location, locate
 from raytrain.storage.location import FileVersion
 
 OWN_ENDING = ".raytrain.jsonl"
-"""Of the files that a corpus stage writes."""
+"""The files that a corpus stage writes have this ending."""
 
 _GLOB = re.compile(r"[*?\[]")
-_ALIGNED = re.compile(r"\{([^{}]*,[^{}]*)\}")
+_BRACES = re.compile(r"\{([^{}]*,[^{}]*)\}")
 _NOT_DATA = re.compile(r"(^|/)(\.|__MACOSX/|~\$|_SUCCESS$|(readme|licen[cs]e)(\.(md|txt))?$)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Source:
+    """One input file, and what is known of it from the way in which it was found."""
+
     name: str
-    """As the user knows it."""
+    """The name by which the user knows the file, for messages."""
     location: Location
     listed: bool = False
-    """Found in a folder or by a glob, rather than named."""
+    """Whether it was found in a folder or by a glob, rather than named."""
     partners: "tuple[Source, ...]" = ()
-    """Files that hold the targets for its texts, in the same order."""
+    """The files that hold the targets for its texts, in the same order."""
     version: FileVersion | None = None
-    """If the listing told it."""
-    whole: "Source | None" = None
-    """The file that this is a copy of a part of."""
+    """Its size and tag, if the listing of its folder gave them."""
+    original: "Source | None" = None
+    """If this is a local copy of a byte range, the file that the range is from."""
     within: str | None = None
     """Its path from the folder that was listed, or from where a glob's first wildcard is."""
     standoff: "Source | None" = None
@@ -45,11 +47,14 @@ class Source:
     """Whether it was found together with `.ann` files."""
 
     def unit(self, chosen: str | None) -> str:
-        """What one record of plain text is."""
-        return chosen or ("file" if self.listed else "line")
+        """Return what one record of plain text is: `chosen`, or else a listed file whole and a named one by line."""
+        if chosen:
+            return chosen
+        return "file" if self.listed else "line"
 
     @functools.cached_property
     def path(self) -> Path:
+        """The file on this machine's disk. A remote one is downloaded on first use."""
         return self.location.fetch()
 
     @property
@@ -57,44 +62,49 @@ class Source:
         return suffix_of(self.location.name)
 
     @property
-    def is_ours(self) -> bool:
-        """If so, it is read by default settings, whatever the job says of its other files."""
+    def is_stage_output(self) -> bool:
+        """Whether a corpus stage wrote it. If so, it is read with default settings, whatever the job's are."""
         return self.location.name.endswith(OWN_ENDING)
 
     @property
     def place(self) -> dict[str, str]:
-        """Cells for the formats that have no columns to say where a text is from."""
-        if self.whole:
-            return self.whole.place
+        """The cells `file` and `folder`, which say where a text is from in formats that have no columns."""
+        if self.original:
+            return self.original.place
         name = PurePosixPath(self.name if "://" in self.name else self.path.absolute())
         return {"file": name.name, "folder": name.parent.name}
 
     @property
-    def document(self) -> dict[str, str]:
-        """Cells that name a document. For one that was found in a folder, the folder that it is in is its label."""
-        return self.place | ({"file": self.within, "label": self.place["folder"]} if self.within else {})
+    def document_cells(self) -> dict[str, str]:
+        """The cells that name a document. If it was found in a folder, the folder that it is in is its label."""
+        if not self.within:
+            return self.place
+        return self.place | {"file": self.within, "label": self.place["folder"]}
 
     def open(self, encoding: str, newline: str | None = None) -> TextIO:
+        """Open the file as text, unpacking gzip and dropping UTF-8's byte order mark."""
         opener = gzip.open if self.path.suffix.lower() == ".gz" else open
         return opener(self.path, "rt", encoding="utf-8-sig" if encoding == "utf-8" else encoding, newline=newline)
 
 
 def suffix_of(name: str) -> str:
+    """Return a name's extension in lower case, looking past `.gz`."""
     return PurePosixPath(name.lower().removesuffix(".gz")).suffix
 
 
 def find_sources(paths: Sequence[str], root: str | None = None) -> list[Source]:
-    return _with_standoff([source for path in paths for source in _find_aligned(_under(root, path))])
+    """Return the files that these paths, folders, globs and addresses name. Relative paths start at `root`."""
+    return _with_standoff([source for path in paths for source in _find_aligned(_join_root(root, path))])
 
 
 def _with_standoff(sources: list[Source]) -> list[Source]:
-    """Pairs brat's texts with their `.ann` files. Both stay in the list, since both decide what is read."""
+    """Pair brat's texts with their `.ann` files. Both stay in the list, since both decide what is read."""
     standoffs = {each.name.removesuffix(".ann") + ".txt": each for each in sources if each.name.endswith(".ann")}
     if not standoffs:
         return sources
     named = {source.name for source in sources}
     texts = [
-        dataclasses.replace(each, name=name, location=locate(name), version=None, within=_as_text_file(each.within))
+        dataclasses.replace(each, name=name, location=locate(name), version=None, within=_with_txt_suffix(each.within))
         for name, each in standoffs.items()
         if name not in named and not name.startswith(("https://", "http://")) and locate(name).is_file()
     ]
@@ -111,34 +121,39 @@ def _with_standoff(sources: list[Source]) -> list[Source]:
     ]
 
 
-def _as_text_file(name: str | None) -> str | None:
-    return name and name.removesuffix(".ann") + ".txt"
+def _with_txt_suffix(name: str | None) -> str | None:
+    return name.removesuffix(".ann") + ".txt" if name else name
 
 
-def _under(root: str | None, path: str) -> str:
-    return path if root is None or "://" in path or path.startswith(("/", "~")) else f"{root.rstrip('/')}/{path}"
+def _join_root(root: str | None, path: str) -> str:
+    if root is None or "://" in path or path.startswith(("/", "~")):
+        return path
+    return f"{root.rstrip('/')}/{path}"
 
 
 def _find_aligned(address: str) -> list[Source]:
-    """`train.{de,en}` is texts and their targets. In folders, files pair up by the rest of their names."""
-    match = _ALIGNED.search(address)
-    if not match or ("://" not in address and Path(address).expanduser().exists()):
+    """Find the files at an address, where `train.{de,en}` means texts and their targets.
+
+    In folders and globs, the files of each side pair up by the rest of their names.
+    """
+    braces = _BRACES.search(address)
+    if not braces or ("://" not in address and Path(address).expanduser().exists()):
         return _find(address)
-    names = [name.strip() for name in match[1].split(",")]
-    sides = [_find(address.replace(match[0], name)) for name in names]
-    in_file_name = "/" not in address[match.end() :] and bool(_GLOB.search(address))
-    keys = [
-        ["".join(each.location.name.rsplit(name, 1)) if in_file_name else each.location.name for each in side]
-        for name, side in zip(names, sides, strict=True)
-    ]
-    counts = [Counter(own) for own in keys]
-    for side, own in zip(sides, keys, strict=True):
-        for source, key in zip(side, own, strict=True):
+    in_file_name = "/" not in address[braces.end() :] and bool(_GLOB.search(address))
+    sides: list[list[tuple[str, Source]]] = []
+    for alternative in map(str.strip, braces[1].split(",")):
+        side = []
+        for source in _find(address.replace(braces[0], alternative)):
+            name = source.location.name
+            key = "".join(name.rsplit(alternative, 1)) if in_file_name else name
+            side.append((key, source))
+        sides.append(side)
+    counts = [Counter(key for key, _ in side) for side in sides]
+    for side in sides:
+        for key, source in side:
             if source.listed and len({count[key] for count in counts}) > 1:
                 raise InputError(f"{source.name} has no partner of the same name on each side of {address}.")
-    ordered = [
-        [side[n] for n in sorted(range(len(side)), key=own.__getitem__)] for side, own in zip(sides, keys, strict=True)
-    ]
+    ordered = [[source for _, source in sorted(side, key=lambda keyed: keyed[0])] for side in sides]
     return [dataclasses.replace(texts, partners=tuple(targets)) for texts, *targets in zip(*ordered, strict=True)]
 
 
@@ -150,10 +165,12 @@ def _find(address: str) -> list[Source]:
     location = locate(address)
     if location.is_file():
         return [Source(address, location)]
-    names = list(found := location.versions())
+    found = location.versions()
+    names = list(found)
     if not names and (wildcard := _GLOB.search(address)):
         folder = address[: wildcard.start()].rpartition("/")[0]
-        location, pattern = locate(folder or "."), address[len(folder) :].lstrip("/")
+        location = locate(folder or ".")
+        pattern = address[len(folder) :].lstrip("/")
         found = location.versions()
         names = [name for name in found if _matches(name.split("/"), pattern.split("/"))]
     names = sorted(name for name in names if not _NOT_DATA.search(name))
@@ -165,7 +182,7 @@ def _find(address: str) -> list[Source]:
 
 
 def _matches(parts: list[str], pattern: list[str]) -> bool:
-    """Shell rules: `*` stays within a folder and `**` crosses any number of them."""
+    """Match a path by a shell's rules: `*` stays within a folder, and `**` crosses any number of them."""
     if not parts or not pattern:
         return not parts and not pattern
     if pattern[0] == "**":

@@ -18,6 +18,8 @@ _NUMBER = re.compile(r"\s*[-+]?\d{1,18}(?:\.(\d{0,20}))?(?:[eE][-+]?\d{1,2})?\s*
 
 @dataclass
 class _Tally:
+    """Running totals of the answers in a stretch of rows."""
+
     rows: int = 0
     numbers: int = 0
     nonzero: int = 0
@@ -27,54 +29,61 @@ class _Tally:
         self.rows += 1
         if _is_number(answer):
             self.numbers += 1
-            self.nonzero += float(answer) != 0
+            if float(answer) != 0:
+                self.nonzero += 1
             self.total += float(answer)
 
     def is_sum(self, answer: Any) -> bool:
-        return self.numbers > 1 and _shows(answer, self.total)
+        return self.numbers > 1 and _equals_rounded(answer, self.total)
 
     def is_summary(self, answer: Any) -> bool:
-        """Whether it is the sum, the mean or the count."""
-        is_mean = self.numbers > 1 and _shows(answer, self.total / self.numbers)
-        return self.is_sum(answer) or is_mean or (self.rows > 2 and _shows(answer, self.rows))
+        """Return whether a cell is the sum, the mean or the count of these rows."""
+        is_mean = self.numbers > 1 and _equals_rounded(answer, self.total / self.numbers)
+        return self.is_sum(answer) or is_mean or (self.rows > 2 and _equals_rounded(answer, self.rows))
 
 
 def without_totals(rows: Iterable[Row], text: Column, answer: Column | None) -> Iterator[Row]:
-    """A row with a caption such as Total is passed over if its number bears that out. In doubt it is only noted."""
-    whole, section, doubt = _Tally(), _Tally(), None
-    for row, is_last in _marking_the_last(rows):
+    """Turn each row with a caption such as Total into a note, if its number bears the caption out.
+
+    A last row that may be a total is kept, and followed by a note.
+    """
+    overall = _Tally()
+    section = _Tally()
+    warning = None
+    for row, is_last in _with_is_last(rows):
         if not row.cells:
             yield row
             continue
-        words, cell = text.find(row.cells), answer.find(row.cells) if answer else None
-        captioned = whole.rows > 1 and _is_caption(words or next(iter(row.cells.values())))
+        text_cell = text.find(row.cells)
+        cell = answer.find(row.cells) if answer else None
+        captioned = overall.rows > 1 and _is_caption(text_cell or next(iter(row.cells.values())))
         if captioned:
-            is_no_answer = cell in (None, "") or (_is_number(cell) and not whole.numbers)
+            is_no_answer = cell in (None, "") or (_is_number(cell) and not overall.numbers)
             # Among classes that are 0 and 1, a sum or a mean of that size is chance.
-            is_summary = cell not in ("0", "1") and (whole.is_summary(cell) or section.is_summary(cell))
-            if is_summary or not words or (is_last and is_no_answer):
+            is_summary = cell not in ("0", "1") and (overall.is_summary(cell) or section.is_summary(cell))
+            if is_summary or not text_cell or (is_last and is_no_answer):
                 yield Row(row.where, note="passed over, as it is a total of the rows above")
                 section = _Tally()
                 continue
-        if is_last and _is_number(cell) and (captioned or (whole.nonzero > 2 and whole.is_sum(cell))):
-            doubt = Row(
+        if is_last and _is_number(cell) and (captioned or (overall.nonzero > 2 and overall.is_sum(cell))):
+            warning = Row(
                 row.where, note="the last row looks like a total of those above; it is kept, so remove it if so"
             )
-        whole.add(cell)
+        overall.add(cell)
         section.add(cell)
         yield row
-    if doubt:
-        yield doubt
+    if warning:
+        yield warning
 
 
-def _marking_the_last(rows: Iterable[Row]) -> Iterator[tuple[Row, bool]]:
-    held = None
+def _with_is_last(rows: Iterable[Row]) -> Iterator[tuple[Row, bool]]:
+    previous = None
     for row in rows:
-        if held:
-            yield held, False
-        held = row
-    if held:
-        yield held, True
+        if previous:
+            yield previous, False
+        previous = row
+    if previous:
+        yield previous, True
 
 
 def _is_caption(cell: Any) -> bool:
@@ -85,8 +94,8 @@ def _is_number(cell: Any) -> bool:
     return isinstance(cell, str) and len(cell) < 64 and _NUMBER.fullmatch(cell) is not None
 
 
-def _shows(cell: Any, value: float) -> bool:
-    """Whether the cell is this value, which it may have rounded to its own decimal places."""
+def _equals_rounded(cell: Any, value: float) -> bool:
+    """Return whether a cell holds this value, perhaps rounded to the cell's own decimal places."""
     if not _is_number(cell):
         return False
     places = len(cell.strip().partition(".")[2])

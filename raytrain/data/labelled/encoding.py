@@ -1,4 +1,4 @@
-"""One split, from its records to its shards."""
+"""Tokenizing the records of one split, and writing them as shards."""
 
 import dataclasses
 import functools
@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from raytrain.config.data import Data, ReadOptions
-from raytrain.data.io.reading import ReadReport, ahead, in_chunks
+from raytrain.data.io.reading import ReadReport, encode_in_background, in_chunks
 from raytrain.data.labelled.shards import ShardWriter
 from raytrain.data.labelled.splits import SPLITS
 from raytrain.data.prepared import SplitSummary, describe_lengths
@@ -19,7 +19,7 @@ from raytrain.data.records import Encoded, Encoder, Record
 from raytrain.data.tokenizer import Tokenizer
 from raytrain.errors import InputError
 
-# Records and characters in a chunk. A chunk of dev or test is also the unit of work that workers share out.
+# Each is the most records and the most characters in a chunk. Workers share out dev and test by whole chunks.
 TRAIN_CHUNK = (4096, 1_000_000)
 EVALUATION_CHUNK = (128, 100_000)
 
@@ -39,6 +39,7 @@ class DistillData:
     """What distillation adds to the training data."""
 
     pool: tuple[str, ...]
+    """The paths of the unlabelled texts, which the teacher will label."""
     reading: ReadOptions
     with_records: bool
     """Whether training examples keep their records, for a teacher to read."""
@@ -51,58 +52,68 @@ def write_split(
     task: Encoder,
     folder: Path,
     also_in_train: int,
-    lessons: DistillData | None = None,
+    distill_data: DistillData | None = None,
 ) -> SplitSummary:
-    """`passages` are stored behind the records, and not counted among them."""
-    with_records = name != "train" or bool(lessons and lessons.with_records)
-    taught = name == "train" and lessons and task.blank_answer is not None
-    encode = functools.partial(_encode_with_gold, task) if taught else task.encode
+    """Write one split's shards into `folder`. `passages` are stored after the records, and not counted among them."""
+    is_train = name == "train"
+    with_records = not is_train or bool(distill_data and distill_data.with_records)
+    marks_gold = is_train and distill_data and task.blank_answer is not None
+    encode = functools.partial(_encode_with_gold, task) if marks_gold else task.encode
+    chunks = in_chunks(records, *(EVALUATION_CHUNK if with_records else TRAIN_CHUNK))
     labels: Counter[str] = Counter()
     lengths: Counter[int] = Counter()
-    cautions: Counter[str] = Counter()
+    warnings: Counter[str] = Counter()
     truncated = windowed = 0
     with closing(ShardWriter(folder, name)) as writer:
-        for encoded in ahead(encode, in_chunks(records, *(EVALUATION_CHUNK if with_records else TRAIN_CHUNK))):
+        for encoded in encode_in_background(encode, chunks):
             answered = (item.record for item in encoded if item.record.answer is not None)
             labels.update(label for record in answered for label in task.labels_in(record))
             lengths.update(item.tokens for item in encoded)
             truncated += sum(item.truncated for item in encoded)
             windowed += sum(len(item.examples) > 1 for item in encoded)
-            cautions.update(caution for item in encoded for caution in _cautions(item, task.tokenizer))
-            if with_records and name == "train":
-                writer.add_with_records(
-                    [dataclasses.replace(each, examples=task.pack(each.examples)) for each in encoded]
-                )
+            warnings.update(warning for item in encoded for warning in _warnings_for(item, task.tokenizer))
+            if with_records and is_train:
+                packed = [dataclasses.replace(item, examples=task.pack(item.examples)) for item in encoded]
+                writer.add_with_records(packed)
             elif with_records:
                 writer.add_with_records(encoded)
             else:
                 writer.add(task.pack([example for item in encoded for example in item.examples]))
-        for encoded in ahead(encode, in_chunks(passages, *EVALUATION_CHUNK)):
+        for encoded in encode_in_background(encode, in_chunks(passages, *EVALUATION_CHUNK)):
             writer.add_with_records(encoded)
-    counts = truncated, windowed, dict(cautions), also_in_train
-    content = writer.content.hexdigest()[:24]
-    examples = sum(shard.examples for shard in writer.shards)
     return SplitSummary(
-        lengths.total(), examples, writer.shards, dict(labels), describe_lengths(lengths), *counts, content
+        records=lengths.total(),
+        examples=sum(shard.examples for shard in writer.shards),
+        shards=writer.shards,
+        labels=dict(labels),
+        lengths=describe_lengths(lengths),
+        truncated=truncated,
+        windowed=windowed,
+        cautions=dict(warnings),
+        also_in_train=also_in_train,
+        content=writer.content.hexdigest()[:24],
     )
 
 
-def _cautions(item: Encoded, tokenizer: Tokenizer) -> Iterator[str]:
-    """An example with `ends` is of a task that writes, whose `labels` are tokens and whose answer is texts."""
-    record, writes = item.record, [example for example in item.examples if "ends" in example]
+def _warnings_for(item: Encoded, tokenizer: Tokenizer) -> Iterator[str]:
+    record = item.record
+    # An example with `ends` is of a task that generates text. Its `labels` are tokens, and its answer is texts.
+    generative = [example for example in item.examples if "ends" in example]
     if item.caution:
         yield item.caution
-    if any(tokenizer.has_unknowns(example["labels"]) for example in writes):
+    if any(tokenizer.has_unknowns(example["labels"]) for example in generative):
         yield UNKNOWN_IN_TARGET
     if any(tokenizer.has_unknowns(example["input_ids"]) for example in item.examples):
         yield UNKNOWN_IN_TEXT
-    texts = [record.text, record.pair or "", *(record.answer if writes and record.answer else ())]
+    texts = [record.text, record.pair or ""]
+    if generative and record.answer:
+        texts.extend(record.answer)
     if any(map(tokenizer.spells_a_special_token, texts)):
         yield SPECIAL_IN_TEXT
 
 
 def _encode_with_gold(task: Encoder, records: Sequence[Record]) -> list[Encoded]:
-    """A text of the pool gets a blank answer, so that all examples have one shape. `gold` tells them apart."""
+    """Encode unlabelled texts with a blank answer, so that all examples have one shape. `gold` tells them apart."""
     filled = [dataclasses.replace(each, answer=task.blank_answer) if each.answer is None else each for each in records]
     encoded = []
     for record, item in zip(records, task.encode(filled), strict=True):
@@ -111,11 +122,12 @@ def _encode_with_gold(task: Encoder, records: Sequence[Record]) -> list[Encoded]
     return encoded
 
 
-def refuse_empty_splits(data: Data, sizes: Counter[str], leftovers: ReadReport) -> None:
+def refuse_empty_splits(data: Data, sizes: Counter[str], report: ReadReport) -> None:
+    """Raise an `InputError` if the job asks for a split that has no records."""
     for name in SPLITS:
         if not sizes[name] and getattr(data, name):
-            reason = f" Its rows are bad:{leftovers.listing()}" if leftovers.bad_count else ""
-            reason += "".join(f"\n{finding}" for finding in leftovers.findings)
+            reason = f" Its rows are bad:{report.listing()}" if report.bad_count else ""
+            reason += "".join(f"\n{finding}" for finding in report.findings)
             advice = "" if name == "train" else f" Remove it, or cut {name} from train with data.split."
             raise InputError(f"data.{name} ({', '.join(getattr(data, name))}) has no records.{advice}{reason}")
         if not sizes[name] and getattr(data.split, name):

@@ -1,4 +1,4 @@
-"""Read, split and tokenize a job's data once, and keep the result under the hash of what went in."""
+"""Reading, splitting and tokenizing a job's data once, and caching the result under the hash of what went in."""
 
 import dataclasses
 import re
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from raytrain.config.data import Data, ReadOptions
 from raytrain.data.corpus.prepare import PrepareOptions, prepare_corpus
-from raytrain.data.io.collection import passages_of, tables_of
+from raytrain.data.io.collection import collection_sources, passages_of
 from raytrain.data.io.formats import check_formats
 from raytrain.data.io.reading import ReadReport, read_records
 from raytrain.data.io.sources import Source, find_sources
@@ -30,14 +30,15 @@ def prepare(
     data: Data,
     task: Encoder,
     storage: Location,
-    lessons: DistillData | None = None,
+    distill_data: DistillData | None = None,
     prepare_options: PrepareOptions = PrepareOptions(),
 ) -> Prepared:
+    """Return a job's tokenized data, from the cache if it is there. A language model's goes to `prepare_corpus`."""
     check_formats(data)
-    if lessons:
-        check_formats(lessons.reading, "distill.reading")
+    if distill_data:
+        check_formats(distill_data.reading, "distill.reading")
     if task.spelling:
-        if lessons and lessons.pool:
+        if distill_data and distill_data.pool:
             raise InputError(
                 "A language model's texts need no labels. Put distill.unlabeled in data.train or data.mix."
             )
@@ -47,102 +48,107 @@ def prepare(
             f"data.{'mix' if data.mix else 'terms'} is for pretraining on a corpus, which this task does not do."
         )
     sources = {name: find_sources(getattr(data, name), data.root) for name in SPLITS}
-    sources[POOL] = find_sources(lessons.pool if lessons else (), data.root)
-    read = [[each for source in split for each in (source, *source.partners)] for split in sources.values()]
-    read.append(tables_of(data, "corpus", "queries"))
+    sources[POOL] = find_sources(distill_data.pool if distill_data else (), data.root)
+    groups = [[each for source in split for each in (source, *source.partners)] for split in sources.values()]
+    groups.append(collection_sources(data, "corpus", "queries"))
     try:
-        files = {source.name: file_digest(source.path) for split in read for source in split}
+        files = {source.name: file_digest(source.path) for group in groups for source in group}
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
     # The last two parts of a name count: they can decide the format and the label.
-    inputs = [[(s.name.split("/")[-2:], s.listed, files[s.name]) for s in split] for split in read]
+    inputs = [[(each.name.split("/")[-2:], each.listed, files[each.name]) for each in group] for group in groups]
     settings = data.model_dump(mode="json", exclude={"root", *SPLITS})
-    teaching = lessons and [lessons.reading.model_dump(mode="json"), lessons.with_records]
-    key = [inputs, settings, teaching, task.signature()]
-    return Prepared.once(storage, key, lambda folder: _build(data, sources, task, folder, lessons), files)
+    distill_settings = None
+    if distill_data:
+        distill_settings = [distill_data.reading.model_dump(mode="json"), distill_data.with_records]
+    key = [inputs, settings, distill_settings, task.signature()]
+    return Prepared.from_cache(storage, key, lambda folder: _build(data, sources, task, folder, distill_data), files)
 
 
 def _build(
-    data: Data, sources: dict[str, list[Source]], task: Encoder, folder: Path, lessons: DistillData | None
+    data: Data, sources: dict[str, list[Source]], task: Encoder, folder: Path, distill_data: DistillData | None
 ) -> Summary:
-    leftovers, scratch = ReadReport(), folder / "scratch"  # not a private folder: a teammate may have to clear it
+    """Parse every record into a scratch file, assign the splits, and then write each split's shards."""
+    report = ReadReport()
+    scratch = folder / "scratch"  # not a private folder: a teammate may have to clear it
     scratch.mkdir()
     with closing(SplitIndex(scratch, data.split)) as index:
         spool = scratch / "records.jsonl"
-        found, traits = _spool(data, {name: sources[name] for name in SPLITS}, task, leftovers, index, spool)
-        leftovers.refuse_bad_rows(data)
-        if not task.labels and found.keys() - set(task.with_labels(found).labels):
-            # Some labels are spellings of others. Knowing them, the task reads each record as it would a clean one.
+        label_counts, traits = _spool(data, {name: sources[name] for name in SPLITS}, task, report, index, spool)
+        report.refuse_bad_rows(data)
+        if not task.labels and label_counts.keys() - set(task.with_labels(label_counts).labels):
+            # Some labels are variants of others. Knowing them, the task reads each record as it would a clean one.
             index.close()
             shutil.rmtree(scratch)
-            return _build(data, sources, task.with_labels(found), folder, lessons)
+            return _build(data, sources, task.with_labels(label_counts), folder, distill_data)
         index.hold_out()
-        if lessons and sources[POOL]:
-            _spool_pool(lessons.reading, sources[POOL], task, leftovers, index, spool)
+        if distill_data and sources[POOL]:
+            _spool_pool(distill_data.reading, sources[POOL], task, report, index, spool)
 
         def records(split: str) -> Iterator[Record]:
             wanted = (split, POOL) if split == "train" else (split,)
             with spool.open("rb") as lines:
-                yield from (
-                    Record.from_json(line) for line, s in zip(lines, index.splits(), strict=True) if s in wanted
-                )
+                for line, assigned in zip(lines, index.splits(), strict=True):
+                    if assigned in wanted:
+                        yield Record.from_json(line)
 
         sizes = Counter(index.splits())
-        refuse_empty_splits(data, sizes, leftovers)
-        task = task.with_labels(found).with_traits(traits)
+        refuse_empty_splits(data, sizes, report)
+        task = task.with_labels(label_counts).with_traits(traits)
         splits = {}
         for name in filter(sizes.get, SPLITS):
-            overlap, passages = (0, iter(())) if name == "train" else (index.overlap(name), passages_of(data))
-            splits[name] = write_split(name, records(name), passages, task, folder, overlap, lessons)
+            overlap = 0 if name == "train" else index.overlap(name)
+            passages = () if name == "train" else passages_of(data)
+            splits[name] = write_split(name, records(name), passages, task, folder, overlap, distill_data)
     shutil.rmtree(scratch)
     pool = {"kept": sizes[POOL], "held_out": sizes["held_out"], "repeated": sizes["repeated"]} if sources[POOL] else {}
-    counts = {label: splits["train"].labels.get(label, 0) for label in found}
-    return Summary(splits, counts, leftovers, pool, traits=dict(traits))
+    counts = {label: splits["train"].labels.get(label, 0) for label in label_counts}
+    return Summary(splits, counts, report, pool, traits=dict(traits))
 
 
 def _spool(
-    data: Data, sources: dict[str, list[Source]], task: Encoder, leftovers: ReadReport, index: SplitIndex, spool: Path
+    data: Data, sources: dict[str, list[Source]], task: Encoder, report: ReadReport, index: SplitIndex, spool: Path
 ) -> tuple[Counter[str], Counter[str]]:
     """Parse every file once into `spool` and `index`, and count the labels and train's traits."""
-    found: Counter[str] = Counter()
+    label_counts: Counter[str] = Counter()
     traits: Counter[str] = Counter()
     with spool.open("w", encoding="utf-8") as lines:
         for split, files in sources.items():
-            group = [Column("data.split.group", (data.split.group,))] if data.split.group and split == "train" else []
-            for record, cells in read_records(files, task, data, leftovers, also=group):
+            also = [Column("data.split.group", (data.split.group,))] if data.split.group and split == "train" else []
+            for record, cells in read_records(files, task, data, report, also=also):
                 labels = task.labels_in(record)
-                found.update(labels)
-                traits.update(task.traits_in(record) if split == "train" else ())
-                if len(found) > MAX_LABELS:
+                label_counts.update(labels)
+                if split == "train":
+                    traits.update(task.traits_in(record))
+                if len(label_counts) > MAX_LABELS:
                     raise InputError(f"There are over {MAX_LABELS:,} labels. Does data.label name the right column?")
-                unit = str(cells[0]) if cells and cells[0] else None
-                if unit and task.rules != 1:  # patient 12 is 12.0 in a file that has been through a data frame
-                    unit = plain_number(unit.strip()) or None
-                index.add(split, record, min(labels, default=""), unit)
+                group = str(cells[0]) if cells and cells[0] else None
+                if group and task.rules != 1:  # patient 12 is 12.0 in a file that has been through a data frame
+                    group = plain_number(group.strip()) or None
+                index.add(split, record, min(labels, default=""), group)
                 lines.write(record.to_json() + "\n")
-    return found, traits
+    return label_counts, traits
 
 
 def _spool_pool(
-    reading: ReadOptions, sources: list[Source], task: Encoder, leftovers: ReadReport, index: SplitIndex, spool: Path
+    reading: ReadOptions, sources: list[Source], task: Encoder, report: ReadReport, index: SplitIndex, spool: Path
 ) -> None:
+    """Append the unlabelled texts to `spool` and `index`, and mark those that are held out or repeated."""
     try:
         with spool.open("a", encoding="utf-8") as lines:
-            for record in _pool_records(reading, sources, task, leftovers):
+            for record in _pool_records(reading, sources, task, report):
                 if record.text.strip():
                     index.add(POOL, record, "", None)
                     lines.write(record.to_json() + "\n")
-        leftovers.refuse_bad_rows(reading)
+        report.refuse_bad_rows(reading)
     except InputError as error:
         raise InputError(f"{error}\nFor distill.unlabeled, the keys of `data` go under distill.reading.") from None
-    index.weed_pool()
+    index.filter_pool()
 
 
-def _pool_records(
-    reading: ReadOptions, sources: list[Source], task: Encoder, leftovers: ReadReport
-) -> Iterator[Record]:
-    """The first release changed a document's line ends to line feeds, whatever the task."""
+def _pool_records(reading: ReadOptions, sources: list[Source], task: Encoder, report: ReadReport) -> Iterator[Record]:
+    """Yield the unlabelled texts. The first release changed a document's line ends to line feeds, for any task."""
     for source in sources:
         changes_line_ends = task.rules == 1 and source.suffix in (".txt", ".md")
-        for record, _ in read_records([source], task, reading, leftovers, labelled=False):
+        for record, _ in read_records([source], task, reading, report, labelled=False):
             yield dataclasses.replace(record, text=re.sub(r"\r\n?", "\n", record.text)) if changes_line_ends else record

@@ -1,7 +1,7 @@
 """Examples in memory-mapped Arrow files.
 
-A shard is a run of chunks. Training reads single examples from anywhere; evaluation reads whole chunks, whose first
-example of each record also carries that record.
+A shard is a file that holds a sequence of chunks. Training reads single examples from anywhere. Evaluation reads whole
+chunks, in which the first example of each record also carries that record.
 """
 
 import bisect
@@ -20,25 +20,32 @@ from raytrain.data.records import Encoded, Example, Record
 
 SHARD_BYTES = 128 << 20
 _OPEN_SHARDS = 512
-_RECORD = "_record"
+_RECORD_COLUMN = "_record"
 
 
 @dataclass(frozen=True)
 class Shard:
+    """The name of one Arrow file, and how many examples and chunks it holds."""
+
     file: str
     examples: int
     chunks: int
 
 
 class ShardWriter:
+    """Writes one split's chunks, starting a new shard whenever one is full. `content` hashes all that is written."""
+
     def __init__(self, folder: Path, split: str, most_bytes: float | None = None) -> None:
         self.shards: list[Shard] = []
         self.content = hashlib.sha256()
-        self._folder, self._split, self._most_bytes = folder, split, most_bytes or SHARD_BYTES
+        self._folder = folder
+        self._split = split
+        self._max_bytes = most_bytes or SHARD_BYTES
         self._writer: Any = None
         self._bytes = self._examples = self._chunks = 0
 
     def add(self, examples: Sequence[Example], records: Sequence[str | None] | None = None) -> None:
+        """Write the examples as one chunk. `records` has a record's JSON, or None, for each example."""
         if not examples:
             return
         columns = {}
@@ -48,34 +55,42 @@ class ShardWriter:
             columns[name] = pa.ListArray.from_arrays(offsets, values)
             self.content.update(values.tobytes() + offsets.tobytes())
         if records is not None:
-            columns[_RECORD] = pa.array(records, pa.string())
+            columns[_RECORD_COLUMN] = pa.array(records, pa.string())
             self.content.update("".join(filter(None, records)).encode())
         chunk = pa.record_batch(columns)
-        self._writer = self._writer or pa.ipc.new_file(str(self._folder / self._file()), chunk.schema)
+        if self._writer is None:
+            self._writer = pa.ipc.new_file(str(self._folder / self._file()), chunk.schema)
         self._writer.write_batch(chunk)
         self._bytes += chunk.nbytes
         self._examples += len(examples)
         self._chunks += 1
-        if self._bytes >= self._most_bytes:
+        if self._bytes >= self._max_bytes:
             self.close()
 
     def add_with_records(self, encoded: Sequence[Encoded]) -> None:
-        examples = [example for item in encoded for example in item.examples]
-        records = [None if n else item.record.to_json() for item in encoded for n in range(len(item.examples))]
+        """Write one chunk, in which each record is stored beside its first example."""
+        examples = []
+        records = []
+        for item in encoded:
+            for index, example in enumerate(item.examples):
+                examples.append(example)
+                records.append(item.record.to_json() if index == 0 else None)
         self.add(examples, records)
 
     def close(self) -> None:
+        """Finish the current shard. A later `add` starts another."""
         if self._writer:
             self._writer.close()
             self.shards.append(Shard(self._file(), self._examples, self._chunks))
-        self._writer, self._bytes, self._examples, self._chunks = None, 0, 0, 0
+        self._writer = None
+        self._bytes = self._examples = self._chunks = 0
 
     def _file(self) -> str:
         return f"{self._split}-{len(self.shards):05d}.arrow"
 
 
 class Shards:
-    """One split. Nothing is read until it is asked for."""
+    """The examples of one split, by index or by chunk. Nothing is read until it is asked for."""
 
     def __init__(self, folder: Path, shards: Sequence[Shard]) -> None:
         self._files = [folder / shard.file for shard in shards]
@@ -98,10 +113,11 @@ class Shards:
         return [self[index] for index in indices]
 
     def chunk(self, index: int) -> list[Encoded]:
+        """Return the records of a chunk with their examples. The split must have been written with its records."""
         shard = bisect.bisect_right(self._first_chunk, index) - 1
         chunk = self._table(shard).to_batches()[index - self._first_chunk[shard]]
         encoded: list[Encoded] = []
-        for row, record in enumerate(chunk.column(_RECORD).to_pylist()):
+        for row, record in enumerate(chunk.column(_RECORD_COLUMN).to_pylist()):
             if record is not None:
                 encoded.append(Encoded(Record.from_json(record), []))
             encoded[-1].examples.append(_example(chunk, row))
@@ -116,4 +132,4 @@ class Shards:
 
 
 def _example(table: Any, row: int) -> Example:
-    return {name: table.column(name)[row].values.to_numpy() for name in table.column_names if name != _RECORD}
+    return {name: table.column(name)[row].values.to_numpy() for name in table.column_names if name != _RECORD_COLUMN}

@@ -1,4 +1,4 @@
-"""Which records are held out, and which texts appear on two sides. Kept on disk, so memory stays flat."""
+"""Choosing the records to hold out, and finding texts that are in two splits. The index is on disk to save memory."""
 
 import functools
 import hashlib
@@ -11,10 +11,11 @@ from raytrain.data.records import Record
 
 SPLITS = ("train", "dev", "test")
 POOL = "pool"
+"""The unlabelled texts of a distillation job are indexed as a split of this name."""
 
 
 def text_hash(seed: int, text: str) -> int:
-    """The same for texts that differ only in letter case and spacing."""
+    """Return a hash that is the same for texts that differ only in letter case and spacing."""
     return _hash(seed, " ".join(text.casefold().split()))
 
 
@@ -24,46 +25,57 @@ def _hash(seed: int, text: str) -> int:
 
 
 def stratify(groups: Iterable[tuple[int, int]], shares: dict[str, float]) -> Iterator[str]:
-    """The split of each (stratum, size) group, given in shuffled order with each stratum together.
+    """Yield the split of each (stratum, size) group. The groups come shuffled, with each stratum's together.
 
     A group goes to the split that is furthest behind its share, so every stratum is divided in proportion and what
     one cannot divide is carried into the next. The first group of a stratum trains, so that no label is only held out.
     """
-    dealt = dict.fromkeys(shares, 0)
-    total, last = 0, None
+    assigned = dict.fromkeys(shares, 0)
+    total = 0
+    previous_stratum = None
     for stratum, size in groups:
         total += size
-        behind = {name: share * total - dealt[name] for name, share in shares.items()}
-        empty = [name for name in shares if not dealt[name]]
-        name = "train" if stratum != last else empty[0] if empty else max(behind, key=behind.__getitem__)
-        dealt[name] += size
-        last = stratum
+        behind = {name: share * total - assigned[name] for name, share in shares.items()}
+        empty = [name for name in shares if not assigned[name]]
+        if stratum != previous_stratum:
+            name = "train"
+        elif empty:
+            name = empty[0]
+        else:
+            name = max(behind, key=behind.__getitem__)
+        assigned[name] += size
+        previous_stratum = stratum
         yield name
 
 
 class SplitIndex:
-    """One row for each record, in reading order."""
+    """An SQLite table with each record's split and hashes, in reading order.
+
+    Records with the same `unit` stay in one split. That is their group, or else their text.
+    """
 
     def __init__(self, folder: Path, split: Split) -> None:
-        self._split, self._hash = split, functools.partial(_hash, split.seed)
+        self._split = split
+        self._hash = functools.partial(_hash, split.seed)
         self._db = sqlite3.connect(folder / "index.sqlite")
         self._db.executescript(
             """PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;
             CREATE TABLE records (split TEXT, text INTEGER, unit INTEGER, stratum INTEGER, bare INTEGER);
-            CREATE TABLE dealt (unit INTEGER PRIMARY KEY, split TEXT);"""
+            CREATE TABLE assigned (unit INTEGER PRIMARY KEY, split TEXT);"""
         )
 
     def add(self, split: str, record: Record, stratum: str, group: str | None) -> None:
         words = f"{record.text} \0 {record.pair or ''}".casefold().split()
+        text = self._hash(" ".join(words))
         # With no spaces at all, a sentence that was split into words equals its raw form.
-        text, bare = self._hash(" ".join(words)), self._hash("".join(words))
+        bare = self._hash("".join(words))
         unit = text if group is None else self._hash(group)
         self._db.execute("INSERT INTO records VALUES (?, ?, ?, ?, ?)", (split, text, unit, self._hash(stratum), bare))
 
     def hold_out(self) -> None:
         """Move whole groups from train to dev and test."""
-        held = {name: share for name in ("dev", "test") if (share := getattr(self._split, name))}
-        if not held:
+        held_out = {name: share for name in ("dev", "test") if (share := getattr(self._split, name))}
+        if not held_out:
             return
         # The hashes are seeded, so their order is the shuffle. A group of mixed labels counts under one of them.
         self._db.execute(
@@ -71,16 +83,20 @@ class SplitIndex:
             FROM records WHERE split = 'train' GROUP BY unit ORDER BY 2, 1"""
         )
         names = stratify(
-            self._db.execute("SELECT stratum, size FROM units ORDER BY rowid"), {"train": 1 - sum(held.values())} | held
+            self._db.execute("SELECT stratum, size FROM units ORDER BY rowid"),
+            {"train": 1 - sum(held_out.values())} | held_out,
         )
         units = (unit for (unit,) in self._db.execute("SELECT unit FROM units ORDER BY rowid"))
-        self._db.executemany("INSERT INTO dealt VALUES (?, ?)", zip(units, names, strict=True))
+        self._db.executemany("INSERT INTO assigned VALUES (?, ?)", zip(units, names, strict=True))
         self._db.execute(
-            "UPDATE records SET split = (SELECT split FROM dealt WHERE unit = records.unit) WHERE split = 'train'"
+            "UPDATE records SET split = (SELECT split FROM assigned WHERE unit = records.unit) WHERE split = 'train'"
         )
 
-    def weed_pool(self) -> None:
-        """Call after `hold_out`. Texts of the pool that are in dev or test become `held_out`; repeats, `repeated`."""
+    def filter_pool(self) -> None:
+        """Mark the pool's texts that are in dev or test as `held_out`, and repeats as `repeated`.
+
+        Call this after `hold_out`.
+        """
         self._db.executescript(
             f"""UPDATE records SET split = 'held_out'
             WHERE split = '{POOL}' AND bare IN (SELECT bare FROM records WHERE split IN ('dev', 'test'));
@@ -89,10 +105,11 @@ class SplitIndex:
         )
 
     def splits(self) -> Iterator[str]:
+        """Yield the split of each record, in the order in which they were added."""
         return (split for (split,) in self._db.execute("SELECT split FROM records ORDER BY rowid"))
 
     def overlap(self, name: str) -> int:
-        """How many records of a held-out split have a text that is also in train, ignoring case and spacing."""
+        """Count the records of a held-out split whose text is also in train, ignoring case and spacing."""
         query = """SELECT COUNT(*) FROM records
             WHERE split = ? AND text IN (SELECT text FROM records WHERE split = 'train')"""
         return int(self._db.execute(query, (name,)).fetchone()[0])

@@ -5,27 +5,37 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from raytrain.data.records import Row, TaskSchema
+from raytrain.data.tags import Span
 
 Status = Literal["approved", "done", "blank", "cancelled", "rejected", "ignored"]
-"""Approved work overrules the rest. Blank work may never have been looked at, so any other work overrules it."""
+"""What became of an annotation. Approved work overrules the rest.
+
+Blank work may never have been looked at, so any other work overrules it.
+"""
 
 
 class AnnotatedEntity(NamedTuple):
+    """A stretch of characters that an annotator marked."""
+
     start: int
     end: int
     label: str
     field: str
-    """The name under which the export has it."""
+    """This is the name of the export's field that holds the entity."""
     text: str | None = None
     concept: str | None = None
     id: str | None = None
+
+    @property
+    def span(self) -> Span:
+        return self.start, self.end, self.label
 
     def as_cell(self) -> dict[str, Any]:
         return {name: value for name, value in self._asdict().items() if value is not None and name != "field"}
 
 
 class Relation(NamedTuple):
-    """Between two places in the list of entities or, if it holds for the whole text, between two concepts."""
+    """A relation between two entities, by their indices, or between two concepts if it holds for the whole text."""
 
     head: int | str
     tail: int | str
@@ -39,26 +49,29 @@ class Relation(NamedTuple):
 
 @dataclass
 class Annotation:
+    """One annotator's work on one text."""
+
     annotator: str | None = None
     status: Status = "done"
     time: str = ""
     """Later work sorts later. Where it is empty or equal, the order of the files decides."""
     choices: dict[str, list[str]] = field(default_factory=dict)
-    """What was said of the whole text, by the name of the field."""
+    """The labels that were given to the whole text, by the name of the field."""
     entities: list[AnnotatedEntity] = field(default_factory=list)
     relations: list[Relation] = field(default_factory=list)
     question: str | None = None
-    """Set if the annotator only said yes or no to a suggestion, which is then in `choices` or `entities`."""
+    """If the annotator only said yes or no, this names the suggestion, which is in `choices` or `entities`."""
     faults: dict[str, str] = field(default_factory=dict)
-    """Why its `entities` or its `relations` cannot be used."""
+    """Why the work cannot be used for `entities`, for `relations`, or with the spans of all fields `mixed`."""
     remarks: list[tuple[str, str]] = field(default_factory=list)
-    """What to count about its `entities` or its `relations`, worded to follow a colon."""
+    """Each is `entities` or `relations`, and a finding about those to count, worded to stand before a count."""
 
     @property
     def is_usable(self) -> bool:
         return self.status in ("approved", "done", "blank")
 
-    def relate(self, head: str, tail: str, label: str, ids: Mapping[str, int]) -> None:
+    def add_relation(self, head: str, tail: str, label: str, ids: Mapping[str, int]) -> None:
+        """Add a relation between two entities by their ids. `ids` maps each id to the entity's index."""
         if head in ids and tail in ids:
             self.relations.append(Relation(ids[head], ids[tail], label))
         else:
@@ -67,14 +80,16 @@ class Annotation:
 
 @dataclass(frozen=True)
 class Annotated(Row):
+    """A row of an export, with all the work that was done on its text."""
+
     annotations: Sequence[Annotation] = ()
     identity: str | None = None
     """Rows that have the same identity and the same text are one text, annotated more than once."""
     fault: str | None = None
     """Why the annotations could not be read. A text that is to be answered does not need them."""
 
-    def unjudged(self, schema: TaskSchema) -> Row:
-        """The row for a model to answer. One that finds relations needs the entities."""
+    def without_answer(self, schema: TaskSchema) -> Row:
+        """Return the row for a model to answer. A model that finds relations is given the entities."""
         if schema.kind != "relations" or self.fault:
             return Row(self.where, self.cells)
         usable = [annotation.entities for annotation in self.annotations if annotation.is_usable]
@@ -84,11 +99,12 @@ class Annotated(Row):
 def with_spans(
     cells: Mapping[str, Any], entities: Iterable[AnnotatedEntity], relations: Iterable[Relation], schema: TaskSchema
 ) -> dict[str, Any]:
-    found = {
+    """Return the cells with `entities` and `relations` added, under every name by which the task looks for them."""
+    added = {
         "entities": [entity.as_cell() for entity in entities],
         "relations": [relation.as_cell() for relation in relations],
     }
     # A task looks first for names such as `tags`, which here would be somebody's metadata.
     columns = (*schema.inputs, *schema.answers)
-    first = {column.names[0]: found[name] for column in columns for name in found if name in column.names}
-    return {**cells, **found, **first}
+    preferred = {column.names[0]: added[name] for column in columns for name in added if name in column.names}
+    return {**cells, **added, **preferred}

@@ -6,15 +6,15 @@ from collections.abc import Iterator, Sequence
 
 from raytrain.config.data import ReadOptions
 from raytrain.data.io.formats.annotations import Annotated, AnnotatedEntity, Annotation
-from raytrain.data.io.formats.documents import whole_text
+from raytrain.data.io.formats.documents import read_whole_text
 from raytrain.data.io.formats.registry import Format
 from raytrain.data.io.sources import Source
 from raytrain.data.records import Column, Row, TaskSchema
 from raytrain.errors import InputError
 
-_SPAN = re.compile(r"(T\S*)\t(\S+) (\d{1,9} \d{1,9}(?:;\d{1,9} \d{1,9})*)(?:\t(.*))?")
-_RELATION = re.compile(r"R\S*\t(\S+) \S+:(\S+) \S+:(\S+)\s*")
-_CONCEPT = re.compile(r"N\S*\t\S+ (\S+) (\S+).*")
+_SPAN = re.compile(r"(?P<id>T\S*)\t(?P<label>\S+) (?P<offsets>\d{1,9} \d{1,9}(?:;\d{1,9} \d{1,9})*)(?:\t(?P<text>.*))?")
+_RELATION = re.compile(r"R\S*\t(?P<label>\S+) \S+:(?P<head>\S+) \S+:(?P<tail>\S+)\s*")
+_CONCEPT = re.compile(r"N\S*\t\S+ (?P<entity>\S+) (?P<concept>\S+).*")
 
 _SIDE_FILE_SUFFIXES = (".ann", ".conf")
 
@@ -42,42 +42,49 @@ def refuse_unlisted_annotations(source: Source, schema: TaskSchema) -> None:
 
 
 def _read_document(source: Source, standoff: Source | None, reading: ReadOptions) -> Iterator[Row]:
-    """Folders that have a text under the same name are taken to be its annotators."""
-    text = whole_text(source, reading.encoding)  # with its line ends as they are, since offsets count them
-    cells = source.document | {"text": text, "id": source.place["file"].removesuffix(".txt")}
+    """Yield the text's row. Its folder is its annotator, so the same text in several folders has several."""
+    text = read_whole_text(source, reading.encoding)  # with its line ends as they are, since offsets count them
+    cells = source.document_cells | {"text": text, "id": source.place["file"].removesuffix(".txt")}
     if standoff is None:
         yield Annotated(source.name, cells)
         return
-    lines = [line.removesuffix("\r") for line in whole_text(standoff, reading.encoding).split("\n")]
+    lines = [line.removesuffix("\r") for line in read_whole_text(standoff, reading.encoding).split("\n")]
     annotation = Annotation(source.name.rpartition("/")[0], "done" if any(map(str.strip, lines)) else "blank")
-    concepts = {found[1]: found[2] for line in lines if (found := _CONCEPT.fullmatch(line))}
+    concepts = {found["entity"]: found["concept"] for found in map(_CONCEPT.fullmatch, lines) if found}
     for number, line in enumerate(lines, 1):
         if found := _SPAN.fullmatch(line):
-            _add_span(annotation, found, text, concepts.get(found[1]))
+            _add_span(annotation, found, text, concepts.get(found["id"]))
         elif line.strip() and line[0] not in "EAMN#*" and not _RELATION.fullmatch(line):
             annotation.faults["entities"] = f"line {number} of its .ann file is not as brat writes it"
-    ids = {entity.id: place for place, entity in enumerate(annotation.entities) if entity.id}
+    ids = {entity.id: index for index, entity in enumerate(annotation.entities) if entity.id}
     for line in lines:
         found = _RELATION.fullmatch(line)
-        if found and found[2].startswith("T") and found[3].startswith("T"):
-            annotation.relate(found[2], found[3], found[1], ids)
+        if found and found["head"].startswith("T") and found["tail"].startswith("T"):
+            annotation.add_relation(found["head"], found["tail"], found["label"], ids)
         elif found or line.startswith(("E", "*")):
             annotation.remarks.append(("relations", "events, their relations and equivalences, which are not read"))
     types = sorted({entity.label for entity in annotation.entities})
     yield Annotated(source.name, {**cells, "types": types}, annotations=[annotation], identity=cells["id"])
 
 
-def _add_span(annotation: Annotation, found: re.Match[str], text: str, concept: str | None) -> None:
-    """brat also cuts a span at each line break, and such a span is whole."""
-    parts = sorted((int(start), int(end)) for start, end in map(str.split, found[3].split(";")))
-    start, end, covered = parts[0][0], max(end for _, end in parts), found[4]
-    if len(parts) > 1 or "\n" in text[start:end]:
-        if covered is not None and sorted(covered.split()) != sorted(" ".join(text[a:b] for a, b in parts).split()):
+def _add_span(annotation: Annotation, line: re.Match[str], text: str, concept: str | None) -> None:
+    """Add an entity that runs from its first fragment to its last.
+
+    brat also cuts a span into fragments at each line break, and such a span does not count as discontinuous.
+    """
+    fragments = sorted((int(start), int(end)) for start, end in map(str.split, line["offsets"].split(";")))
+    start = min(start for start, _ in fragments)
+    end = max(end for _, end in fragments)
+    covered = line["text"]
+    if len(fragments) > 1 or "\n" in text[start:end]:
+        words = " ".join(text[first:last] for first, last in fragments).split()
+        if covered is not None and sorted(covered.split()) != sorted(words):
             annotation.faults["entities"] = f"the span at {start} to {end} does not cover the text that it gives"
-        if any(text[before[1] : after[0]].strip() for before, after in itertools.pairwise(parts)):
+        gaps = (text[gap_start:gap_end] for (_, gap_start), (gap_end, _) in itertools.pairwise(fragments))
+        if any(gap.strip() for gap in gaps):
             annotation.remarks.append(("entities", "discontinuous spans, each read as one span that takes in its gaps"))
         covered = None
-    annotation.entities.append(AnnotatedEntity(start, end, found[2], "entities", covered, concept, found[1]))
+    annotation.entities.append(AnnotatedEntity(start, end, line["label"], "entities", covered, concept, line["id"]))
 
 
 BRAT = Format("brat", read_brat)

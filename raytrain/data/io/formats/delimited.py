@@ -2,7 +2,6 @@
 
 import csv
 import itertools
-import operator
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -18,8 +17,8 @@ _HEADER_CHARACTERS = 1_000_000
 _STRAY_QUOTE = "Close or double the stray quote, or set data.quoting: false if quotes are plain text here."
 
 
-class _Unsplittable(InputError):
-    """The rows after this one cannot be told apart, so it is not just one bad row."""
+class _BrokenTable(InputError):
+    """A fault after which rows can no longer be told apart, so that it is more than one bad row."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,7 @@ class _Layout:
     separator: str
     names: list[str]
     header_line: int
-    """From 1; 0 if the file has no header."""
+    """The line is counted from 1. It is 0 if the file has no header."""
     padded: bool = False
     """Whether a space follows each separator."""
 
@@ -54,12 +53,13 @@ def _read(source: Source, reading: ReadOptions, wanted: Sequence[Column], separa
     quoting = reading.quoting
     if quoting is None:
         quoting = layout.separator in ",;" or _uses_quoting(source, reading, layout)
-    width, header = len(layout.names), [fold(name) for name in layout.names]
-    for number, _, cells in _split(source, reading, layout, quoting):
+    width = len(layout.names)
+    header = [fold(name) for name in layout.names]
+    for number, _, cells in _split_rows(source, reading, layout, quoting):
         where = f"{source.name}:{number}"
         if not any(cell.strip() for cell in cells):
             continue
-        if layout.header_line and len(cells) == width and all(map(operator.eq, map(fold, cells), header)):
+        if layout.header_line and len(cells) == width and _repeats_header(cells, header):
             yield Row(where, note="passed over, as it repeats the header")
         elif any(cell.strip() for cell in cells[width:]):
             hint = f"a cell holds {layout.separator!r} and is not in quotes"
@@ -68,22 +68,28 @@ def _read(source: Source, reading: ReadOptions, wanted: Sequence[Column], separa
             yield Row(where, dict(zip(layout.names, cells, strict=False)))
 
 
-def _split(
+def _repeats_header(cells: list[str], header: list[str]) -> bool:
+    return all(fold(cell) == name for cell, name in zip(cells, header, strict=True))
+
+
+def _split_rows(
     source: Source, reading: ReadOptions, layout: _Layout, quoting: bool
 ) -> Iterator[tuple[int, str, list[str]]]:
-    """The first line number, raw text and cells of each row below the header."""
+    """Yield the first line number, the raw text and the cells of each row below the header."""
     raw: list[str] = []
-    number, characters, values = layout.header_line + 1, 0, 0
+    number = layout.header_line + 1
+    characters = values = 0
 
-    def too_large(what: str, limit: int, unit: str = "characters") -> _Unsplittable:
+    def too_large(what: str, limit: int, unit: str = "characters") -> _BrokenTable:
         advice = f"If a quote was left open, it is not one {what}. {_STRAY_QUOTE}" if len(raw) > 1 else ""
-        return _Unsplittable(str(limits.limit_error(f"{source.name}:{number}", f"a {what}", limit, unit, advice)))
+        return _BrokenTable(str(limits.limit_error(f"{source.name}:{number}", f"a {what}", limit, unit, advice)))
 
-    def remembering(lines: Iterable[tuple[int, str]]) -> Iterator[str]:
+    def recording_lines(lines: Iterable[tuple[int, str]]) -> Iterator[str]:
         nonlocal characters, values
         for _, line in lines:
             raw.append(line)
-            characters, values = characters + len(line), values + line.count(layout.separator) + 1
+            characters += len(line)
+            values += line.count(layout.separator) + 1
             if characters > limits.ROW_CHARACTERS:
                 raise too_large("row", limits.ROW_CHARACTERS)
             if values > limits.ROW_VALUES:
@@ -92,7 +98,7 @@ def _split(
 
     with source.open(reading.encoding, newline="") as stream:
         reader = csv.reader(
-            remembering(itertools.islice(limits.read_table_lines(stream, source.name), layout.header_line, None)),
+            recording_lines(itertools.islice(limits.read_table_lines(stream, source.name), layout.header_line, None)),
             delimiter=layout.separator,
             quoting=csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE,
             skipinitialspace=layout.padded,
@@ -101,23 +107,24 @@ def _split(
         try:
             for cells in reader:
                 yield number, "".join(raw), cells
-                number, characters, values = number + len(raw), 0, 0
+                number += len(raw)
+                characters = values = 0
                 raw.clear()
         except csv.Error as error:
             if "field limit" in str(error):
                 raise too_large("cell", limits.CELL_CHARACTERS) from None
-            raise _Unsplittable(f"{source.name}:{number}: broken quoting ({error}). {_STRAY_QUOTE}") from None
+            raise _BrokenTable(f"{source.name}:{number}: broken quoting ({error}). {_STRAY_QUOTE}") from None
 
 
 def _find_layout(
     source: Source, head: list[str], reading: ReadOptions, wanted: Sequence[Column], separators: str
 ) -> _Layout:
-    """The header is the first line that names every column the task needs."""
+    """Find the separator and the header, which is the first line that names every column that the task needs."""
     required = [column for column in wanted if column.required]
     lines = [(number, line) for number, line in enumerate(head, 1) if line.strip()]
     for (number, line), separator in itertools.product(lines, separators):
         padded = separator in line and line.count(separator) == line.count(f"{separator} ")
-        names = _cells(line, separator, padded)
+        names = _split_line(line, separator, padded)
         folded = [fold(name) for name in names]
         if all(any(fold(name) in folded for name in column.names) for column in required):
             if reading.columns and len(required) == 1 and number != lines[0][0]:
@@ -126,12 +133,12 @@ def _find_layout(
                 raise InputError(f"{source.name}:{number}: two columns are called {twice[0]!r}. Rename one.")
             return _Layout(separator, [name.strip() for name in names], number, padded)
 
-    def fit(separator: str) -> int:
-        widths = [len(_cells(line, separator)) for _, line in lines]
+    def score(separator: str) -> int:
+        widths = [len(_split_line(line, separator)) for _, line in lines]
         return widths.count(len(reading.columns)) if reading.columns else widths[0]
 
-    separator = max(separators, key=fit)
-    names = list(reading.columns or _cells(lines[0][1], separator))
+    separator = max(separators, key=score)
+    names = list(reading.columns or _split_line(lines[0][1], separator))
     for column in required:
         if column.find(dict.fromkeys(names, "")) is None:
             advice = "" if reading.columns else ", or list the columns in data.columns if the file has no header"
@@ -139,21 +146,24 @@ def _find_layout(
     return _Layout(separator, names, 0)
 
 
-def _cells(line: str, separator: str, padded: bool = False) -> list[str]:
+def _split_line(line: str, separator: str, padded: bool = False) -> list[str]:
     return next(csv.reader([line], delimiter=separator, skipinitialspace=padded))
 
 
 def _uses_quoting(source: Source, reading: ReadOptions, layout: _Layout) -> bool:
-    """Whether a program that quotes cells wrote this file.
+    """Return whether a program that quotes cells wrote this file.
 
     It must read cleanly with quoting, and show a reason for it: a quoted cell that needs its quotes, or quotes on
     every row. Otherwise a text that merely opens with a quote would lose it, or swallow the rows below.
     """
-    needed, rows, quoted_rows = False, 0, 0
-    width, separator = len(layout.names), layout.separator
+    needed = False
+    rows = quoted_rows = 0
+    width = len(layout.names)
+    separator = layout.separator
     try:
-        for _, raw, cells in _split(source, reading, layout, quoting=True):
-            rows += bool(cells)
+        for _, raw, cells in _split_rows(source, reading, layout, quoting=True):
+            if cells:
+                rows += 1
             if '"' not in raw:
                 continue
             lines = raw.rstrip("\r\n").split("\n")
@@ -163,8 +173,9 @@ def _uses_quoting(source: Source, reading: ReadOptions, layout: _Layout) -> bool
             if any('"' in cell and cell not in quoted for cell in cells):
                 return False  # a program that quotes would have quoted this cell
             needed = needed or any(set(cell) & {separator, '"', "\n"} for cell in quoted)
-            quoted_rows += bool(quoted)
-    except _Unsplittable:
+            if quoted:
+                quoted_rows += 1
+    except _BrokenTable:
         return False
     return needed or quoted_rows == rows
 

@@ -13,11 +13,13 @@ from raytrain.data.io.formats.exports import read_export
 from raytrain.data.io.formats.registry import AnnotationTool, Format
 from raytrain.data.records import Row, TaskSchema
 
-_LISTS = ("label", "labels", "entities", "cats", "annotations")
-_SIGNS = {"Comments", "annotation_approver"}
+_ANNOTATION_KEYS = ("label", "labels", "entities", "cats", "annotations")
+_DOCCANO_ONLY_KEYS = {"Comments", "annotation_approver"}
 
 
 class _Mark(BaseModel):
+    """A label of the whole text or, if it has offsets, of a span."""
+
     label: str
     start: int | None = Field(default=None, validation_alias=AliasChoices("start_offset", "start"))
     end: int | None = Field(default=None, validation_alias=AliasChoices("end_offset", "end"))
@@ -37,23 +39,23 @@ _RELATIONS = TypeAdapter(list[_Relation])
 
 
 def _is_export(head: Sequence[Mapping[str, Any]], schema: TaskSchema) -> bool:
-    return schema.kind != "text" and any(_is_doccanos(item, schema) for item in head)
+    return schema.kind != "text" and any(_is_doccano_record(item, schema) for item in head)
 
 
-def _is_doccanos(item: Mapping[str, Any], schema: TaskSchema) -> bool:
-    firsts = {name: item[name][0] for name in _LISTS if isinstance(item.get(name), list) and item[name]}
-    lists = {name for name in _LISTS if isinstance(item.get(name), list)}
+def _is_doccano_record(item: Mapping[str, Any], schema: TaskSchema) -> bool:
+    first_items = {name: item[name][0] for name in _ANNOTATION_KEYS if isinstance(item.get(name), list) and item[name]}
+    lists = {name for name in _ANNOTATION_KEYS if isinstance(item.get(name), list)}
     if not lists or isinstance(schema.inputs[0].find(item), list):
         return False
-    if item.keys() & _SIGNS or {"cats", "entities"} <= lists:
+    if item.keys() & _DOCCANO_ONLY_KEYS or {"cats", "entities"} <= lists:
         return True
-    marks = [mark for mark in firsts.values() if isinstance(mark, dict) and "label" in mark]
+    marks = [mark for mark in first_items.values() if isinstance(mark, dict) and "label" in mark]
     if any(mark.keys() & {"start_offset", "user"} for mark in marks):
         return True
     if schema.kind == "entities":  # spaCy's users write such lists under `entities`, and count characters
-        return any(isinstance(firsts.get(name), list) for name in ("label", "labels"))
+        return any(isinstance(first_items.get(name), list) for name in ("label", "labels"))
     is_default = all(column.names == ("label",) for column in schema.answers)
-    return isinstance(firsts.get("label"), str) and ({"id", "data"} <= item.keys() or is_default)
+    return isinstance(first_items.get("label"), str) and ({"id", "data"} <= item.keys() or is_default)
 
 
 def _cells_of(item: Mapping[str, Any], reading: ReadOptions) -> dict[str, Any]:
@@ -63,7 +65,7 @@ def _cells_of(item: Mapping[str, Any], reading: ReadOptions) -> dict[str, Any]:
 
 def _annotate(row: Row, source: str, schema: TaskSchema) -> Annotated:
     by_user: dict[str | None, Annotation] = defaultdict(Annotation)
-    for name in _LISTS:
+    for name in _ANNOTATION_KEYS:
         if not isinstance(row.cells.get(name), list):
             continue
         for mark in map(_as_mark, _MARKS.validate_python(row.cells[name])):
@@ -80,10 +82,10 @@ def _annotate(row: Row, source: str, schema: TaskSchema) -> Annotated:
     for user, annotation in by_user.items():
         annotation.annotator = user or source
         if isinstance(text, str):
-            _count_in_characters(annotation, text)
-        ids = {entity.id: place for place, entity in enumerate(annotation.entities) if entity.id}
+            _convert_utf16_offsets(annotation, text)
+        ids = {entity.id: index for index, entity in enumerate(annotation.entities) if entity.id}
         for relation in relations:
-            annotation.relate(relation.from_id, relation.to_id, relation.type, ids)
+            annotation.add_relation(relation.from_id, relation.to_id, relation.type, ids)
     annotations = list(by_user.values()) or [Annotation(source, "blank")]
     identity = None if row.cells.get("id") is None else str(row.cells["id"])
     return Annotated(row.where, row.cells, annotations=annotations, identity=identity)
@@ -95,32 +97,32 @@ def _as_mark(mark: str | tuple[int, int, str] | _Mark) -> _Mark:
     return _Mark(label=mark) if isinstance(mark, str) else mark
 
 
-def _count_in_characters(annotation: Annotation, text: str) -> None:
+def _convert_utf16_offsets(annotation: Annotation, text: str) -> None:
     """doccano counts an emoji as two, but exports the spans that a program imported with the numbers that they had."""
     if text.isascii() or any(entity.text for entity in annotation.entities):
         return
-    wide = (place for place, character in enumerate(text) if character > "\uffff")
-    ends = [place + count + 2 for count, place in enumerate(wide)]
+    wide_indices = (index for index, character in enumerate(text) if character > "\uffff")
+    ends = [index + count + 2 for count, index in enumerate(wide_indices)]
     moved = [
         entity._replace(
             start=entity.start - bisect.bisect(ends, entity.start), end=entity.end - bisect.bisect(ends, entity.end)
         )
         for entity in annotation.entities
     ]
-    if moved != annotation.entities and _fit(moved, text) >= _fit(annotation.entities, text):
+    if moved != annotation.entities and _count_word_edges(moved, text) >= _count_word_edges(annotation.entities, text):
         annotation.entities = moved
         annotation.remarks.append(("entities", "texts whose offsets were converted from UTF-16 to characters"))
 
 
-def _fit(entities: list[AnnotatedEntity], text: str) -> int:
-    """How many edges of the entities are edges of words."""
+def _count_word_edges(entities: list[AnnotatedEntity], text: str) -> int:
+    """Count the edges of the entities that are also edges of words."""
 
     def is_edge(inside: int, outside: int) -> bool:
         if not 0 <= inside < len(text) or text[inside].isspace():
             return False
         return not (text[inside].isalnum() and outside >= 0 and text[outside : outside + 1].isalnum())
 
-    return sum(is_edge(each.start, each.start - 1) + is_edge(each.end - 1, each.end) for each in entities)
+    return sum(is_edge(entity.start, entity.start - 1) + is_edge(entity.end - 1, entity.end) for entity in entities)
 
 
 DOCCANO = Format("doccano", read_export, tool=AnnotationTool(_is_export, _cells_of, _annotate))

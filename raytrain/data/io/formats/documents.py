@@ -12,25 +12,28 @@ from raytrain.errors import InputError
 _BREAKS = {"line": re.compile(r"\n"), "paragraph": re.compile(r"\n{2,}")}
 
 
-def whole_text(source: Source, encoding: str, limit: int = DOCUMENT_CHARACTERS) -> str:
+def read_whole_text(source: Source, encoding: str, limit: int = DOCUMENT_CHARACTERS) -> str:
+    """Return a file's text with its line ends as they are stored, or refuse it if it is over the limit."""
     with source.open(encoding, newline="") as stream:
         text = stream.read(limit + 1)
     if len(text) > limit:
-        raise too_long(source, limit)
+        raise _too_long(source, limit)
     return text
 
 
-def too_long(source: Source, limit: int = DOCUMENT_CHARACTERS) -> InputError:
+def _too_long(source: Source, limit: int = DOCUMENT_CHARACTERS) -> InputError:
     return InputError(f"{source.name} has over {limit:,} characters, which is the limit for one document.")
 
 
-def rows_of(source: Source, text: str, reading: ReadOptions, wanted: Sequence[Column]) -> Iterator[Row]:
-    """The text of a page is freed of the spaces that laid it out. It is one row, unless `data.unit` cuts it."""
+def document_rows(source: Source, text: str, reading: ReadOptions, wanted: Sequence[Column]) -> Iterator[Row]:
+    """Yield an extracted text without the spaces that laid it out. It is one row, unless `data.unit` cuts it."""
     if len(text) > DOCUMENT_CHARACTERS:
-        raise too_long(source)
-    text = re.sub(r"\n{3,}", "\n\n", "\n".join(" ".join(line.split()) for line in text.splitlines())).strip()
+        raise _too_long(source)
+    text = "\n".join(" ".join(line.split()) for line in text.splitlines())
+    text = re.sub(r"\n{3,}", "\n\n", text).strip()
+    column = wanted[0].names[0]
     if reading.unit not in _BREAKS:
-        yield Row(source.name, {"text": text, wanted[0].names[0]: text} | source.document)
+        yield Row(source.name, {"text": text, column: text} | source.document_cells)
         return
-    for number, part in enumerate(filter(None, _BREAKS[reading.unit].split(text)), 1):
-        yield Row(f"{source.name}, {reading.unit} {number}", {"text": part, wanted[0].names[0]: part} | source.document)
+    for number, unit in enumerate(filter(None, _BREAKS[reading.unit].split(text)), 1):
+        yield Row(f"{source.name}, {reading.unit} {number}", {"text": unit, column: unit} | source.document_cells)

@@ -33,7 +33,7 @@ def read_jsonl(source: Source, reading: ReadOptions, wanted: Sequence[Column], s
 
 
 def read_json(source: Source, reading: ReadOptions, wanted: Sequence[Column], schema: TaskSchema) -> Iterator[Row]:
-    """An array of records, an object of records keyed by id, or either under one key."""
+    """Read an array of records or an object of records keyed by id, at the top of the file or under one key."""
     if _has_one_object_a_line(source, reading):
         yield from read_jsonl(source, reading, wanted, schema)
         return
@@ -50,7 +50,7 @@ def read_json(source: Source, reading: ReadOptions, wanted: Sequence[Column], sc
         raise InputError(f"{source.name}:{error.lineno}: not valid JSON ({error.msg}, column {error.colno}).") from None
     except RecursionError:
         raise InputError(f"{source.name} is {_too_deep()}.") from None
-    for number, item in enumerate(_records(source, tree, reading, wanted), 1):
+    for number, item in enumerate(_find_records(source, tree, reading, wanted), 1):
         yield row_from_object(f"{source.name}, record {number}", item)
 
 
@@ -60,7 +60,7 @@ def _has_one_object_a_line(source: Source, reading: ReadOptions) -> bool:
     return first.startswith("{") and first.endswith("}") and second.startswith("{")
 
 
-def _records(source: Source, tree: Any, reading: ReadOptions, wanted: Sequence[Column]) -> list[Any]:
+def _find_records(source: Source, tree: Any, reading: ReadOptions, wanted: Sequence[Column]) -> list[Any]:
     if reading.records:
         tree = Column("data.records", (reading.records,)).find(tree)
     elif isinstance(tree, dict):
@@ -77,10 +77,11 @@ def _records(source: Source, tree: Any, reading: ReadOptions, wanted: Sequence[C
 
 
 def row_from_object(where: str, item: Any) -> Row:
+    """Return the row for a decoded object, with its numbers and booleans as text."""
     if not isinstance(item, dict):
         return Row(where, problem="expected an object with named values")
     try:
-        return Row(where, _as_written(item, where, 0))
+        return Row(where, _as_cell(item, where, 0))
     except RecursionError:
         return Row(where, problem=_too_deep())
 
@@ -89,7 +90,7 @@ def _too_deep() -> str:
     return f"nested too deeply; the limit is {limits.DEPTH} levels"
 
 
-def _as_written(value: Any, where: str, depth: int) -> Any:
+def _as_cell(value: Any, where: str, depth: int) -> Any:
     if isinstance(value, str) and len(value) > limits.CELL_CHARACTERS:
         raise limits.limit_error(where, "a cell", limits.CELL_CHARACTERS)
     if value is None or isinstance(value, str):
@@ -97,9 +98,9 @@ def _as_written(value: Any, where: str, depth: int) -> Any:
     if isinstance(value, dict | list | tuple) and depth >= limits.DEPTH:
         raise RecursionError
     if isinstance(value, dict):
-        return {key: _as_written(item, where, depth + 1) for key, item in value.items()}
+        return {key: _as_cell(item, where, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_as_written(item, where, depth + 1) for item in value]
+        return [_as_cell(item, where, depth + 1) for item in value]
     if isinstance(value, bytes):
         return value.decode(errors="surrogateescape")  # refused later, if a task reads this column
     if value != value:  # NaN is how a data frame writes an empty cell

@@ -1,7 +1,7 @@
 """Label Studio's JSON, with `annotations` or the older `completions`, and its JSON-MIN."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from pydantic import BaseModel, Field, TypeAdapter
@@ -12,8 +12,8 @@ from raytrain.data.io.formats.exports import read_export
 from raytrain.data.io.formats.registry import AnnotationTool, Format
 from raytrain.data.records import BadRow, Row, TaskSchema
 
-_WORK = ("annotations", "completions")
-_BOOKKEEPING = {
+_ANNOTATION_KEYS = ("annotations", "completions")
+_METADATA_KEYS = {
     "id", "annotator", "annotation_id", "created_at", "updated_at", "lead_time", "agreement", "was_cancelled"
 }  # fmt: skip
 _ADDRESS = re.compile(r"(/data/(upload|local-files)/|(s3|gs|azure-blob)://).+|https?://\S+\.txt(\?\S*)?")
@@ -52,7 +52,7 @@ class _Review(BaseModel):
     created_at: str = ""
 
 
-class _Work(BaseModel):
+class _StoredAnnotation(BaseModel):
     result: list[_Result] | None = None
     completed_by: str | _Person | None = None
     was_cancelled: bool | None = None
@@ -74,17 +74,17 @@ class _Work(BaseModel):
         return "approved" if approved else "done"
 
 
-_WORKS = TypeAdapter(list[_Work])
+_STORED_ANNOTATIONS = TypeAdapter(list[_StoredAnnotation])
 
 
 def _is_export(head: Sequence[Mapping[str, Any]], schema: TaskSchema) -> bool:
     if any(map(_is_task, head)):
         return True
-    return schema.kind != "text" and any(_is_minimal(item, schema) for item in head)
+    return schema.kind != "text" and any(_is_json_min(item, schema) for item in head)
 
 
 def _cells_of(item: Mapping[str, Any], reading: ReadOptions) -> dict[str, Any]:
-    """The task's own data lies beside the rest. If no field is called `text`, its only string is the text."""
+    """Put the task's own data beside its other keys. If no field is called `text`, its only string is the text."""
     if not _is_task(item):
         return dict(item)
     cells = item["data"] | {name: cell for name, cell in item.items() if name not in item["data"]}
@@ -99,28 +99,29 @@ def _cells_of(item: Mapping[str, Any], reading: ReadOptions) -> dict[str, Any]:
 
 def _annotate(row: Row, source: str, schema: TaskSchema) -> Annotated:
     if not _is_task(row.cells):
-        return _minimal(row, schema)
-    key = next((key for key in _WORK if row.cells.get(key)), _WORK[0])
-    listed = row.cells.get(key) or []
-    works = _WORKS.validate_python(listed)
-    annotations = [_annotation(work, f"unnamed {number}") for number, work in enumerate(works)]
+        return _annotate_json_min(row, schema)
+    key = next((key for key in _ANNOTATION_KEYS if row.cells.get(key)), _ANNOTATION_KEYS[0])
+    raw = row.cells.get(key) or []
+    stored = _STORED_ANNOTATIONS.validate_python(raw)
+    annotations = [_annotation(work, f"unnamed {number}") for number, work in enumerate(stored)]
     # A job may reach into the work by a dotted path, which must not find what was cancelled.
-    usable = [work for work, annotation in zip(listed, annotations, strict=True) if annotation.is_usable]
+    usable = [work for work, annotation in zip(raw, annotations, strict=True) if annotation.is_usable]
     return Annotated(row.where, {**row.cells, key: usable}, annotations=annotations, identity=_identity(row))
 
 
-def _minimal(row: Row, schema: TaskSchema) -> Annotated:
+def _annotate_json_min(row: Row, schema: TaskSchema) -> Annotated:
     """JSON-MIN has a row for each annotation, and does not tell the task's data from the annotator's answers."""
-    cells, inputs = row.cells, {name.casefold() for column in schema.inputs for name in column.names}
+    cells = row.cells
+    inputs = {name.casefold() for column in schema.inputs for name in column.names}
     if "annotation_id" in cells and not cells["annotation_id"]:
         return Annotated(row.where, cells)
     results = [
         {"from_name": name, "value": value}
         for name, cell in cells.items()
-        if name not in _BOOKKEEPING and name.casefold() not in inputs
+        if name not in _METADATA_KEYS and name.casefold() not in inputs
         for value in _values_in(cell)
     ]
-    work = _Work.model_validate({**cells, "result": results, "completed_by": cells.get("annotator")})
+    work = _StoredAnnotation.model_validate({**cells, "result": results, "completed_by": cells.get("annotator")})
     annotation = _annotation(work, None)
     annotation.faults["relations"] = "JSON-MIN does not hold relations; export the project as JSON"
     return Annotated(row.where, cells, annotations=[annotation], identity=_identity(row))
@@ -135,9 +136,9 @@ def _values_in(cell: Any) -> list[dict[str, Any]]:
     return [value for value in values if value.keys() & {"start", "choices", "taxonomy", "rating", "number"}]
 
 
-def _annotation(work: _Work, unnamed: str | None) -> Annotation:
+def _annotation(work: _StoredAnnotation, unnamed: str | None) -> Annotation:
     person = work.completed_by
-    name = person.id or person.email if isinstance(person, _Person) else person
+    name = (person.id or person.email) if isinstance(person, _Person) else person
     annotation = Annotation(name or unnamed, work.status, work.updated_at or work.created_at or "")
     results = work.result or []
     spans = [result for result in results if result.value.start is not None]
@@ -147,16 +148,23 @@ def _annotation(work: _Work, unnamed: str | None) -> Annotation:
             _add_span(annotation, result)
     if len({result.to_name for result in spans}) > 1:
         annotation.faults["mixed"] = "its spans are in several texts; name one field of spans in data.label"
-    ids = {entity.id: place for place, entity in enumerate(annotation.entities) if entity.id}
+    ids = {entity.id: index for index, entity in enumerate(annotation.entities) if entity.id}
     for result in results:
         if result.type == "relation":
-            ends = [(result.from_id, result.to_id), (result.to_id, result.from_id)]
-            for head, tail in {"left": ends[1:], "bi": ends}.get(result.direction, ends[:1]):
+            for head, tail in _heads_and_tails(result):
                 for label in result.labels or ["related"]:
-                    annotation.relate(head, tail, label, ids)
-        elif result.value.start is None and (chosen := _chosen(result.value)):
+                    annotation.add_relation(head, tail, label, ids)
+        elif result.value.start is None and (chosen := _choices_in(result.value)):
             annotation.choices.setdefault(result.from_name, []).extend(chosen)
     return annotation
+
+
+def _heads_and_tails(relation: _Result) -> list[tuple[str, str]]:
+    forward = (relation.from_id, relation.to_id)
+    backward = (relation.to_id, relation.from_id)
+    if relation.direction == "bi":
+        return [forward, backward]
+    return [backward] if relation.direction == "left" else [forward]
 
 
 def _add_span(annotation: Annotation, result: _Result) -> None:
@@ -175,7 +183,7 @@ def _add_span(annotation: Annotation, result: _Result) -> None:
         ]
 
 
-def _chosen(value: _Value) -> list[str]:
+def _choices_in(value: _Value) -> list[str]:
     typed = value.text if isinstance(value.text, list) else []
     paths = [" > ".join(path) for path in value.taxonomy or []]
     return value.choices or paths or typed or [each for each in (value.rating, value.number) if each]
@@ -186,26 +194,29 @@ def _identity(row: Row) -> str | None:
 
 
 def _is_task(item: Mapping[str, Any]) -> bool:
-    lists = [item[key] for key in (*_WORK, "predictions") if isinstance(item.get(key), list)]
-    if not (lists and isinstance(item.get("data"), dict)):
+    """Return whether a record is a task of the full JSON export, rather than a row of JSON-MIN."""
+    has_list = any(isinstance(item.get(key), list) for key in (*_ANNOTATION_KEYS, "predictions"))
+    if not has_list or not isinstance(item.get("data"), dict):
         return False
-    return all(isinstance(work, dict) and "result" in work for key in _WORK for work in _as_list(item.get(key))[:1])
+    first_annotations = _first_items(item.get(key) for key in _ANNOTATION_KEYS)
+    return all(isinstance(annotation, dict) and "result" in annotation for annotation in first_annotations)
 
 
-def _is_minimal(item: Mapping[str, Any], schema: TaskSchema) -> bool:
-    """Without the annotator's columns, only the form of an answer tells."""
+def _is_json_min(item: Mapping[str, Any], schema: TaskSchema) -> bool:
+    """Look for the annotator's columns or, without those, for an answer in Label Studio's form."""
     if {"annotator", "annotation_id"} <= item.keys():
         return True
     if schema.kind == "entities" and isinstance(schema.inputs[0].find(item), str):
-        spans = [span for cell in item.values() for span in _as_list(cell)[:1] if isinstance(span, dict)]
+        spans = [span for span in _first_items(item.values()) if isinstance(span, dict)]
         return any({"start", "end", "labels"} <= span.keys() for span in spans)
     return schema.kind == "labels" and any(
         isinstance(cell, dict) and list(cell) == ["choices"] for cell in item.values()
     )
 
 
-def _as_list(cell: Any) -> list[Any]:
-    return cell if isinstance(cell, list) else []
+def _first_items(cells: Iterable[Any]) -> list[Any]:
+    """Return the first item of each cell that is a list with something in it."""
+    return [cell[0] for cell in cells if isinstance(cell, list) and cell]
 
 
 LABEL_STUDIO = Format("label_studio", read_export, tool=AnnotationTool(_is_export, _cells_of, _annotate))

@@ -1,4 +1,4 @@
-"""How large one piece of a file may be. No reader holds much more than this before it refuses."""
+"""How large a cell, a row or a document may be. No reader holds much more than this in memory before it refuses."""
 
 from collections.abc import Iterator
 from typing import TextIO
@@ -7,7 +7,7 @@ from raytrain.errors import InputError
 
 CELL_CHARACTERS = 50_000_000
 ROW_CHARACTERS = 64_000_000
-"""As stored, with room for the quotes and escapes of the largest cell."""
+"""This counts a row as it is stored, with room for the quotes and escapes of the largest cell."""
 ROW_VALUES = 5_000_000
 DOCUMENT_CHARACTERS = 10_000_000
 SENTENCE_TOKENS = 500_000
@@ -16,6 +16,7 @@ DEPTH = 100
 
 
 def limit_error(where: str, what: str, limit: int, unit: str = "characters", advice: str = "") -> InputError:
+    """Return the error that says that `what`, such as "a cell", is too large."""
     return InputError(f"{where}: {what} is over the limit of {limit:,} {unit}. {advice}".rstrip())
 
 
@@ -24,7 +25,7 @@ def long_row_error(where: str) -> InputError:
 
 
 def read_table_lines(stream: TextIO, name: str) -> Iterator[tuple[int, str]]:
-    """The numbered lines of a table."""
+    """Yield each line of a table with its number, and refuse one that is longer than a row may be."""
     for number, line in enumerate(iter(lambda: stream.readline(ROW_CHARACTERS + 1), ""), 1):
         if len(line) > ROW_CHARACTERS:
             raise long_row_error(f"{name}:{number}")
@@ -32,7 +33,7 @@ def read_table_lines(stream: TextIO, name: str) -> Iterator[tuple[int, str]]:
 
 
 def read_text_lines(stream: TextIO, name: str, advice: str = "") -> Iterator[tuple[int, str]]:
-    """The numbered lines of plain text."""
+    """Yield each line of plain text with its number, and refuse one that is longer than a document may be."""
     for number, line in enumerate(iter(lambda: stream.readline(DOCUMENT_CHARACTERS + 2), ""), 1):
         if len(line) > DOCUMENT_CHARACTERS and len(line.removesuffix("\n").removesuffix("\r")) > DOCUMENT_CHARACTERS:
             raise limit_error(f"{name}:{number}", "a line", DOCUMENT_CHARACTERS, advice=advice)

@@ -11,24 +11,29 @@ _BY_LOCALE = {"mm-dd-yy": "yyyy-mm-dd", "m/d/yy h:mm": "yyyy-mm-dd hh:mm"}
 """Excel shows these two as each computer's own short date, which the file does not record."""
 
 
-def plain_number(value: float) -> str:
-    """To the 15 digits that a spreadsheet keeps."""
+def format_general(value: float) -> str:
+    """Return a number to the 15 digits that a spreadsheet keeps."""
     return str(value) if isinstance(value, int) else format(value, ".15g")
 
 
-def shown_number(value: float, code: str) -> str:
-    """A code with fractions, exponents or conditions gives the plain number."""
+def format_number(value: float, code: str) -> str:
+    """Return a number as its format code shows it. A code with fractions, exponents or conditions is ignored."""
     sections = _sections(code)
-    place = 1 if value < 0 and len(sections) > 1 else 2 if value == 0 and len(sections) > 2 else 0
-    tokens = sections[place]
+    section_index = 0
+    if value < 0 and len(sections) > 1:
+        section_index = 1
+    elif value == 0 and len(sections) > 2:
+        section_index = 2
+    tokens = sections[section_index]
     digits = [index for index, token in enumerate(tokens) if token in ("0", "#", "?")]
     is_conditional = any(token.startswith(("[<", "[>", "[=")) for section in sections for token in section)
     if not digits or is_conditional or {"/", "E", "e"} & set(tokens) or not abs(value) < 1e15:
-        return plain_number(value)
+        return format_general(value)
     point = tokens.index(".") if "." in tokens else len(tokens)
-    whole, fraction = [index for index in digits if index < point], [index for index in digits if index > point]
+    whole = [index for index in digits if index < point]
+    fraction = [index for index in digits if index > point]
     thousands = tokens[digits[-1] :].count(",")
-    amount = abs(Decimal(plain_number(value))).scaleb(2 * tokens.count("%") - 3 * thousands)
+    amount = abs(Decimal(format_general(value))).scaleb(2 * tokens.count("%") - 3 * thousands)
     rounded = amount.quantize(Decimal(1).scaleb(-len(fraction)), ROUND_HALF_UP, Context(prec=1000))
     before, _, after = f"{rounded:f}".partition(".")
     before = before.lstrip("0").rjust(sum(tokens[index] == "0" for index in whole), "0")
@@ -38,16 +43,18 @@ def shown_number(value: float, code: str) -> str:
         shown[whole[0]] = f"{int(before):,}" if before else ""
     else:  # digits fill their places from the right, around any dashes, and the first place takes the rest
         for index in reversed(whole[1:]):
-            shown[index], before = before[-1:], before[:-1]
+            shown[index] = before[-1:]
+            before = before[:-1]
         first = whole[0] if whole else point
         shown[first] = before + shown[first]
     if fraction:
         shown[fraction[0]] = after
-    return ("-" if value < 0 and place == 0 and rounded else "") + "".join(shown).strip()
+    sign = "-" if value < 0 and section_index == 0 and rounded else ""
+    return sign + "".join(shown).strip()
 
 
-def shown_time(value: datetime.date | datetime.time | datetime.timedelta, code: str) -> str:
-    """Months and days have their English names."""
+def format_time(value: datetime.date | datetime.time | datetime.timedelta, code: str) -> str:
+    """Return a date, a time or a duration as its format code shows it. Months and days have English names."""
     if isinstance(value, datetime.timedelta):
         minutes, seconds = divmod(round(value.total_seconds()), 60)
         return f"{minutes // 60}:{minutes % 60:02}" + (f":{seconds:02}" if "s" in code.lower() else "")
@@ -61,21 +68,26 @@ def shown_time(value: datetime.date | datetime.time | datetime.timedelta, code: 
         return value.isoformat(" ").removesuffix(" 00:00:00")
     order = list(units.values())
     for place, index in enumerate(units):
-        if order[place] == "m" and ("h" in order[max(place - 1, 0) : place] or "s" in order[place + 1 : place + 2]):
+        follows_hours = place > 0 and order[place - 1] == "h"
+        precedes_seconds = place + 1 < len(order) and order[place + 1] == "s"
+        if order[place] == "m" and (follows_hours or precedes_seconds):
             units[index] = "minute"
     is_twelve_hour = "AM/PM" in map(str.upper, tokens)
     shown = []
     for index, token in enumerate(tokens):
         if token.upper() == "AM/PM":
             shown.append("AM" if value.hour < 12 else "PM")
+        elif index in units:
+            shown.append(_format_time_unit(value, units[index], len(token), is_twelve_hour))
         else:
-            shown.append(_part(value, units[index], len(token), is_twelve_hour) if index in units else _literal(token))
+            shown.append(_literal(token))
     return "".join(shown).strip()
 
 
-def _part(value: datetime.datetime, unit: str, width: int, is_twelve_hour: bool) -> str:
+def _format_time_unit(value: datetime.datetime, unit: str, width: int, is_twelve_hour: bool) -> str:
     if unit == "y":
-        return f"{value.year:04}"[-2 if width < 3 else 0 :]
+        year = f"{value.year:04}"
+        return year[-2:] if width < 3 else year
     if unit in ("m", "d") and width > 2:
         name = _MONTHS.split()[value.month - 1] if unit == "m" else _DAYS.split()[value.weekday()]
         return name[:3] if width == 3 else name
@@ -85,7 +97,7 @@ def _part(value: datetime.datetime, unit: str, width: int, is_twelve_hour: bool)
 
 
 def _sections(code: str) -> list[list[str]]:
-    """The tokens for positive numbers, then perhaps for negative ones and for zero."""
+    """Return the code's tokens for positive numbers and then, if it has them, those for negative ones and for zero."""
     sections: list[list[str]] = [[]]
     for token in _TOKEN.findall(code[:255]):
         if token == ";":

@@ -17,7 +17,10 @@ _BATCH_BYTES = 256 << 20
 
 
 def read_parquet(source: Source, reading: ReadOptions, wanted: Sequence[Column], schema: TaskSchema) -> Iterator[Row]:
-    """The numbers of a `ClassLabel` that `datasets` wrote become its names. Those of the labels keep both."""
+    """Yield the rows, with names in place of the numbers of each `ClassLabel` column that `datasets` wrote.
+
+    The column of labels keeps its numbers, and its names go into `Row.label_names`.
+    """
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -36,9 +39,10 @@ def read_parquet(source: Source, reading: ReadOptions, wanted: Sequence[Column],
 
 
 def _take_label_names(names: dict[str, Any], wanted: Sequence[Column]) -> tuple[str, ...]:
-    """What a number among the labels means depends on the task and on the job, so it is left for later.
+    """Remove the names of the label column from `names`, and return them.
 
-    A group stays a number too, so that a split does not depend on its name.
+    What a number among the labels means depends on the task and on the job, so it is named later. A group stays a
+    number too, so that a split does not depend on its name.
     """
     label_names: tuple[str, ...] = ()
     for column in wanted:
@@ -51,24 +55,26 @@ def _take_label_names(names: dict[str, Any], wanted: Sequence[Column]) -> tuple[
 
 
 def _parquet_rows(source: Source, file: Any) -> Iterator[dict[str, Any]]:
-    """Batches are small where rows may be large."""
+    """Yield the rows, reading them in smaller batches where they may be large."""
     for number in range(file.num_row_groups):
         group = file.metadata.row_group(number)
-        chunks, rows = [group.column(index) for index in range(group.num_columns)], max(group.num_rows, 1)
+        chunks = [group.column(index) for index in range(group.num_columns)]
+        rows = max(group.num_rows, 1)
         where = f"{source.name}, row group {number + 1}"
         if any(chunk.num_values > limits.ROW_VALUES * rows for chunk in chunks):
             raise limits.limit_error(where, "a row", limits.ROW_VALUES, "values")
         if any(chunk.total_uncompressed_size > (4 * limits.CELL_CHARACTERS + 1024) * rows for chunk in chunks):
             raise limits.limit_error(where, "a cell", limits.CELL_CHARACTERS)
         largest = max([1, *(_row_bytes(chunk, rows) for chunk in chunks)])
-        for batch in file.iter_batches(min(max(_BATCH_BYTES // largest, 1), 512), [number], use_threads=False):
+        batch_size = min(max(_BATCH_BYTES // largest, 1), 512)
+        for batch in file.iter_batches(batch_size, [number], use_threads=False):
             if batch.num_rows == 1 and batch.nbytes > 4 * limits.ROW_CHARACTERS:
                 raise limits.long_row_error(where)
             yield from batch.to_pylist()
 
 
 def _row_bytes(chunk: Any, rows: int) -> int:
-    """A value that repeats is stored once, in the column's dictionary, so any row may be as large as that is."""
+    """Estimate a row's largest size. A repeated value is stored once, in the dictionary, so that counts in full."""
     packed = chunk.data_page_offset - chunk.dictionary_page_offset if chunk.has_dictionary_page else 0
     dictionary = max(packed, 0) * chunk.total_uncompressed_size // max(chunk.total_compressed_size, 1)
     return int(dictionary + (chunk.total_uncompressed_size + 8 * chunk.num_values) // rows)

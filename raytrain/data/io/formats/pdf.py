@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from raytrain.config.data import ReadOptions
-from raytrain.data.io.formats.documents import rows_of
+from raytrain.data.io.formats.documents import document_rows
 from raytrain.data.io.formats.limits import DOCUMENT_CHARACTERS
 from raytrain.data.io.formats.registry import Format
 from raytrain.data.io.sources import Source
@@ -26,20 +26,20 @@ def read_pdf(source: Source, reading: ReadOptions, wanted: Sequence[Column], sch
         yield Row(source.name, problem=f"the PDF is over {MAX_BYTES >> 20} MB, which is the limit")
         return
     try:
-        pages = _pages(source)
+        pages = _page_texts(source)
     except BadRow as reason:
         yield Row(source.name, problem=str(reason))
         return
-    if missing := [number for number, text in enumerate(pages, 1) if text is None]:
+    if scanned := [number for number, text in enumerate(pages, 1) if text is None]:
         if not any(text and text.strip() for text in pages):
             yield Row(source.name, problem="the PDF has pictures and no text, as a scan does; run OCR on it first")
             return
-        count = f"{len(missing):,} of its {len(pages):,} pages"
-        yield Row(source.name, note=f"{count}, first page {missing[0]}, have pictures and no text, and need OCR")
-    yield from rows_of(source, "\n\n".join(filter(None, pages)).translate(_LIGATURES), reading, wanted)
+        count = f"{len(scanned):,} of its {len(pages):,} pages"
+        yield Row(source.name, note=f"{count}, first page {scanned[0]}, have pictures and no text, and need OCR")
+    yield from document_rows(source, "\n\n".join(filter(None, pages)).translate(_LIGATURES), reading, wanted)
 
 
-def _pages(source: Source) -> list[str | None]:
+def _page_texts(source: Source) -> list[str | None]:
     import pypdf
 
     with source.path.open("rb") as file:
@@ -49,10 +49,13 @@ def _pages(source: Source) -> list[str | None]:
                 raise BadRow("the PDF is encrypted; save a copy that opens without a password")
             if len(document.pages) > MAX_PAGES:
                 raise BadRow(f"the PDF has over {MAX_PAGES:,} pages, which is the limit")
-            pages, size = [], 0
+            pages = []
+            size = 0
             for page in document.pages:
-                pages.append(text := _text_of(page))
-                if (size := size + len(text or "")) > DOCUMENT_CHARACTERS:
+                text = _page_text(page)
+                pages.append(text)
+                size += len(text or "")
+                if size > DOCUMENT_CHARACTERS:
                     raise BadRow(f"the PDF has over {DOCUMENT_CHARACTERS:,} characters, which is the limit")
             return pages
         except BadRow:
@@ -63,8 +66,8 @@ def _pages(source: Source) -> list[str | None]:
             raise BadRow("the file is damaged, or is not a PDF") from None
 
 
-def _text_of(page: Any) -> str | None:
-    """None if something is drawn on the page, and none of it is text."""
+def _page_text(page: Any) -> str | None:
+    """Return a page's text, or None if something is drawn on the page and none of it is text."""
     contents = page.get_contents()
     size = 0 if contents is None else len(contents.get_data())
     if size > MAX_PAGE_BYTES:

@@ -1,9 +1,8 @@
 """PubTator: an article's title and abstract, then a line for each mention and each relation."""
 
-import itertools
 import re
 from collections.abc import Iterator, Sequence
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
 from raytrain.config.data import ReadOptions
 from raytrain.data.io.formats.annotations import Annotated, AnnotatedEntity, Annotation, Relation
@@ -13,16 +12,22 @@ from raytrain.data.io.sources import Source
 from raytrain.data.records import Column, Row, TaskSchema
 from raytrain.errors import InputError
 
-_PASSAGE = re.compile(r"([^\s|]+)\|([ta])\|(.*)")
+_PASSAGE = re.compile(r"(?P<id>[^\s|]+)\|(?P<kind>[ta])\|(?P<text>.*)")
 _OFFSET = re.compile(r"[0-9]{1,9}")
-_GLANCE = 1 << 14
+_PEEK_CHARACTERS = 1 << 14
 
-Line = tuple[int, str]
+
+class Line(NamedTuple):
+    """A line of the file, with its number."""
+
+    number: int
+    text: str
 
 
 def is_pubtator(source: Source, encoding: str) -> bool:
+    """Return whether a file starts with a title, followed by the same article's abstract or a mention."""
     with source.open(encoding) as stream:
-        return re.match(r"\s*([^\s|]+)\|t\|.*\n\1(\|a\||\t)", stream.read(_GLANCE)) is not None
+        return re.match(r"\s*([^\s|]+)\|t\|.*\n\1(\|a\||\t)", stream.read(_PEEK_CHARACTERS)) is not None
 
 
 def read_pubtator(source: Source, reading: ReadOptions, wanted: Sequence[Column], schema: TaskSchema) -> Iterator[Row]:
@@ -32,49 +37,64 @@ def read_pubtator(source: Source, reading: ReadOptions, wanted: Sequence[Column]
 
 
 def _articles(source: Source, stream: TextIO) -> Iterator[list[Line]]:
-    """Each starts at its title, since the empty line between two is often lost when files are joined."""
+    """Yield each article's lines. One starts at its title, since joining files often loses the empty line before."""
     lines: list[Line] = []
     size = 0
     for number, line in enumerate(iter(lambda: stream.readline(DOCUMENT_CHARACTERS + 1), ""), 1):
-        if lines and (found := _PASSAGE.match(line)) and found[2] == "t":
+        passage = _PASSAGE.match(line)
+        if lines and passage and passage["kind"] == "t":
             yield lines
-            lines, size = [], 0
-        if (size := size + len(line)) > DOCUMENT_CHARACTERS:
+            lines = []
+            size = 0
+        size += len(line)
+        if size > DOCUMENT_CHARACTERS:
             raise InputError(f"{source.name}:{number}: one article is over {DOCUMENT_CHARACTERS:,} characters.")
         if line.strip():
-            lines.append((number, line.removesuffix("\n")))
+            lines.append(Line(number, line.removesuffix("\n")))
     if lines:
         yield lines
 
 
 def _article(source: Source, lines: list[Line]) -> Row:
-    where = f"{source.name}:{lines[0][0]}"
-    passages = list(itertools.takewhile(bool, (_PASSAGE.fullmatch(line) for _, line in lines)))
-    if not passages or not passages[0] or passages[0][2] != "t":
+    where = f"{source.name}:{lines[0].number}"
+    passages = []
+    for line in lines:
+        passage = _PASSAGE.fullmatch(line.text)
+        if not passage:
+            break
+        passages.append(passage)
+    if not passages or passages[0]["kind"] != "t":
         return Row(where, problem="expected PubTator's line for a title, as in 123|t|Title")
-    name, texts = passages[0][1], [passage[3] for passage in passages if passage]
+    article_id = passages[0]["id"]
+    title, *abstract = (passage["text"] for passage in passages)
     annotation = Annotation()
-    for number, line in lines[len(passages) :]:
-        own, *cells = line.split("\t")
-        if own != name or len(cells) < 3 or (cells[0].isdecimal() and not _is_mention(cells)):
-            annotation.faults["entities"] = f"line {number} is neither a mention nor a relation of this article"
+    for line in lines[len(passages) :]:
+        line_id, *cells = line.text.split("\t")
+        if line_id != article_id or len(cells) < 3 or (cells[0].isdecimal() and not _is_mention(cells)):
+            annotation.faults["entities"] = f"line {line.number} is neither a mention nor a relation of this article"
         elif _is_mention(cells):
-            concept = cells[4].strip() if len(cells) > 4 and cells[4].strip() not in ("", "-", "-1") else None
-            annotation.entities.append(
-                AnnotatedEntity(int(cells[0]), int(cells[1]), cells[3], "entities", cells[2], concept)
-            )
+            annotation.entities.append(_mention(cells))
         else:
-            annotation.relations.append(Relation(cells[1].strip(), cells[2].strip(), cells[0]))
-    concepts = {part for entity in annotation.entities for part in re.split(r"[|+,;]", entity.concept or "")}
-    about = {
-        "id": name,
-        "text": " ".join(texts),
-        "title": texts[0],
-        "abstract": " ".join(texts[1:]),
+            label, head, tail, *_ = cells
+            annotation.relations.append(Relation(head.strip(), tail.strip(), label))
+    concepts = {concept for entity in annotation.entities for concept in re.split(r"[|+,;]", entity.concept or "")}
+    article = {
+        "id": article_id,
+        "text": " ".join([title, *abstract]),
+        "title": title,
+        "abstract": " ".join(abstract),
         "types": sorted({entity.label for entity in annotation.entities}),
         "concepts": sorted(concepts - {"", "-1"}),
     }
-    return Annotated(where, about, annotations=[annotation])
+    return Annotated(where, article, annotations=[annotation])
+
+
+def _mention(cells: list[str]) -> AnnotatedEntity:
+    start, end, text, label, *rest = cells
+    concept = rest[0].strip() if rest else ""
+    return AnnotatedEntity(
+        int(start), int(end), label, "entities", text, None if concept in ("", "-", "-1") else concept
+    )
 
 
 def _is_mention(cells: list[str]) -> bool:

@@ -15,39 +15,48 @@ _RECORD_ENDS = {"line": LINE_END, "paragraph": re.compile(rb"\n[ \t\r]*\n")}
 
 
 def read_text(source: Source, reading: ReadOptions, wanted: Sequence[Column], schema: TaskSchema) -> Iterator[Row]:
-    """Rows have `text`, `file` and `folder`. For a file that was found in a folder, that is also its `label`."""
-    about = place_of(source, wanted) | ({"label": source.place["folder"]} if source.listed else {})
-    for number, text in _units(source, reading, as_stored=wanted[0].holds == "document"):
+    """Yield rows with `text`, `file` and `folder`. A file that was found in a folder also has that as its `label`."""
+    shared = path_cells(source, wanted)
+    if source.listed:
+        shared = shared | {"label": source.place["folder"]}
+    for number, text in _units(source, reading, keep_line_ends=wanted[0].holds == "document"):
+        where = f"{source.name}:{number}"
         if len(text) > limits.DOCUMENT_CHARACTERS:
             advice = "Set data.unit to line or paragraph, or break the text up."
-            raise limits.limit_error(f"{source.name}:{number}", "a record", limits.DOCUMENT_CHARACTERS, advice=advice)
-        yield Row(f"{source.name}:{number}", {"text": text, wanted[0].names[0]: text} | about)
+            raise limits.limit_error(where, "a record", limits.DOCUMENT_CHARACTERS, advice=advice)
+        yield Row(where, {"text": text, wanted[0].names[0]: text} | shared)
 
 
-def place_of(source: Source, wanted: Sequence[Column]) -> dict[str, str]:
-    """`file` is the path within the folder or the glob. As a job's label or group it is the bare name."""
+def path_cells(source: Source, wanted: Sequence[Column]) -> dict[str, str]:
+    """Return the cells `file` and `folder`.
+
+    `file` is the path within the folder or the glob, unless a key of `data` names it as a column, such as the label or
+    the group. Then it is the bare name.
+    """
     place = source.place
     in_the_job = any(column.key.startswith("data.") and column.find({"file": ""}) is not None for column in wanted)
     return place if in_the_job else place | {"file": source.within or place["file"]}
 
 
-def _units(source: Source, reading: ReadOptions, as_stored: bool) -> Iterator[tuple[int, str]]:
-    """A unit that is over the limit is cut soon after it."""
-    unit, most = source.unit(reading.unit), limits.DOCUMENT_CHARACTERS
-    with source.open(reading.encoding, newline="" if as_stored and unit == "file" else None) as stream:
+def _units(source: Source, reading: ReadOptions, keep_line_ends: bool) -> Iterator[tuple[int, str]]:
+    """Yield each line, paragraph or file with its first line's number. One that is over the limit is cut soon after."""
+    unit = source.unit(reading.unit)
+    limit = limits.DOCUMENT_CHARACTERS
+    with source.open(reading.encoding, newline="" if keep_line_ends and unit == "file" else None) as stream:
         if unit == "file":
-            yield 1, stream.read(most + 1)
+            yield 1, stream.read(limit + 1)
             return
         lines = limits.read_text_lines(stream, source.name, "Break the text up.")
-        for filled, run in itertools.groupby(lines, key=lambda numbered: bool(numbered[1].strip())):
-            if filled and unit == "line":
-                yield from ((number, line.removesuffix("\n")) for number, line in run)
-            elif filled:
-                paragraph, first = io.StringIO(), 0
-                for number, line in run:
+        for has_text, group in itertools.groupby(lines, key=lambda numbered: bool(numbered[1].strip())):
+            if has_text and unit == "line":
+                yield from ((number, line.removesuffix("\n")) for number, line in group)
+            elif has_text:
+                paragraph = io.StringIO()
+                first = 0
+                for number, line in group:
                     first = first or number
                     paragraph.write(line)
-                    if paragraph.tell() > most + 1:
+                    if paragraph.tell() > limit + 1:
                         break
                 yield first, paragraph.getvalue().removesuffix("\n")
 
