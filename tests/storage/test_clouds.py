@@ -25,7 +25,8 @@ from tests.rigs.clouds import container_signature, running_azurite, running_gcs,
 from tests.rigs.project import changed, folder_of, losses, run, stopping_when, weights
 from tests.rigs.servers import failing_proxy
 from tests.rigs.sweeps import sweep_of, tune
-from tests.storage import test_lease, test_locations
+from tests.runs import test_lease
+from tests.storage import test_locations
 from tests.storage.test_s3 import LARGE, Proxy
 
 only_azure = pytest.mark.parametrize("server", ["az"], indirect=True)
