@@ -14,11 +14,6 @@ from pydantic import (
 
 from raytrain.config.section import Fraction, Section, Strings
 
-Format = Literal[
-    "csv", "tsv", "jsonl", "json", "parquet", "text", "conll", "squad", "smart", "xlsx", "html", "pdf",
-    "label_studio", "prodigy", "doccano", "brat", "pubtator",
-]  # fmt: skip
-
 RULES = 2
 """The present value of `data.rules`."""
 
@@ -49,7 +44,7 @@ class Collection(Section):
 
     corpus: Strings = Field(min_length=1)
     queries: Strings = Field(min_length=1)
-    format: Format | None = None
+    format: str | None = None
     by_position: bool = False
     """Whether judgements count the queries from 1, rather than give their ids."""
     gains: dict[int, float] = {}
@@ -72,7 +67,7 @@ class ReadOptions(Section):
     domain: str | None = None
     """Column that holds the domain or the language."""
     collection: Collection | None = None
-    format: Format | None = None
+    format: str | None = None
     """By default, taken from the file's extension. An annotation tool's export is known by its shape."""
     encoding: str = "utf-8"
     """Any encoding that Python knows."""
