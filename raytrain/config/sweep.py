@@ -1,4 +1,4 @@
-"""Every key of a sweep file. `docs/sweeps.md` is checked against these classes."""
+"""The keys of a sweep file. `docs/sweeps.md` is checked against these classes."""
 
 import math
 import os
@@ -24,11 +24,15 @@ Keys = dict[str, JsonValue]
 SweepSource = str | os.PathLike[str] | Mapping[str, Any]
 
 _VARIANT = re.compile(r"[A-Za-z0-9][\w-]{0,63}")
-_SWEEP_FILES = {"trials", "tune", "model", "lease"}
+_SWEEP_FOLDERS = {"trials", "tune", "model", "lease"}  # a variant's folder lies beside these
+_IMPORT_PATH = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
 
 
 class Dimension(Section):
-    """Options are values of the key that names the dimension or, as a mapping, named sets of keys."""
+    """One entry of `space`: a range, or options to choose from.
+
+    Options in a list are values of the job key that names the dimension. Those in a mapping are named sets of job keys.
+    """
 
     grid: list[JsonValue] | dict[str, Keys | None] | None = None
     choice: list[JsonValue] | dict[str, Keys | None] | None = None
@@ -45,11 +49,14 @@ class Dimension(Section):
         return value
 
     @model_validator(mode="after")
-    def _has_room(self) -> Self:
+    def _has_values(self) -> Self:
         if not (self.options or self.bounds):
             raise ValueError("there is nothing to choose from")
-        if self.bounds and not (0 if self.loguniform else -math.inf) < self.bounds[0] < self.bounds[1]:
-            raise ValueError("expected [low, high], with low below high, and above 0 for loguniform")
+        if self.bounds:
+            low, high = self.bounds
+            floor = 0 if self.loguniform else -math.inf
+            if not floor < low < high:
+                raise ValueError("expected [low, high], with low below high, and above 0 for loguniform")
         if any(option in self.options[:number] for number, option in enumerate(self.options)):
             raise ValueError("an option is listed twice")
         return self
@@ -67,12 +74,13 @@ class Dimension(Section):
         return isinstance(self.grid or self.choice, dict)
 
     def keys_for(self, name: str, value: Any) -> dict[str, Any]:
+        """Return the job keys that are set when the dimension `name` has this value."""
         named = self.grid or self.choice
         return dict(dotted(named[value] or {})) if isinstance(named, dict) else {name: value}
 
 
 class Scheduler(Section):
-    """Rungs are the places in a run, as shares of its steps, at which trials are ranked."""
+    """A scheduler ranks trials at rungs, which are places in a run given as shares of its steps."""
 
     kind: Literal["asha", "pbt"]
     every: float | None = Field(default=None, ge=0.01, le=0.5)
@@ -90,16 +98,21 @@ class Scheduler(Section):
         if self.kind == "pbt":
             every = self.every or 0.25
             return [number * every for number in range(1, round(1 / every))]
-        return [rung for power in range(7) if (rung := (self.every or 0.1) * self.reduction**power) <= 0.5]
+        rungs = [(self.every or 0.1) * self.reduction**power for power in range(7)]
+        return [rung for rung in rungs if rung <= 0.5]
 
 
 class Variant(Section):
+    """A variant changes the job for a search of its own, which has its own winner."""
+
     job: str | None = None
     metric: str | None = None
     set: Keys = Field(default_factory=dict)
 
 
 class Sweep(Section):
+    """A whole sweep file."""
+
     name: str = "sweep"
     storage: str | None = None
     job: str | None = None
@@ -116,6 +129,8 @@ class Sweep(Section):
     seeds: tuple[NonNegativeInt, ...] = Field(default=(0,), min_length=1)
     parallel: PositiveInt | None = None
     trackers: dict[Literal["mlflow", "wandb"], Keys | None] = Field(default_factory=dict)
+    callbacks: tuple[str, ...] = ()
+    """The import paths of Ray Tune callbacks."""
 
     @field_validator("name")
     @classmethod
@@ -129,15 +144,23 @@ class Sweep(Section):
             raise ValueError("expected a duration, such as 30m or 2h")
         return value
 
+    @field_validator("callbacks", mode="before")
+    @classmethod
+    def _are_import_paths(cls, value: Any) -> Any:
+        paths = [value] if isinstance(value, str) else value or []
+        if not isinstance(paths, list | tuple) or not all(_IMPORT_PATH.fullmatch(str(path)) for path in paths):
+            raise ValueError("expected a list of import paths, such as [package.module:Class]")
+        return paths
+
     @field_validator("variants", mode="before")
     @classmethod
     def _job_keys_are_set(cls, value: Any) -> Any:
         if not isinstance(value, dict):
             return value
         names = [str(name).lower() for name in value]
-        if len({*names}) < len(names) or any(name in _SWEEP_FILES or not _VARIANT.fullmatch(name) for name in names):
+        if len({*names}) < len(names) or any(name in _SWEEP_FOLDERS or not _VARIANT.fullmatch(name) for name in names):
             raise ValueError(
-                f"a name is up to 64 letters, digits, _ and -, and none of {', '.join(sorted(_SWEEP_FILES))}"
+                f"a name is up to 64 letters, digits, _ and -, and none of {', '.join(sorted(_SWEEP_FOLDERS))}"
             )
         return {str(name): _as_variant(keys or {}) for name, keys in value.items()}
 
@@ -152,23 +175,19 @@ class Sweep(Section):
         if self.sampled and not (self.trials or self.time):
             raise ValueError(f"{next(iter(self.sampled))} is drawn by chance, so set a budget: trials or time")
         cells = math.prod(len(dimension.options) for dimension in self.grid.values())
-        if (self.trials if self.sampled and self.trials else cells) * len(self.seeds) * len(
-            self.each_variant
-        ) > MAX_TRIALS:
+        settings = self.trials if self.sampled and self.trials else cells
+        if settings * len(self.seeds) * len(self.each_variant) > MAX_TRIALS:
             raise ValueError(f"that is more than {MAX_TRIALS:,} trials, which is the limit")
         if self.trials and (self.trials % cells if self.sampled else self.trials < cells):
             raise ValueError(f"the grid has {cells:,} cells, so trials must be a multiple of {cells:,}")
-        if (
-            self.scheduler
-            and self.scheduler.kind == "pbt"
-            and (len(self.seeds) > 1 or self.time or self.search == "optuna")
-        ):
+        pbt = self.scheduler is not None and self.scheduler.kind == "pbt"
+        if pbt and (len(self.seeds) > 1 or self.time or self.search == "optuna"):
             raise ValueError("pbt takes one seed, a number of trials, and neither time nor optuna")
         return self
 
     @property
     def each_variant(self) -> dict[str, Variant]:
-        """A sweep with none has one whose name is empty."""
+        """The variants by name. A sweep that lists none has one, whose name is empty."""
         return self.variants or {"": Variant()}
 
     @property
@@ -177,6 +196,7 @@ class Sweep(Section):
 
     @property
     def sampled(self) -> dict[str, Dimension]:
+        """The dimensions whose values are drawn, which are all but the grids."""
         return {name: dimension for name, dimension in self.space.items() if not dimension.grid}
 
     @property
@@ -192,15 +212,19 @@ def _as_variant(keys: Any) -> Any:
 
 
 def sweep_from(source: SweepSource, overrides: Overrides = ()) -> tuple[Sweep, Path, Starts]:
-    """The sweep, the folder that its paths start at, and the keys that were typed, whose paths start elsewhere.
+    """Return the sweep, the folder that its paths start at, and the keys that were overridden.
 
-    An override that is not a key of the sweep is one of its job.
+    The paths of those keys start at the working directory. An override that is no key of the sweep is one of its job.
     """
     if isinstance(source, Mapping):
-        tree, origin, folder = copy_of(source), "The sweep", Path.cwd()
+        tree = copy_of(source)
+        origin = "The sweep"
+        folder = Path.cwd()
     else:
         file = Path(source).expanduser().absolute()
-        tree, origin, folder = {"name": file.stem} | read_yaml(file, "sweep"), str(source), file.parent
+        tree = {"name": file.stem} | read_yaml(file, "sweep")
+        origin = str(source)
+        folder = file.parent
     if "task" in tree or "stages" in tree:
         raise InputError(f"{origin} is a job file. A sweep file names one with `job`, and has a `space`.")
     typed = {_override(tree, key, value): Path.cwd() for key, value in parse_overrides(overrides).items()}
@@ -208,11 +232,12 @@ def sweep_from(source: SweepSource, overrides: Overrides = ()) -> tuple[Sweep, P
 
 
 def _override(tree: dict[str, Any], key: str, value: Any) -> str:
-    """Job keys are kept whole, dots and all. Returns the key as the sweep file would have it."""
+    """Apply an override, and return its key as the sweep file would have it. A job key stays whole, dots and all."""
     first, _, rest = key.partition(".")
     if first == "variants" and rest:
         name, _, rest = rest.partition(".")
-        if name not in (variants := tree.get("variants") or {}) or not rest:
+        variants = tree.get("variants") or {}
+        if name not in variants or not rest:
             raise InputError(
                 f"Cannot set {key}: there is no such variant, or no key.{suggest(name, map(str, variants))}"
             )

@@ -1,1 +1,1 @@
-"""Many runs of one job, on Ray Tune. Only `on_tune`, `actor`, `room` and `analysis` know of Ray."""
+"""Sweeps: many runs of one job, with different values. Only the subpackage `tune` uses Ray."""

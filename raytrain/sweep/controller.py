@@ -1,4 +1,4 @@
-"""Gives out a sweep's work and takes in its reports."""
+"""The decisions of a sweep: which run starts next, and which trials are pruned, paused or replaced."""
 
 import dataclasses
 import math
@@ -9,12 +9,11 @@ from raytrain.errors import InputError, StorageError
 from raytrain.runs import manifest
 from raytrain.runs.logs import EVENTS, METRICS
 from raytrain.runs.status import Status
-from raytrain.sweep import schedulers
-from raytrain.sweep.hyperparameters import label_for_tensorboard
+from raytrain.sweep.schedulers import Asha, Pbt, rung_steps
 from raytrain.sweep.search import next_values
 from raytrain.sweep.state import TRIALS, Setting, SweepState, Trial
 from raytrain.sweep.trial_jobs import TrialJobs
-from raytrain.sweep.trial_planner import HALTS, TrialPlanner, TrialSpec
+from raytrain.sweep.trial_planner import STOP_FILES, TrialPlanner, TrialSpec
 from raytrain.sweep.trial_runner import TrialReport
 
 SILENT_AFTER_SECONDS = 20
@@ -22,134 +21,161 @@ SILENT_AFTER_SECONDS = 20
 
 
 class SweepController:
+    """Gives out a sweep's runs, takes in their reports, and saves each decision in `sweep.json`.
+
+    A run is a trial, or an earlier stage that trials share. `may_write` raises if another driver has taken the sweep.
+    """
+
     def __init__(
-        self, recipes: TrialJobs, record: SweepState, orders: TrialPlanner, may_write: Callable[[], None]
+        self, jobs: TrialJobs, state: SweepState, planner: TrialPlanner, may_write: Callable[[], None]
     ) -> None:
-        self.record, self.sweep, self.folder = record, recipes.sweep, recipes.folder
-        self.out: dict[str, TrialSpec] = {}
+        self.state = state
+        self.running: dict[str, TrialSpec] = {}
+        """The runs that have been given out and have not ended, by name."""
         self.statuses: dict[str, Status] = {}
-        """Of the orders that are out."""
+        """The latest status of each of those runs that has sent one."""
         self.stopping = False
-        self._recipes, self._orders, self._may_write = recipes, orders, may_write
-        self._ready: dict[str, TrialSpec] = {}
-        self._broken_stages: dict[str, str] = {}
-        self._heard: dict[str, float] = {}
-        self._clock = self._listened = time.monotonic()
-        (self.folder / HALTS).delete()
-        for _, trial in record.trials():
-            trial.status, trial.idle = "pending" if trial.status == "running" else trial.status, None
-        if self.sweep.search != "optuna" and not self.sweep.time:
-            while self._draw():
+        self._jobs = jobs
+        self._sweep = jobs.sweep
+        self._folder = jobs.folder
+        self._planner = planner
+        self._may_write = may_write
+        self._planned: dict[str, TrialSpec] = {}
+        self._stage_errors: dict[str, str] = {}
+        self._last_reports: dict[str, float] = {}
+        self._last_save = self._last_heartbeat_check = time.monotonic()
+
+        (self._folder / STOP_FILES).delete()
+        for _, trial in state.trials():
+            trial.idle = None
+            if trial.status == "running":
+                trial.status = "pending"
+        if self._sweep.search != "optuna" and not self._sweep.time:
+            while self._draw_setting():
                 pass
-        self._move_on()
+        self._advance()
 
     @property
     def finished(self) -> bool:
-        return not self.out and (self.stopping or next(self._waiting(), None) is None)
+        return not self.running and (self.stopping or next(self._pending_trials(), None) is None)
 
-    def next_order(self, has_room: Callable[[TrialSpec], bool]) -> TrialSpec | None:
-        """The first that is not waiting for a stage. If there is no room for it, none overtakes it."""
-        for setting, trial in () if self.stopping else self._waiting():
+    def next_run(self, fits: Callable[[TrialSpec], bool]) -> TrialSpec | None:
+        """Give out the run of the first trial that waits for no stage. If it does not fit, none overtakes it."""
+        if self.stopping:
+            return None
+        for setting, trial in self._pending_trials():
             try:
-                order = self._ready[trial.name] = self._ready.get(trial.name) or self._orders.next_for(setting, trial)
-                if order.name in self._broken_stages:
-                    raise InputError(f"Its stage {order.name} failed: {self._broken_stages[order.name]}")
-                if order.name in self.out:
+                if trial.name not in self._planned:
+                    self._planned[trial.name] = self._planner.next_run(setting, trial)
+                spec = self._planned[trial.name]
+                if spec.name in self._stage_errors:
+                    raise InputError(f"Its stage {spec.name} failed: {self._stage_errors[spec.name]}")
+                if spec.name in self.running:
                     continue
-                if not has_room(order):
+                if not fits(spec):
                     return None
             except InputError as error:
-                trial.status, trial.error = "failed", str(error)
-                self._move_on()
+                trial.status = "failed"
+                trial.error = str(error)
+                self._advance()
                 continue
-            if order.name == trial.name:
-                trial.status, trial.idle = "running", "waiting"
-                values = order.values | ({"variant": setting.variant} if setting.variant else {})
-                label_for_tensorboard(order.run_spec.run, values, self.record.goals[setting.variant].metric)
-            order.halt.delete()
-            self.out[order.name] = order
+            if spec.name == trial.name:
+                trial.status = "running"
+                trial.idle = "waiting"
+            spec.stop_file.delete()
+            self.running[spec.name] = spec
             self._save()
-            return order
+            return spec
         return None
 
-    def hear(self, report: TrialReport) -> None:
-        """A fault of the storage is raised, since it would fail each trial in turn and leave a false winner."""
-        self._heard[report.name] = time.monotonic()
+    def on_report(self, report: TrialReport) -> None:
+        """Act on a report. A storage fault is raised, since it would fail each trial and leave a false winner."""
+        self._last_reports[report.name] = time.monotonic()
         if report.status:
             self.statuses[report.name] = report.status
-        found = next((pair for pair in self.record.trials() if pair[1].name == report.name), None)
-        if found:
-            self._hear_of_trial(*found, report)
+        if found := self.state.find_trial(report.name):
+            self._on_trial_report(*found, report)
         elif report.error and report.ending == "failed":
-            self._broken_stages[report.name] = report.error
+            self._stage_errors[report.name] = report.error
         if report.ending:
-            del self.out[report.name]
+            del self.running[report.name]
             self.statuses.pop(report.name, None)
-            del self._heard[report.name]
-            self._ready = {name: order for name, order in self._ready.items() if order.name != report.name}
-            self._move_on()
+            del self._last_reports[report.name]
+            self._planned = {name: spec for name, spec in self._planned.items() if spec.name != report.name}
+            self._advance()
         if report.ending == "stopped" and report.error:
             raise StorageError(f"{report.name}: {report.error}")
 
-    def notice_silence(self) -> None:
-        """Call this often. While the driver was busy with something else, it could not have heard anyone."""
-        before, self._listened = self._listened, time.monotonic()
-        if self._listened - before > SILENT_AFTER_SECONDS / 2:
-            self._heard = dict.fromkeys(self._heard, self._listened)
-        for name in self.out:
-            if self._listened - self._heard.get(name, math.inf) > SILENT_AFTER_SECONDS:
-                del self._heard[name]
-                for _, trial in self.record.trials():
-                    if trial.name == name:
-                        self._set_waiting(trial, True)
+    def check_heartbeats(self) -> None:
+        """Mark the trials whose actors have gone silent as waiting. Call this often."""
+        now = time.monotonic()
+        if now - self._last_heartbeat_check > SILENT_AFTER_SECONDS / 2:
+            # The driver was busy with something else, so it could not have received any report.
+            self._last_reports = dict.fromkeys(self._last_reports, now)
+        self._last_heartbeat_check = now
+        for name in self.running:
+            if now - self._last_reports.get(name, math.inf) > SILENT_AFTER_SECONDS:
+                del self._last_reports[name]
+                if found := self.state.find_trial(name):
+                    _, trial = found
+                    self._set_waiting(trial, True)
 
     def stop(self) -> None:
         """Ask every run to save and stop."""
         if not self.stopping:
             self.stopping = True
-            for order in self.out.values():
-                order.halt.write(b"")
+            for spec in self.running.values():
+                spec.stop_file.write(b"")
 
-    def _waiting(self) -> Iterator[tuple[Setting, Trial]]:
-        """A new setting is drawn at the last moment, when most is known, and not while others wait for a stage."""
+    def _pending_trials(self) -> Iterator[tuple[Setting, Trial]]:
+        """Yield the trials that could start.
+
+        A new setting is drawn at the last moment, when most is known, and not while others wait for a stage.
+        """
         while True:
-            pending = [pair for pair in self.record.trials() if pair[1].status == "pending"]
+            pending = [(setting, trial) for setting, trial in self.state.trials() if trial.status == "pending"]
             yield from pending
             if any(trial.status == "pending" for _, trial in pending):
                 return
-            if self.record.seconds + time.monotonic() - self._clock > self.sweep.seconds or not self._draw():
+            out_of_time = self.state.seconds + time.monotonic() - self._last_save > self._sweep.seconds
+            if out_of_time or not self._draw_setting():
                 return
 
-    def _draw(self) -> bool:
-        for variant in sorted(self.sweep.each_variant, key=lambda variant: len(self.record.of(variant))):
-            if (values := next_values(self.sweep, self.record, variant)) is not None:
-                self._add_seeds(self.record.add_setting(variant, values))
+    def _draw_setting(self) -> bool:
+        """Add a setting to the variant that has the fewest, and return False if no variant can have another."""
+        for variant in sorted(self._sweep.each_variant, key=lambda variant: len(self.state.settings_of(variant))):
+            values = next_values(self._sweep, self.state, variant)
+            if values is not None:
+                self._add_seeds(self.state.add_setting(variant, values))
                 return True
         return False
 
     def _add_seeds(self, setting: Setting) -> None:
-        """Under ASHA the first seed races alone, and the others follow it only if it reaches the end."""
+        """Add a setting's missing trials. Under a scheduler, the other seeds run only if the first reaches the end."""
         if not setting.trials:
-            setting.add_trial(self.sweep.seeds[0])
-        if not self.sweep.scheduler or setting.trials[0].status == "finished":
-            for seed in self.sweep.seeds:
+            setting.add_trial(self._sweep.seeds[0])
+        if not self._sweep.scheduler or setting.trials[0].status == "finished":
+            for seed in self._sweep.seeds:
                 if all(seed != trial.seed for trial in setting.trials):
                     setting.add_trial(seed)
 
-    def _hear_of_trial(self, setting: Setting, trial: Trial, report: TrialReport) -> None:
+    def _on_trial_report(self, setting: Setting, trial: Trial, report: TrialReport) -> None:
         if report.status:
-            trial.step, trial.total_steps = report.status.step, report.status.total_steps
+            trial.step = report.status.step
+            trial.total_steps = report.status.total_steps
         self._set_waiting(trial, bool(report.status and report.status.state == "waiting" and not report.ending))
         if report.dev:
             # A model that outputs NaN still picks some label, and could score well by luck.
-            sound = all(value is not None and math.isfinite(value) for value in report.dev.values())
-            trial.dev = report.dev.get(self.record.goals[setting.variant].metric) if sound else None
-            if not report.ending and trial.status == "running" and self.out[trial.name].raced:
-                self._race(setting, trial, report.step)
+            finite = all(value is not None and math.isfinite(value) for value in report.dev.values())
+            trial.dev = report.dev.get(self.state.goals[setting.variant].metric) if finite else None
+            if not report.ending and trial.status == "running" and self.running[trial.name].scheduled:
+                self._apply_scheduler(setting, trial, report.step)
         if report.ending == "finished":
-            trial.status, trial.step = "finished", report.step
+            trial.status = "finished"
+            trial.step = report.step
         elif report.ending == "failed":
-            trial.status, trial.error = "failed", report.error
+            trial.status = "failed"
+            trial.error = report.error
         elif report.ending and trial.status == "running":
             trial.status = "pending"
 
@@ -158,61 +184,69 @@ class SweepController:
             trial.idle = "waiting" if waiting else None
             self._save()
 
-    def _race(self, setting: Setting, trial: Trial, step: int) -> None:
-        scheduler = self.sweep.scheduler
+    def _apply_scheduler(self, setting: Setting, trial: Trial, step: int) -> None:
+        """Pause or prune a trial, if need be, when the evaluation at `step` has brought it to a new rung."""
+        scheduler = self._sweep.scheduler
         assert scheduler
-        reached = sum(rung <= step for rung in schedulers.rung_steps(scheduler, trial.total_steps))
+        reached = sum(rung <= step for rung in rung_steps(scheduler, trial.total_steps))
         if reached <= len(trial.rungs) or step >= trial.total_steps:
             return
         trial.rungs += [trial.dev] * (reached - len(trial.rungs))
-        rivals = [each.trials[0] for each in self.record.of(setting.variant)]
+        rivals = [each.trials[0] for each in self.state.settings_of(setting.variant)]
         if scheduler.kind == "pbt":
             trial.status = "paused"
-        elif not schedulers.passes(trial, rivals, self.record.goals[setting.variant], scheduler.reduction):
+        elif Asha(self.state.goals[setting.variant], scheduler.reduction).should_stop(trial, rivals):
             trial.status = "pruned"
         self._save()
         if trial.status != "running":
-            self.out[trial.name].halt.write(b"")
+            self.running[trial.name].stop_file.write(b"")
 
-    def _move_on(self) -> None:
-        for setting in self.record.settings:
+    def _advance(self) -> None:
+        """Add the trials that have become due: further seeds, and the next generation of PBT."""
+        for setting in self.state.settings:
             self._add_seeds(setting)
-        for variant in self.sweep.each_variant:
-            members = self.record.trials(variant)
-            if not any(trial.status == "pending" or trial.name in self.out for _, trial in members):
-                self._next_generation(
-                    {trial.name: (each, trial) for each, trial in members if trial.status == "paused"}
-                )
+        for variant in self._sweep.each_variant:
+            trials = self.state.trials(variant)
+            if not any(trial.status == "pending" or trial.name in self.running for _, trial in trials):
+                self._next_generation(variant)
         self._save()
 
-    def _next_generation(self, paused: dict[str, tuple[Setting, Trial]]) -> None:
-        """A loser's place goes to a new trial, which resumes a copy of a winner's checkpoint with nudged values."""
-        if not paused or not self.sweep.scheduler:
+    def _next_generation(self, variant: str) -> None:
+        """Let the paused trials go on. Each of the worst gives its place to a child of one of the best."""
+        paused = [(setting, trial) for setting, trial in self.state.trials(variant) if trial.status == "paused"]
+        if not paused or not self._sweep.scheduler:
             return
-        trials, variant = [trial for _, trial in paused.values()], next(iter(paused.values()))[0].variant
-        for trial in trials:
+        population = [trial for _, trial in paused]
+        values_of = {trial.name: setting.values for setting, trial in paused}
+        for trial in population:
             trial.status = "pending"
-        for loser, winner in schedulers.replacements(
-            trials, self.record.goals[variant], self.sweep.scheduler.reduction
-        ):
-            source = self.folder / TRIALS / winner.name
-            saved = [name for name, whole in manifest.list_checkpoints(source / "checkpoints").items() if whole]
-            if not saved:  # its driver was killed before it could save
+        pbt = Pbt(self.state.goals[variant], self._sweep.scheduler.reduction)
+        for loser, winner in pbt.exploit(population):
+            checkpoints = manifest.list_checkpoints(self._folder / TRIALS / winner.name / "checkpoints")
+            complete = [name for name, whole in checkpoints.items() if whole]
+            if not complete:  # its driver was killed before it could save
                 continue
-            names = self._recipes.changeable(variant)
-            values = schedulers.perturbed(self.sweep, paused[winner.name][0].values, names, loser.name)
-            child = self.record.add_setting(variant, values)
-            child.parent, child.parent_step = winner.name, manifest.step_of(saved[0])
-            child.trials = [dataclasses.replace(winner, name=f"{child.name}-s{winner.seed}", rungs=list(winner.rungs))]
-            target = self.folder / TRIALS / child.trials[0].name
-            target.delete()
-            (source / "checkpoints" / saved[0]).copy_to(target / "checkpoints" / saved[0])
-            for log in (METRICS, EVENTS):
-                (target / log).write((source / log).read() or b"")
+            values = pbt.explore(self._sweep, values_of[winner.name], self._jobs.mutable_keys(variant), loser.name)
+            self._add_child(variant, values, winner, complete[0])
             loser.status = "pruned"
+
+    def _add_child(self, variant: str, values: dict[str, object], parent: Trial, checkpoint: str) -> None:
+        """Add a trial that resumes a copy of its parent's checkpoint and logs, with other values."""
+        setting = self.state.add_setting(variant, values)
+        setting.parent = parent.name
+        setting.parent_step = manifest.step_of(checkpoint)
+        child = dataclasses.replace(parent, name=f"{setting.name}-s{parent.seed}", rungs=list(parent.rungs))
+        setting.trials = [child]
+        source = self._folder / TRIALS / parent.name
+        target = self._folder / TRIALS / child.name
+        target.delete()
+        (source / "checkpoints" / checkpoint).copy_to(target / "checkpoints" / checkpoint)
+        for log in (METRICS, EVENTS):
+            (target / log).write((source / log).read() or b"")
 
     def _save(self) -> None:
         now = time.monotonic()
-        self.record.seconds, self._clock = round(self.record.seconds + now - self._clock, 3), now
+        self.state.seconds = round(self.state.seconds + now - self._last_save, 3)
+        self._last_save = now
         self._may_write()
-        self.record.write(self.folder)
+        self.state.write(self._folder)

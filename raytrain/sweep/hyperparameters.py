@@ -1,4 +1,4 @@
-"""A trial's values, for TensorBoard's table of hyperparameters."""
+"""A trial's config, for the HParams tab of TensorBoard."""
 
 import json
 from typing import Any
@@ -11,11 +11,13 @@ from raytrain.storage import Location
 _HPARAMS = "events.out.tfevents.0000000000.hparams"  # TensorBoard reads a folder's files in the order of their names
 
 
-def label_for_tensorboard(run: Location, values: dict[str, Any], metric: str) -> None:
+def write_hyperparameters(run: Location, config: dict[str, Any], metric: str) -> None:
+    """Write the config beside the run's curves. Tune's logger would wait for the trial's end, which a kill prevents."""
     plain = {
         key: value if isinstance(value, bool | int | float | str) else json.dumps(value)
-        for key, value in values.items()
+        for key, value in config.items()
     }
-    summaries = hparams(plain, {f"dev/{metric}": 0})[1:]  # with no list of its own, TensorBoard pools all
+    # With no list of the experiment's own keys and metrics, TensorBoard pools those of all trials.
+    _experiment, *summaries = hparams(plain, {f"dev/{metric}": 0})
     records = [tensorboard.header(), *(tensorboard.record(summary=summary) for summary in summaries)]
     (run / tensorboard.FOLDER / _HPARAMS).write(b"".join(records))

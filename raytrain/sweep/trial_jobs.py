@@ -1,4 +1,4 @@
-"""From a setting and a seed to the jobs that they stand for."""
+"""The jobs that a sweep's setting and seed stand for."""
 
 import copy
 import functools
@@ -15,39 +15,48 @@ from raytrain.config.sweep import SweepSource, sweep_from
 from raytrain.config.validation import suggest
 from raytrain.errors import InputError
 from raytrain.storage import locate
-from raytrain.sweep.schedulers import CHANGEABLE, can_change
+from raytrain.sweep.schedulers import MUTABLE_KEYS, is_mutable
 from raytrain.sweep.state import TRIALS
 
-_SWEEPS_OWN = {"name": "name", "storage": "storage", "train.seed": "seeds"}
+_RESERVED_KEYS = {"name": "name", "storage": "storage", "train.seed": "seeds"}
+"""The job keys that no trial may set, each with the key of the sweep file that takes its place."""
 
 
 class TrialJobs:
-    """Later sources win: the job file, the sweep's `set`, the variant, what was typed, and the space."""
+    """Reads and checks a sweep file, and builds the jobs of any of its trials.
+
+    A job key comes from the last of these that sets it: the job file, the sweep's `set`, the variant, the command
+    line, and the space.
+    """
 
     def __init__(self, source: SweepSource, overrides: Overrides = ()) -> None:
         self.sweep, self._folder, self._typed = sweep_from(source, overrides)
         self._read = functools.cache(read_tree)
         self._refuse_clashes()
         variant, values = self.probes()[0]
-        storage = self.sweep.storage and self._path("storage", self.sweep.storage)
-        self.storage = storage or self.jobs(variant, values, 0)[0].storage
+        if self.sweep.storage:
+            self.storage = self._path("storage", self.sweep.storage)
+        else:
+            self.storage = self.jobs(variant, values, 0)[0].storage
         self.folder = locate(self.storage) / self.sweep.name
         self._refuse_idle_dimensions()
-        if self.sweep.scheduler and self.sweep.scheduler.kind == "pbt" and not self.changeable(variant):
-            keys = ", ".join(CHANGEABLE)
+        if self.sweep.scheduler and self.sweep.scheduler.kind == "pbt" and not self.mutable_keys(variant):
+            keys = ", ".join(MUTABLE_KEYS)
             raise InputError(f"pbt needs a range, in the stage that is scored, for a dropout or one of {keys}.")
 
     def jobs(self, variant: str, values: Mapping[str, Any], seed: int) -> list[Job]:
-        """Every stage, as the job file would give it."""
-        sweep, own = self.sweep, self.sweep.each_variant[variant]
+        """Return every stage of a trial, as its job file would give them."""
+        sweep = self.sweep
+        own = sweep.each_variant[variant]
         file = self._path(f"variants.{variant}.job", own.job) if own.job else self._path("job", str(sweep.job))
         tree, origin, folder, _ = copy.deepcopy(self._read(file, ()))
         fixed = [(f"set.{key}", key, value) for key, value in dotted(sweep.set)]
         fixed += [(f"variants.{variant}.{key}", key, value) for key, value in dotted(own.set)]
-        fixed.sort(key=lambda each: each[0] in self._typed)
-        changes = {key: value for _, key, value in fixed} | self._keys_for(values)
+        from_file = [(place, key, value) for place, key, value in fixed if place not in self._typed]
+        typed = [(place, key, value) for place, key, value in fixed if place in self._typed]
+        changes = {key: value for _, key, value in from_file + typed} | self._keys_for(values)
         starts = dict.fromkeys(changes, self._folder)
-        starts |= {key: self._typed[place] for place, key, _ in fixed if place in self._typed}
+        starts |= {key: self._typed[place] for place, key, _ in typed}
         scored = self._scored_stage(tree, origin)
         prefix = f"stages.{scored}." if scored else ""
         changes |= {"train.seed": seed, f"{prefix}train.seed": seed}
@@ -58,9 +67,10 @@ class TrialJobs:
         return jobs if isinstance(jobs, list) else [jobs]
 
     def chain(self, variant: str, values: Mapping[str, Any], seed: int) -> list[Job]:
-        """The stage that is scored, last, and those that it needs."""
+        """Return the stages that a trial runs: those that the scored stage needs, and then that one."""
         jobs = self.jobs(variant, values, seed)
-        needed, chain = {self.sweep.stage or jobs[-1].stage}, list[Job]()
+        needed = {self.sweep.stage or jobs[-1].stage}
+        chain: list[Job] = []
         for job in reversed(jobs):
             if job.stage in needed:
                 needed |= set(references(job))
@@ -68,18 +78,26 @@ class TrialJobs:
         return chain
 
     def probes(self) -> list[tuple[str, dict[str, Any]]]:
-        """For each variant, a first setting, and that one with each other option or end of a range in turn."""
+        """Return variants and settings that between them have every option, and both ends of every range.
+
+        Each variant has a first setting, and then that setting with one of its values changed at a time.
+        """
         ends = {name: each.options or list(each.bounds or ()) for name, each in self.sweep.space.items()}
         first = {name: options[0] for name, options in ends.items()}
         settings = [first, *(first | {name: option} for name, options in ends.items() for option in options[1:])]
         return [(variant, values) for variant in self.sweep.each_variant for values in settings]
 
-    def changeable(self, variant: str) -> list[str]:
-        """The ranges that PBT may nudge. One that reaches an earlier stage would make another model."""
-        first = self.probes()[0][1]
-        ranges = {name: each.bounds for name, each in self.sweep.space.items() if can_change(within_stage(name))}
-        high = {name: self.chain(variant, first | {name: ends[1]}, 0) for name, ends in ranges.items() if ends}
-        return [name for name, chain in high.items() if chain[:-1] == self.chain(variant, first, 0)[:-1]]
+    def mutable_keys(self, variant: str) -> list[str]:
+        """Return the ranges that PBT may perturb. One that reaches an earlier stage would make another model."""
+        _, first = self.probes()[0]
+        earlier_stages = self.chain(variant, first, 0)[:-1]
+        keys = []
+        for name, dimension in self.sweep.space.items():
+            if dimension.bounds and is_mutable(within_stage(name)):
+                _, high = dimension.bounds
+                if self.chain(variant, first | {name: high}, 0)[:-1] == earlier_stages:
+                    keys.append(name)
+        return keys
 
     def _keys_for(self, values: Mapping[str, Any]) -> dict[str, Any]:
         parts = (self.sweep.space[name].keys_for(name, value) for name, value in values.items())
@@ -98,20 +116,24 @@ class TrialJobs:
         varied = {key for _, values in self.probes() for key in self._keys_for(values)}
         sets = [self.sweep.set, *(variant.set for variant in self.sweep.variants.values())]
         fixed = {key for keys in sets for key, _ in dotted(keys)}
-        for key in (varied | fixed) & set(_SWEEPS_OWN):
-            raise InputError(f"{key} cannot be set for a trial. Use the sweep's own key {_SWEEPS_OWN[key]}.")
-        for key in varied & {place.removeprefix("set.") for place in self._typed}:
+        if reserved := (varied | fixed) & set(_RESERVED_KEYS):
+            key = min(reserved)
+            raise InputError(f"{key} cannot be set for a trial. Use the sweep's own key {_RESERVED_KEYS[key]}.")
+        if typed := varied & {place.removeprefix("set.") for place in self._typed}:
+            key = min(typed)
             raise InputError(f"{key} is one of the keys that the sweep varies. To change that, set space.{key}.")
 
     def _refuse_idle_dimensions(self) -> None:
-        """This also finds every misspelt key and impossible value, since each probe is parsed."""
+        """Refuse a dimension that changes no job. Parsing each probe also finds misspelt keys and bad values."""
         chains = [(variant, values, self.chain(variant, values, 0)) for variant, values in self.probes()]
         firsts = {variant: (values, chain) for variant, values, chain in reversed(chains)}
         for name in self.sweep.space:
-            others = [
-                chain == firsts[each][1] for each, values, chain in chains if values[name] != firsts[each][0][name]
-            ]
-            if others and all(others):
+            unchanged = []
+            for variant, values, chain in chains:
+                first_values, first_chain = firsts[variant]
+                if values[name] != first_values[name]:
+                    unchanged.append(chain == first_chain)
+            if unchanged and all(unchanged):
                 raise InputError(
                     f"space: {name} changes nothing in the stages that are scored. "
                     f"If a stage sets that key itself, vary stages.NAME.{name}."

@@ -1,4 +1,4 @@
-"""Making a trial ready on the driver, which alone has to see the data and the models."""
+"""Preparing a sweep's runs on the driver, which is the only process that has to see the data and the models."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -24,20 +24,22 @@ from raytrain.sweep.state import TRIALS, Metric, Setting, SweepState, Trial
 from raytrain.sweep.trial_jobs import TrialJobs
 from raytrain.training.run_spec import RunSpec
 
-HALTS = ".halts"
+STOP_FILES = ".halts"
+"""The folder, in a sweep's, for the files that ask its runs to stop."""
 
 
 @dataclass(frozen=True)
 class TrialSpec:
-    """A run for an actor to do: a trial, or an earlier stage that trials share."""
+    """A run for an actor to execute: a trial, or an earlier stage that trials share."""
 
     run_spec: RunSpec
     inputs: dict[str, Any]
-    halt: Location
+    stop_file: Location
     """The run saves and stops once there is a file here."""
     values: dict[str, Any] = dataclasses.field(default_factory=dict)
-    raced: bool = False
-    """Whether the driver may halt it on any evaluation."""
+    """A trial's values and its seed. A shared stage has none."""
+    scheduled: bool = False
+    """Whether a scheduler may stop it at any evaluation."""
 
     @property
     def name(self) -> str:
@@ -45,11 +47,15 @@ class TrialSpec:
 
 
 class TrialPlanner:
-    def __init__(self, recipes: TrialJobs, record: SweepState, warn: Callable[[str], None]) -> None:
-        self._recipes, self._record, self._warn = recipes, record, warn
+    """Turns a trial into the runs that it needs, and refuses a sweep whose trials cannot be ranked together."""
+
+    def __init__(self, jobs: TrialJobs, state: SweepState, warn: Callable[[str], None]) -> None:
+        self._jobs = jobs
+        self._state = state
+        self._warn = warn
         self._stages: dict[str, TrialSpec] = {}
         self._warned: set[str] = set()
-        trials = recipes.folder / TRIALS
+        trials = jobs.folder / TRIALS
         self._stored_runs = [file.partition("/")[0] for file in trials.files() if file.endswith(f"/{JOB}")]
         self._commits = {
             model: commit
@@ -59,123 +65,132 @@ class TrialPlanner:
         self._has_the_first_rules = any(fingerprints.has_the_first_rules(trials / name) for name in self._stored_runs)
 
     def _chain(self, variant: str, values: dict[str, Any], seed: int) -> list[Job]:
-        """A sweep that the first release began gives its later trials the same rules, so that all can be ranked."""
-        chain = self._recipes.chain(variant, values, seed)
+        """Return a trial's stages. If the first release began the sweep, all get its rules, so as to be comparable."""
+        chain = self._jobs.chain(variant, values, seed)
         if not self._has_the_first_rules:
             return chain
         return [job.with_values("data", rules=job.data.rules or 1) for job in chain]
 
     def check(self) -> None:
-        """Set each variant's goal. One option that cannot be planned fails only its own trials."""
+        """Plan a sample of the settings, and store each variant's metric in the state.
+
+        A variant is refused only if none can be planned. Otherwise a bad option fails just its own trials.
+        """
         problems: dict[str, InputError] = {}
         planned = set()
-        foreseen: dict[str, str | None] = {}  # not kept: a vocabulary that is yet to be learnt has a stand-in here
-        for variant, values in self._recipes.probes():
-            chain = self._chain(variant, values, self._recipes.sweep.seeds[0])
-            if (ingredients := (variant, _ingredients(chain))) not in planned:
-                planned.add(ingredients)
+        scales: dict[str, str | None] = {}  # not kept: a vocabulary that is yet to be learnt has a stand-in here
+        for variant, values in self._jobs.probes():
+            chain = self._chain(variant, values, self._jobs.sweep.seeds[0])
+            sources = (variant, _sources_key(chain))
+            if sources not in planned:
+                planned.add(sources)
                 try:
-                    with self._with_the_same_models():
+                    with self._pinning_models():
                         plans = [plan for plan, _ in plans_of(chain)]
                 except InputError as error:
                     problems.setdefault(variant, error)
                 else:
-                    self._admit(variant, plans, foreseen)
+                    self._check_rankable(variant, plans, scales)
         for variant, problem in problems.items():
-            if variant not in self._record.goals:
+            if variant not in self._state.goals:
                 raise InputError(f"Variant {variant}: {problem}" if variant else str(problem))
 
     def refuse_changes(self) -> None:
-        """A trial that has begun must still be what the files say. One is asked for each model, dataset and name."""
-        asked, named = set(), [name for name, each in self._recipes.sweep.space.items() if each.has_names]
-        for setting, trial in self._record.trials():
-            if trial.status == "failed" or not (trial.step or trial.over):
+        """Refuse the sweep if a trial that has begun is no longer what the files describe.
+
+        One trial is checked for each combination of variant, models, data and named options.
+        """
+        checked = set()
+        named = [name for name, each in self._jobs.sweep.space.items() if each.has_names]
+        for setting, trial in self._state.trials():
+            if trial.status == "failed" or not (trial.step or trial.has_ended):
                 continue
             chain = self._chain(setting.variant, setting.values, trial.seed)
-            kind = setting.variant, _ingredients(chain), *(setting.values[name] for name in named)
-            if kind not in asked:
-                asked.add(kind)
-                order = self.next_for(setting, trial)
-                if order.name != trial.name:
+            kind = setting.variant, _sources_key(chain), *(setting.values[name] for name in named)
+            if kind not in checked:
+                checked.add(kind)
+                spec = self.next_run(setting, trial)
+                if spec.name != trial.name:
                     raise InputError(
                         f"An earlier stage of {trial.name} has changed, or its folder is gone. "
                         "Undo the change, or give the sweep another name (name=...)."
                     )
-                fingerprints.refuse_another_job(order.run_spec.run, order.run_spec.job, order.inputs)
+                fingerprints.refuse_another_job(spec.run_spec.run, spec.run_spec.job, spec.inputs)
 
-    def next_for(self, setting: Setting, trial: Trial) -> TrialSpec:
-        """The first of the trial's stages that has yet to be done."""
-        with self._with_the_same_models():
-            return self._next_for(setting, trial)
+    def next_run(self, setting: Setting, trial: Trial) -> TrialSpec:
+        """Return the run of the first of the trial's stages that has yet to be done."""
+        with self._pinning_models():
+            return self._next_run(setting, trial)
 
-    def _next_for(self, setting: Setting, trial: Trial) -> TrialSpec:
+    def _next_run(self, setting: Setting, trial: Trial) -> TrialSpec:
         *earlier, last = self._chain(setting.variant, setting.values, trial.seed)
         models: dict[str, str] = {}
         for job in earlier:
-            order = self._shared(with_models(job, models))
-            if not (order.run_spec.run / RESULT).is_file():
-                return order
-            models[str(job.stage)] = str(order.run_spec.run / job.output)
-        plan = make_plan(with_models(last, models), run=self._recipes.folder / TRIALS / trial.name)
-        scheduler = self._recipes.sweep.scheduler
-        self._admit(setting.variant, [plan], self._record.scales)
+            spec = self._shared_stage(with_models(job, models))
+            if not (spec.run_spec.run / RESULT).is_file():
+                return spec
+            models[str(job.stage)] = str(spec.run_spec.run / job.output)
+        plan = make_plan(with_models(last, models), run=self._jobs.folder / TRIALS / trial.name)
+        scheduler = self._jobs.sweep.scheduler
+        self._check_rankable(setting.variant, [plan], self._state.scales)
         if scheduler and not last.train.eval_every:
             every = rung_steps(scheduler, plan.steps)[0]
             plan = dataclasses.replace(plan, job=plan.job.with_values("train", eval_every=every))
-        order = self._order(trial.name, *materialize(plan))
-        raced = bool(scheduler) and trial is setting.trials[0]
-        return dataclasses.replace(order, values=setting.values | {"seed": trial.seed}, raced=raced)
+        spec = self._spec(trial.name, *materialize(plan))
+        scheduled = bool(scheduler) and trial is setting.trials[0]
+        return dataclasses.replace(spec, values=setting.values | {"seed": trial.seed}, scheduled=scheduled)
 
-    def _shared(self, job: Job) -> TrialSpec:
-        if (key := job.model_dump_json()) not in self._stages:
-            self._stages[key] = self._begun(job) or self._stage(job)
+    def _shared_stage(self, job: Job) -> TrialSpec:
+        key = job.model_dump_json()
+        if key not in self._stages:
+            self._stages[key] = self._begun_stage(job) or self._plan_stage(job)
         return self._stages[key]
 
-    def _stage(self, job: Job, run: Location | None = None) -> TrialSpec:
+    def _plan_stage(self, job: Job, run: Location | None = None) -> TrialSpec:
         run_spec, inputs = materialize(plan_for(job, run=run))
-        return self._order(
-            f"shared-{job.stage}-{fingerprints.fingerprint(run_spec.job, inputs)[:10]}", run_spec, inputs
-        )
+        return self._spec(f"shared-{job.stage}-{fingerprints.fingerprint(run_spec.job, inputs)[:10]}", run_spec, inputs)
 
-    def _begun(self, job: Job) -> TrialSpec | None:
-        """A stage is named by its settled keys, so one that began under other defaults has to be looked for."""
-        orders: dict[str, TrialSpec] = {}
+    def _begun_stage(self, job: Job) -> TrialSpec | None:
+        """Find a shared stage that began under other defaults. Its name comes from its keys, defaults included."""
+        specs: dict[str, TrialSpec] = {}
         for name in self._stored_runs:
-            run = self._recipes.folder / TRIALS / name
+            run = self._jobs.folder / TRIALS / name
             if name.startswith(f"shared-{job.stage}-") and (then := defaults.as_settled_in(run, job)) != job:
-                if (key := then.model_dump_json()) not in orders:
-                    orders[key] = self._stage(job, run)
-                if orders[key].name == name:
-                    return orders[key]
+                key = then.model_dump_json()
+                if key not in specs:
+                    specs[key] = self._plan_stage(job, run)
+                if specs[key].name == name:
+                    return specs[key]
         return None
 
     @contextmanager
-    def _with_the_same_models(self) -> Iterator[None]:
-        """Every trial starts from the same commit of a model on the hub, however long the sweep takes."""
+    def _pinning_models(self) -> Iterator[None]:
+        """Make every trial start from the same commit of a model on the hub, however long the sweep takes."""
         with hub.pinned(self._commits) as used:
             yield
         self._commits = used | self._commits
 
-    def _order(self, name: str, run_spec: RunSpec, inputs: dict[str, Any]) -> TrialSpec:
-        job, folder = run_spec.job.model_copy(update={"name": name, "stage": None}), self._recipes.folder
-        return TrialSpec(
-            dataclasses.replace(run_spec, job=job, run=folder / TRIALS / name), inputs, folder / HALTS / name
-        )
+    def _spec(self, name: str, run_spec: RunSpec, inputs: dict[str, Any]) -> TrialSpec:
+        job = run_spec.job.model_copy(update={"name": name, "stage": None})
+        folder = self._jobs.folder
+        in_sweep = dataclasses.replace(run_spec, job=job, run=folder / TRIALS / name)
+        return TrialSpec(in_sweep, inputs, folder / STOP_FILES / name)
 
-    def _admit(self, variant: str, plans: list[Plan | TextPlan], scales: dict[str, str | None]) -> None:
-        """`scales` has what each variant's scores were on so far."""
-        plan, where = plans[-1], f"Variant {variant}: " * bool(variant)
+    def _check_rankable(self, variant: str, plans: list[Plan | TextPlan], scales: dict[str, str | None]) -> None:
+        """Refuse a trial whose score cannot be ranked with its variant's others, whose scale is in `scales`."""
+        plan = plans[-1]
+        where = f"Variant {variant}: " if variant else ""
         if isinstance(plan, TextPlan):
             raise InputError(f"{where}A {plan.job.chore} has no score. Set `stage` to one that trains.")
         metric = str(plan.job.train.metric)
         if "dev" not in plan.data.summary.splits and not plan.job.merge:
             raise InputError(f"{where}A sweep chooses on dev data, never on test. Set data.dev or data.split.dev.")
-        if not plan.job.trains and self._recipes.sweep.scheduler:
+        if not plan.job.trains and self._jobs.sweep.scheduler:
             raise InputError(
                 f"{where}A scheduler cannot stop an export or a merge early. Set `stage` to one that trains."
             )
         task = plan.model_spec.task
-        known = self._record.goals.setdefault(variant, Metric(metric, metric in task.lower_is_better))
+        known = self._state.goals.setdefault(variant, Metric(metric, metric in task.lower_is_better))
         if known.metric != metric:
             raise InputError(f"{where}Trials that are scored by {known.metric} and by {metric} cannot be ranked.")
         to_learn = [each.job.model_dump_json(include={"vocabulary", "data"}) for each in plans if each.job.vocabulary]
@@ -190,6 +205,6 @@ class TrialPlanner:
             self._warn(warning)
 
 
-def _ingredients(chain: list[Job]) -> str:
-    """What a plan reads from outside the job."""
+def _sources_key(chain: list[Job]) -> str:
+    """Return a key for what planning these stages reads from outside the job: their models and data."""
     return "".join(job.model_dump_json(exclude={"train"}) for job in chain)

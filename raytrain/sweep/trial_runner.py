@@ -1,4 +1,4 @@
-"""An order under way: an ordinary run in a thread, which is asked again and again how it is doing."""
+"""Executing one of a sweep's runs in a thread, and reporting on it whenever the driver asks."""
 
 import dataclasses
 import queue
@@ -18,62 +18,69 @@ from raytrain.sweep.trial_planner import TrialSpec
 
 @dataclass(frozen=True)
 class TrialReport:
+    """What a run tells the driver: an evaluation, its end, or with neither only that it is alive."""
+
     name: str
     status: Status | None = None
     step: int = 0
     dev: dict[str, float | None] | None = None
-    """Of an evaluation at `step` or, at the end, of the finished model."""
+    """The scores of an evaluation at `step` or, at the end, those of the finished model."""
     ending: str | None = None
-    """`finished`, `stopped` or `failed`."""
+    """How the run ended: `finished`, `stopped` or `failed`."""
     error: str | None = None
     """Why it failed, or the fault of the storage that stopped it."""
 
 
 class TrialRunner(Callback):
-    def __init__(self, order: TrialSpec, launcher: Launcher) -> None:
-        self._order, self._launcher, self.stop = order, launcher, StopSignal()
+    """Starts a run at the first call of `report`, and turns its events into reports."""
+
+    def __init__(self, spec: TrialSpec, launcher: Launcher) -> None:
+        self.stop = StopSignal()
+        self._spec = spec
+        self._launcher = launcher
         self._status: Status | None = None
         self._reports: queue.SimpleQueue[TrialReport] = queue.SimpleQueue()
-        self._heard, self._owed = threading.Semaphore(0), False
+        self._acknowledged = threading.Semaphore(0)
+        self._last_had_scores = False
         self._thread = threading.Thread(target=self._run, daemon=True, name="trial")
 
     def report(self, seconds: float) -> TrialReport:
-        """A call means that the driver has acted on the last report."""
-        if self._order.halt.is_file():
+        """Wait up to `seconds` for the next report. A call also says that the driver has acted on the last one."""
+        if self._spec.stop_file.is_file():
             self.stop.send()
         if self._thread.ident is None:
             if self.stop.received():
-                return TrialReport(self._order.name, ending="stopped")
+                return TrialReport(self._spec.name, ending="stopped")
             self._thread.start()
-        if self._owed:
-            self._heard.release()
+        if self._last_had_scores:
+            self._acknowledged.release()
         try:
             report = self._reports.get(timeout=seconds)
         except queue.Empty:
-            report = TrialReport(self._order.name)
-        self._owed = report.dev is not None
+            report = TrialReport(self._spec.name)
+        self._last_had_scores = report.dev is not None
         return dataclasses.replace(report, status=self._status)
 
     def status(self, status: Status) -> None:
         self._status = status
 
     def event(self, line: dict[str, Any]) -> None:
-        """A raced run waits for the verdict on each evaluation, so that where it stops does not depend on timing."""
+        """Report an evaluation. A scheduled run waits for the decision, so that timing cannot move where it stops."""
         if line["event"] == "evaluated":
-            self._reports.put(TrialReport(self._order.name, step=line["step"], dev=line["metrics"]))
-            if self._order.raced:
-                self._heard.acquire()
+            self._reports.put(TrialReport(self._spec.name, step=line["step"], dev=line["metrics"]))
+            if self._spec.scheduled:
+                self._acknowledged.acquire()
 
     def _run(self) -> None:
-        order = self._order
+        spec = self._spec
         try:
-            result = execute_run(order.run_spec, order.inputs, self, self._launcher, self.stop)
-            report = TrialReport(order.name, step=result.steps, dev=result.metrics.get("dev"), ending="finished")
+            result = execute_run(spec.run_spec, spec.inputs, self, self._launcher, self.stop)
+            report = TrialReport(spec.name, step=result.steps, dev=result.metrics.get("dev"), ending="finished")
         except Stopped:
-            report = TrialReport(order.name, ending="stopped")
+            report = TrialReport(spec.name, ending="stopped")
         except RaytrainError as error:
             outage = isinstance(error, StorageError) and outages.will_pass(error)
-            report = TrialReport(order.name, ending="stopped" if outage else "failed", error=str(error))
+            report = TrialReport(spec.name, ending="stopped" if outage else "failed", error=str(error))
         except Exception as error:  # noqa: BLE001 - one trial's bug must not end the others
-            report = TrialReport(order.name, ending="failed", error=f"{error!r}\n\n{traceback.format_exc()}")
+            report = TrialReport(spec.name, ending="failed", error=f"{error!r}\n\n{traceback.format_exc()}")
         self._reports.put(report)

@@ -4,7 +4,8 @@ import pytest
 
 import raytrain
 from raytrain.runs.status import Status
-from raytrain.sweep.runner import SweepCallback, run_sweep
+from raytrain.sweep.callback import SweepCallback
+from raytrain.sweep.runner import run_sweep
 from raytrain.sweep.trial_jobs import TrialJobs
 from raytrain.sweep.trial_runner import TrialReport
 from tests.rigs.project import Killed
@@ -17,14 +18,17 @@ def test_a_trial_is_running_only_while_it_works(project, monkeypatch):
         assert [each["trials"][0]["status"] for each in stored] == ["running", "pending"]  # as any release reads it
         return [trial["status"] for trial in raytrain.status(folder).trials]
 
-    def pool(recipes, controller, callback, stopping):
-        name = controller.next_order(lambda order: True).name
-        assert states() == ["waiting", "pending"] and controller.record.tally() == "1 waiting, 1 pending"
+    def pool(driver):
+        controller = driver.controller
+        name = driver.next_run(lambda spec: True).name
+        assert states() == ["waiting", "pending"] and controller.state.tally() == "1 waiting, 1 pending"
         for state, shown in [("starting", "running"), ("waiting", "waiting"), ("training", "running")]:
-            controller.hear(TrialReport(name, Status(name, 2, state)))
-            assert not stopping() and states()[0] == shown
+            driver.on_report(TrialReport(name, Status(name, 2, state)))
+            driver.tick()
+            assert not controller.stopping and states()[0] == shown
         monkeypatch.setattr("raytrain.sweep.controller.SILENT_AFTER_SECONDS", -1)
-        assert not stopping() and states()[0] == "waiting"
+        driver.tick()
+        assert not controller.stopping and states()[0] == "waiting"
         raise Killed
 
     folder, job = project.folder / "runs/sweep", project.job(rows=(16, 6))

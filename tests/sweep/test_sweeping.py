@@ -188,14 +188,14 @@ def test_pbt_goes_on_from_a_winners_checkpoint_with_a_nudged_rate(project):
         tune(
             sweep,
             ["name=broken"],
-            on_report=lambda controller, _: len(controller.record.settings) > 3 and controller.stop(),
+            on_report=lambda controller, _: len(controller.state.settings) > 3 and controller.stop(),
         )
     assert tune(sweep, ["name=broken"]).trials == result.trials
 
 
 def test_no_setting_begins_once_the_time_is_spent(project):
     def an_hour_passes(controller, report):
-        controller.record.seconds += 3600 * bool(report.ending)
+        controller.state.seconds += 3600 * bool(report.ending)
 
     sweep = sweep_of(project, project.job(train__steps=2), space={"train.lr": {"uniform": [0.001, 0.01]}}, seeds=[0, 1])
     assert [trial["status"] for trial in tune(sweep, ["time=2.5h"], on_report=an_hour_passes).trials] == [

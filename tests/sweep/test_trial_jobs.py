@@ -6,7 +6,7 @@ from scipy import stats
 
 from raytrain import InputError
 from raytrain.config.sweep import Scheduler, Sweep
-from raytrain.sweep.schedulers import passes, replacements, rung_steps
+from raytrain.sweep.schedulers import Asha, Pbt, rung_steps
 from raytrain.sweep.search import next_values
 from raytrain.sweep.state import Metric, SweepState, Trial
 from raytrain.sweep.trial_jobs import TrialJobs
@@ -29,8 +29,8 @@ def test_a_path_starts_where_it_was_written(project, file, monkeypatch):
     (job,) = TrialJobs(sweep, ["variants.v.data.test=c.csv"]).jobs("v", {}, 7)
     paths = [str(project.folder / name) for name in ("jobs/a.csv", "sweeps/b.csv", "c.csv")]
     assert [*job.data.train, *job.data.dev, *job.data.test] == paths and (job.train.clip, job.train.seed) == (3, 7)
-    recipes = TrialJobs(sweep, ["train.clip=4", "storage=runs"])
-    assert recipes.jobs("v", {}, 0)[0].train.clip == 4 and recipes.folder.path == project.folder / "runs" / "s"
+    jobs = TrialJobs(sweep, ["train.clip=4", "storage=runs"])
+    assert jobs.jobs("v", {}, 0)[0].train.clip == 4 and jobs.folder.path == project.folder / "runs" / "s"
 
 
 @pytest.mark.parametrize(
@@ -49,6 +49,7 @@ def test_a_path_starts_where_it_was_written(project, file, monkeypatch):
         ({"trails": 3}, "Did you mean trials"),
         ({"time": 30}, "a duration"),
         ({"variants": {"trials": {}}}, "none of"),
+        ({"callbacks": ["my callbacks.py"]}, "callbacks: expected a list of import paths"),
         ({"task": "ner"}, "is a job file"),
         ({"job": "missing.yaml"}, "Cannot read the job file"),
         (
@@ -69,11 +70,11 @@ def test_a_key_that_a_stage_overrides_is_not_swept_in_vain(project, file):
 
 
 def searched(score=lambda values: 0.0, **keys):
-    sweep, record = Sweep(job="job", **keys), SweepState("s", {}, {"": HIGH})
-    while (values := next_values(sweep, record, "")) is not None:
-        trial = record.add_setting("", values).add_trial(0)
+    sweep, state = Sweep(job="job", **keys), SweepState("s", {}, {"": HIGH})
+    while (values := next_values(sweep, state, "")) is not None:
+        trial = state.add_setting("", values).add_trial(0)
         trial.status, trial.dev = "finished", score(values)
-    return [setting.values for setting in record.settings]
+    return [setting.values for setting in state.settings]
 
 
 def test_random_draws_follow_their_distribution_and_more_trials_keep_the_first():
@@ -102,12 +103,14 @@ def at_rungs(*scores):
 
 def test_a_rung_lets_the_best_third_through():
     trials = at_rungs([0.5], [0.4], [0.6], [0.55], [None], [0.1, 0.9])
-    assert [passes(trial, trials[: n + 1], HIGH, 3) for n, trial in enumerate(trials)] == [1, 0, 1, 1, 0, 1]
-    assert passes(trials[1], trials[:2], Metric("loss", True), 3)
+    stopped = [Asha(HIGH, 3).should_stop(trial, trials[: n + 1]) for n, trial in enumerate(trials)]
+    assert stopped == [False, True, False, False, True, False]
+    assert not Asha(Metric("loss", True), 3).should_stop(trials[1], trials[:2])
     assert rung_steps(Scheduler(kind="asha"), 1128) == [113, 339] and rung_steps(Scheduler(kind="pbt"), 10) == [3, 6, 9]
 
 
 def test_pbt_replaces_only_by_something_better():
     trials = at_rungs([0.3], [0.9], [None], [0.5], [0.8], [0.2])
-    assert [(loser.name, winner.name) for loser, winner in replacements(trials, HIGH, 3)] == [("2", "1"), ("5", "4")]
-    assert not replacements(at_rungs([0.5], [0.5]), HIGH, 3) and not replacements(at_rungs([0.5]), HIGH, 3)
+    pbt = Pbt(HIGH, 3)
+    assert [(loser.name, winner.name) for loser, winner in pbt.exploit(trials)] == [("2", "1"), ("5", "4")]
+    assert not pbt.exploit(at_rungs([0.5], [0.5])) and not pbt.exploit(at_rungs([0.5]))

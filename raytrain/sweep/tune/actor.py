@@ -1,4 +1,4 @@
-"""The Tune actor that carries orders out, one after another."""
+"""The Tune actor that executes a sweep's runs, one after another."""
 
 import dataclasses
 import os
@@ -24,68 +24,75 @@ _REPORT_SECONDS = 2
 
 
 @dataclass(frozen=True)
-class TrialConfig:
-    order: TrialSpec
+class ActorConfig:
+    """What an actor needs in order to execute one run."""
+
+    spec: TrialSpec
     cluster: Cluster
     worker_env: WorkerEnv
 
     def __repr__(self) -> str:
-        """Tune writes a config's text to its logs, and this one may hold credentials."""
-        return self.order.name
+        """Return only the name, since Tune logs a config's text and this one may hold credentials."""
+        return self.spec.name
 
     @property
-    def alone(self) -> bool:
+    def trains_in_actor(self) -> bool:
         """Whether the actor trains by itself, rather than drive workers."""
-        job = self.order.run_spec.job
+        job = self.spec.run_spec.job
         return not job.trains or (self.cluster.workers[1] == 1 and not job.train.zero)
 
 
 class TrialActor(tune.Trainable):
+    """Executes a run in a thread, and answers each of Tune's steps with a report on it."""
+
     @classmethod
     def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
-        """One that drives workers keeps off their CPUs, and on the node that is not preempted."""
-        parcel = config["parcel"]
-        own = {"CPU": parcel.cluster.cpus, "GPU": parcel.cluster.gpus}
-        return tune.PlacementGroupFactory([own if parcel.alone else {ray_compat.HEAD: 0.001}])
+        """Return the actor's resources. One that drives workers leaves them the CPUs, and stays on the head node."""
+        actor: ActorConfig = config["actor"]
+        if actor.trains_in_actor:
+            return tune.PlacementGroupFactory([{"CPU": actor.cluster.cpus, "GPU": actor.cluster.gpus}])
+        return tune.PlacementGroupFactory([{ray_compat.HEAD: 0.001}])  # that node is not preempted
 
     def setup(self, config: dict[str, Any]) -> None:
-        self._parcel: TrialConfig = config["parcel"]
-        self._attempt: TrialRunner | None = None
-        self._introduced = False
+        self._config: ActorConfig = config["actor"]
+        self._runner: TrialRunner | None = None
+        self._has_reported = False
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self.setup(new_config)
         return True
 
     def step(self) -> dict[str, Any]:
-        """The first answer comes before any work, so that the driver knows the node of an actor that then dies."""
-        node, order = ray.get_runtime_context().get_node_id(), self._parcel.order
-        if not self._introduced:
-            self._introduced, report = True, TrialReport(order.name)
-            title = " ".join([order.name, *(f"{key}={value}" for key, value in order.values.items())])
+        """Return a report. The first comes before any work, so that the driver knows the node if the actor dies."""
+        node = ray.get_runtime_context().get_node_id()
+        spec = self._config.spec
+        if not self._has_reported:
+            self._has_reported = True
+            report = TrialReport(spec.name)
+            title = " ".join([spec.name, *(f"{key}={value}" for key, value in spec.values.items())])
             announce(ray.get_runtime_context().current_actor, title)
         else:
             report = self._report(draining=node in ray_compat.draining_nodes())
         return {"report": dataclasses.asdict(report), "node": node, "done": report.ending is not None}
 
     def _report(self, draining: bool) -> TrialReport:
-        if self._attempt is None:
+        if self._runner is None:
             try:
-                self._parcel.worker_env.adopt()
+                self._config.worker_env.adopt()
             except InputError as error:
-                return TrialReport(self._parcel.order.name, ending="failed", error=str(error))
-            self._attempt = TrialRunner(self._parcel.order, self._launcher)
+                return TrialReport(self._config.spec.name, ending="failed", error=str(error))
+            self._runner = TrialRunner(self._config.spec, self._launcher)
         if draining:
-            self._attempt.stop.send()
-        report = self._attempt.report(_REPORT_SECONDS)
+            self._runner.stop.send()
+        report = self._runner.report(_REPORT_SECONDS)
         if draining and report.ending == "stopped":
             os._exit(1)  # it has saved. Tune starts it again elsewhere, where it would have reused this actor.
         return report
 
     @contextmanager
     def _launcher(self, job: Job, show_worker_output: bool) -> Iterator[tuple[Job, Train]]:
-        fitted = job.model_copy(update={"cluster": self._parcel.cluster})
-        if self._parcel.alone:
+        fitted = job.model_copy(update={"cluster": self._config.cluster})
+        if self._config.trains_in_actor:
             worker_device(fitted.cluster)  # raises, where the trial would quietly train on the CPU
-        with (in_this_process if self._parcel.alone else on_ray)(fitted, show_worker_output) as found:
+        with (in_this_process if self._config.trains_in_actor else on_ray)(fitted, show_worker_output) as found:
             yield found

@@ -1,42 +1,131 @@
-"""The record again, for `ray.tune.ExperimentAnalysis`.
+"""Reading a sweep's trials as Tune's results, from `sweep.json` and the trials' own run folders."""
 
-Tune's own state covers only the trials of one command, so this is written afresh from the record. raytrain never
-reads it back.
-"""
+import math
+from typing import Any
 
-import json
-
+from ray.tune import ResultGrid
 from ray.tune.experiment import Trial as TuneTrial
 
-from raytrain.cluster.compat.core import make_tune_trial
+from raytrain.cluster.compat.tune import TrialSnapshot, TuneTrialFactory
+from raytrain.errors import InputError
+from raytrain.runs import manifest
 from raytrain.runs.jsonl import each_line
-from raytrain.runs.layout import RESULT
+from raytrain.runs.layout import PROVENANCE, RESULT
 from raytrain.runs.logs import EVENTS
 from raytrain.storage import Location
-from raytrain.storage.local import scratch_folder
+from raytrain.storage.location import without_nan
+from raytrain.storage.retries import in_parallel
 from raytrain.sweep.state import TRIALS, Setting, SweepState, Trial
+from raytrain.sweep.tune.filesystem import filesystem_and_path
 
-_STATES = {"finished": TuneTrial.TERMINATED, "pruned": TuneTrial.TERMINATED, "failed": TuneTrial.ERROR}
+TUNE = "tune"
+"""The folder, in a sweep's, that has Tune's files for each trial."""
+THREADS = 16
+
+Scores = dict[str, float | None]
+
+_TUNE_STATUSES = {
+    "running": TuneTrial.RUNNING,
+    "paused": TuneTrial.PAUSED,
+    "finished": TuneTrial.TERMINATED,
+    "pruned": TuneTrial.TERMINATED,
+    "failed": TuneTrial.ERROR,
+}
 
 
-def publish(record: SweepState, folder: Location) -> None:
-    with scratch_folder() as scratch:
-        states = [_for_tune(record, *pair, folder, str(scratch)).get_json_state() for pair in record.trials()]
-    (folder / "experiment_state-sweep.json").write(json.dumps({"trial_data": states}).encode())
+class TrialHistory:
+    """A trial's evaluations and its latest checkpoint. A new one reads them from the trial's run folder."""
+
+    def __init__(self, folder: Location, state: SweepState, setting: Setting, trial: Trial) -> None:
+        self.trial = trial
+        self.config = setting.config_of(trial)
+        self.metric = state.goals[setting.variant].metric
+        self.run = folder / TRIALS / trial.name
+        self.checkpoint_step = 0
+        self._checkpoint: str | None = None
+        self._evaluations: dict[int, Scores] = {}
+        self._final: Scores | None = None
+        self.reload()
+
+    @property
+    def tune_status(self) -> str:
+        return str(_TUNE_STATUSES.get(self.trial.state, TuneTrial.PENDING))
+
+    def reload(self) -> None:
+        self._evaluations = {}
+        for line in each_line(self.run / EVENTS):
+            if line["event"] == "evaluated":
+                self.add_evaluation(line["step"], line["metrics"])
+        result = (self.run / RESULT).read_json() if self.trial.status == "finished" else None
+        self._final = result["metrics"].get("dev") if result else None
+        self.find_checkpoint()
+
+    def add_evaluation(self, step: int, scores: Scores) -> None:
+        """Add an evaluation. If the run has gone back to a checkpoint, it replaces those that are being redone."""
+        while self._evaluations and next(reversed(self._evaluations)) >= step:
+            self._evaluations.popitem()
+        self._evaluations[step] = scores
+
+    def find_checkpoint(self) -> None:
+        """Look for the trial's model or, until it has one, for its newest complete checkpoint."""
+        if self.trial.status == "finished" and (self.run / "model" / PROVENANCE).is_file():
+            self._checkpoint = "model"
+            self.checkpoint_step = self.trial.step
+            return
+        complete = [name for name, whole in manifest.list_checkpoints(self.run / "checkpoints").items() if whole]
+        self._checkpoint = f"checkpoints/{complete[0]}" if complete else None
+        self.checkpoint_step = manifest.step_of(complete[0]) if complete else 0
+
+    def snapshot(self, status: str) -> TrialSnapshot:
+        name = self.trial.name
+        results = self._results()
+        before_checkpoint = [result for result in results if result["step"] <= self.checkpoint_step]
+        unscored = self._result({self.metric: None}, self.checkpoint_step, 0)
+        return TrialSnapshot(
+            name=name,
+            folder=f"{TUNE}/{name}",
+            config=self.config,
+            status=status,
+            results=results,
+            checkpoint=f"{TRIALS}/{name}/{self._checkpoint}" if self._checkpoint else None,
+            checkpoint_metrics=before_checkpoint[-1] if before_checkpoint else unscored,
+        )
+
+    def _results(self) -> list[dict[str, Any]]:
+        """Return one result for each evaluation and one more for the kept model, so that Tune's "last" is its score."""
+        results = [
+            self._result(scores, step, iteration)
+            for iteration, (step, scores) in enumerate(self._evaluations.items(), start=1)
+        ]
+        if self._final is not None:
+            results.append(self._result(self._final, self.trial.step, len(results) + 1) | {"done": True})
+        return results
+
+    def _result(self, scores: Scores, step: int, iteration: int) -> dict[str, Any]:
+        # Our files have null for NaN. Tune would skip a None, and rank a trial that has diverged by its earlier score.
+        numbers = {name: math.nan if value is None else value for name, value in without_nan(scores).items()}
+        return numbers | {
+            "step": step,
+            "training_iteration": iteration,
+            "trial_id": self.trial.name,
+            "done": False,
+            "config": self.config,
+        }
 
 
-def _for_tune(record: SweepState, setting: Setting, trial: Trial, folder: Location, scratch: str) -> TuneTrial:
-    config = setting.values | {"seed": trial.seed} | ({"variant": setting.variant} if setting.variant else {})
-    shown = make_tune_trial(trial.name, config, record.name, scratch)
-    run = folder / TRIALS / trial.name
-    results = [
-        line["metrics"] | {"step": line["step"]} for line in each_line(run / EVENTS) if line["event"] == "evaluated"
-    ]
-    if trial.status == "finished" and (final := (run / RESULT).read_json()):
-        results.append(final["metrics"]["dev"] | {"step": trial.step})  # so that Tune's "last" is the model's score
-    for number, result in enumerate(results, start=1):
-        result |= {"training_iteration": number, "trial_id": trial.name, "config": config}
-        shown.update_last_result(result)
-    (folder / "tune" / trial.name / "result.json").write("".join(json.dumps(line) + "\n" for line in results).encode())
-    shown.set_status(_STATES.get(trial.status, TuneTrial.PENDING))
-    return shown
+def read_histories(folder: Location, state: SweepState, trials: list[tuple[Setting, Trial]]) -> list[TrialHistory]:
+    return in_parallel(lambda pair: TrialHistory(folder, state, *pair), trials, threads=THREADS)
+
+
+def read_result_grid(folder: Location) -> ResultGrid:
+    """Return a sweep's trials as they stand now. If all variants have one metric, it is the grid's default."""
+    state = SweepState.read(folder)
+    if state is None:
+        raise InputError(f"There is no sweep at {folder}.")
+    snapshots = [history.snapshot(history.tune_status) for history in read_histories(folder, state, state.trials())]
+    factory = TuneTrialFactory(*filesystem_and_path(folder))
+    goals = set(state.goals.values())
+    if len(goals) != 1:
+        return factory.result_grid(snapshots, None, None)
+    (goal,) = goals
+    return factory.result_grid(snapshots, goal.metric, "min" if goal.lower_is_better else "max")

@@ -20,36 +20,50 @@ from raytrain.cluster.connection import (
 from raytrain.cluster.local.cluster import LocalCluster
 from raytrain.config.job import Cluster, Job
 
-_AT_ONCE_ON_A_MACHINE = 4  # each holds a model, its optimizer and a copy of torch
+_MOST_TRIALS_ON_A_MACHINE = 4  # each holds a model, its optimizer and a copy of torch
 
 
 @dataclass(frozen=True)
 class ResourceBudget:
+    """Decides what resources a trial asks for, and whether another trial can start."""
+
     parallel: float
+    """The most trials at once, which may be infinity."""
     capacity: Capacity | None
-    """As it was at the start, so that trials go on asking for GPUs when those nodes are lost. None if embedded."""
+    """The cluster as it was at the start, so that trials still ask for GPUs after those nodes are lost.
+
+    It is None for an embedded cluster.
+    """
 
     def fit(self, job: Job) -> Cluster:
+        """Return the job's `cluster` section, with the keys that it leaves open filled in."""
         if self.capacity is None:
             return fitted_to_machine(job.cluster, job.train.exact, int(self.parallel))
         return fitted_to_cluster(job.cluster, job.train.exact, self.capacity)
 
     def takes(self, new: Job, running: Iterable[Job]) -> bool:
-        """Each is charged for its most workers, so none waits on another. One alone is always taken."""
-        clusters, capacity = [self.fit(job) for job in (new, *running)], self._now()
-        if len(clusters) == 1 or len(clusters) > self.parallel:
-            return len(clusters) == 1
+        """Return whether a job can start beside those that are running. A job that would be alone always can.
+
+        Each is charged for its most workers, so that none waits on another.
+        """
+        clusters = [self.fit(job) for job in (new, *running)]
+        if len(clusters) == 1:
+            return True
+        if len(clusters) > self.parallel:
+            return False
+        capacity = self._current_capacity()
         if capacity.growth == "unknown":  # one trial more than fits is demand, and the next follows if a node comes
             return math.isfinite(self.parallel) or _fit_together(clusters[1:], capacity)
         return _fit_together(clusters, capacity)
 
     def refuse_the_impossible(self, job: Job) -> None:
-        """A run waits for nodes that someone may add. A sweep would wait with its other trials behind that one."""
-        cluster, capacity = self.fit(job), self._now()
+        """Refuse a trial that the cluster cannot hold. A run would wait for new nodes, but this blocks all others."""
+        cluster = self.fit(job)
+        capacity = self._current_capacity()
         if capacity.growth == "none" and not capacity.is_empty:
             capacity.refuse_the_impossible(cluster, "A trial")
 
-    def _now(self) -> Capacity:
+    def _current_capacity(self) -> Capacity:
         if self.capacity and self.capacity.growth == "limited":
             return self.capacity
         unknown = self.capacity and self.capacity.growth == "unknown"
@@ -58,24 +72,29 @@ class ResourceBudget:
 
 @contextmanager
 def budget_for(jobs: Sequence[Job], parallel: int | None) -> Iterator[ResourceBudget]:
-    """`jobs` are of every size that a trial can have."""
+    """Join the user's cluster or start an embedded one. `jobs` has a job of every size that a trial can have."""
     with ExitStack() as stack:
         if has_a_cluster():
             stack.enter_context(joined(show_worker_output=False))
             capacity = cluster_capacity(await_a_worker=any(job.cluster.gpus == "auto" for job in jobs))
-            room = ResourceBudget(parallel or math.inf, capacity)
+            budget = ResourceBudget(parallel or math.inf, capacity)
         else:
             widest = max(job.cluster.workers[1] * job.cluster.cpus for job in jobs)
-            cards = torch.cuda.device_count() * any(job.cluster.gpus for job in jobs)
-            room = ResourceBudget(
-                parallel or max(min((cards or cores_here()) // widest, cards or _AT_ONCE_ON_A_MACHINE), 1), None
-            )
-            gpus = None if any([room.fit(job).gpus for job in jobs]) else 0  # noqa: C419 - each may be refused
-            local = stack.enter_context(LocalCluster(math.ceil(room.parallel * widest), gpus, dashboard=True))
+            budget = ResourceBudget(parallel or _trials_on_this_machine(jobs, widest), None)
+            gpus = None if any([budget.fit(job).gpus for job in jobs]) else 0  # noqa: C419 - each may be refused
+            local = stack.enter_context(LocalCluster(math.ceil(budget.parallel * widest), gpus, dashboard=True))
             stack.enter_context(attached(local.address))
         for job in jobs:
-            room.refuse_the_impossible(job)
-        yield room
+            budget.refuse_the_impossible(job)
+        yield budget
+
+
+def _trials_on_this_machine(jobs: Sequence[Job], widest: int) -> int:
+    """Return how many trials run at once by default, if the largest takes `widest` CPUs."""
+    gpus = torch.cuda.device_count()
+    if gpus and any(job.cluster.gpus for job in jobs):
+        return max(min(gpus // widest, gpus), 1)
+    return max(min(cores_here() // widest, _MOST_TRIALS_ON_A_MACHINE), 1)
 
 
 def _fit_together(clusters: list[Cluster], capacity: Capacity) -> bool:

@@ -1,11 +1,14 @@
-"""Ray Tune places, reuses and restarts the actors. The conductor is its search algorithm."""
+"""Executing a sweep's runs with `ray.tune.Tuner`, which places, reuses and restarts the actors.
+
+Each trial of this `Tuner` is one attempt at one run, and each of its results is a report or a mere heartbeat. So users
+are not shown these, but the trials and results of `experiment.py`. The controller is the search algorithm.
+"""
 
 import logging
 import os
-import tempfile
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -20,19 +23,19 @@ from raytrain.config.job import is_users_own
 from raytrain.distributed.retry_policy import RetryPolicy
 from raytrain.errors import RaytrainError
 from raytrain.storage import Location
-from raytrain.sweep.controller import SweepController
-from raytrain.sweep.runner import SweepCallback
+from raytrain.storage.local import scratch_folder
+from raytrain.sweep.driver import SweepDriver
 from raytrain.sweep.state import TRIALS
-from raytrain.sweep.trial_jobs import TrialJobs
-from raytrain.sweep.trial_planner import HALTS, TrialSpec
+from raytrain.sweep.trial_planner import STOP_FILES, TrialSpec
 from raytrain.sweep.trial_runner import TrialReport
-from raytrain.sweep.tune.actor import TrialActor, TrialConfig
+from raytrain.sweep.tune.actor import ActorConfig, TrialActor
+from raytrain.sweep.tune.callbacks import CALLBACKS_VARIABLE
 from raytrain.sweep.tune.resources import ResourceBudget, budget_for
 from raytrain.sweep.tune.trackers import Tracker, trackers_of
 
-_SETTINGS = {
+_TUNE_SETTINGS = {
     "RAY_AIR_NEW_OUTPUT": "0",  # the new one prints every result, whatever `verbose` says
-    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",  # a run keeps its own logs
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",  # they would log the heartbeats
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
     "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
     "TUNE_GLOBAL_CHECKPOINT_S": "1000000000",
@@ -41,50 +44,32 @@ _SETTINGS = {
     "TUNE_WARN_INSUFFICENT_RESOURCE_THRESHOLD_S_AUTOSCALER": "1000000000",
 }
 
+_REPORT = TypeAdapter(TrialReport)
 
-def run_trials(
-    recipes: TrialJobs, controller: SweepController, callback: SweepCallback, stopping: Callable[[], bool]
-) -> None:
-    sweep, folder = recipes.sweep, recipes.folder
+
+def run_trials(driver: SweepDriver) -> None:
+    """Start or join a cluster, and execute the sweep's runs on it until the controller is finished."""
+    sweep, folder, callback = driver.jobs.sweep, driver.jobs.folder, driver.callback
     trackers = trackers_of(sweep)
-    jobs = [job for variant, values in recipes.probes() for job in recipes.chain(variant, values, 0)]
+    jobs = [job for variant, values in driver.jobs.probes() for job in driver.jobs.chain(variant, values, 0)]
     callback.note("Starting the cluster")
-    with (
-        tempfile.TemporaryDirectory(prefix="raytrain-") as scratch,
-        _environment(_SETTINGS),
-        _log(folder, scratch) as log,
-    ):
+    with scratch_folder() as scratch, _tune_environment(), _ray_log(folder, scratch) as log:
         callback.divert(log)
-        with budget_for(jobs, sweep.parallel) as room:
+        with budget_for(jobs, sweep.parallel) as budget:
             own_task = any(is_users_own(job.task) or job.distill for job in jobs)
-            worker_env = WorkerEnv.reaching(str(folder), own_task, leave_marker(folder / HALTS))
+            worker_env = WorkerEnv.reaching(str(folder), own_task, leave_marker(folder / STOP_FILES))
             callback.links(dashboard_link(), str(folder / TRIALS))
-            listener = _Listener(controller, callback, stopping, trackers)
-            logging.getLogger("ray.tune").setLevel(logging.ERROR)
-            settings = tune.TuneConfig(
-                search_alg=_Search(controller, room, worker_env),
-                num_samples=-1,
-                reuse_actors=True,
-                trial_name_creator=lambda trial: trial.config["parcel"].order.name,
-                trial_dirname_creator=lambda trial: trial.trial_id,
-            )
-            # Tune's own state is thrown away: it is pickles, and the record has all that matters.
-            keeping = tune.RunConfig(
-                name=f"sweep-{uuid.uuid4().hex[:8]}",
-                storage_path=scratch,
-                stop=_Stopper(listener),
-                failure_config=tune.FailureConfig(max_failures=-1),
-                checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
-                callbacks=[listener],
-                verbose=0,
-            )
-            tune.Tuner(TrialActor, tune_config=settings, run_config=keeping).fit()
+            listener = _Listener(driver, trackers)
+            with driver.experiment.running():
+                driver.tick()  # Ctrl-C may have come meanwhile, or a callback's setup may have failed
+                if not driver.controller.finished:
+                    _fit(_Searcher(driver, budget, worker_env), listener, scratch)
     if listener.error:
         raise listener.error
 
 
 class _Unsaved:
-    """Tune pickles what it is given, to be able to restore it."""
+    """A base for what is given to Tune, which pickles and copies such objects in order to be able to restore them."""
 
     def __reduce__(self) -> Any:
         return object, ()
@@ -93,81 +78,94 @@ class _Unsaved:
         return self
 
 
-class _Search(_Unsaved, Searcher):
-    def __init__(self, controller: SweepController, room: ResourceBudget, worker_env: WorkerEnv) -> None:
+class _Searcher(_Unsaved, Searcher):
+    """Suggests the controller's next run whenever the cluster can take it."""
+
+    def __init__(self, driver: SweepDriver, budget: ResourceBudget, worker_env: WorkerEnv) -> None:
         super().__init__()
-        self._controller, self._room, self._worker_env = controller, room, worker_env
+        self._driver = driver
+        self._controller = driver.controller
+        self._budget = budget
+        self._worker_env = worker_env
 
     def suggest(self, trial_id: str) -> Any:
-        if len(self._controller.out) >= self._room.parallel:
+        if len(self._controller.running) >= self._budget.parallel:
             return None
-        if order := self._controller.next_order(self._has_room):
-            return {"parcel": TrialConfig(order, self._room.fit(order.run_spec.job), self._worker_env)}
+        if spec := self._driver.next_run(self._fits):
+            return {"actor": ActorConfig(spec, self._budget.fit(spec.run_spec.job), self._worker_env)}
         return Searcher.FINISHED if self._controller.finished else None
 
-    def _has_room(self, order: TrialSpec) -> bool:
-        return self._room.takes(order.run_spec.job, (each.run_spec.job for each in self._controller.out.values()))
+    def _fits(self, spec: TrialSpec) -> bool:
+        return self._budget.takes(spec.run_spec.job, (each.run_spec.job for each in self._controller.running.values()))
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
-        """The listener has heard already."""
+        """Do nothing, since the listener has passed the last report on already."""
 
     def save(self, checkpoint_path: str) -> None:
-        """The record is the state."""
+        """Do nothing, since `sweep.json` holds the state of the search."""
 
 
 class _Listener(_Unsaved, tune.Callback):
-    def __init__(
-        self,
-        controller: SweepController,
-        callback: SweepCallback,
-        stopping: Callable[[], bool],
-        trackers: list[Tracker],
-    ) -> None:
-        self.controller, self._callback, self._stopping, self._trackers = controller, callback, stopping, trackers
-        self.nodes: dict[str, str] = {}
-        """Of the orders whose actors are alive."""
+    """Passes the actors' reports to the driver, and fails a run whose actors keep dying."""
+
+    def __init__(self, driver: SweepDriver, trackers: list[Tracker]) -> None:
+        self._driver = driver
+        self._trackers = trackers
+        self._nodes: dict[str, str] = {}
+        """The node of each run whose actor is alive."""
         self.error: RaytrainError | None = None
         self._faults: dict[str, RetryPolicy] = defaultdict(RetryPolicy)
 
+    @property
+    def done(self) -> bool:
+        """Whether Tune should stop at once. After Ctrl-C, a run that still waits for a node is not waited for."""
+        return bool(self.error) or (self._driver.controller.stopping and not self._nodes)
+
     def on_trial_result(self, iteration: int, trials: Any, trial: Any, result: dict[str, Any], **info: Any) -> None:
         report = _REPORT.validate_python(result["report"])
-        faults, order = self._faults[report.name], self.controller.out[report.name]
-        if report.name not in self.nodes:
-            self.nodes[report.name] = result["node"]
+        spec = self._driver.controller.running[report.name]
+        faults = self._faults[report.name]
+        if report.name not in self._nodes:
+            self._nodes[report.name] = result["node"]
             faults.arrived(report.name, result["node"])
         faults.reached(report.status.step if report.status else 0)
         if faults.verdict and report.ending:
             report = TrialReport(report.name, ending="failed", error=faults.verdict.message)
         if report.ending:
-            del self.nodes[report.name]
-        try:
-            self.controller.hear(report)
-        except RaytrainError as error:  # Tune would turn it into a traceback
-            self.error = error
+            del self._nodes[report.name]
+        with self._keeping_errors():
+            self._driver.on_report(report)
         for tracker in self._trackers:
-            tracker.hear(trial, order, report)
+            tracker.hear(trial, spec, report)
 
     def on_trial_recover(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        order = trial.config["parcel"].order
-        if node := self.nodes.pop(order.name, None):
-            self._faults[order.name].vanished(order.name, node)
-        if self._faults[order.name].verdict:
-            order.halt.write(b"")
-        self._callback.warn(f"{order.name} lost its process, and will go on from its last checkpoint.")
+        spec = trial.config["actor"].spec
+        faults = self._faults[spec.name]
+        if node := self._nodes.pop(spec.name, None):
+            faults.vanished(spec.name, node)
+        with self._keeping_errors():
+            if faults.verdict:
+                spec.stop_file.write(b"")
+            self._driver.on_actor_lost(spec.name)
 
     def on_step_end(self, iteration: int, trials: Any, **info: Any) -> None:
-        if self._stopping():
-            self.controller.stop()
-        self._callback.trials(self.controller.record, self.controller.statuses)
+        with self._keeping_errors():
+            self._driver.tick()
 
     def on_experiment_end(self, trials: Any, **info: Any) -> None:
         for tracker in self._trackers:
             tracker.close(trials)
 
+    @contextmanager
+    def _keeping_errors(self) -> Iterator[None]:
+        """Keep an error for `run_trials` to raise. Tune would turn it into a traceback."""
+        try:
+            yield
+        except RaytrainError as error:
+            self.error = self.error or error
+
 
 class _Stopper(_Unsaved, tune.Stopper):
-    """After Ctrl-C, an order that still waits for a node is not waited for."""
-
     def __init__(self, listener: _Listener) -> None:
         self._listener = listener
 
@@ -175,26 +173,49 @@ class _Stopper(_Unsaved, tune.Stopper):
         return False
 
     def stop_all(self) -> bool:
-        return bool(self._listener.error) or (self._listener.controller.stopping and not self._listener.nodes)
+        return self._listener.done
 
 
-_REPORT = TypeAdapter(TrialReport)
+def _fit(searcher: _Searcher, listener: _Listener, scratch: Path) -> None:
+    tune_config = tune.TuneConfig(
+        search_alg=searcher,
+        num_samples=-1,
+        reuse_actors=True,
+        trial_name_creator=lambda trial: trial.config["actor"].spec.name,
+        trial_dirname_creator=lambda trial: trial.trial_id,
+    )
+    run_config = tune.RunConfig(
+        name=f"sweep-{uuid.uuid4().hex[:8]}",
+        storage_path=str(scratch),  # its pickles hold the driver's credentials, and nothing resumes from them
+        stop=_Stopper(listener),
+        failure_config=tune.FailureConfig(max_failures=-1),
+        checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
+        callbacks=[listener],
+        verbose=0,
+    )
+    logging.getLogger("ray.tune").setLevel(logging.ERROR)
+    tune.Tuner(TrialActor, tune_config=tune_config, run_config=run_config).fit()
 
 
 @contextmanager
-def _environment(settings: dict[str, str]) -> Iterator[None]:
-    added = {name: value for name, value in settings.items() if name not in os.environ}
+def _tune_environment() -> Iterator[None]:
+    """Set those of Tune's variables that the user has not, and hide the callbacks that the experiment calls itself."""
+    added = {name: value for name, value in _TUNE_SETTINGS.items() if name not in os.environ}
     os.environ.update(added)
+    callbacks = os.environ.pop(CALLBACKS_VARIABLE, None)
     try:
         yield
     finally:
         for name in added:
             del os.environ[name]
+        if callbacks is not None:
+            os.environ[CALLBACKS_VARIABLE] = callbacks
 
 
 @contextmanager
-def _log(folder: Location, scratch: str) -> Iterator[Path]:
-    log = (folder.path or Path(scratch)) / "ray.log"
+def _ray_log(folder: Location, scratch: Path) -> Iterator[Path]:
+    """Yield a local file for Ray's output. If the sweep is in an object store, the file is uploaded afterwards."""
+    log = (folder.path or scratch) / "ray.log"
     try:
         yield log
     finally:
