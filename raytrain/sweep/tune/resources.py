@@ -89,7 +89,7 @@ def budget_for(jobs: Sequence[Job], parallel: int | None) -> Iterator[ResourceBu
         yield budget
 
 
-def _trials_on_this_machine(jobs: Sequence[Job], widest: int) -> int:
+def _trials_on_this_machine(jobs: Sequence[Job], widest: float) -> float:
     """Return how many trials run at once by default, if the largest takes `widest` CPUs."""
     gpus = torch.cuda.device_count()
     if gpus and any(job.cluster.gpus for job in jobs):
