@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from raytrain.errors import ExportError, InputError, RaytrainError, Stopped, StorageError, TrainingError
 
 if TYPE_CHECKING:
-    from raytrain.api import check, doctor, index, load, run, serve, status, tune
+    from raytrain.api import check, doctor, index, load, result_grid, run, serve, status, tune
     from raytrain.commands.check import Check
     from raytrain.commands.doctor import Diagnosis
     from raytrain.commands.index import Index
@@ -56,6 +56,7 @@ __all__ = [
     "doctor",
     "index",
     "load",
+    "result_grid",
     "run",
     "serve",
     "status",
@@ -65,7 +66,7 @@ __all__ = [
 
 # Imported on first use: most of them bring torch, which takes seconds.
 _HOMES = {
-    **dict.fromkeys(("check", "doctor", "index", "load", "run", "serve", "status", "tune"), "api"),
+    **dict.fromkeys(("check", "doctor", "index", "load", "result_grid", "run", "serve", "status", "tune"), "api"),
     "Job": "config.job",
     "Section": "config.section",
     **dict.fromkeys(("BadRow", "Column", "Encoded", "Record"), "data.records"),

@@ -1,7 +1,7 @@
 """What the commands do, for use from Python. Warnings go to the logger `raytrain`."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +15,8 @@ from raytrain.runs.status import Status, read_status
 from raytrain.sweep.state import SweepState, SweepStatus
 
 if TYPE_CHECKING:
+    import ray.tune
+
     from raytrain.commands.check import Check
     from raytrain.commands.doctor import Diagnosis
     from raytrain.commands.index import Index
@@ -53,12 +55,22 @@ def status(run: str | os.PathLike[str]) -> Status | SweepStatus:
     return SweepStatus(record.name, record.rows()) if record else read_status(folder)
 
 
-def tune(sweep: SweepSource, overrides: Overrides = (), retry: bool = False) -> "SweepResult":
+def tune(
+    sweep: SweepSource, overrides: Overrides = (), retry: bool = False, callbacks: "Sequence[ray.tune.Callback]" = ()
+) -> "SweepResult":
     """Run a sweep, resume it, or return its result if it has finished. `sweep` is a sweep file, or its keys."""
-    from raytrain.sweep.runner import SweepCallback, run_sweep
+    from raytrain.sweep.callback import SweepCallback
+    from raytrain.sweep.runner import run_sweep
     from raytrain.sweep.trial_jobs import TrialJobs
 
-    return run_sweep(TrialJobs(sweep, overrides), SweepCallback(), retry=retry)
+    return run_sweep(TrialJobs(sweep, overrides), SweepCallback(), retry=retry, tune_callbacks=callbacks)
+
+
+def result_grid(sweep: str | os.PathLike[str]) -> "ray.tune.ResultGrid":
+    """Return a sweep's trials as they stand now, finished or not. `sweep` is its folder, its file, or its name."""
+    from raytrain.sweep.tune.analysis import read_result_grid
+
+    return read_result_grid(find_run(sweep))
 
 
 def load(model: str | os.PathLike[str], device: str | None = None, overrides: Overrides = ()) -> "Model":

@@ -39,7 +39,7 @@ from tests.rigs.metadata import metadata_service
 from tests.rigs.project import assert_undisturbed, changed, events, folder_of, lines, losses, run, sizes, weights
 from tests.rigs.scripted import gated, scripted
 from tests.rigs.servers import wait_for
-from tests.rigs.sweeps import sweep_of
+from tests.rigs.sweeps import HookLog, sweep_of
 
 pytestmark = pytest.mark.xdist_group("ray")
 
@@ -313,7 +313,9 @@ def test_trials_of_two_workers_take_turns_and_a_pruned_one_gives_its_slots_back(
             if "002-s0" in running:
                 slow.unlink(missing_ok=True)
 
-    result = run_sweep(TrialJobs(sweep), Hurrying())
+    result = run_sweep(TrialJobs(sweep), Hurrying(), tune_callbacks=[log := HookLog()])
+    assert log.ended() == ["001-s0", "002-s0"] and log.steps("002-s0") == [*range(2, 41, 2), 40]
+    assert result.result_grid().get_best_result().checkpoint.path == f"{result.folder}/trials/002-s0/model"
     assert [trial["status"] for trial in result.trials] == ["pruned", "finished"]
     assert set(sizes(changed(job, storage=Path(result.folder, "trials"), name="002-s0"))) == {2}
 

@@ -28,7 +28,7 @@ def test_mlflow_gets_each_trials_values_and_scores_and_no_files(project, monkeyp
     orders, trials = {}, {}
 
     def on_report(controller, report):
-        orders.update(controller.out)
+        orders.update(controller.running)
         trial = trials.setdefault(report.name, TuneTrial(trial_id=report.name, config={"parcel": "secret"}))
         tracker.hear(trial, orders[report.name], report)
 
