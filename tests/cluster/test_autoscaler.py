@@ -17,7 +17,8 @@ from raytrain.cluster.connection import attached
 from raytrain.cluster.worker_group import WorkerGroup
 from raytrain.commands.predict import answers_for
 from raytrain.pipeline.launchers import on_ray
-from raytrain.sweep.runner import SweepCallback, run_sweep
+from raytrain.sweep.callback import SweepCallback
+from raytrain.sweep.runner import run_sweep
 from raytrain.sweep.trial_jobs import TrialJobs
 from tests.rigs import autoscaler, corpora
 from tests.rigs.autoscaler import AutoscalingCluster, demand, gpus_in_use, worker_nodes
