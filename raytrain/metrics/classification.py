@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 @dataclass
 class Counts:
+    """How often each label is in the gold answers, in the predictions, and in both."""
+
     gold: Counter[str] = field(default_factory=Counter)
     predicted: Counter[str] = field(default_factory=Counter)
     correct: Counter[str] = field(default_factory=Counter)
@@ -17,16 +19,18 @@ class Counts:
         self.correct.update(correct)
 
     def per_label(self) -> dict[str, dict[str, float]]:
-        """Labels that are neither present nor predicted are left out, as scikit-learn leaves them."""
+        """Return each label's scores. As in scikit-learn, one that is neither gold nor predicted has none."""
         return {
             label: _rates(self.correct[label], self.predicted[label], self.gold[label]) | {"support": self.gold[label]}
             for label in sorted(self.gold | self.predicted)
         }
 
     def micro(self) -> dict[str, float]:
+        """Return the precision, recall and F1 over all labels together."""
         return _rates(self.correct.total(), self.predicted.total(), self.gold.total())
 
     def macro_f1(self) -> float:
+        """Return the mean of the labels' F1."""
         scores = [rates["f1"] for rates in self.per_label().values()]
         return sum(scores) / max(len(scores), 1)
 

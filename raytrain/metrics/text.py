@@ -35,31 +35,39 @@ _PUNCTUATION = regex.compile(r"\p{P}")
 
 
 def composed(text: str) -> str:
-    """An accent may be stored as part of its letter or after it, and the text is the same."""
+    """Return the text in NFC, so that an accent matches whether it was stored with its letter or after it."""
     return unicodedata.normalize("NFC", text)
 
 
 def spaced_words(text: str) -> list[str]:
-    """In lower case. Where a script has no spaces, a whole clause is one."""
+    """Return the words of a text in lower case. Where a script has no spaces, a whole clause is one word."""
     return _WORD.findall(composed(text).lower())
 
 
 def words(text: str) -> list[str]:
-    return spaced_words(_spread(composed(text)))
+    """Return the words of a text in lower case. Where a script has no spaces, each character is one word."""
+    return spaced_words(_space_characters(composed(text)))
 
 
 def unseen_by_the_first_rules(texts: Sequence[str], metrics: Sequence[str]) -> bool:
-    unseen = _NOT_ASCII if "rouge1" in metrics else _UNSPACED if "bleu" in metrics else _NOT_LATIN
+    """Return whether the texts have letters that the first release's form of these metrics scores wrongly."""
+    if "rouge1" in metrics:
+        unseen = _NOT_ASCII
+    elif "bleu" in metrics:
+        unseen = _UNSPACED
+    else:
+        unseen = _NOT_LATIN
     return any(map(unseen.search, texts))
 
 
 def answer_words(text: str, any_script: bool = False) -> list[str]:
-    text = _spread(_PUNCTUATION.sub("", text)) if any_script else text
+    """Return an answer's words as SQuAD compares them: in lower case, without punctuation or articles."""
+    text = _space_characters(_PUNCTUATION.sub("", text)) if any_script else text
     return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_NO_PUNCTUATION)).split()
 
 
 def answer_match(given: str, right: Sequence[str], rules: int = RULES) -> tuple[int, float]:
-    """Exact match and F1. With no right answer, only an empty one scores.
+    """Return an answer's exact match and F1. If there is no right answer, only an empty one scores.
 
     SQuAD's rules drop only ASCII's punctuation. Where an answer is not in Latin script, all is dropped.
     """
@@ -73,7 +81,7 @@ def answer_match(given: str, right: Sequence[str], rules: int = RULES) -> tuple[
 
 
 def rouge(given: str, references: Sequence[str], rules: int = RULES) -> list[float]:
-    """In the order of `ROUGE`."""
+    """Return a text's F1 against its closest reference, in the order of `ROUGE`."""
 
     def by_line(text: str) -> str:
         return "\n".join(text[start:end] for start, end in sentence_spans(text, rules))
@@ -87,20 +95,22 @@ def mean_rouge(rows: Sequence[list[float]]) -> dict[str, float]:
 
 
 def bleu_counts(given: str, references: Sequence[str], tokenizer: str | None, lowercase: bool) -> list[int]:
-    """What one sentence adds to a corpus's BLEU. With no tokenizer named, it is 13a, for any script."""
-    given, *references = (text if tokenizer else _spread(composed(text)) for text in (given, *references))
+    """Return what one sentence adds to a corpus's BLEU. With no tokenizer named, 13a is used for any script."""
+    given, *references = (text if tokenizer else _space_characters(composed(text)) for text in (given, *references))
     found = _bleu_scorer(tokenizer or "13a", lowercase).sentence_score(given, references)
     return [*found.counts, *found.totals, found.sys_len, found.ref_len]
 
 
 def corpus_bleu(rows: Sequence[list[int]]) -> float:
+    """Return BLEU, from 0 to 100, given the `bleu_counts` of each sentence."""
     from sacrebleu import BLEU
 
-    sums = np.sum(rows, axis=0).tolist()
-    return float(BLEU.compute_bleu(sums[:4], sums[4:8], sums[8], sums[9], smooth_method="exp").score)
+    *ngrams, length, reference_length = np.sum(rows, axis=0).tolist()
+    matched, total = ngrams[:4], ngrams[4:]
+    return float(BLEU.compute_bleu(matched, total, length, reference_length, smooth_method="exp").score)
 
 
-def _spread(text: str) -> str:
+def _space_characters(text: str) -> str:
     return _UNSPACED.sub(r" \g<0> ", text)
 
 

@@ -42,7 +42,7 @@ BUILT_IN = {
 
 
 def task_class(name: str) -> "type[Task]":
-    """A built-in task by name, or a user's by `package.module:Class`."""
+    """Return a built-in task's class by its name, or a user's by `package.module:Class`."""
     module, colon, attribute = BUILT_IN.get(name.lower(), name).partition(":")
     if not colon:
         raise InputError(

@@ -9,11 +9,8 @@ import torch
 from pydantic import field_validator
 
 from raytrain.config.data import ReadOptions
-from raytrain.config.job import Distill
 from raytrain.data.records import Column, Encoded, Example, Record, as_text
-from raytrain.errors import InputError
 from raytrain.tasks.core.batch import IGNORE, Batch, pad
-from raytrain.tasks.core.distillation import Distillation
 from raytrain.tasks.core.generation import Generated
 from raytrain.tasks.core.generation_budget import within_budget
 from raytrain.tasks.core.language_tags import Language, is_plain_text, language_columns, language_of, tag
@@ -21,6 +18,8 @@ from raytrain.tasks.seq2seq import Seq2SeqOptions, Translation
 
 
 class BackTranslationOptions(Seq2SeqOptions):
+    """The two languages to translate between. There is no template, since a tag leads each text."""
+
     languages: tuple[Language, Language] = ("en", "de")
     template: Literal["{text}"] = "{text}"
 
@@ -33,44 +32,50 @@ class BackTranslationOptions(Seq2SeqOptions):
 
 
 class BackTranslation(Translation):
-    """A record's `extra` is its language. If it has no references, it is its own, after a trip through the other.
+    """Learns to translate from texts in two languages. A record's `extra` is its language.
 
+    If a record has no references, the model translates its text, then learns to recover the text from that translation.
     Such an example has in `back` the tag that asks for its own language again.
     """
 
     Options = BackTranslationOptions
-    generates_to_learn = True
-    scoring = f"{Translation.scoring}; a text that has none is translated there and back, and is its own"
+    options: BackTranslationOptions
+    properties = dataclasses.replace(
+        Translation.properties,
+        scoring=f"{Translation.properties.scoring}; a text that has none is translated there and back, and is its own",
+        generates_in_training=True,
+        why_no_student="The back_translation task cannot be distilled.",
+    )
 
     def default_format(self, suffix: str) -> str | None:
         return "text" if is_plain_text(suffix, self.options.languages) else super().default_format(suffix)
 
     def columns(self, reading: ReadOptions, labelled: bool) -> dict[str, Column]:
         columns = super().columns(reading, labelled) | language_columns(reading)
-        return columns | ({"answer": dataclasses.replace(columns["answer"], required=False)} if labelled else {})
+        if labelled:
+            columns["answer"] = dataclasses.replace(columns["answer"], required=False)
+        return columns
 
     def parse(self, cells: Mapping[str, Any], labelled: bool) -> Record:
         language = language_of(cells, self.options.languages, labelled)
         record = Record(as_text(cells["text"], required=labelled), None, [] if labelled else None, language)
         return self.with_references(record, cells["answer"]) if labelled and cells["answer"] else record
 
-    def distillation(self, settings: Distill) -> Distillation:
-        raise InputError("The back_translation task cannot be distilled.")
-
     def encode(self, records: Sequence[Record]) -> list[Encoded]:
-        languages, asked = self.options.languages, []
+        languages = self.options.languages
+        tagged = []
         tags = dict(zip(languages, self.tokenizer.encode([*map(tag, languages)]), strict=True))
         for record in records:
-            other = languages[record.extra != languages[1]]
-            asked.append(Record(f"{tag(other)} {record.text}", answer=self._as_its_own(record).answer))
+            other = languages[0] if record.extra == languages[1] else languages[1]
+            tagged.append(Record(f"{tag(other)} {record.text}", answer=self._with_itself_as_reference(record).answer))
         backs = [tags[record.extra] if record.answer == [] else np.zeros(0, np.int32) for record in records]
         return [
             dataclasses.replace(item, record=record, examples=[item.examples[0] | {"back": back}])
-            for item, record, back in zip(super().encode(asked), records, backs, strict=True)
+            for item, record, back in zip(super().encode(tagged), records, backs, strict=True)
         ]
 
     def target(self, prompt: str, text: str) -> np.ndarray:
-        """As MASS writes it: with nothing before the first word."""
+        """Return the target as MASS learns it, with no special token before the first word."""
         ((ids, _),) = self.tokenizer.first_ids([f" {text}"], self.options.max_new_tokens)
         return np.append(ids, np.int32(self.tokenizer.end_id))[: self.options.max_new_tokens]
 
@@ -87,33 +92,36 @@ class BackTranslation(Translation):
         examples = [
             {"input_ids": ids[mask > 0], "back": back[back != IGNORE]} for ids, mask, back in zip(*rows, strict=True)
         ]
-        inputs = Batch(self.inputs(self._turned(model, examples))).to(model.device).inputs
+        inputs = Batch(self.inputs(self._back_translated(model, examples))).to(model.device).inputs
         return super().loss(model, Batch(batch.inputs | inputs, batch.answers))
 
     def infer(self, model: Any, examples: Sequence[Example]) -> list[Generated]:
-        return super().infer(model, self._turned(model, examples))
+        return super().infer(model, self._back_translated(model, examples))
 
     def judge(self, item: Encoded, outputs: Sequence[Generated]) -> Any:
-        return super().judge(dataclasses.replace(item, record=self._as_its_own(item.record)), outputs)
+        return super().judge(dataclasses.replace(item, record=self._with_itself_as_reference(item.record)), outputs)
 
-    def _as_its_own(self, record: Record) -> Record:
+    def _with_itself_as_reference(self, record: Record) -> Record:
         return dataclasses.replace(record, answer=[record.text]) if record.answer == [] else record
 
-    def _turned(self, model: Any, examples: Sequence[Example]) -> list[Example]:
-        """Those that are to come back now read the model's own greedy translation, which is made with no dropout."""
-        if not (going := [example for example in examples if len(example["back"])]):
+    def _back_translated(self, model: Any, examples: Sequence[Example]) -> list[Example]:
+        """Replace the input of each example with a `back` tag by the model's greedy translation, with no dropout."""
+        monolingual = [example for example in examples if len(example["back"])]
+        if not monolingual:
             return list(examples)
-        most = min(self.options.max_new_tokens, 2 * max(len(example["input_ids"]) for example in going))
-        greedy, learning = self.with_parameters(self.Parameters(num_beams=1, max_new_tokens=most)), model.training
+        most = min(self.options.max_new_tokens, 2 * max(len(example["input_ids"]) for example in monolingual))
+        greedy = self.with_parameters(self.Parameters(num_beams=1, max_new_tokens=most))
+        was_training = model.training
         try:
-            groups = within_budget(model.eval(), going, 1, most)
-            written = [each for group in groups for each in greedy.write(model, group)]
+            groups = within_budget(model.eval(), monolingual, 1, most)
+            generated = [each for group in groups for each in greedy.generate(model, group)]
         finally:
-            model.train(learning)
-        there = iter(self.tokenizer.encode([f" {each.text}" for each in written]))
-        return [
-            each | self.tokenizer.add_special_tokens(np.append(each["back"], next(there))[: self.prompt_room])
-            if len(each["back"])
-            else each
-            for each in examples
-        ]
+            model.train(was_training)
+        translations = iter(self.tokenizer.encode([f" {each.text}" for each in generated]))
+        replaced = []
+        for example in examples:
+            if len(example["back"]):
+                ids = np.append(example["back"], next(translations))[: self.prompt_room]
+                example = example | self.tokenizer.add_special_tokens(ids)
+            replaced.append(example)
+        return replaced

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from raytrain.data.records import BadRow, Encoded, Example, Record, as_text
 from raytrain.errors import InputError
 from raytrain.metrics.classification import Counts
 from raytrain.tasks.core.batch import IGNORE, Batch
+from raytrain.tasks.core.capabilities import Confusion, FisherLikelihoods, ReportsConfusions
 from raytrain.tasks.core.class_labels import ClassTask, labels_set_in
 from raytrain.tasks.core.sequence import SequenceOptions
 from raytrain.tasks.core.task import Scores, label_config
@@ -25,12 +26,26 @@ _NEGLIGIBLE = 1e-4
 
 
 class ClassificationOptions(SequenceOptions):
+    """How much each label weighs in the loss."""
+
     class_weights: Literal["balanced"] | dict[str | int, PositiveFloat] | None = None
     """`balanced` weighs each label inversely to its count in train. In a mapping, labels left out weigh 1."""
 
 
-class Classification(ClassTask):
+class ClassOutcome(NamedTuple):
+    """The outcome of one record. It is stored as a list."""
+
+    gold: str
+    predicted: str
+    loss: float | None
+    """None if the model does not have the gold label."""
+
+
+class Classification(ClassTask, ReportsConfusions, FisherLikelihoods):
+    """Gives one label to a text or a pair. A record's `answer` is its label."""
+
     Options: ClassVar[type[Section]] = ClassificationOptions
+    options: ClassificationOptions
     function = "softmax"
     metrics = ("accuracy", "macro_f1", "loss")
     answer_holds = "class"
@@ -38,7 +53,8 @@ class Classification(ClassTask):
     def parse_answer(self, cell: Any) -> str:
         cell = cell if self.rules == 1 else structured(cell)
         if isinstance(cell, dict):
-            if len(labels := labels_set_in(cell)) != 1:
+            labels = labels_set_in(cell)
+            if len(labels) != 1:
                 raise BadRow(
                     f"{len(labels)} labels are set; for any number of labels a text, set the task to multi_label"
                 )
@@ -74,7 +90,8 @@ class Classification(ClassTask):
 
     def likelihoods(self, model: Any, batch: Batch) -> list[tuple[float, torch.Tensor]]:
         logs = self.logits(model, batch)[0].log_softmax(dim=0)
-        return [(chance, log) for chance, log in zip(logs.exp().tolist(), logs, strict=True) if chance > _NEGLIGIBLE]
+        pairs = zip(logs.exp().tolist(), logs, strict=True)
+        return [(probability, log) for probability, log in pairs if probability > _NEGLIGIBLE]
 
     @property
     def blank_answer(self) -> str:
@@ -84,22 +101,29 @@ class Classification(ClassTask):
         logs = log_softmax(self.pooled(outputs))
         best = int(logs.argmax())
         score = float(np.exp(logs[best]))
-        return {"label": self.labels[best], "score": score} | self.remarks(item, outputs, best)
+        return {"label": self.labels[best], "score": score} | self.extra_fields(item, outputs, best)
 
     def judge(self, item: Encoded, outputs: Sequence[np.ndarray]) -> Any:
         gold = item.record.answer
         loss = -float(log_softmax(self.pooled(outputs))[self._ids[gold]]) if gold in self._ids else None
-        return [gold, self.decode(item, outputs)["label"], loss]
+        return list(ClassOutcome(gold, self.decode(item, outputs)["label"], loss))
 
     def score(self, outcomes: Sequence[Any]) -> Scores:
-        counts, pairs = Counts(), self.confusions(outcomes)
-        counts.add([gold for gold, _ in pairs], [given for _, given in pairs], [a for a, b in pairs if a == b])
-        losses = [loss for _, _, loss in outcomes if loss is not None]
+        read = [ClassOutcome(*outcome) for outcome in outcomes]
+        counts = Counts()
+        counts.add(
+            gold=[outcome.gold for outcome in read],
+            predicted=[outcome.predicted for outcome in read],
+            correct=[outcome.gold for outcome in read if outcome.gold == outcome.predicted],
+        )
         metrics = {"accuracy": counts.micro()["recall"], "macro_f1": counts.macro_f1()}
-        return Scores(metrics | ({"loss": sum(losses) / len(losses)} if losses else {}), counts.per_label())
+        losses = [outcome.loss for outcome in read if outcome.loss is not None]
+        if losses:
+            metrics["loss"] = sum(losses) / len(losses)
+        return Scores(metrics, counts.per_label())
 
-    def confusions(self, outcomes: Sequence[Any]) -> list[Any]:
-        return [(gold, predicted) for gold, predicted, _ in outcomes]
+    def confusions(self, outcomes: Sequence[Any]) -> list[Confusion]:
+        return [(outcome.gold, outcome.predicted) for outcome in map(ClassOutcome._make, outcomes)]
 
     @functools.cached_property
     def _ids(self) -> dict[str, int]:

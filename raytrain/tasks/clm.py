@@ -6,25 +6,31 @@ from typing import Any
 import numpy as np
 import torch
 
+from raytrain.config.section import Section
 from raytrain.data.records import CorpusEncoding, Example
 from raytrain.models import hf
 from raytrain.tasks.completion import Completion
 from raytrain.tasks.core.batch import Batch
+from raytrain.tasks.core.capabilities import OpenAIRoutes
+from raytrain.tasks.core.generation import GenerationOptions
 from raytrain.tasks.core.language_model import LanguageModel, Rngs, answers_for
-from raytrain.tasks.core.task import Task, logits_at
+from raytrain.tasks.core.task import Task
+from raytrain.tasks.core.token_logits import logits_at
 
 
-class CausalLanguageModel(LanguageModel):
+class CausalLanguageModel(LanguageModel, OpenAIRoutes):
+    """Scores a text by its perplexity. When it is served, it can also continue one, as `completion` does."""
+
+    options: Section
     head = "AutoModelForCausalLM"
 
     def check(self, config: Any) -> None:
         hf.refuse_an_encoder(config)
 
     def for_route(self, route: str) -> Task | None:
-        return Completion(self.tokenizer, Completion.Options(), rules=self.rules).for_route(route)
+        return Completion(self.tokenizer, GenerationOptions(), rules=self.rules).for_route(route)
 
-    @property
-    def spelling(self) -> CorpusEncoding:
+    def corpus_encoding(self) -> CorpusEncoding:
         return self.tokenizer.spelling(framed=True)
 
     def window(self, max_length: int | None = None) -> tuple[int, int]:
@@ -32,12 +38,13 @@ class CausalLanguageModel(LanguageModel):
         size = max_length or self.tokenizer.max_length
         return size, size - 1
 
-    def document(self, pieces: np.ndarray) -> np.ndarray:
-        ids = self.tokenizer.add_special_tokens(pieces)["input_ids"]
+    def document(self, tokens: np.ndarray) -> np.ndarray:
+        ids = self.tokenizer.add_special_tokens(tokens)["input_ids"]
         return ids if ids[-1] == self.tokenizer.end_id else np.append(ids, np.int32(self.tokenizer.end_id))
 
     def batch(self, examples: Sequence[Example], rngs: Rngs) -> Batch:
-        inputs, following = self.inputs(examples), [example["input_ids"][1:] for example in examples]
+        inputs = self.inputs(examples)
+        following = [example["input_ids"][1:] for example in examples]
         answers = answers_for(following, [np.arange(len(ids)) for ids in following], inputs["input_ids"].shape[1])
         return Batch(inputs, answers, len(answers["labels"]))
 

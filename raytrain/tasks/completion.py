@@ -1,5 +1,6 @@
 """A causal language model on prompts and their completions. Only the completion counts in the loss."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,14 +12,16 @@ from raytrain.errors import InputError
 from raytrain.metrics import text as text_metrics
 from raytrain.models import hf
 from raytrain.tasks.core.batch import Batch
-from raytrain.tasks.core.generation import Generated, Generation
+from raytrain.tasks.core.generation import Generated, Generation, GenerationParameters
 from raytrain.tasks.core.templates import joined
 
 
 class Completion(Generation):
+    """Continues a prompt. The prompt and its completion share one row of `data.max_length` tokens."""
+
     head = "AutoModelForCausalLM"
     metrics = ("loss", "exact_match", *text_metrics.ROUGE)
-    scoring = text_metrics.ROUGE_SCORING
+    properties = dataclasses.replace(Generation.properties, scoring=text_metrics.ROUGE_SCORING)
     text_names = ("prompt", "text", "instruction", "input")
     answer_names = ("completion", "target", "response", "output", "label")
     continues = True
@@ -30,7 +33,7 @@ class Completion(Generation):
 
     @property
     def _answer_room(self) -> int:
-        return min(self.asked.max_new_tokens, self.tokenizer.max_length // 2)
+        return min(self.decoding.max_new_tokens, self.tokenizer.max_length // 2)
 
     @property
     def prompt_room(self) -> int:
@@ -44,24 +47,29 @@ class Completion(Generation):
         pairs = [(example["input_ids"], target) for example, target in zip(examples, targets, strict=True)]
         inputs = self.inputs([{"input_ids": np.append(prompt, target[:-1])} for prompt, target in pairs])
         width = inputs["input_ids"].shape[1]
-        positions = [row * width + len(a) - 1 + np.arange(len(b)) for row, (a, b) in enumerate(pairs)]
+        positions = [
+            row * width + len(prompt) - 1 + np.arange(len(target)) for row, (prompt, target) in enumerate(pairs)
+        ]
         answers = {"labels": np.concatenate(targets), "positions": np.concatenate(positions)}
-        return Batch(inputs, {k: torch.from_numpy(v).long() for k, v in answers.items()}, len(answers["labels"]))
+        tensors = {name: torch.from_numpy(values).long() for name, values in answers.items()}
+        return Batch(inputs, tensors, len(answers["labels"]))
 
-    def write(self, model: Any, examples: Sequence[Example]) -> list[Generated]:
-        if len(examples) > 1 and (self.asked.no_repeat_ngram_size or self.asked.repetition_penalty != 1):
-            return [self.write(model, [each])[0] for each in examples]  # these would count the padding as written
+    def generate(self, model: Any, examples: Sequence[Example]) -> list[Generated]:
+        if len(examples) > 1 and (self.decoding.no_repeat_ngram_size or self.decoding.repetition_penalty != 1):
+            # These two would count the padding as generated tokens.
+            return [self.generate(model, [each])[0] for each in examples]
         backwards = self.inputs([{"input_ids": example["input_ids"][::-1]} for example in examples])
         inputs = {name: values.flip(1).to(model.device) for name, values in backwards.items()}  # padded on the left
-        rows, written = self.generate(model, inputs, self._answer_room, start=inputs["input_ids"].shape[1]), []
+        rows = self.generate_ids(model, inputs, self._answer_room, start=inputs["input_ids"].shape[1])
+        generated = []
         for example, (ids, ended) in zip(examples, rows, strict=True):
             # Decoded alone, a completion would lose its leading space to some tokenizers.
             prompt = example["input_ids"].tolist()
             text = self.tokenizer.text(prompt + ids)[len(self.tokenizer.text(prompt)) :]
-            written.append(Generated(text, len(ids) + ended, ended))
-        return written
+            generated.append(Generated(text, len(ids) + int(ended), ended))
+        return generated
 
-    def reply(self, item: Encoded, outputs: Sequence[Generated], parameters: Any) -> Any:
+    def reply(self, item: Encoded, outputs: Sequence[Generated], parameters: GenerationParameters) -> Any:
         """A space at the prompt's end was left for the model to write, and the caller has it already."""
         if self.rules > 1 and joined(self.prompter.parts(item.record)).endswith(" "):
             outputs = [each._replace(text=each.text.removeprefix(" ")) for each in outputs]

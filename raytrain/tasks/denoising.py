@@ -13,60 +13,74 @@ from raytrain.data.records import Example
 from raytrain.errors import InputError
 from raytrain.models import hf
 from raytrain.tasks.core.batch import Batch
+from raytrain.tasks.core.capabilities import CustomArchitecture
 from raytrain.tasks.core.language_model import LanguageModel, Rngs
-from raytrain.tasks.core.masking import rounded
-from raytrain.tasks.core.task import logits_at
-from raytrain.tasks.seq2seq import started, to_write, with_a_decoder
+from raytrain.tasks.core.masking import round_at_random
+from raytrain.tasks.core.task import TaskProperties
+from raytrain.tasks.core.token_logits import logits_at
+from raytrain.tasks.seq2seq import decoder_batch, with_a_decoder, with_start_token
 
 
 class DenoisingOptions(Section):
+    """The depth of a fresh decoder, for a starting model that has none."""
+
     decoder_layers: PositiveInt | None = None
 
 
 class SpanCorruptionOptions(DenoisingOptions):
+    """How much of a block is hidden, and in spans of what length."""
+
     mask_rate: float = Field(default=0.15, gt=0, le=0.5)
     span_length: float = Field(default=3, ge=1, le=100)
-    """The mean, in tokens."""
+    """The mean length of a span, in tokens."""
 
 
 class InfillingOptions(SpanCorruptionOptions):
+    """The same options, with BART's share of hidden tokens."""
+
     mask_rate: float = Field(default=0.3, gt=0, le=0.5)
 
 
-class Denoising(LanguageModel):
+class Denoising(LanguageModel, CustomArchitecture):
+    """A language model whose encoder reads a corrupted block, and whose decoder restores it."""
+
+    options: DenoisingOptions
     head = "AutoModelForSeq2SeqLM"
-    uses_pooler = has_one_stream = False
+    properties = TaskProperties(uses_pooler=False, one_state_per_token=False)
 
     @abstractmethod
     def corrupt(self, example: Example, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """What the encoder reads, before it is framed, and all that the decoder writes."""
+        """Return what the encoder reads, before special tokens are added, and the decoder's whole target."""
 
     @classmethod
-    def architecture(cls, config: Any, options: Any, tokenizer: Any) -> Any:
+    def architecture(cls, config: Any, options: DenoisingOptions, tokenizer: Any) -> Any:
         return with_a_decoder(config, options.decoder_layers, tokenizer)
 
     def batch(self, examples: Sequence[Example], rngs: Rngs) -> Batch:
         sources, targets = zip(*map(self.corrupt, examples, rngs), strict=True)
-        return to_write(self.inputs([*map(self.tokenizer.add_special_tokens, sources)]), targets, self.tokenizer.pad_id)
+        inputs = self.inputs([self.tokenizer.add_special_tokens(source) for source in sources])
+        return decoder_batch(inputs, targets, self.tokenizer.pad_id)
 
     def logits(self, model: Any, batch: Batch) -> torch.Tensor:
-        return logits_at(model, started(model, batch).inputs, batch.answers["positions"])
+        return logits_at(model, with_start_token(model, batch).inputs, batch.answers["positions"])
 
 
 class SpanCorruption(Denoising):
     """Each span becomes a sentinel, and the target lists them (Raffel et al., 2020)."""
 
     Options = SpanCorruptionOptions
+    options: SpanCorruptionOptions
 
     def check(self, config: Any) -> None:
         if not len(self.tokenizer.sentinels):
             raise InputError("The span_corruption task needs T5's tokenizer: this one has no <extra_id_0>.")
 
     def corrupt(self, example: Example, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        ids, sentinels = example["input_ids"], self.tokenizer.sentinels
+        ids = example["input_ids"]
+        sentinels = self.tokenizer.sentinels
         ordinary = self.tokenizer.is_ordinary[ids]
-        budget = rounded(ordinary.sum() * self.options.mask_rate, rng)
-        spans = min(max(rounded(budget / self.options.span_length, rng), 1), budget, len(sentinels))
+        budget = round_at_random(ordinary.sum() * self.options.mask_rate, rng)
+        spans = min(max(round_at_random(budget / self.options.span_length, rng), 1), budget, len(sentinels))
         cuts = np.sort(rng.permutation(max(budget - 1, 0))[: max(spans - 1, 0)]) + 1
         hidden, _ = scatter(np.diff([0, *cuts, budget])[:spans], ordinary, rng)
         opens = _opens(hidden)
@@ -82,14 +96,16 @@ class Infilling(Denoising):
     """Each span, perhaps of no tokens, becomes one mask, and the target is the whole text (Lewis et al., 2020)."""
 
     Options = InfillingOptions
+    options: InfillingOptions
 
     def check(self, config: Any) -> None:
         hf.require_a_mask(self.tokenizer)
 
     def corrupt(self, example: Example, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        ids, mask = example["input_ids"], self.tokenizer.mask_id or 0
+        ids = example["input_ids"]
+        mask = self.tokenizer.mask_id or 0
         ordinary = self.tokenizer.is_ordinary[ids]
-        budget = rounded(ordinary.sum() * self.options.mask_rate, rng)
+        budget = round_at_random(ordinary.sum() * self.options.mask_rate, rng)
         ends = np.minimum(rng.poisson(self.options.span_length, 2 * budget).cumsum(), budget)
         hidden, empty = scatter(np.diff(ends[: ends.searchsorted(budget) + 1], prepend=0), ordinary, rng)
         kept = ~hidden | _opens(hidden)
@@ -101,12 +117,14 @@ class Infilling(Denoising):
 def scatter(lengths: np.ndarray, ordinary: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     """Lay spans out over the ordinary tokens, none touching another.
 
-    Returns whether each token is in one, and the positions before which those of no length go.
+    Return whether each token is in one, and the positions before which those of no length go.
     """
-    places, lengths = np.flatnonzero(ordinary), lengths.astype(int)
+    places = np.flatnonzero(ordinary)
+    lengths = lengths.astype(int)
     lengths = rng.permutation(lengths[np.cumsum(lengths + 1) <= len(places) + 1])
     gaps = np.sort(rng.permutation(len(places) - lengths.sum() + 1)[: len(lengths)])
-    starts, hidden = gaps + np.cumsum(lengths) - lengths, np.zeros(len(ordinary), dtype=bool)
+    starts = gaps + np.cumsum(lengths) - lengths
+    hidden = np.zeros(len(ordinary), dtype=bool)
     for start, length in zip(starts, lengths, strict=True):
         hidden[places[start : start + length]] = True
     return hidden, np.append(places, len(ordinary))[starts[lengths == 0]]

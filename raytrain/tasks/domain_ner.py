@@ -9,7 +9,7 @@ import functools
 import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -19,24 +19,39 @@ from raytrain.data.records import BadRow, Column, Encoded, Example, Record, as_t
 from raytrain.errors import InputError
 from raytrain.metrics.classification import Counts
 from raytrain.tasks.core.batch import Batch
+from raytrain.tasks.core.capabilities import SampleRecord
+from raytrain.tasks.core.entities import SpanOutcome
 from raytrain.tasks.core.task import MASKED_LOGIT, Scores
 from raytrain.tasks.ner import EntityOptions, EntityRecognition
 
 
 class DomainOptions(EntityOptions):
+    """The options of `ner`, and whether the domains share a head."""
+
     heads: Literal["domain", "pooled"] = "domain"
-    """A head for each domain, or one for all."""
+    """`domain` gives each domain a head, and `pooled` has one for all."""
 
 
-class DomainEntityRecognition(EntityRecognition):
-    """A record's `pair` is its domain."""
+class _Head(NamedTuple):
+    """One domain's head: a plain task for its own types, and the outputs that are its own."""
+
+    task: EntityRecognition
+    outputs: slice
+
+
+class DomainEntityRecognition(EntityRecognition, SampleRecord):
+    """Tags entities with the head of the text's domain. A record's `pair` is its domain.
+
+    An outcome is that of `ner`, with the domain added at its end.
+    """
 
     Options = DomainOptions
+    options: DomainOptions
     metrics = ("mean_f1", *EntityRecognition.metrics)
 
     def columns(self, reading: ReadOptions, labelled: bool) -> dict[str, Column]:
-        names, needed = ("domain", "language", "folder"), labelled or not self._pooled
-        domain = Column.named("data.domain", reading.domain, *names, required=needed)
+        needed = labelled or not self._pooled
+        domain = Column.named("data.domain", reading.domain, "domain", "language", "folder", required=needed)
         return super().columns(reading, labelled) | {"domain": domain}
 
     def parse(self, cells: Mapping[str, Any], labelled: bool) -> Record:
@@ -56,7 +71,7 @@ class DomainEntityRecognition(EntityRecognition):
     def tags(self) -> list[str]:
         if self._pooled:
             return super().tags
-        return [f"{domain}/{tag}" for domain, (head, _) in self._heads.items() for tag in head.tags]
+        return [f"{domain}/{tag}" for domain, head in self._heads.items() for tag in head.task.tags]
 
     def with_outputs(self, names: Sequence[str]) -> Self:
         if self._pooled:
@@ -84,13 +99,15 @@ class DomainEntityRecognition(EntityRecognition):
 
     def logits(self, model: Any, batch: Batch) -> torch.Tensor:
         logits = super().logits(model, batch)
-        if (heads := batch.answers.get("heads")) is None:  # in prediction, `decode` picks the head
+        heads = batch.answers.get("heads")
+        if heads is None:  # in prediction, `decode` picks the head
             return logits
         outputs = torch.arange(logits.shape[1], device=logits.device)
         return logits.masked_fill((outputs < heads[:, :1]) | (outputs >= heads[:, 1:]), MASKED_LOGIT)
 
     def rows_of(self, item: Encoded, outputs: Sequence[np.ndarray]) -> np.ndarray:
-        logits, own = super().rows_of(item, outputs), self._head_of(item.record.pair)[1]
+        logits = super().rows_of(item, outputs)
+        own = self._head_of(item.record.pair).outputs
         rows = np.full_like(logits, MASKED_LOGIT)
         rows[:, own] = logits[:, own]
         return rows
@@ -105,9 +122,10 @@ class DomainEntityRecognition(EntityRecognition):
 
     def score(self, outcomes: Sequence[Any]) -> Scores:
         """Each domain has an F1 of its own, and weighs the same in `mean_f1`."""
-        counts = {domain: Counts() for domain in sorted({outcome[-1] for outcome in outcomes})}
-        for outcome in outcomes:
-            counts[outcome[-1]].add(*outcome[:3])
+        counts = {domain: Counts() for domain in sorted({domain for *_, domain in outcomes})}
+        for *stored, domain in outcomes:
+            outcome = SpanOutcome.read(stored)
+            counts[domain].add(outcome.gold, outcome.predicted, outcome.correct)
         own = {f"{domain}_f1": found.micro()["f1"] for domain, found in counts.items()}
         per_label = {f"{name}/{kind}": row for name, each in counts.items() for kind, row in each.per_label().items()}
         plain = self._plain().score(outcomes).metrics
@@ -115,25 +133,29 @@ class DomainEntityRecognition(EntityRecognition):
 
     @property
     def _pooled(self) -> bool:
-        return bool(self.options.heads == "pooled")
+        return self.options.heads == "pooled"
 
     def _plain(self, kinds: Sequence[str] = (), outputs: Sequence[str] = ()) -> EntityRecognition:
         return EntityRecognition(self.tokenizer, self.options, dict.fromkeys(kinds, 0), list(outputs), rules=self.rules)
 
     @functools.cached_property
-    def _heads(self) -> dict[str, tuple[EntityRecognition, slice]]:
-        """For each domain, a plain task for its own types, and the outputs that are its own."""
+    def _heads(self) -> dict[str, _Head]:
         if self._pooled:
-            return {"": (self._plain(self.labels, self.output_names), slice(0, len(self.tags)))}
-        kinds, heads, start = defaultdict(list), {}, 0
-        for domain, _, kind in (label.partition("/") for label in self.labels):
+            return {"": _Head(self._plain(self.labels, self.output_names), slice(0, len(self.tags)))}
+        kinds = defaultdict(list)
+        for label in self.labels:
+            domain, _, kind = label.partition("/")
             kinds[domain].append(kind)
+        heads = {}
+        start = 0
         for domain, own in kinds.items():
-            head = self._plain(own)
-            heads[domain] = head, slice(start, start := start + len(head.tags))
+            task = self._plain(own)
+            heads[domain] = _Head(task, slice(start, start + len(task.tags)))
+            start += len(task.tags)
         return heads
 
-    def _head_of(self, domain: str | None) -> tuple[EntityRecognition, slice]:
-        if (name := "" if self._pooled else str(domain)) not in self._heads:
+    def _head_of(self, domain: str | None) -> _Head:
+        name = "" if self._pooled else str(domain)
+        if name not in self._heads:
             raise InputError("One domain has no entities at all. Does data.domain name the right column?")
         return self._heads[name]

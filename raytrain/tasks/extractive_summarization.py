@@ -8,7 +8,7 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -26,23 +26,37 @@ from raytrain.errors import InputError
 from raytrain.metrics import text as text_metrics
 from raytrain.models import hf
 from raytrain.tasks.core.batch import Batch, pad
+from raytrain.tasks.core.capabilities import CustomReplies, SampleRecord
 from raytrain.tasks.core.references import READ_AS_REFERENCES, references_in, unpacked
-from raytrain.tasks.core.task import Scores, Task
+from raytrain.tasks.core.task import Scores, TaskProperties
 
 Words = Callable[[str], list[str]]
 
 
 class ExtractOptions(Section):
+    """The head that scores sentences, and how they are chosen."""
+
     head: Literal["linear", "transformer", "lstm"] = "linear"
     sentences: PositiveInt = 3
     block_trigrams: bool = True
     """Whether to pass over a sentence that shares three words in a row with one already taken."""
 
 
+class ExtractOutcome(NamedTuple):
+    """The outcome of one document. It is stored as a list."""
+
+    rouge: list[float]
+    loss: float
+    sentences: int
+    """The number of sentences that the loss is summed over."""
+
+
 class SentenceHead(nn.Module):
+    """Scores each sentence from its first token's state, perhaps after layers that run across sentences."""
+
     def __init__(self, kind: str, width: int, heads: int) -> None:
         super().__init__()
-        depth = 2 * (kind == "transformer")
+        depth = 2 if kind == "transformer" else 0
         self.layers = nn.ModuleList(
             nn.TransformerEncoderLayer(width, heads, 4 * width, activation="gelu", batch_first=True)
             for _ in range(depth)
@@ -51,9 +65,10 @@ class SentenceHead(nn.Module):
         self.output = nn.Linear(width, 1)
 
     def forward(self, states: torch.Tensor, present: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        """A logit for each sentence that is present. `positions` are their flat indices."""
+        """Return a logit for each sentence that is present. `positions` are their flat indices."""
         if self.layers:
-            places, width = torch.arange(states.shape[1], device=states.device), states.shape[2]
+            places = torch.arange(states.shape[1], device=states.device)
+            width = states.shape[2]
             angles = places[:, None] / 10_000 ** (torch.arange(0, width, 2, device=states.device) / width)
             states = states + torch.cat([angles.sin(), angles.cos()], dim=1).to(states.dtype)
         for layer in self.layers:
@@ -67,16 +82,15 @@ class SentenceHead(nn.Module):
         return logits
 
 
-class ExtractiveSummarization(Task):
-    """A record's `extra` is its sentences' spans, and its `answer` the reference summaries."""
+class ExtractiveSummarization(CustomReplies, SampleRecord):
+    """Picks sentences. A record's `extra` is its sentences' spans, and its `answer` the reference summaries."""
 
     Options = ExtractOptions
+    options: ExtractOptions
     lone_reply_in_list = True
     head = "AutoModel"
-    learns_from_rows = False
-    uses_pooler = False
     metrics = (*text_metrics.ROUGE, "loss")
-    scoring = text_metrics.ROUGE_SCORING
+    properties = TaskProperties(scoring=text_metrics.ROUGE_SCORING, uses_pooler=False)
 
     def columns(self, reading: ReadOptions, labelled: bool) -> dict[str, Column]:
         columns = {"text": Column.named("data.text", reading.text, "text", "source", "document", "article")}
@@ -94,7 +108,8 @@ class ExtractiveSummarization(Task):
         answer = mended = None
         if labelled:
             target = unpacked(cells["answer"], "references", self.rules)
-            answer, mended = references_in(target), None if target is cells["answer"] else READ_AS_REFERENCES
+            answer = references_in(target)
+            mended = None if target is cells["answer"] else READ_AS_REFERENCES
         return Record(text, answer=answer, extra=[list(span) for span in spans] or [[0, 0]], mended=mended)
 
     def sample(self, reading: ReadOptions) -> Record:
@@ -111,10 +126,11 @@ class ExtractiveSummarization(Task):
         return [self._encode(record) for record in records]
 
     def _encode(self, record: Record) -> Encoded:
-        sentences, room = _sentences(record), self.tokenizer.max_content_length()
-        pieces = self.tokenizer.first_ids(sentences, room)
-        framed = [self.tokenizer.add_special_tokens(ids)["input_ids"] for ids, _ in pieces]
-        words = text_metrics.words if self.rules > 1 else _first_words
+        sentences = _sentences(record)
+        room = self.tokenizer.max_content_length()
+        tokenized = self.tokenizer.first_ids(sentences, room)
+        framed = [self.tokenizer.add_special_tokens(ids)["input_ids"] for ids, _ in tokenized]
+        words = text_metrics.words if self.rules > 1 else _words_by_the_first_rules
         best = oracle(sentences, record.answer, self.options.sentences, words) if record.answer else []
         runs: list[list[int]] = [[]]
         for number in range(len(framed)):
@@ -129,7 +145,7 @@ class ExtractiveSummarization(Task):
                 example["token_type_ids"] = np.repeat(np.arange(len(run)) % 2, lengths).astype(np.int8)
             examples.append(example | {"labels": np.isin(run, best).astype(np.float32)})
         unseen = self.rules == 1 and text_metrics.unseen_by_the_first_rules(record.answer or (), self.metrics)
-        truncated = any(length > room for _, length in pieces)
+        truncated = any(length > room for _, length in tokenized)
         return Encoded(record, examples, sum(map(len, framed)), truncated, text_metrics.UNSEEN if unseen else None)
 
     def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
@@ -139,7 +155,8 @@ class ExtractiveSummarization(Task):
         return Batch(self.inputs(examples), answers, len(labels))
 
     def logits(self, model: Any, batch: Batch) -> torch.Tensor:
-        states, at = model(**batch.inputs).last_hidden_state, batch.answers["at"]
+        states = model(**batch.inputs).last_hidden_state
+        at = batch.answers["at"]
         sentences = states.take_along_dim(at.clamp(min=0)[:, :, None], dim=1)
         logits: torch.Tensor = model.own_head(sentences, at >= 0, batch.answers["positions"])
         return logits
@@ -155,41 +172,43 @@ class ExtractiveSummarization(Task):
         return [part.numpy() for part in logits.split([len(example["at"]) for example in examples])]
 
     def decode(self, item: Encoded, outputs: Sequence[np.ndarray]) -> dict[str, Any]:
-        logits, sentences = np.concatenate(outputs), _sentences(item.record)
-        words = text_metrics.spaced_words if self.rules > 1 else _first_words  # three characters would block too much
+        logits = np.concatenate(outputs)
+        sentences = _sentences(item.record)
+        # Not `words`: in a script without spaces, any three characters in common would block a sentence.
+        words = text_metrics.spaced_words if self.rules > 1 else _words_by_the_first_rules
         taken: list[int] = []
         seen: set[tuple[str, ...]] = set()
         for number in np.argsort(-logits, kind="stable").tolist():
-            trigrams = _grams(words(sentences[number]), 3).keys()
+            trigrams = _ngrams(words(sentences[number]), 3).keys()
             if len(taken) < self.options.sentences and (seen.isdisjoint(trigrams) or not self.options.block_trigrams):
-                taken, seen = sorted([*taken, number]), seen | trigrams
+                taken = sorted([*taken, number])
+                seen.update(trigrams)
         summary = "\n".join(sentences[number] for number in taken)
         return {"output": summary, "sentences": taken, "scores": expit(logits[taken]).tolist()}
 
-    def reply(self, item: Encoded, outputs: Sequence[np.ndarray], parameters: Any) -> Any:
+    def reply(self, item: Encoded, outputs: Sequence[np.ndarray], parameters: Section) -> Any:
         return {"summary_text": self.decode(item, outputs)["output"]}
 
     def judge(self, item: Encoded, outputs: Sequence[np.ndarray]) -> Any:
-        logits, labels = np.concatenate(outputs), np.concatenate([example["labels"] for example in item.examples])
+        logits = np.concatenate(outputs)
+        labels = np.concatenate([example["labels"] for example in item.examples])
         loss = float((np.logaddexp(0, logits) - labels * logits).sum())
-        return [
-            text_metrics.rouge(self.decode(item, outputs)["output"], item.record.answer, self.rules),
-            loss,
-            len(labels),
-        ]
+        rouge = text_metrics.rouge(self.decode(item, outputs)["output"], item.record.answer, self.rules)
+        return list(ExtractOutcome(rouge, loss, len(labels)))
 
     def score(self, outcomes: Sequence[Any]) -> Scores:
-        rouges, losses, counts = zip(*outcomes, strict=True)
-        return Scores(text_metrics.mean_rouge(rouges) | {"loss": sum(losses) / sum(counts)})
+        read = [ExtractOutcome(*outcome) for outcome in outcomes]
+        loss = sum(outcome.loss for outcome in read) / sum(outcome.sentences for outcome in read)
+        return Scores(text_metrics.mean_rouge([outcome.rouge for outcome in read]) | {"loss": loss})
 
 
 def oracle(
     sentences: Sequence[str], references: Sequence[str], most: int, words: Words = text_metrics.words
 ) -> list[int]:
-    """Sentences are added, each time the best, while ROUGE-1 plus ROUGE-2 with the closest reference rises."""
-    own, wanted = ([[_grams(words(text), n) for n in (1, 2)] for text in texts] for texts in (sentences, references))
+    """Choose sentences greedily, for as long as ROUGE-1 plus ROUGE-2 with the closest reference rises."""
+    own, wanted = ([[_ngrams(words(text), n) for n in (1, 2)] for text in texts] for texts in (sentences, references))
 
-    def worth(chosen: list[int]) -> float:
+    def overlap(chosen: list[int]) -> float:
         given = [sum((own[number][n] for number in chosen), Counter()) for n in range(2)]
         return max(
             sum(2 * (a & b).total() / max(a.total() + b.total(), 1) for a, b in zip(given, gold, strict=True))
@@ -198,19 +217,18 @@ def oracle(
 
     chosen: list[int] = []
     for _ in range(min(most, len(sentences))):
-        best = max((n for n in range(len(sentences)) if n not in chosen), key=lambda n: worth([*chosen, n]))
-        if worth([*chosen, best]) <= worth(chosen):
+        best = max((n for n in range(len(sentences)) if n not in chosen), key=lambda n: overlap([*chosen, n]))
+        if overlap([*chosen, best]) <= overlap(chosen):
             break
         chosen.append(best)
     return chosen
 
 
-def _first_words(text: str) -> list[str]:
-    """As the first release found them."""
+def _words_by_the_first_rules(text: str) -> list[str]:
     return re.findall(r"\w+", text.lower())
 
 
-def _grams(words: list[str], length: int) -> Counter[tuple[str, ...]]:
+def _ngrams(words: list[str], length: int) -> Counter[tuple[str, ...]]:
     return Counter(zip(*(words[start:] for start in range(length)), strict=False))
 
 

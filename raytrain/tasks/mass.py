@@ -1,4 +1,4 @@
-"""MASS (Song et al., 2019): one span is masked in place, and the decoder writes it without seeing the rest."""
+"""MASS (Song et al., 2019): one span is masked in place, and the decoder predicts it without seeing the rest."""
 
 import dataclasses
 import functools
@@ -12,19 +12,26 @@ from raytrain.config.data import ReadOptions
 from raytrain.data.records import Column, CorpusEncoding, Encoded, Example, Record
 from raytrain.models import hf
 from raytrain.tasks.core.language_tags import Language, is_plain_text, language_columns, language_of, tag
-from raytrain.tasks.core.masking import Masker, rounded
+from raytrain.tasks.core.masking import Masker, round_at_random
 from raytrain.tasks.denoising import Denoising, DenoisingOptions
 
 
 class MassOptions(DenoisingOptions):
+    """The share of a block that the span takes, and the languages of a model that is to translate."""
+
     mask_rate: float = Field(default=0.5, gt=0, le=1)
     languages: tuple[Language, ...] = ()
 
 
 class Mass(Denoising):
-    """With languages, it trains on each record by itself, behind its tag. A record's `extra` is then its language."""
+    """Restores one masked span.
+
+    With `options.languages` it trains on records rather than on a corpus, each behind the tag of its language. A
+    record's `extra` is then that language.
+    """
 
     Options = MassOptions
+    options: MassOptions
 
     def check(self, config: Any) -> None:
         hf.require_a_mask(self.tokenizer)
@@ -33,18 +40,18 @@ class Mass(Denoising):
         return "text" if is_plain_text(suffix, self.options.languages) else super().default_format(suffix)
 
     def columns(self, reading: ReadOptions, labelled: bool) -> dict[str, Column]:
-        return super().columns(reading, labelled) | (language_columns(reading) if self.options.languages else {})
+        columns = super().columns(reading, labelled)
+        return columns | language_columns(reading) if self.options.languages else columns
 
     def parse(self, cells: Mapping[str, Any], labelled: bool) -> Record:
         language = language_of(cells, self.options.languages, labelled) if self.options.languages else None
         return dataclasses.replace(super().parse(cells, labelled), extra=language)
 
-    @property
-    def spelling(self) -> CorpusEncoding | None:
-        return None if self.options.languages else super().spelling
+    def corpus_encoding(self) -> CorpusEncoding | None:
+        return None if self.options.languages else super().corpus_encoding()
 
     @property
-    def room(self) -> int:
+    def block_length(self) -> int:
         return self.tokenizer.max_content_length() - max(map(len, self._tags.values()), default=0)
 
     def encode(self, records: Sequence[Record]) -> list[Encoded]:
@@ -58,11 +65,17 @@ class Mass(Denoising):
         ]
 
     def corrupt(self, example: Example, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """The span opens the text in one case of five, and closes it in one. The decoder then writes the end too."""
+        """One span in five opens the text, and one in five closes it. The target of the latter has the end token."""
         ids = example["input_ids"]
-        length = min(max(rounded(len(ids) * self.options.mask_rate, rng), 1), len(ids))
-        last, draw = len(ids) - length, rng.random()
-        start = 0 if draw < 0.2 else last if draw < 0.4 else int(rng.integers(last + 1))
+        length = min(max(round_at_random(len(ids) * self.options.mask_rate, rng), 1), len(ids))
+        last = len(ids) - length
+        draw = rng.random()
+        if draw < 0.2:
+            start = 0
+        elif draw < 0.4:
+            start = last
+        else:
+            start = int(rng.integers(last + 1))
         span = np.arange(start, start + length)
         chosen = span[self.tokenizer.is_ordinary[ids[span]]]
         source = self._masker.hide(ids, chosen, rng.random(len(chosen)), rng)

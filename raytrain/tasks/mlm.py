@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -18,6 +18,8 @@ from raytrain.tasks.core.masking import Masker, Unit
 
 
 class MaskingOptions(Section):
+    """How much of a block is masked, and in what units."""
+
     mask_rate: float = Field(default=0.15, gt=0, lt=1)
     """The share of tokens to predict."""
     masking: Unit = "token"
@@ -27,9 +29,10 @@ class MaskingOptions(Section):
 
 @dataclasses.dataclass(frozen=True)
 class MaskedLanguageModel(LanguageModel):
-    """It is scored on single tokens however it was trained, so that ways of masking can be compared."""
+    """Predicts masked tokens. It is always scored on single tokens, so that ways of masking can be compared."""
 
-    Options = MaskingOptions
+    Options: ClassVar[type[Section]] = MaskingOptions
+    options: MaskingOptions
     head = "AutoModelForMaskedLM"
 
     terms: Sequence[str] = ()
@@ -38,6 +41,7 @@ class MaskedLanguageModel(LanguageModel):
         hf.require_a_mask(self.tokenizer)
 
     def with_terms(self, terms: Sequence[str]) -> Self:
+        """Return this task with the terms of `data.terms`, which are masked whole and first."""
         return dataclasses.replace(self, terms=terms)
 
     def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
@@ -47,9 +51,11 @@ class MaskedLanguageModel(LanguageModel):
         return self.masked(self.framed(examples), rngs, self._plain_masker)
 
     def framed(self, examples: Sequence[Example]) -> list[Example]:
+        """Add the special tokens to each block."""
         return [self.tokenizer.add_special_tokens(example["input_ids"]) for example in examples]
 
     def masked(self, framed: Sequence[Example], rngs: Rngs, masker: Masker) -> Batch:
+        """Make a batch of rows that have their special tokens, by masking each with its own generator."""
         rows = [example["input_ids"] for example in framed]
         corrupted, chosen = zip(*map(masker.corrupt, rows, rngs), strict=True)
         inputs = self.inputs([each | {"input_ids": ids} for each, ids in zip(framed, corrupted, strict=True)])
@@ -57,10 +63,12 @@ class MaskedLanguageModel(LanguageModel):
         return Batch(inputs, answers, len(answers["labels"]))
 
     def logits(self, model: Any, batch: Batch) -> torch.Tensor:
-        logits: torch.Tensor = self.at_the_masks(model, batch)[0]
+        logits: torch.Tensor = self.forward_at_masks(model, batch)[0]
         return logits.flatten(0, 1).float()
 
-    def at_the_masks(self, model: Any, batch: Batch) -> Any:
+    def forward_at_masks(self, model: Any, batch: Batch) -> Any:
+        """Run the model, with its head applied to the masked positions alone."""
+
         # A head works position by position, so it can be handed the chosen ones alone. Projecting the rest onto the
         # vocabulary is most of the work of a small model.
         def keep_chosen(_module: Any, _inputs: Any, output: Any) -> Any:

@@ -1,9 +1,10 @@
 """Any number of labels for a text or a pair of texts."""
 
 import ast
+import dataclasses
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import regex
@@ -25,17 +26,32 @@ _SHARE = regex.compile(r"0?\.\d+|[01](\.0*)?|\d(\.\d+)?e-\d+")
 
 
 class MultiLabelOptions(SequenceOptions):
+    """How labels are read from a cell, and when one is predicted."""
+
     threshold: float = Field(default=0.5, gt=0, lt=1)
     """The probability from which a label is given."""
     separators: str = Field(default=",;|", min_length=1)
     """Each of these characters separates labels that share a cell."""
 
 
+class LabelsOutcome(NamedTuple):
+    """The outcome of one record. It is stored as a list."""
+
+    gold: list[str]
+    predicted: list[str]
+    loss: float
+
+
 class MultiLabel(ClassTask):
+    """Gives any number of labels to a text or a pair. A record's `answer` is its labels, sorted."""
+
     Options = MultiLabelOptions
+    options: MultiLabelOptions
     function = "sigmoid"
     metrics = ("micro_f1", "macro_f1", "accuracy", "loss")
-    scoring = "accuracy is the share of records whose whole set of labels is right"
+    properties = dataclasses.replace(
+        ClassTask.properties, scoring="accuracy is the share of records whose whole set of labels is right"
+    )
     answer_names = ("labels", "label")
     answer_required = False  # a record with no labels often has no key either
     answer_holds = "classes"
@@ -86,26 +102,33 @@ class MultiLabel(ClassTask):
         return []
 
     def decode(self, item: Encoded, outputs: Sequence[np.ndarray]) -> dict[str, Any]:
-        chances = expit(self.pooled(outputs))
-        given = [index for index in np.argsort(-chances, kind="stable") if chances[index] >= self.options.threshold]
-        labels, scores = [self.labels[index] for index in given], [float(chances[index]) for index in given]
-        passages = {"passages": [self.passage(item, outputs, index) for index in given]} if self.reads_windows else {}
-        return {"labels": labels, "scores": scores} | passages | flag_truncation(item)
+        probabilities = expit(self.pooled(outputs))
+        ranked = np.argsort(-probabilities, kind="stable")
+        chosen = [index for index in ranked if probabilities[index] >= self.options.threshold]
+        prediction: dict[str, Any] = {
+            "labels": [self.labels[index] for index in chosen],
+            "scores": [float(probabilities[index]) for index in chosen],
+        }
+        if self.reads_windows:
+            prediction["passages"] = [self.passage(item, outputs, index) for index in chosen]
+        return prediction | flag_truncation(item)
 
     def judge(self, item: Encoded, outputs: Sequence[np.ndarray]) -> Any:
         logits = self.pooled(outputs)
         losses = np.logaddexp(0, logits) - logits * self._indicator(item.examples[0])
-        return [item.record.answer, sorted(self.decode(item, outputs)["labels"]), float(losses.mean())]
+        predicted = sorted(self.decode(item, outputs)["labels"])
+        return list(LabelsOutcome(item.record.answer, predicted, float(losses.mean())))
 
     def score(self, outcomes: Sequence[Any]) -> Scores:
+        read = [LabelsOutcome(*outcome) for outcome in outcomes]
         counts = Counts()
-        for gold, predicted, _ in outcomes:
-            counts.add(gold, predicted, set(gold) & set(predicted))
+        for outcome in read:
+            counts.add(outcome.gold, outcome.predicted, set(outcome.gold) & set(outcome.predicted))
         metrics = {
             "micro_f1": counts.micro()["f1"],
             "macro_f1": counts.macro_f1(),
-            "accuracy": sum(gold == predicted for gold, predicted, _ in outcomes) / len(outcomes),
-            "loss": sum(loss for _, _, loss in outcomes) / len(outcomes),
+            "accuracy": sum(outcome.gold == outcome.predicted for outcome in read) / len(read),
+            "loss": sum(outcome.loss for outcome in read) / len(read),
         }
         return Scores(metrics, counts.per_label())
 
@@ -120,7 +143,7 @@ def _are_scores(labels: set[str]) -> bool:
 
 
 def _list_by_the_first_rules(cell: Any) -> Any:
-    """Python's own reading, which joins the items of NumPy's `['a' 'b']` into one."""
+    """Read a list as Python does, which joins the items of NumPy's `['a' 'b']` into one."""
     if isinstance(cell, str) and len(cell) <= MAX_LIST_CHARACTERS and regex.fullmatch(r"\[.*\]", cell.strip()):
         with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             return [str(label) for label in ast.literal_eval(cell.strip())]

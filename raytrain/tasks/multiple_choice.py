@@ -3,7 +3,7 @@
 import statistics
 import string
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -16,27 +16,38 @@ from raytrain.data.cells import structured
 from raytrain.data.labels import plain_number
 from raytrain.data.records import BadRow, Column, Encoded, Example, Record, as_text
 from raytrain.tasks.core.batch import Batch, bundle, pad, unanswered
+from raytrain.tasks.core.capabilities import SampleRecord
 from raytrain.tasks.core.class_labels import holding
+from raytrain.tasks.core.overrides import PredictsThroughLogits
 from raytrain.tasks.core.sequence import flag_truncation, truncate
-from raytrain.tasks.core.task import MASKED_LOGIT, Scores, Task
+from raytrain.tasks.core.task import MASKED_LOGIT, Scores, TaskProperties
 
 MAX_CHOICES = 26
 
 
 class ChoiceOptions(Section):
+    """How a label names its choice."""
+
     count_from: Literal[0, 1] = 0
     """The number of the first choice."""
     label_is: Literal["place", "text"] | None = None
-    """Needed only where a label could be either, as among choices that are numbers."""
+    """This is needed only where a label could be either, as among choices that are numbers."""
 
 
-class MultipleChoice(Task):
-    """A record's `extra` is its choices, and its `answer` the right one's position."""
+class ChoiceOutcome(NamedTuple):
+    """The outcome of one question. It is stored as a list."""
+
+    correct: int
+    loss: float
+
+
+class MultipleChoice(SampleRecord, PredictsThroughLogits):
+    """Picks one choice. A record's `extra` is its choices, and its `answer` the right one's position."""
 
     Options = ChoiceOptions
+    options: ChoiceOptions
     head = "AutoModelForMultipleChoice"
-    learns_from_rows = False
-    has_one_answer = True
+    properties = TaskProperties(summarizes_sequence=True)
     metrics = ("accuracy", "loss")
 
     def columns(self, reading: ReadOptions, labelled: bool) -> dict[str, Column]:
@@ -69,8 +80,8 @@ class MultipleChoice(Task):
         numbers = [str(number + self.options.count_from) for number in range(len(choices))]
         places = [names] if label in names else [numbers, list(string.ascii_lowercase)]
         texts = [[choice.casefold() for choice in choices]]
-        ways = {"place": places, "text": texts, None: places + texts}[self.options.label_is]
-        found = [way.index(label) for way in ways if label in way[: len(choices)]]
+        spellings = {"place": places, "text": texts, None: places + texts}[self.options.label_is]
+        found = [spelling.index(label) for spelling in spellings if label in spelling[: len(choices)]]
         if len({choices[position] for position in found}) > 1:
             raise BadRow("the label is one choice's place and another's text; set options.label_is to place or text")
         if not found and plain_number(label) != label:
@@ -86,20 +97,23 @@ class MultipleChoice(Task):
         return Record("a b", extra=["c", "d"])
 
     def encode(self, records: Sequence[Record]) -> list[Encoded]:
-        room, encoded = self.tokenizer.max_content_length(pair=True), []
+        room = self.tokenizer.max_content_length(pair=True)
+        encoded = []
         leads = [" ".join(filter(None, (record.text, record.pair))) for record in records]
         # What leads up to a choice is at the text's end, so that is what a cut leaves.
         texts = self.tokenizer.first_ids(leads, room + 1, from_end=True)
-        every = iter(self.tokenizer.first_ids([choice for record in records for choice in record.extra], room + 1))
+        all_choices = iter(
+            self.tokenizer.first_ids([choice for record in records for choice in record.extra], room + 1)
+        )
         for record, (text, length) in zip(records, texts, strict=True):
-            choices = [next(every) for _ in record.extra]
-            # The longer of two texts gets the odd piece of the room, so that one stays longer.
+            choices = [next(all_choices) for _ in record.extra]
+            # The longer of two texts gets the odd token of the room, so that one stays longer.
             pairs = [truncate([text[::-1], choice[:room] if own < length else choice], room) for choice, own in choices]
             example = bundle([self.tokenizer.add_special_tokens(first[::-1], second) for first, second in pairs])
             if record.answer is not None:
                 example["labels"] = np.array([record.answer], dtype=np.int32)
-            pieces = length + max(own for _, own in choices)
-            encoded.append(Encoded(record, [example], pieces + self.tokenizer.max_length - room, pieces > room))
+            tokens = length + max(own for _, own in choices)
+            encoded.append(Encoded(record, [example], tokens + self.tokenizer.max_length - room, tokens > room))
         return encoded
 
     def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
@@ -134,14 +148,16 @@ class MultipleChoice(Task):
 
     def judge(self, item: Encoded, outputs: Sequence[np.ndarray]) -> Any:
         logs = log_softmax(outputs[0][:, 0])
-        return [int(logs.argmax() == item.record.answer), -float(logs[item.record.answer])]
+        return list(ChoiceOutcome(int(logs.argmax() == item.record.answer), -float(logs[item.record.answer])))
 
     def score(self, outcomes: Sequence[Any]) -> Scores:
-        return Scores(dict(zip(self.metrics, map(statistics.fmean, zip(*outcomes, strict=True)), strict=True)))
+        read = [ChoiceOutcome(*outcome) for outcome in outcomes]
+        accuracy = statistics.fmean(outcome.correct for outcome in read)
+        return Scores({"accuracy": accuracy, "loss": statistics.fmean(outcome.loss for outcome in read)})
 
 
 def _texts_and_names(cell: Any) -> tuple[list[Any], list[str]]:
-    """From a list of texts, a list of objects, an object of lists, or an object with a key for each choice."""
+    """Read choices from a list of texts or of objects, an object of lists, or one with a key for each."""
     if isinstance(cell, dict):
         texts, names = (cell["text"], cell.get("label")) if "text" in cell else (list(cell.values()), list(cell))
     elif isinstance(cell, list) and all(isinstance(each, dict) for each in cell):

@@ -1,13 +1,13 @@
 """Named entities that do not overlap, in texts of any length.
 
-The model tags the first piece of each unit (see `units`). Entities are kept as character spans throughout.
+The model tags the first token of each unit (see `units`). Entities are kept as character spans throughout.
 """
 
 import dataclasses
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self, cast
 
 import numpy as np
 import torch
@@ -21,27 +21,37 @@ from raytrain.data.records import BadRow, Encoded, Example, Record
 from raytrain.data.tags import TAG_FORMS, Span, best_valid_tags, is_tag, spans_of, tags_of
 from raytrain.errors import InputError
 from raytrain.tasks.core.batch import IGNORE, Batch, pad, unanswered
-from raytrain.tasks.core.distillation import Distillation, in_students_order
+from raytrain.tasks.core.distillation import DistillableTask, Distillation
 from raytrain.tasks.core.entities import EntityTask, UnitOptions
-from raytrain.tasks.core.task import Task, label_config
-from raytrain.tasks.core.units import Cut, bound_to_the_last, cut, runs_of, unit_spans
+from raytrain.tasks.core.overrides import PredictsThroughLogits
+from raytrain.tasks.core.task import Task, TaskProperties, label_config
+from raytrain.tasks.core.units import UnitText, inside_a_syllable, runs_of, split_into_units, unit_spans
 from raytrain.tasks.core.windows import windows
 
 
 class TagOptions(UnitOptions):
+    """The options of every task that gives each unit one tag."""
+
     overlapping: Literal["error", "longest"] = "error"
     """Whether a record with entities that overlap is a bad row, or keeps the longest of them."""
 
 
 class EntityOptions(TagOptions):
+    """The options of `ner`, which reads a long text in overlapping windows."""
+
     overlap: float = Field(default=0.25, ge=0, le=0.75)
     """The share of a window that the next one repeats."""
 
 
-class EntityRecognition(EntityTask):
+class EntityRecognition(EntityTask, DistillableTask, PredictsThroughLogits):
+    """Gives each unit a BIO tag. An example has the position of each unit that it owns in `at`, and their `tags`."""
+
     Options: ClassVar[type[Section]] = EntityOptions
+    options: TagOptions  # all that `sentscore` shares
     head = "AutoModelForTokenClassification"
-    scoring = "whole entities, exact span and type; tags read as conlleval and seqeval's default mode read them"
+    properties = TaskProperties(
+        scoring="whole entities, exact span and type; tags read as conlleval and seqeval's default mode read them"
+    )
 
     def expressible(self, entities: list[Span]) -> list[Span]:
         if all(first[1] <= second[0] for first, second in itertools.pairwise(entities)):
@@ -51,7 +61,8 @@ class EntityRecognition(EntityTask):
                 "two entities overlap, which one tag for each word cannot express; set the task to spans to learn "
                 "both, or options.overlapping to longest to keep the outer one"
             )
-        kept, taken = [], np.zeros(max(end for _, end, _ in entities), dtype=bool)
+        kept = []
+        taken = np.zeros(max(end for _, end, _ in entities), dtype=bool)
         for start, end, kind in sorted(entities, key=lambda span: span[0] - span[1]):
             if not (taken[start] or taken[end - 1]):  # a longer one cannot lie between these
                 taken[start:end] = True
@@ -76,19 +87,21 @@ class EntityRecognition(EntityTask):
         return label_config(self.tags)
 
     def encode(self, records: Sequence[Record]) -> list[Encoded]:
-        return list(map(self._encode, records, cut(self.tokenizer, records, self.units)))
+        return list(map(self._encode, records, split_into_units(self.tokenizer, records, self.units)))
 
-    def _encode(self, record: Record, text: Cut) -> Encoded:
+    def _encode(self, record: Record, text: UnitText) -> Encoded:
         tags = tags_of(runs_of(record.answer or [], text.spans), len(text.spans))
         gold = np.array([self._tag_ids.get(tag, IGNORE) for tag in tags], dtype=np.int32)
         tokens = len(text.ids) + self.tokenizer.max_length - self.tokenizer.max_content_length()
-        caution = self.caution_about_edges(record, text.spans)
-        return Encoded(record, self.in_windows(text.ids, text.firsts, gold), tokens, caution=caution)
+        warning = self.warning_about_edges(record, text.spans)
+        return Encoded(record, self.in_windows(text.ids, text.firsts, gold), tokens, caution=warning)
 
     def in_windows(self, ids: np.ndarray, firsts: np.ndarray, gold: np.ndarray) -> list[Example]:
-        """`firsts` has the first piece of each unit, and `gold` its tag."""
-        room, examples = self.tokenizer.max_content_length(), []
-        for window in windows(len(ids), room, int(room * self.options.overlap)):
+        """Cut a text into examples. `firsts` has the first token of each unit, and `gold` its tag."""
+        room = self.tokenizer.max_content_length()
+        overlap = cast(EntityOptions, self.options).overlap
+        examples = []
+        for window in windows(len(ids), room, int(room * overlap)):
             owned = slice(*np.searchsorted(firsts, [window.owns_from, window.owns_to]))
             positions = (firsts[owned] - window.start + self.tokenizer.prefix_length).astype(np.int32)
             examples.append(
@@ -110,8 +123,7 @@ class EntityRecognition(EntityTask):
         return self.row_losses(self.logits(model, batch), batch).sum()
 
     def logits(self, model: Any, batch: Batch) -> torch.Tensor:
-        logits: torch.Tensor = model(**batch.inputs).logits.flatten(0, 1)[batch.answers["positions"]].float()
-        return logits
+        return self.forward(model, batch.inputs).flatten(0, 1)[batch.answers["positions"]].float()
 
     def forward_by_logits(self, model: Any, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
         ids = inputs["input_ids"]
@@ -132,19 +144,23 @@ class EntityRecognition(EntityTask):
         return len(example["at"])
 
     def rows_of(self, item: Encoded, outputs: Sequence[np.ndarray]) -> np.ndarray:
-        """One for each unit, from the window that owns it."""
+        """Return a row for each unit, from the window that owns it."""
         return np.concatenate([output[example["at"]] for example, output in zip(item.examples, outputs, strict=True)])
 
-    def _log_chances(self, item: Encoded, outputs: Sequence[np.ndarray]) -> np.ndarray:
+    def _log_probabilities(self, item: Encoded, outputs: Sequence[np.ndarray]) -> np.ndarray:
         logits = self.rows_of(item, outputs)
         return np.asarray(log_softmax(logits, axis=1)) if len(logits) else logits
 
     def best_tags(self, item: Encoded, outputs: Sequence[np.ndarray]) -> np.ndarray:
-        """A word's tag is chosen alone. Finer units are many to an entity, and one stray tag would break it."""
+        """Return the number of each unit's tag.
+
+        A word's tag is chosen alone. Finer units are many to an entity, and one stray tag would break it, so they get
+        the likeliest valid sequence.
+        """
         logits = self.rows_of(item, outputs)
         if self.units == "words":
             return np.asarray(logits.argmax(axis=1))
-        bound = bound_to_the_last(item.record.text, unit_spans(self.tokenizer, item.record, self.units))
+        bound = inside_a_syllable(item.record.text, unit_spans(self.tokenizer, item.record, self.units))
         return best_valid_tags(logits, self.tags, bound)
 
     def decode(self, item: Encoded, outputs: Sequence[np.ndarray]) -> dict[str, Any]:
@@ -153,52 +169,59 @@ class EntityRecognition(EntityTask):
         rows = np.arange(len(places))
         if record.extra is not None:  # a word that was given has the tag of its first unit
             words = np.array(record.extra, dtype=np.int64).reshape(-1, 2)
-            places, rows = words, _first_units(words, places)
+            rows = _first_units(words, places)
+            places = words
         best = self.best_tags(item, outputs)[rows]
-        chances = np.exp(self._log_chances(item, outputs)[rows, best]).tolist()
+        probabilities = np.exp(self._log_probabilities(item, outputs)[rows, best]).tolist()
         spans = spans_of([self.tags[tag] for tag in best.tolist()])
         starts, ends = places.T.tolist()
         entities = []
         for first, after, kind in spans:
-            start, end, score = starts[first], ends[after - 1], sum(chances[first:after]) / (after - first)
+            start, end = starts[first], ends[after - 1]
+            score = sum(probabilities[first:after]) / (after - first)
             if start < end or record.extra is not None:
                 entities.append(
                     {"label": kind, "start": start, "end": end, "text": record.text[start:end], "score": score}
                 )
-        return {"entities": entities} | ({} if record.extra is None else {"tags": tags_of(spans, len(places))})
+        if record.extra is None:
+            return {"entities": entities}
+        return {"entities": entities, "tags": tags_of(spans, len(places))}
 
     def summed_loss(self, item: Encoded, outputs: Sequence[np.ndarray]) -> tuple[float, int]:
         tags = np.concatenate([example["tags"] for example in item.examples])
         known = np.flatnonzero(tags != IGNORE)
-        return -float(self._log_chances(item, outputs)[known, tags[known]].sum()), len(known)
+        return -float(self._log_probabilities(item, outputs)[known, tags[known]].sum()), len(known)
 
 
 class TagDistillation(Distillation):
     """Unless both have words for units, each of the student's units learns from the teacher's unit that it is in."""
 
-    def lessons(self, item: Encoded, teacher: Task, question: Encoded, outputs: Sequence[Any]) -> list[np.ndarray]:
+    def soft_targets(
+        self, item: Encoded, teacher: Task, teacher_item: Encoded, outputs: Sequence[Any]
+    ) -> list[np.ndarray]:
         student = self._task
         assert isinstance(student, EntityRecognition) and isinstance(teacher, EntityRecognition)
         if student.units == teacher.units == "words":
-            return super().lessons(item, teacher, question, outputs)
+            return super().soft_targets(item, teacher, teacher_item, outputs)
         ours, theirs = (unit_spans(task.tokenizer, item.record, task.units) for task in (student, teacher))
-        rows = torch.from_numpy(teacher.rows_of(question, outputs))
-        rows = rows if self._columns is None else in_students_order(rows, self._columns)
-        lessons = _on_other_units(rows.numpy(), theirs, ours, student.tags)
-        counts = [student.rows_in(example) for example in item.examples]
-        return [part.flatten() for part in np.split(lessons, np.cumsum(counts)[:-1])]
+        rows = self._teacher_rows(teacher, teacher_item, outputs)
+        targets = _on_other_units(rows.numpy(), theirs, ours, student.tags)
+        return [part.flatten() for part in np.split(targets, np.cumsum(self._row_counts(item.examples))[:-1])]
 
 
 def _on_other_units(logits: np.ndarray, theirs: np.ndarray, ours: np.ndarray, tags: Sequence[str]) -> np.ndarray:
-    """For each of our units, the logits of theirs that it starts in or before.
+    """Return, for each of our units, the logits of the one of theirs that it starts in or before.
 
     An entity begins only at the first of our units that share one of theirs and cover a character. Later ones are
     inside it, and earlier ones outside, as are those after their last.
     """
-    sources, filled = np.searchsorted(theirs[:, 1], ours[:, 0], side="right"), ours[:, 0] < ours[:, 1]
+    sources = np.searchsorted(theirs[:, 1], ours[:, 0], side="right")
+    filled = ours[:, 0] < ours[:, 1]
     rows = logits[sources.clip(max=len(logits) - 1)] if len(logits) else np.zeros((len(ours), len(tags)), np.float32)
     later = np.append(-1, np.maximum.accumulate(np.where(filled, sources, -1)))[:-1] == sources
-    earlier, past, least = ~filled & ~later, sources == len(logits), rows.min(axis=1)
+    earlier = ~filled & ~later
+    past = sources == len(logits)
+    least = rows.min(axis=1)
 
     def move(which: np.ndarray, column: int, target: int) -> None:
         rows[which, target] = np.logaddexp(rows[which, target], rows[which, column])
@@ -216,6 +239,6 @@ def _on_other_units(logits: np.ndarray, theirs: np.ndarray, ours: np.ndarray, ta
 
 
 def _first_units(words: np.ndarray, units: np.ndarray) -> np.ndarray:
-    """For each word, the first of its units that covers a character or, if none does, the last."""
+    """Return, for each word, the first of its units that covers a character or, if none does, the last."""
     covering = np.searchsorted(units[:, 1], words[:, 0], side="right")
     return np.minimum(covering, np.searchsorted(units[:, 0], words[:, 1], side="right") - 1).clip(min=0)

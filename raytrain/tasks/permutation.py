@@ -12,23 +12,28 @@ from raytrain.config.section import Section
 from raytrain.data.records import Example
 from raytrain.errors import InputError
 from raytrain.tasks.core.batch import Batch, pad
+from raytrain.tasks.core.capabilities import CustomArchitecture
 from raytrain.tasks.core.language_model import LanguageModel, Rngs, answers_for
-from raytrain.tasks.core.masking import rounded
+from raytrain.tasks.core.masking import round_at_random
+from raytrain.tasks.core.task import TaskProperties
 
 
 class PermutationOptions(Section):
+    """The share of a block's tokens to predict."""
+
     mask_rate: float = Field(default=1 / 6, gt=0, lt=1)
 
 
-class PermutationLanguageModel(LanguageModel):
-    """There is no memory of earlier blocks."""
+class PermutationLanguageModel(LanguageModel, CustomArchitecture):
+    """Predicts tokens in a random order. Unlike XLNet's own training, it keeps no memory of earlier blocks."""
 
     Options = PermutationOptions
+    options: PermutationOptions
     head = "AutoModelForCausalLM"
-    has_one_stream = False
+    properties = TaskProperties(one_state_per_token=False)
 
     @classmethod
-    def architecture(cls, config: Any, options: Any, tokenizer: Any) -> Any:
+    def architecture(cls, config: Any, options: PermutationOptions, tokenizer: Any) -> Any:
         if config.model_type != "xlnet":
             raise InputError(f"The permutation task needs an XLNet model, and this is {config.model_type}.")
         if tokenizer("a").input_ids[-1] != tokenizer.cls_token_id:
@@ -36,14 +41,15 @@ class PermutationLanguageModel(LanguageModel):
         return config
 
     def order(self, ids: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """The positions to predict, in the order in which they come to be seen."""
+        """Return the positions to predict, in the order in which they come to be seen."""
         candidates = np.flatnonzero(self.tokenizer.is_ordinary[ids])
-        return rng.permutation(candidates)[: rounded(len(candidates) * self.options.mask_rate, rng)]
+        return rng.permutation(candidates)[: round_at_random(len(candidates) * self.options.mask_rate, rng)]
 
     def batch(self, examples: Sequence[Example], rngs: Rngs) -> Batch:
         framed = [self.tokenizer.add_special_tokens(example["input_ids"]) for example in examples]
         rows = [example["input_ids"] for example in framed]
-        orders, inputs = [*map(self.order, rows, rngs)], self.inputs(framed)
+        orders = list(map(self.order, rows, rngs))
+        inputs = self.inputs(framed)
         turns = torch.zeros_like(inputs["input_ids"])
         for own, order in zip(turns, orders, strict=True):
             own[order] = torch.arange(len(order)) + 1
@@ -53,7 +59,8 @@ class PermutationLanguageModel(LanguageModel):
         return Batch(inputs, answers, len(answers["labels"]))
 
     def logits(self, model: Any, batch: Batch) -> torch.Tensor:
-        turns, wanted = batch.answers["turns"], batch.answers["wanted"]
+        turns = batch.answers["turns"]
+        wanted = batch.answers["wanted"]
         unseen = (turns[:, None, :] > 0) & (turns[:, None, :] >= turns[:, :, None])
         mapping = wanted[:, :, None] == torch.arange(turns.shape[1], device=turns.device)
         masks = {"perm_mask": unseen.to(model.dtype), "target_mapping": mapping.to(model.dtype)}

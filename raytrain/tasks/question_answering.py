@@ -25,9 +25,11 @@ from raytrain.data.samplers import derive_seed
 from raytrain.errors import InputError
 from raytrain.metrics.text import UNSEEN, answer_match, unseen_by_the_first_rules
 from raytrain.tasks.core.batch import Batch, pad, unanswered
-from raytrain.tasks.core.distillation import Distillation
+from raytrain.tasks.core.capabilities import CustomReplies, OptionsFromData, PacksExamples, SampleRecord
+from raytrain.tasks.core.distillation import DistillableTask, Distillation
+from raytrain.tasks.core.overrides import PredictsThroughLogits
 from raytrain.tasks.core.sequence import flag_truncation
-from raytrain.tasks.core.task import MASKED_LOGIT, Scores, Task
+from raytrain.tasks.core.task import MASKED_LOGIT, Scores, Task, TaskProperties
 from raytrain.tasks.core.windows import windows
 
 QUESTION_TOKENS = 64
@@ -35,9 +37,11 @@ _NO_ANSWER: dict[str, Any] = {"texts": [], "span": None}
 
 
 class AnswerOptions(Section):
+    """How a long context is read, and what answers may be given."""
+
     overlap: float = Field(default=0.33, ge=0, le=0.75)
     max_answer_length: PositiveInt = 30
-    """In tokens."""
+    """The most tokens in an answer."""
     unanswerable: bool | None = None
     """Whether the answer may be none. By default, if it is for some question in train."""
     null_margin: float = 0
@@ -47,35 +51,56 @@ class AnswerOptions(Section):
 
 
 class AnswerParameters(Section):
+    """What an HTTP request may set, under the names of transformers' pipeline."""
+
     top_k: int = Field(default=1, ge=1, le=100)
     max_answer_len: int | None = Field(default=None, ge=1, le=512)
     handle_impossible_answer: bool | None = None
 
 
-class Span(NamedTuple):
+class Candidate(NamedTuple):
+    """A possible answer: characters of the context, and the number of the window that found them."""
+
     logit: float
-    chance: float
+    probability: float
     window: int
     start: int
     end: int
 
 
-class QuestionAnswering(Task):
-    """A record's `pair` is its context. Its `answer` has the right `texts`, and the first one's `span` in characters.
+class AnswerOutcome(NamedTuple):
+    """The outcome of one question. It is stored as a list."""
 
-    A window has the position of its `context` and, in `spans`, the characters at which each token starts and ends.
+    exact: int
+    f1: float
+    answerable: bool
+    loss: float
+    rows: int
+    """The number of starts and ends that the loss is summed over."""
+
+
+class QuestionAnswering(
+    OptionsFromData, PacksExamples, SampleRecord, CustomReplies, DistillableTask, PredictsThroughLogits
+):
+    """Finds the span of a context that answers a question.
+
+    A record's `pair` is its context. Its `answer` has the right `texts`, and the first one's `span` in characters. A
+    window has the position of its `context` and, in `spans`, the characters at which each token starts and ends.
     """
 
-    Options = AnswerOptions
+    Options: ClassVar[type[Section]] = AnswerOptions
+    options: AnswerOptions
     Parameters = AnswerParameters
     head = "AutoModelForQuestionAnswering"
     metrics: ClassVar[tuple[str, ...]] = ("f1", "exact_match", "loss")
-    scoring = "SQuAD's exact match and F1, from 0 to 1, against the closest of the right answers"
+    properties = TaskProperties(
+        scoring="SQuAD's exact match and F1, from 0 to 1, against the closest of the right answers"
+    )
 
     def settled_options(self) -> dict[str, Any]:
-        return (
-            {"unanswerable": bool(self.label_counts.get("unanswerable"))} if self.options.unanswerable is None else {}
-        )
+        if self.options.unanswerable is not None:
+            return {}
+        return {"unanswerable": bool(self.label_counts.get("unanswerable"))}
 
     def default_format(self, suffix: str) -> str | None:
         return "squad" if suffix == ".json" else super().default_format(suffix)
@@ -93,8 +118,11 @@ class QuestionAnswering(Task):
     def parse(self, cells: Mapping[str, Any], labelled: bool) -> Record:
         question = as_text(cells["question"], "question", required=labelled).strip()
         context = as_text(cells["context"], "context", required=labelled)
-        if not labelled or not (answers := self.answers_of(cells, context)):
-            return Record(question, context, _NO_ANSWER if labelled else None)
+        if not labelled:
+            return Record(question, context)
+        answers = self.answers_of(cells, context)
+        if not answers:
+            return Record(question, context, _NO_ANSWER)
         text, given = answers[0]
         places = [match.start() for match in re.finditer(f"(?={re.escape(text)})", context)]
         if not places:
@@ -108,8 +136,9 @@ class QuestionAnswering(Task):
         return Record(question, context, answer, mended=None if given in (None, start) else fault)
 
     def answers_of(self, cells: Mapping[str, Any], context: str = "") -> list[tuple[str, int | None]]:
-        """An answer such as `[12]` that is in the context as it stands is a text, and not a list."""
-        cell, start = cells["answer"], cells.get("start")
+        """Return each answer with its start. One such as `[12]` that is in the context is a text, not a list."""
+        cell = cells["answer"]
+        start = cells.get("start")
         if self.rules == 1:
             return answers_in(cell, start)
         if isinstance(cell, str) and (cell.strip() not in context or cell.strip() == "[]"):
@@ -117,7 +146,8 @@ class QuestionAnswering(Task):
         objects = [each for each in (cell if isinstance(cell, list) else [cell]) if isinstance(each, dict)]
         if any(each and "text" not in each for each in objects):
             raise BadRow("an answer is an object with no 'text'")
-        if isinstance(starts := structured(start), list) and not objects:
+        starts = structured(start)
+        if isinstance(starts, list) and not objects:
             cell = {"text": cell if isinstance(cell, list) else [cell], "answer_start": starts}
         return answers_in(cell, start)
 
@@ -129,13 +159,15 @@ class QuestionAnswering(Task):
 
     def encode(self, records: Sequence[Record]) -> list[Encoded]:
         contexts = list({record.pair or "": None for record in records})
-        pieces = dict(zip(contexts, self.tokenizer.ids_and_spans(contexts), strict=True))
-        room, encoded = self.tokenizer.max_content_length(pair=True), []
+        tokenized = dict(zip(contexts, self.tokenizer.ids_and_spans(contexts), strict=True))
+        room = self.tokenizer.max_content_length(pair=True)
+        encoded = []
         questions = self.tokenizer.first_ids([record.text for record in records], min(QUESTION_TOKENS, room // 2))
         for record, (question, whole) in zip(records, questions, strict=True):
-            ids, spans = pieces[record.pair or ""]
-            left, examples = room - len(question), []
-            first, last = _tokens_of(record.answer and record.answer["span"], spans)
+            ids, spans = tokenized[record.pair or ""]
+            left = room - len(question)
+            examples = []
+            first, last = _tokens_of(record.answer["span"] if record.answer else None, spans)
             for number, (start, end, _, _) in enumerate(windows(len(ids), left, int(left * self.options.overlap))):
                 example = self.tokenizer.add_special_tokens(question, ids[start:end])
                 at = len(example["input_ids"]) - self.tokenizer.suffix_length - (end - start)
@@ -147,13 +179,13 @@ class QuestionAnswering(Task):
                     )
                 examples.append(example)
             tokens = whole + len(ids) + self.tokenizer.max_length - room
-            caution = self._caution(last + 1 - first, examples) if first >= 0 else None
+            warning = self._warning(last + 1 - first, examples) if first >= 0 else None
             if self.rules == 1 and record.answer and unseen_by_the_first_rules(record.answer["texts"], self.metrics):
-                caution = UNSEEN
-            encoded.append(Encoded(record, examples, tokens, len(question) < whole, caution))
+                warning = UNSEEN
+            encoded.append(Encoded(record, examples, tokens, len(question) < whole, warning))
         return encoded
 
-    def _caution(self, answer_tokens: int, examples: list[Example]) -> str | None:
+    def _warning(self, answer_tokens: int, examples: list[Example]) -> str | None:
         if not any(example["labels"].any() for example in examples):
             return "have an answer that no window holds whole; raise data.max_length or options.overlap"
         if answer_tokens > self.options.max_answer_length:
@@ -162,7 +194,8 @@ class QuestionAnswering(Task):
 
     def pack(self, examples: list[Example]) -> list[Example]:
         """In a long paper nearly every window is empty. Which of them stay follows from the question alone."""
-        if (most := self.options.empty_windows) is None:
+        most = self.options.empty_windows
+        if most is None:
             return examples
         kept = []
         starts = [number for number, example in enumerate(examples) if example["context"][1] == 0]
@@ -170,7 +203,8 @@ class QuestionAnswering(Task):
             full = [each for each in examples[start:end] if each["labels"].any()]
             empty = [each for each in examples[start:end] if not each["labels"].any()]
             order = np.random.default_rng(derive_seed(int(examples[start]["input_ids"].sum()))).permutation(len(empty))
-            kept += full + [empty[number] for number in order[: max(most, not full)]]
+            count = most if full else max(most, 1)  # every question keeps a window
+            kept += full + [empty[number] for number in order[:count]]
         return kept
 
     def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
@@ -185,7 +219,7 @@ class QuestionAnswering(Task):
         return torch.stack([found.start_logits, found.end_logits], dim=2)
 
     def logits(self, model: Any, batch: Batch) -> torch.Tensor:
-        """Two rows for a window: its starts and its ends."""
+        """Return two rows for each window: the logits of its starts and those of its ends."""
         logits = self.forward(model, batch.inputs).float().mT
         return logits.masked_fill(~batch.answers["allowed"][:, None], MASKED_LOGIT).flatten(0, 1)
 
@@ -200,8 +234,6 @@ class QuestionAnswering(Task):
         return self.row_losses(self.logits(model, batch), batch).sum()
 
     def distillation(self, settings: Distill) -> Distillation:
-        if self.options.empty_windows is not None:
-            raise InputError("A student learns from every window. Set options.empty_windows: null where you distill.")
         return _SpanDistillation(self, settings)
 
     @property
@@ -211,33 +243,38 @@ class QuestionAnswering(Task):
     def rows_in(self, example: Example) -> int:
         return 2
 
-    def ranked(self, item: Encoded, outputs: Sequence[np.ndarray], parameters: AnswerParameters) -> list[Span]:
-        """The best spans of each window, by the sum of their two logits. No answer is the span from 0 to 0."""
-        longest, found, nulls = parameters.max_answer_len or self.options.max_answer_length, [], []
+    def ranked(self, item: Encoded, outputs: Sequence[np.ndarray], parameters: AnswerParameters) -> list[Candidate]:
+        """Rank the best spans of each window by the sum of their two logits. No answer is the span from 0 to 0."""
+        longest = parameters.max_answer_len or self.options.max_answer_length
+        found = []
+        nulls = []
         for window, (example, output) in enumerate(zip(item.examples, outputs, strict=True)):
-            logits, spans = output[_allowed(example)], example["spans"].reshape(-1, 2).tolist()
+            logits = output[_allowed(example)]
+            spans = example["spans"].reshape(-1, 2).tolist()
             logs = log_softmax(logits, axis=0)
-            nulls.append(Span(float(logits[0].sum()) - self.options.null_margin, float(np.exp(logs[0].sum())), 0, 0, 0))
+            null_logit = float(logits[0].sum()) - self.options.null_margin
+            nulls.append(Candidate(null_logit, float(np.exp(logs[0].sum())), window=0, start=0, end=0))
             firsts, lasts = np.nonzero(np.triu(np.tri(len(spans), k=longest - 1)))
             sums = logits[1 + firsts, 0] + logits[1 + lasts, 1]
             for best in np.argsort(-sums, kind="stable")[: parameters.top_k]:
                 first, last = firsts[best], lasts[best]
-                chance = float(np.exp(logs[1 + first, 0] + logs[1 + last, 1]))
-                found.append(Span(float(sums[best]), chance, window, spans[first][0], spans[last][1]))
+                probability = float(np.exp(logs[1 + first, 0] + logs[1 + last, 1]))
+                found.append(Candidate(float(sums[best]), probability, window, spans[first][0], spans[last][1]))
         may_decline = parameters.handle_impossible_answer
         if not found or (self.options.unanswerable if may_decline is None else may_decline):
             found.append(min(nulls))
         return sorted(found, key=lambda span: -span.logit)
 
-    def worded(self, item: Encoded, span: Span) -> dict[str, Any]:
+    def describe(self, item: Encoded, span: Candidate) -> dict[str, Any]:
+        """Return the fields of a prediction for this span."""
         return answer_at(item.record.pair or "", span)
 
     def decode(self, item: Encoded, outputs: Sequence[np.ndarray]) -> dict[str, Any]:
-        return self.worded(item, self.ranked(item, outputs, AnswerParameters())[0]) | flag_truncation(item)
+        return self.describe(item, self.ranked(item, outputs, AnswerParameters())[0]) | flag_truncation(item)
 
-    def reply(self, item: Encoded, outputs: Sequence[np.ndarray], parameters: Any) -> Any:
+    def reply(self, item: Encoded, outputs: Sequence[np.ndarray], parameters: AnswerParameters) -> Any:
         distinct: dict[Any, dict[str, Any]] = {}
-        for answer in (self.worded(item, span) for span in self.ranked(item, outputs, parameters)):
+        for answer in (self.describe(item, span) for span in self.ranked(item, outputs, parameters)):
             distinct.setdefault((answer.get("source"), answer["start"], answer["end"]), answer)
         best = list(distinct.values())[: parameters.top_k]
         return best if parameters.top_k > 1 else best[0]
@@ -248,49 +285,63 @@ class QuestionAnswering(Task):
             allowed = _allowed(example)
             losses += (-log_softmax(output[allowed], axis=0)[allowed.searchsorted(example["labels"]), [0, 1]]).tolist()
         right = item.record.answer["texts"]
-        return [
-            *answer_match(self.decode(item, outputs)["answer"], right, self.rules),
-            bool(right),
-            sum(losses),
-            len(losses),
-        ]
+        exact, f1 = answer_match(self.decode(item, outputs)["answer"], right, self.rules)
+        return list(AnswerOutcome(exact, f1, bool(right), sum(losses), len(losses)))
 
     def score(self, outcomes: Sequence[Any]) -> Scores:
-        exact, f1, answerable, losses, rows = zip(*outcomes, strict=True)
-        metrics = {"f1": statistics.fmean(f1), "exact_match": statistics.fmean(exact), "loss": sum(losses) / sum(rows)}
-        if len(set(answerable)) == 2:
-            metrics["answerable_f1"] = statistics.fmean(f1, answerable)
-            metrics["unanswerable_f1"] = statistics.fmean(f1, [not each for each in answerable])
+        read = [AnswerOutcome(*outcome) for outcome in outcomes]
+        metrics = {
+            "f1": statistics.fmean(outcome.f1 for outcome in read),
+            "exact_match": statistics.fmean(outcome.exact for outcome in read),
+            "loss": sum(outcome.loss for outcome in read) / sum(outcome.rows for outcome in read),
+        }
+        answerable = [outcome.f1 for outcome in read if outcome.answerable]
+        unanswerable = [outcome.f1 for outcome in read if not outcome.answerable]
+        if answerable and unanswerable:
+            metrics["answerable_f1"] = statistics.fmean(answerable)
+            metrics["unanswerable_f1"] = statistics.fmean(unanswerable)
         return Scores(metrics)
 
 
 class _SpanDistillation(Distillation):
-    """Teacher and student cut the context in their own ways, and meet at its characters.
+    """Teacher and student may cut the context differently, so their outputs are compared by its characters.
 
-    The chance that the teacher gives to what lies outside a student's window is that window's chance of no answer.
+    What the teacher gives to tokens outside a student's window is that window's probability of no answer.
     """
 
     losses = ("cross_entropy",)
+    _task: QuestionAnswering
 
-    def lessons(self, item: Encoded, teacher: Task, question: Encoded, outputs: Sequence[Any]) -> list[np.ndarray]:
-        spans = np.concatenate([each["spans"] for each in question.examples]).reshape(-1, 2)
-        pairs = zip(question.examples, outputs, strict=True)
-        chances = np.concatenate([np.exp(log_softmax(output[_allowed(each)], axis=0))[1:] for each, output in pairs])
+    def check(self, name: str) -> None:
+        if self._task.options.empty_windows is not None:
+            raise InputError("A student learns from every window. Set options.empty_windows: null where you distill.")
+        super().check(name)
+
+    def soft_targets(
+        self, item: Encoded, teacher: Task, teacher_item: Encoded, outputs: Sequence[Any]
+    ) -> list[np.ndarray]:
+        spans = np.concatenate([each["spans"] for each in teacher_item.examples]).reshape(-1, 2)
+        pairs = zip(teacher_item.examples, outputs, strict=True)
+        probabilities = np.concatenate(
+            [np.exp(log_softmax(output[_allowed(each)], axis=0))[1:] for each, output in pairs]
+        )
         _, tokens, repeats = np.unique(spans, axis=0, return_inverse=True, return_counts=True)
-        chances /= repeats[tokens.flatten(), None]
-        lessons = []
+        probabilities /= repeats[tokens.flatten(), None]
+        targets = []
         for example in item.examples:
-            own, lesson = example["spans"].reshape(-1, 2), np.zeros((2, len(example["input_ids"])), dtype=np.float32)
-            for side, characters in enumerate((spans[:, 0], spans[:, 1] - 1) if len(own) else ()):
-                inside = (own[0, 0] <= characters) & (characters < own[-1, 1])
-                places = example["context"][0] + own[:, 1].searchsorted(characters[inside], side="right")
-                np.add.at(lesson[side], places, chances[inside, side])
-            lesson[:, 0] = np.maximum(1 - lesson.sum(axis=1), 1e-8)
+            own = example["spans"].reshape(-1, 2)
+            target = np.zeros((2, len(example["input_ids"])), dtype=np.float32)
+            if len(own):
+                for side, characters in enumerate((spans[:, 0], spans[:, 1] - 1)):
+                    inside = (own[0, 0] <= characters) & (characters < own[-1, 1])
+                    places = example["context"][0] + own[:, 1].searchsorted(characters[inside], side="right")
+                    np.add.at(target[side], places, probabilities[inside, side])
+            target[:, 0] = np.maximum(1 - target.sum(axis=1), 1e-8)
             with np.errstate(divide="ignore"):
-                lessons.append(np.maximum(np.log(lesson), MASKED_LOGIT).flatten())
-        return lessons
+                targets.append(np.maximum(np.log(target), MASKED_LOGIT).flatten())
+        return targets
 
-    def soft(self, examples: Sequence[Example]) -> np.ndarray:
+    def collate_soft_targets(self, examples: Sequence[Example]) -> np.ndarray:
         soft = np.full(
             (len(examples), 2, max(len(each["input_ids"]) for each in examples)), MASKED_LOGIT, dtype=np.float32
         )
@@ -300,7 +351,7 @@ class _SpanDistillation(Distillation):
 
 
 def answers_in(cell: Any, start: Any = None) -> list[tuple[str, int | None]]:
-    """Texts and where they start: from SQuAD's list of objects, the hub's object of lists, or plain text."""
+    """Read texts and their starts from SQuAD's list of objects, the hub's object of lists, or plain text."""
     if isinstance(cell, dict) and isinstance(cell.get("text"), list):
         pairs = list(itertools.zip_longest(cell["text"], cell.get("answer_start") or []))
     else:
@@ -308,23 +359,26 @@ def answers_in(cell: Any, start: Any = None) -> list[tuple[str, int | None]]:
         pairs = [(a.get("text"), a.get("answer_start")) if isinstance(a, dict) else (a, start) for a in listed]
     answers = []
     for value, given in pairs:
-        if (text := as_text(value, "answer", required=False)).strip():
+        text = as_text(value, "answer", required=False)
+        if text.strip():
             place = re.fullmatch(r"\s*(\d+)(\.0*)?\s*", str(given))
             answers.append((text.strip(), int(place[1]) + len(text) - len(text.lstrip()) if place else None))
     return answers
 
 
-def answer_at(context: str, span: Span) -> dict[str, Any]:
+def answer_at(context: str, span: Candidate) -> dict[str, Any]:
+    """Return the fields of a prediction for this span of the context."""
     text = context[span.start : span.end].lstrip()  # some tokenizers count the space before a word
-    return {"answer": text, "score": span.chance, "start": span.end - len(text), "end": span.end}
+    return {"answer": text, "score": span.probability, "start": span.end - len(text), "end": span.end}
 
 
 def _tokens_of(span: list[int] | None, spans: np.ndarray) -> tuple[int, int]:
+    """Return the first and the last token of a span of characters, or -1 for both if there is none."""
     if span is None:
         return -1, -1
     return int(spans[:, 1].searchsorted(span[0], side="right")), int(spans[:, 0].searchsorted(span[1])) - 1
 
 
 def _allowed(example: Example) -> np.ndarray:
-    """The position that stands for no answer, and then the context's."""
+    """Return the position that stands for no answer, and then those of the context."""
     return np.append(0, example["context"][0] + np.arange(len(example["spans"]) // 2))

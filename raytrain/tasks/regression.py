@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,17 +11,27 @@ from raytrain.config.data import ReadOptions
 from raytrain.data.records import BadRow, Column, Encoded, Example, as_text
 from raytrain.tasks.core.batch import Batch
 from raytrain.tasks.core.class_labels import holding
-from raytrain.tasks.core.sequence import SequenceTask
+from raytrain.tasks.core.sequence import SequenceOptions, SequenceTask
 from raytrain.tasks.core.task import Scores, label_config
 
 _NUMBER = re.compile(r"[-+]?(\d++\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _LARGEST = 1e15  # its square must fit in float32
 
 
+class NumberOutcome(NamedTuple):
+    """The outcome of one record. It is stored as a list."""
+
+    gold: float
+    predicted: float
+
+
 class Regression(SequenceTask):
+    """Predicts a number, by squared error. A record's `answer` is its number."""
+
+    options: SequenceOptions
     metrics = ("pearson", "spearman", "mse", "mae", "loss")
     answer_names = ("target", "label", "score")
-    usual_pooling = "mean"
+    default_pooling = "mean"
 
     def columns(self, reading: ReadOptions, labelled: bool) -> dict[str, Column]:
         return holding(super().columns(reading, labelled), "number")
@@ -57,15 +67,15 @@ class Regression(SequenceTask):
         return 0.0
 
     def decode(self, item: Encoded, outputs: Sequence[np.ndarray]) -> dict[str, Any]:
-        return {"value": float(self.pooled(outputs)[0])} | self.remarks(item, outputs, 0)
+        return {"value": float(self.pooled(outputs)[0])} | self.extra_fields(item, outputs, 0)
 
     def judge(self, item: Encoded, outputs: Sequence[np.ndarray]) -> Any:
-        return [item.record.answer, self.decode(item, outputs)["value"]]
+        return list(NumberOutcome(item.record.answer, self.decode(item, outputs)["value"]))
 
     def score(self, outcomes: Sequence[Any]) -> Scores:
         from scipy.stats import rankdata
 
-        gold, predicted = np.array(outcomes, dtype=np.float64).T
+        gold, predicted = np.array(outcomes, dtype=np.float64).T  # the fields of NumberOutcome
         mse = float(np.square(gold - predicted).mean())
         return Scores(
             {
@@ -79,5 +89,5 @@ class Regression(SequenceTask):
 
 
 def _correlation(first: np.ndarray, second: np.ndarray) -> float:
-    """0 if either side is constant."""
+    """Return Pearson's correlation, or 0 if either side is constant."""
     return 0.0 if np.ptp(first) == 0 or np.ptp(second) == 0 else float(np.corrcoef(first, second)[0, 1])

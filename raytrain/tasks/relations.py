@@ -7,7 +7,7 @@ whether it holds. A pair with no label has no relation, and counts in no score.
 import dataclasses
 import functools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -18,7 +18,6 @@ from torch import nn
 from torch.nn.functional import binary_cross_entropy_with_logits, gelu
 
 from raytrain.config.data import ReadOptions
-from raytrain.config.job import Distill
 from raytrain.config.section import Section, Strings
 from raytrain.config.validation import suggest
 from raytrain.data.entities import concepts_in, entities_in, listed
@@ -26,20 +25,30 @@ from raytrain.data.records import BadRow, Column, Encoded, Example, Record, as_t
 from raytrain.errors import InputError
 from raytrain.models import hf
 from raytrain.tasks.core.batch import Batch, pad, unanswered
-from raytrain.tasks.core.distillation import Distillation
-from raytrain.tasks.core.entities import confused, format_of_annotations, pooled_scores
+from raytrain.tasks.core.capabilities import Confusion, OptionsFromData, PacksExamples, ReportsConfusions, SampleRecord
+from raytrain.tasks.core.entities import SpanOutcome, format_of_annotations, pooled_confusions, pooled_scores
 from raytrain.tasks.core.entity_markers import HEAD, TAIL, Markable, Marked, Marks, gaps
-from raytrain.tasks.core.task import MASKED_LOGIT, Scores, Task, label_config
+from raytrain.tasks.core.overrides import PredictsThroughLogits
+from raytrain.tasks.core.sequence import flag_truncation
+from raytrain.tasks.core.task import MASKED_LOGIT, Scores, TaskProperties, label_config
 
 MAX_ENTITIES = 2000
 
 _STAND_IN_LENGTH = 8
-_DISTANCES, _FAR = 16, 1 << 20
+_DISTANCES = 16
+_FAR = 1 << 20
+
+_UNFINDABLE = (
+    "have a relation that cannot be found, since its concept has no mention, its head is its tail, or "
+    "options.pairs, options.max_distance or options.max_pairs leaves its pair out"
+)
 
 
 class RelationOptions(Section):
+    """Which pairs of a text are judged, and how relations are read."""
+
     between: Literal["mentions", "concepts"] | None = None
-    """By default, as in train."""
+    """What a relation connects. By default this is as in train."""
     pairs: tuple[tuple[str, str], ...] | None = None
     """The types of head and tail that may be related. By default, those that are related in train."""
     max_distance: NonNegativeInt | None = None
@@ -50,14 +59,23 @@ class RelationOptions(Section):
     no_relation: Strings = ("no_relation", "no relation", "no-relation", "no-rel", "none", "na", "n/a")
     """Labels, in any letter case, which say that a pair is not related."""
     entities: str | None = None
-    """The column that has them."""
+    """The column that has the entities."""
 
 
 class Argument(NamedTuple):
+    """The head or the tail of a pair: one mention, or a concept with all its mentions."""
+
     name: int | str
     """A mention's place in the list of entities, or a concept's id."""
     kind: str
     mentions: list[int]
+
+
+class _Relation(NamedTuple):
+    head: int | str
+    tail: int | str
+    label: str
+    score: float
 
 
 class PairHead(nn.Module):
@@ -73,7 +91,9 @@ class PairHead(nn.Module):
         self.labels = nn.Linear(hidden_size, max(labels, 1))  # a job is checked before its labels are known
 
     def forward(self, states: torch.Tensor, sides: torch.Tensor, present: torch.Tensor) -> torch.Tensor:
-        states, heads, tails = states.float(), sides % TAIL == HEAD, sides >= TAIL
+        states = states.float()
+        heads = sides % TAIL == HEAD
+        tails = sides >= TAIL
         pooled = [
             states.masked_fill(~within[:, :, None], MASKED_LOGIT).logsumexp(dim=1) * within.any(dim=1, keepdim=True)
             for within in (heads, tails)
@@ -85,8 +105,9 @@ class PairHead(nn.Module):
 
 
 def _distance_classes(heads: torch.Tensor, tails: torch.Tensor) -> torch.Tensor:
-    """For each row, the rounded root of the pieces between the closest head and tail, and which of them is first."""
-    places, roots = torch.arange(heads.shape[1], device=heads.device), torch.arange(1, _DISTANCES, device=heads.device)
+    """Classify each row by the root of the tokens between its closest head and tail, and by which is first."""
+    places = torch.arange(heads.shape[1], device=heads.device)
+    roots = torch.arange(1, _DISTANCES, device=heads.device)
     ahead = (places[None, :] - places[:, None]).int()
     apart = ~(heads[:, :, None] & tails[:, None, :])
     forward, backward = (
@@ -96,17 +117,23 @@ def _distance_classes(heads: torch.Tensor, tails: torch.Tensor) -> torch.Tensor:
     return (torch.minimum(forward, backward)[:, None] >= roots * roots).sum(dim=1) + _DISTANCES * (backward < forward)
 
 
-class Relations(Task):
-    """A record's `extra` has the start, end, type and concepts of each entity; `answer`, each head, tail and label.
+class Relations(OptionsFromData, PacksExamples, SampleRecord, ReportsConfusions, PredictsThroughLogits):
+    """Labels each ordered pair of a text's arguments.
 
-    An example's `pair` has the numbers of its two arguments. A text with no pair has one example where that is empty.
+    A record's `extra` has the start, end, type and concepts of each entity, and its `answer` has the head, tail and
+    label of each relation. An example's `pair` has the numbers of its two arguments. A text with no pair has one
+    example in which that is empty.
     """
 
     Options = RelationOptions
+    options: RelationOptions
     head = "AutoModel"
-    uses_pooler = False
     metrics = ("f1", "precision", "recall", "macro_f1", "loss")
-    scoring = "micro-averaged over relations, exact head, tail and label; pairs with no relation are not counted"
+    properties = TaskProperties(
+        scoring="micro-averaged over relations, exact head, tail and label; pairs with no relation are not counted",
+        uses_pooler=False,
+        why_no_student="The relations task cannot be distilled.",
+    )
 
     def default_format(self, suffix: str) -> str | None:
         return format_of_annotations(suffix)
@@ -120,7 +147,8 @@ class Relations(Task):
         return columns
 
     def parse(self, cells: Mapping[str, Any], labelled: bool) -> Record:
-        text, given = as_text(cells["text"], required=labelled), listed(cells["entities"], "entities")
+        text = as_text(cells["text"], required=labelled)
+        given = listed(cells["entities"], "entities")
         if len(given) > MAX_ENTITIES:
             raise BadRow(f"there are {len(given):,} entities, and a text may have {MAX_ENTITIES:,}; split it")
         entities, mended = entities_in(given, text, self.rules)
@@ -135,7 +163,7 @@ class Relations(Task):
         return Record(text, answer=[list(triple) for triple in dict.fromkeys(found)], extra=extra, mended=mended)
 
     def _relations(self, item: Any, entities: list[list[Any]]) -> list[tuple[Any, Any, str]]:
-        """One, unless it has several labels, or a mention in it stands for several concepts."""
+        """Read one relation. It gives several if it has several labels, or a mention names several concepts."""
         if not isinstance(item, dict):
             raise BadRow("a relation needs a head, a tail and a label")
         given = item.get("label") or item.get("labels")
@@ -176,7 +204,9 @@ class Relations(Task):
         if related and self.options.pairs is not None and not set(related) & set(self.options.pairs):
             hint = next((suggest(kind, kinds) for pair in self.options.pairs for kind in pair if kind not in kinds), "")
             raise InputError(f"options.pairs has no types of head and tail that are related in train.{hint}")
-        pairs = tuple(related) or None if self.options.pairs is None else self.options.pairs
+        pairs = self.options.pairs
+        if pairs is None and related:
+            pairs = tuple(related)
         return dataclasses.replace(self, options=self.options.model_copy(update={"between": between, "pairs": pairs}))
 
     def check(self, config: Any) -> None:
@@ -193,7 +223,7 @@ class Relations(Task):
 
     @property
     def _of_concepts(self) -> bool:
-        return bool(self.options.between == "concepts")
+        return self.options.between == "concepts"
 
     @functools.cached_property
     def _ids(self) -> dict[str, int]:
@@ -203,7 +233,7 @@ class Relations(Task):
         marks_of = functools.cache(functools.partial(Marks.of, self.tokenizer))
         return [self._encode(record, marks_of) for record in records]
 
-    def _encode(self, record: Record, marks_of: Any) -> Encoded:
+    def _encode(self, record: Record, marks_of: Callable[[str, str], Marks]) -> Encoded:
         gold: dict[tuple[Any, Any], list[int]] = {}
         for head, tail, label in record.answer or []:
             if isinstance(head, str) != self._of_concepts:
@@ -211,26 +241,29 @@ class Relations(Task):
                     "Some relations are between mentions, and others between concepts. "
                     "Set options.between: concepts to take them all as the latter."
                 )
-            gold.setdefault((head, tail), []).extend([self._ids[label]] if label in self._ids else [])
-        arguments, room = _arguments(record, self._of_concepts), self.tokenizer.max_content_length()
-        text, examples, truncated = Markable.of(self.tokenizer, record.text, _spans(record)), [], False
+            labels = gold.setdefault((head, tail), [])
+            if label in self._ids:
+                labels.append(self._ids[label])
+        arguments = _arguments(record, self._of_concepts)
+        room = self.tokenizer.max_content_length()
+        text = Markable.of(self.tokenizer, record.text, _spans(record))
+        examples = []
+        truncated = False
         for pair in self._candidates(record, arguments)[: self.options.max_pairs].tolist():
             head, tail = (arguments[number] for number in pair)
             marks = marks_of("@", head.kind), marks_of("#", tail.kind)
             marked = text.marked((head.mentions, tail.mentions), marks, room)
             examples.append(self._example(marked, pair, gold.pop((head.name, tail.name), [])))
             truncated |= marked.is_cut
-        caution = (
-            "have a relation that cannot be found, since its concept has no mention, its head is its tail, or "
-            "options.pairs, options.max_distance or options.max_pairs leaves its pair out"
-        )
-        start = text.ids[: min(room, _STAND_IN_LENGTH)]
-        examples = examples or [self._example(Marked(start, np.zeros(len(start), np.int8), False), [], [])]
+        if not examples:
+            start = text.ids[: min(room, _STAND_IN_LENGTH)]
+            examples = [self._example(Marked(start, np.zeros(len(start), np.int8), is_cut=False), [], [])]
         tokens = len(text.ids) + self.tokenizer.max_length - room
-        return Encoded(record, examples, tokens, truncated, caution if gold else None)
+        return Encoded(record, examples, tokens, truncated, _UNFINDABLE if gold else None)
 
     def _example(self, marked: Marked, pair: Sequence[int], labels: Sequence[int]) -> Example:
-        example, prefix = self.tokenizer.add_special_tokens(marked.ids), self.tokenizer.prefix_length
+        example = self.tokenizer.add_special_tokens(marked.ids)
+        prefix = self.tokenizer.prefix_length
         sides = np.zeros(len(example["input_ids"]), dtype=np.int8)
         sides[prefix : prefix + len(marked.sides)] = marked.sides
         return example | {"sides": sides, "pair": np.array(pair, np.int32), "labels": np.array(labels, np.int32)}
@@ -244,7 +277,7 @@ class Relations(Task):
         return logits
 
     def _candidates(self, record: Record, arguments: Sequence[Argument]) -> np.ndarray:
-        """A row for each head and tail that may be related, the closest first."""
+        """Return a row for each head and tail that may be related, the closest first."""
         if not arguments:
             return np.zeros((0, 2), dtype=np.int64)
         spans = _spans(record)[[mention for each in arguments for mention in each.mentions]]
@@ -284,30 +317,36 @@ class Relations(Task):
         losses = binary_cross_entropy_with_logits(logits, batch.answers["labels"], reduction="none")
         return losses.sum(dim=1) * batch.answers["is_pair"]
 
-    def distillation(self, settings: Distill) -> Distillation:
-        raise InputError("The relations task cannot be distilled.")
-
-    def _found(self, item: Encoded, outputs: Sequence[np.ndarray]) -> list[tuple[Any, Any, str, float]]:
-        """The head, tail, label and probability of each relation, in the order of the arguments."""
-        arguments, found = _arguments(item.record, self._of_concepts), []
-        chances = expit(np.stack(outputs))
-        for number, label in np.argwhere(chances >= self.options.threshold).tolist():
-            if pair := item.examples[number]["pair"].tolist():
-                found.append((pair[0], pair[1], label, float(chances[number, label])))
-        return [(arguments[a].name, arguments[b].name, self.labels[k], score) for a, b, k, score in sorted(found)]
+    def _found(self, item: Encoded, outputs: Sequence[np.ndarray]) -> list[_Relation]:
+        """Return the relations that are predicted, in the order of their arguments."""
+        arguments = _arguments(item.record, self._of_concepts)
+        probabilities = expit(np.stack(outputs))
+        found = []
+        for number, label in np.argwhere(probabilities >= self.options.threshold).tolist():
+            if len(item.examples[number]["pair"]):
+                head, tail = item.examples[number]["pair"].tolist()
+                found.append((head, tail, label, float(probabilities[number, label])))
+        return [
+            _Relation(arguments[head].name, arguments[tail].name, self.labels[label], score)
+            for head, tail, label, score in sorted(found)
+        ]
 
     def decode(self, item: Encoded, outputs: Sequence[np.ndarray]) -> dict[str, Any]:
-        record, suffix = item.record, "_concept" if self._of_concepts else ""
-        arguments, relations = _arguments(record, self._of_concepts), []
+        record = item.record
+        suffix = "_concept" if self._of_concepts else ""
+        arguments = _arguments(record, self._of_concepts)
+        relations = []
         first_mention = {each.name: slice(*record.extra[each.mentions[0]][:2]) for each in arguments}
         for head, tail, label, score in self._found(item, outputs):
             texts = {"head_text": record.text[first_mention[head]], "tail_text": record.text[first_mention[tail]]}
             relations.append({f"head{suffix}": head, f"tail{suffix}": tail, "label": label, "score": score} | texts)
-        asked = len(self.pack(item.examples))
-        prediction: dict[str, Any] = {"relations": relations, "pairs": asked}
-        if asked == self.options.max_pairs and (left_out := len(self._candidates(record, arguments)) - asked):
-            prediction["pairs_left_out"] = left_out
-        return prediction | ({"truncated": True} if item.truncated else {})
+        judged = len(self.pack(item.examples))
+        prediction: dict[str, Any] = {"relations": relations, "pairs": judged}
+        if judged == self.options.max_pairs:
+            left_out = len(self._candidates(record, arguments)) - judged
+            if left_out:
+                prediction["pairs_left_out"] = left_out
+        return prediction | flag_truncation(item)
 
     def judge(self, item: Encoded, outputs: Sequence[np.ndarray]) -> Any:
         gold = [((head, tail), label) for head, tail, label in item.record.answer]
@@ -317,14 +356,13 @@ class Relations(Task):
             for example, logits in zip(item.examples, outputs, strict=True)
             if len(example["pair"])
         ]
-        labels = [sorted(label for _, label in each) for each in (gold, found, set(gold) & set(found))]
-        return [*labels, sum(losses), len(losses), confused(gold, found)]
+        return list(SpanOutcome.of(gold, found, sum(losses), len(losses)))
 
     def score(self, outcomes: Sequence[Any]) -> Scores:
         return pooled_scores(outcomes)
 
-    def confusions(self, outcomes: Sequence[Any]) -> list[tuple[str | None, str | None]]:
-        return [(gold, given) for outcome in outcomes for gold, given in outcome[5]]
+    def confusions(self, outcomes: Sequence[Any]) -> list[Confusion]:
+        return pooled_confusions(outcomes)
 
     def _indicator(self, example: Example) -> np.ndarray:
         indicator = np.zeros(len(self.labels), dtype=np.float32)
@@ -343,7 +381,7 @@ def _spans(record: Record) -> np.ndarray:
 
 
 def _arguments(record: Record, of_concepts: bool) -> list[Argument]:
-    """A concept has the type of its first mention."""
+    """Return a record's mentions or its concepts as arguments. A concept has the type of its first mention."""
     arguments: dict[int | str, Argument] = {}
     for number, (_, _, kind, concepts) in enumerate(record.extra):
         for name in concepts if of_concepts else [number]:

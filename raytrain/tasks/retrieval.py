@@ -9,7 +9,7 @@ import hashlib
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -23,35 +23,54 @@ from raytrain.data.cells import structured
 from raytrain.data.io.collection import PASSAGE
 from raytrain.data.records import BadRow, Column, Encoded, Example, Record, as_text
 from raytrain.errors import InputError
+from raytrain.metrics.ranking import RANKING, rank_scores, ranks_of
 from raytrain.models import hf, sentence_transformers
 from raytrain.tasks.core.batch import IGNORE, Batch, bundle, pad, unbundle
-from raytrain.tasks.core.distillation import Distillation
+from raytrain.tasks.core.capabilities import CustomReplies, ModelFiles, OpenAIRoutes, SampleRecord, SettlesOutcomes
+from raytrain.tasks.core.distillation import DistillableTask, Distillation
 from raytrain.tasks.core.grad_cache import GradCacheObjective
 from raytrain.tasks.core.sequence import flag_truncation
-from raytrain.tasks.core.task import MASKED_LOGIT, Scores, Task
+from raytrain.tasks.core.task import MASKED_LOGIT, Scores, Task, TaskProperties
 
 MAX_NEGATIVES = 8
-_RECALL_AT = (1, 10, 100)
 
 
 class RetrievalOptions(Section):
+    """How a text's states become its vector, and how sharp the loss is."""
+
     pooling: Literal["mean", "cls"] = "mean"
     temperature: PositiveFloat = 0.05
     """Cosines are divided by it in the loss."""
 
 
-class Retrieval(GradCacheObjective, Task):
-    """A record's `answer` lists passages, each with its gain. That of a hard negative is 0.
+class _Embedded(NamedTuple):
+    """What `judge` knows of one record. It travels between workers as a list, and `settle` then ranks it."""
+
+    query: list[Any] | None
+    """Its key and its vector in base64, or None for a passage of a collection."""
+    gains: list[Any]
+    """The key and the gain of each relevant passage."""
+    passages: list[list[Any]]
+    """The key and the vector of each passage."""
+
+
+class Retrieval(
+    GradCacheObjective, SettlesOutcomes, ModelFiles, SampleRecord, CustomReplies, OpenAIRoutes, DistillableTask
+):
+    """Embeds a text. A record's `answer` lists passages, each with its gain, which is 0 for a hard negative.
 
     An example bundles the query with one of its relevant passages and with its hard negatives. A text is known by its
     hash, its *key*, so that a passage that is relevant to a query never serves as that query's negative.
     """
 
     Options = RetrievalOptions
+    options: RetrievalOptions
     head = "AutoModel"
-    uses_pooler = False
-    metrics = ("ndcg_10", "mrr", *(f"recall_{depth}" for depth in _RECALL_AT))
-    scoring = "by cosine, among the passages of the split or of its collection; nDCG with linear gains, as trec_eval"
+    metrics = RANKING
+    properties = TaskProperties(
+        scoring="by cosine, among the passages of the split or of its collection; nDCG with linear gains, as trec_eval",
+        uses_pooler=False,
+    )
 
     @classmethod
     def implied_options(cls, folder: Path) -> dict[str, Any]:
@@ -75,7 +94,8 @@ class Retrieval(GradCacheObjective, Task):
         passages, negatives = (
             cells[role] if self.rules == 1 else structured(cells[role]) for role in ("right", "wrong")
         )
-        if not (right := _passages(passages)):
+        right = _passages(passages)
+        if not right:
             raise BadRow("the passage is empty")
         wrong = [passage for passage in _passages(negatives) if passage not in right][:MAX_NEGATIVES]
         return Record(text, answer=[*map(list, right.items()), *([passage, 0] for passage in wrong)])
@@ -93,37 +113,42 @@ class Retrieval(GradCacheObjective, Task):
 
     def encode(self, records: Sequence[Record]) -> list[Encoded]:
         texts = list({text: None for each in records for text in (each.text, *(text for text, _ in each.answer or ()))})
-        room, encoded = self.tokenizer.max_content_length(), []
-        pieces = dict(zip(texts, self.tokenizer.first_ids(texts, room), strict=True))
+        room = self.tokenizer.max_content_length()
+        encoded = []
+        tokenized = dict(zip(texts, self.tokenizer.first_ids(texts, room), strict=True))
         for record in records:
             right = [text for text, gain in record.answer or () if gain]
             wrong = [text for text, gain in record.answer or () if not gain]
+            groups = [[record.text, text, *wrong] for text in right] if right else [[record.text]]
             examples = [
-                bundle([self.tokenizer.add_special_tokens(pieces[text][0]) for text in group])
+                bundle([self.tokenizer.add_special_tokens(tokenized[text][0]) for text in group])
                 | {
                     "keys": np.array([*map(_key, group)], dtype=np.int64),
                     "relevant": np.array([*map(_key, right)], dtype=np.int64),
                 }
-                for group in [[record.text, text, *wrong] for text in right] or [[record.text]]
+                for group in groups
             ]
-            longest = max(pieces[text][1] for text in (record.text, *right, *wrong))
+            longest = max(tokenized[text][1] for text in (record.text, *right, *wrong))
             encoded.append(Encoded(record, examples, longest + self.tokenizer.max_length - room, longest > room))
         return encoded
 
     def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
         """Queries are short and passages long, so each kind is padded by itself. The queries' vectors come first."""
         parts = [unbundle(example) for example in examples]
-        passages, counts = [each for own in parts for each in own[1:]], np.array([len(own) - 1 for own in parts])
+        passages = [each for own in parts for each in own[1:]]
+        counts = np.array([len(own) - 1 for own in parts])
         answers = {
             "keys": torch.from_numpy(_queries_first([example["keys"] for example in examples])),
             "wanted": torch.from_numpy(np.where(counts, counts.cumsum() - counts, IGNORE)),
             "relevant": pad([np.append(example["relevant"], -1) for example in examples], -1),
         }
-        answers |= {f"passage_{name}": values for name, values in self.inputs(passages).items()} if passages else {}
+        if passages:
+            answers |= {f"passage_{name}": values for name, values in self.inputs(passages).items()}
         return Batch(self.inputs([own[0] for own in parts]), answers, len(examples))
 
     def forward(self, model: Any, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
-        states, mask = model(**inputs).last_hidden_state.float(), inputs["attention_mask"][:, :, None].float()
+        states = model(**inputs).last_hidden_state.float()
+        mask = inputs["attention_mask"][:, :, None].float()
         return normalize(states[:, 0] if self.options.pooling == "cls" else (states * mask).sum(dim=1), dim=1)
 
     def vectors(self, model: Any, batch: Batch) -> torch.Tensor:
@@ -131,7 +156,7 @@ class Retrieval(GradCacheObjective, Task):
         return torch.cat([self.forward(model, inputs) for inputs in (batch.inputs, passages) if inputs])
 
     def query_losses(self, vectors: Sequence[torch.Tensor], batches: Sequence[Batch]) -> list[torch.Tensor]:
-        """For each micro-batch, the loss of each query. It is 0 for a text that has no passage."""
+        """Return, for each micro-batch, the loss of each query. It is 0 for a text that has no passage."""
         counts = [len(batch.answers["wanted"]) for batch in batches]
         passages = torch.cat([own[count:] for own, count in zip(vectors, counts, strict=True)])
         keys = torch.cat([batch.answers["keys"][count:] for batch, count in zip(batches, counts, strict=True)])
@@ -139,7 +164,8 @@ class Retrieval(GradCacheObjective, Task):
         queries = torch.cat([batch.answers["keys"][:count] for batch, count in zip(batches, counts, strict=True)])
         right = torch.cat([(batch.answers["relevant"][:, :, None] == keys).any(dim=1) for batch in batches])
         right = (queries[:, None] == queries).float() @ right.float() > 0
-        losses, before = [], 0
+        losses = []
+        before = 0
         for own, batch, count, own_right in zip(vectors, batches, counts, right.split(counts), strict=True):
             wanted = torch.where(batch.answers["wanted"] == IGNORE, IGNORE, batch.answers["wanted"] + before)
             others = torch.arange(len(keys), device=keys.device) != wanted[:, None]
@@ -164,36 +190,36 @@ class Retrieval(GradCacheObjective, Task):
     def decode(self, item: Encoded, outputs: Sequence[np.ndarray]) -> dict[str, Any]:
         return {"embedding": outputs[0][0].tolist()} | flag_truncation(item)
 
-    def reply(self, item: Encoded, outputs: Sequence[np.ndarray], parameters: Any) -> Any:
+    def reply(self, item: Encoded, outputs: Sequence[np.ndarray], parameters: Section) -> Any:
         return outputs[0][0].tolist()
 
     def judge(self, item: Encoded, outputs: Sequence[np.ndarray]) -> Any:
-        """The query, its passages' gains, and the passages, each with its key. One of a collection has no query."""
         keys = np.concatenate([example["keys"] for example in item.examples]).tolist()
         vectors = [base64.b64encode(vector.tobytes()).decode() for vector in np.concatenate(outputs)]
+        texts = [[key, vector] for key, vector in zip(keys, vectors, strict=True)]
         if item.record.extra == PASSAGE:
-            return [None, [], [[keys[0], vectors[0]]]]
+            return list(_Embedded(query=None, gains=[], passages=texts[:1]))
         gains = [[_key(text), gain] for text, gain in item.record.answer if gain]
-        asking = len(item.examples[0]["keys"])
-        return [[keys[0], vectors[0]], gains, [[key, vectors[n]] for n, key in enumerate(keys) if n % asking]]
+        per_example = len(item.examples[0]["keys"])  # each example starts with the query
+        return list(_Embedded(texts[0], gains, [text for number, text in enumerate(texts) if number % per_example]))
 
     def settle(self, outcomes: list[Any]) -> list[Any]:
-        """Each query's scores, in the order of `metrics`. Records that have the same query count as one."""
-
-        def vector(text: str) -> np.ndarray:
-            return np.frombuffer(base64.b64decode(text), dtype=np.float32)
-
-        known = dict(sorted({key: text for _, _, passages in outcomes for key, text in passages}.items()))
-        rows, passages = {key: row for row, key in enumerate(known)}, np.stack([*map(vector, known.values())])
-        queries: dict[int, tuple[str, dict[int, float]]] = {}
-        for (key, query), found, _ in (outcome for outcome in outcomes if outcome[0]):
-            queries.setdefault(key, (query, {}))[1].update(found)
+        """Return each query's scores, in the order of `metrics`. Records that have the same query count as one."""
+        read = [_Embedded(*outcome) for outcome in outcomes]
+        known = dict(sorted({key: vector for outcome in read for key, vector in outcome.passages}.items()))
+        rows = {key: row for row, key in enumerate(known)}
+        passages = np.stack([_decoded(vector) for vector in known.values()])
+        vectors: dict[int, str] = {}
+        gains: dict[int, dict[int, float]] = {}
+        for outcome in read:
+            if outcome.query:
+                key, vector = outcome.query
+                vectors.setdefault(key, vector)
+                gains.setdefault(key, {}).update(outcome.gains)
         settled = []
-        for query, gains in queries.values():
-            cosines = passages @ vector(query)
-            ranks = np.empty(len(cosines), dtype=int)
-            ranks[np.argsort(-cosines, kind="stable")] = np.arange(1, len(cosines) + 1)
-            scores = rank_scores(ranks[[rows[key] for key in gains]], np.array([*gains.values()]))
+        for query, relevant in gains.items():
+            cosines = passages @ _decoded(vectors[query])
+            scores = rank_scores(ranks_of(cosines)[[rows[key] for key in relevant]], np.array([*relevant.values()]))
             settled.append(scores if np.isfinite(cosines).all() else [math.nan] * len(scores))
         return settled
 
@@ -204,12 +230,15 @@ class Retrieval(GradCacheObjective, Task):
 class _SimilarityDistillation(GradCacheObjective, Distillation):
     """The student learns how near the teacher puts each query to every other text of the step. Widths may differ."""
 
+    supports_hidden = False
     _task: Retrieval
 
-    def question(self, record: Record) -> Record:
+    def teacher_input(self, record: Record) -> Record:
         return record
 
-    def lessons(self, item: Encoded, teacher: Task, question: Encoded, outputs: Sequence[Any]) -> list[np.ndarray]:
+    def soft_targets(
+        self, item: Encoded, teacher: Task, teacher_item: Encoded, outputs: Sequence[Any]
+    ) -> list[np.ndarray]:
         return [vectors.flatten() for vectors in outputs]
 
     def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
@@ -221,37 +250,34 @@ class _SimilarityDistillation(GradCacheObjective, Distillation):
         return self._task.vectors(model, batch)
 
     def joint_losses(self, vectors: Sequence[torch.Tensor], batches: Sequence[Batch]) -> torch.Tensor:
-        ours, theirs = torch.cat(list(vectors)), torch.cat([batch.answers["soft"] for batch in batches])
-        keys, sums = torch.cat([batch.answers["keys"] for batch in batches]), []
+        ours = torch.cat(list(vectors))
+        theirs = torch.cat([batch.answers["soft"] for batch in batches])
+        keys = torch.cat([batch.answers["keys"] for batch in batches])
+        sums = []
         for own, batch, gold in zip(vectors, batches, self._task.query_losses(vectors, batches), strict=True):
             itself = batch.answers["keys"][: len(gold), None] == keys
             given, wanted = (
                 (queries[: len(gold)] @ others.T / self._task.options.temperature).masked_fill(itself, MASKED_LOGIT)
                 for queries, others in ((own, ours), (batch.answers["soft"], theirs))
             )
-            if self._settings.loss == "mse":
-                soft = (given - wanted).square().mean(dim=1)
-            else:
-                soft = self._task.soft_losses(given, wanted, self._settings.temperature)
+            soft = self._soft_losses(given, wanted)
             share = self._settings.gold * (batch.answers["wanted"] != IGNORE)
             sums.append(((1 - share) * soft + share * gold).sum())
         return torch.stack(sums)
 
 
-def rank_scores(ranks: np.ndarray, gains: np.ndarray) -> list[float]:
-    """From the rank, counted from 1, and the gain of each relevant passage."""
-    best = np.sort(gains)[::-1][:10]
-    ndcg = (gains / np.log2(ranks + 1))[ranks <= 10].sum() / (best / np.log2(np.arange(len(best)) + 2)).sum()
-    return [float(ndcg), float(1 / ranks.min()), *(float((ranks <= depth).mean()) for depth in _RECALL_AT)]
+def _decoded(vector: str) -> np.ndarray:
+    return np.frombuffer(base64.b64decode(vector), dtype=np.float32)
 
 
 def _passages(cell: Any) -> dict[str, float]:
-    """Texts, or objects with a `text` and maybe a `gain`."""
+    """Read each passage's gain from texts, or from objects with a `text` and maybe a `gain`."""
     found = {}
     for each in cell if isinstance(cell, list) else [cell]:
         value, gain = (each.get("text"), each.get("gain", 1)) if isinstance(each, dict) else (each, 1)
         try:
-            if (text := as_text(value, "passage", required=False)).strip() and 0 < float(gain) < math.inf:
+            text = as_text(value, "passage", required=False)
+            if text.strip() and 0 < float(gain) < math.inf:
                 found[text] = float(gain)
         except (TypeError, ValueError):
             raise BadRow("a passage's gain is not a number") from None

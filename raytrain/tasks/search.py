@@ -1,11 +1,10 @@
-"""Literature search: a retriever finds passages in a library, and a reader finds the answer in them."""
+"""Literature search: a retriever finds passages in an index, and a reader finds the answer in them."""
 
 import dataclasses
 import itertools
 import statistics
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any, Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from pydantic import Field
@@ -13,39 +12,66 @@ from pydantic import Field
 from raytrain.config.data import ReadOptions
 from raytrain.data.records import Column, Encoded, Record, as_text
 from raytrain.errors import InputError
-from raytrain.inference.passage_index import Passage, PassageIndex
 from raytrain.metrics.text import answer_match, answer_words
-from raytrain.tasks.core.task import Scores
+from raytrain.tasks.core.capabilities import CustomArchitecture
+from raytrain.tasks.core.passage_index import Passage, PassageIndex
+from raytrain.tasks.core.task import Scores, TaskProperties
 from raytrain.tasks.question_answering import (
     AnswerOptions,
     AnswerParameters,
+    Candidate,
     QuestionAnswering,
-    Span,
     answer_at,
 )
 
 
 class SearchOptions(AnswerOptions):
+    """The options of the reader, and how much it is given to read."""
+
     passages: int = Field(default=5, ge=1, le=100)
-    """How many the reader reads."""
+    """How many passages the reader reads."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Search(QuestionAnswering):
-    """The model is the reader. A window also has the number of its `passage`, and the retriever's logit for it."""
+class Retriever:
+    """The first half of a search. `SavedModel.open` loads it from the search's folder."""
+
+    index: PassageIndex
+    embed: Callable[[Sequence[str]], np.ndarray]
+    temperature: float
+
+
+class SearchOutcome(NamedTuple):
+    """The outcome of one question. It is stored as a list."""
+
+    f1: float
+    exact_match: int
+    retrieved: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Search(QuestionAnswering, CustomArchitecture):
+    """Answers a question from the passages that are nearest to it. The task's model is the reader.
+
+    A window also has the number of its `passage`, and the retriever's `logit` for it.
+    """
 
     Options = SearchOptions
+    options: SearchOptions
     metrics = ("f1", "exact_match", "retrieved")
-    scoring = f"{QuestionAnswering.scoring}; retrieved is how often a passage that was read holds one"
+    properties = TaskProperties(
+        scoring=f"{QuestionAnswering.properties.scoring}; retrieved is how often a passage that was read holds one",
+        exportable=False,
+    )
 
-    library: Any = None
+    retriever: Retriever | None = None
 
     @classmethod
-    def architecture(cls, config: Any, options: Any, tokenizer: Any) -> Any:
+    def architecture(cls, config: Any, options: SearchOptions, tokenizer: Any) -> Any:
         raise InputError("A search is not trained. Train its reader and its retriever, and run `raytrain index`.")
 
-    def in_folder(self, folder: Path, config: Any) -> Self:
-        return dataclasses.replace(self, library=PassageIndex(folder))
+    def with_retriever(self, retriever: Retriever) -> Self:
+        return dataclasses.replace(self, retriever=retriever)
 
     def columns(self, reading: ReadOptions, labelled: bool) -> dict[str, Column]:
         return {role: each for role, each in super().columns(reading, labelled).items() if role != "context"}
@@ -55,9 +81,13 @@ class Search(QuestionAnswering):
         return Record(as_text(cells["question"], "question", required=labelled).strip(), answer=answer)
 
     def encode(self, records: Sequence[Record]) -> list[Encoded]:
-        nearest, encoded = self.library.nearest([record.text for record in records], self.options.passages), []
-        for record, found in zip(records, nearest, strict=True):
-            items = super().encode([Record(record.text, self.library[number].text) for number, _ in found])
+        assert self.retriever
+        index = self.retriever.index
+        vectors = self.retriever.embed([record.text for record in records])
+        encoded = []
+        for record, vector in zip(records, vectors, strict=True):
+            found = index.nearest(vector, self.options.passages, self.retriever.temperature)
+            items = super().encode([Record(record.text, index[number].text) for number, _ in found])
             examples = [
                 example | {"passage": np.array([number]), "logit": np.array([logit])}
                 for item, (number, logit) in zip(items, found, strict=True)
@@ -66,14 +96,14 @@ class Search(QuestionAnswering):
             encoded.append(Encoded(record, examples, truncated=items[0].truncated))
         return encoded
 
-    def ranked(self, item: Encoded, outputs: Sequence[np.ndarray], parameters: AnswerParameters) -> list[Span]:
+    def ranked(self, item: Encoded, outputs: Sequence[np.ndarray], parameters: AnswerParameters) -> list[Candidate]:
         """The reader alone decides which spans beat no answer. Among those, the retriever's logit counts too."""
         spans = super().ranked(item, outputs, parameters)
         answers = list(itertools.takewhile(lambda span: span.end, spans))
         answers.sort(key=lambda span: -span.logit - item.examples[span.window]["logit"][0])
         return answers + spans[len(answers) :]
 
-    def worded(self, item: Encoded, span: Span) -> dict[str, Any]:
+    def describe(self, item: Encoded, span: Candidate) -> dict[str, Any]:
         passage = self._passage(item, span.window)
         found = answer_at(passage.text, span)
         if not found["answer"]:
@@ -86,15 +116,12 @@ class Search(QuestionAnswering):
         read = [f" {' '.join(answer_words(self._passage(item, n).text))} " for n in range(len(item.examples))]
         retrieved = not right or any(f" {' '.join(answer_words(text))} " in each for text in right for each in read)
         exact, f1 = answer_match(self.decode(item, outputs)["answer"], right, self.rules)
-        return [f1, exact, int(retrieved)]
+        return list(SearchOutcome(f1, exact, int(retrieved)))
 
     def score(self, outcomes: Sequence[Any]) -> Scores:
-        return Scores(dict(zip(self.metrics, map(statistics.fmean, zip(*outcomes, strict=True)), strict=True)))
-
-    @property
-    def exportable(self) -> bool:
-        return False
+        means = map(statistics.fmean, zip(*outcomes, strict=True))
+        return Scores(dict(zip(SearchOutcome._fields, means, strict=True)))
 
     def _passage(self, item: Encoded, window: int) -> Passage:
-        passage: Passage = self.library[int(item.examples[window]["passage"][0])]
-        return passage
+        assert self.retriever
+        return self.retriever.index[int(item.examples[window]["passage"][0])]

@@ -5,6 +5,7 @@ tags that may follow, so its output is always valid, and each tag of each word h
 a tag is one token, and the loss is over the tags rather than the vocabulary.
 """
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
@@ -14,42 +15,50 @@ import numpy as np
 import torch
 from pydantic import Field
 
-from raytrain.config.job import Distill
 from raytrain.data.records import Encoded, Example
 from raytrain.errors import InputError
 from raytrain.tasks.core.batch import IGNORE, Batch, pad
-from raytrain.tasks.core.distillation import Distillation
+from raytrain.tasks.core.capabilities import CustomArchitecture
 from raytrain.tasks.core.generation_budget import within_budget
-from raytrain.tasks.core.task import logits_at
+from raytrain.tasks.core.token_logits import logits_at
 from raytrain.tasks.ner import EntityRecognition, TagOptions
 from raytrain.tasks.seq2seq import with_decoder_start
 
 
 class SentScoreOptions(TagOptions):
+    """The options of a tagger, and the width of the beam search."""
+
     num_beams: int = Field(default=1, ge=1, le=16)
 
 
-class SentScore(EntityRecognition):
-    """An output has a row for each unit: the logit of each tag, given the best tags before it, and then the best."""
+class SentScore(EntityRecognition, CustomArchitecture):
+    """Tags entities with T5's decoder.
+
+    An output has a row for each unit: the logit of each tag, given the best tags before it, and then the best tag.
+    """
 
     Options = SentScoreOptions
+    options: SentScoreOptions
+    properties = dataclasses.replace(
+        EntityRecognition.properties,
+        why_no_student="A sentscore model can teach, but not be taught. Give the student task: ner.",
+    )
     head = "AutoModelForSeq2SeqLM"
 
     @classmethod
-    def architecture(cls, config: Any, options: Any, tokenizer: Any) -> Any:
+    def architecture(cls, config: Any, options: SentScoreOptions, tokenizer: Any) -> Any:
         return with_decoder_start(config, tokenizer.pad_token_id)
 
-    def distillation(self, settings: Distill) -> Distillation:
-        raise InputError("A sentscore model can teach, but not be taught. Give the student task: ner.")
-
     def in_windows(self, ids: np.ndarray, firsts: np.ndarray, gold: np.ndarray) -> list[Example]:
-        """They do not overlap, and have no more units than there are sentinels."""
-        room, used = self.tokenizer.max_content_length(), 0
+        """Cut a text into windows that do not overlap, and have no more units than there are sentinels."""
+        room = self.tokenizer.max_content_length()
+        used = 0
         runs: list[list[np.ndarray]] = [[]]
-        for pieces in np.split(ids, firsts)[1:]:
-            if runs[-1] and (len(runs[-1]) == len(self._sentinels) or used + 1 + len(pieces) > room):
-                runs, used = [*runs, []], 0
-            runs[-1].append(np.concatenate([self._sentinels[len(runs[-1]), None], pieces[: room - 1]]))
+        for own in np.split(ids, firsts)[1:]:
+            if runs[-1] and (len(runs[-1]) == len(self._sentinels) or used + 1 + len(own) > room):
+                runs.append([])
+                used = 0
+            runs[-1].append(np.concatenate([self._sentinels[len(runs[-1]), None], own[: room - 1]]))
             used += len(runs[-1][-1])
         return [
             self.tokenizer.add_special_tokens(np.concatenate([ids[:0], *run]))
@@ -83,7 +92,8 @@ class SentScore(EntityRecognition):
 
     def _batch(self, examples: Sequence[Example], tags: Sequence[np.ndarray]) -> Batch:
         """The decoder reads its start, then sentinels and tags in turn. A sentinel's label is the tag after it."""
-        read, labels = [], []
+        read = []
+        labels = []
         for own in tags:
             pairs = np.column_stack([self._sentinels[: len(own)], self._tokens[own]])
             read.append(np.append(self.tokenizer.pad_id, pairs))
@@ -94,26 +104,28 @@ class SentScore(EntityRecognition):
         return Batch(inputs, answers, len(answers["positions"]))
 
     def _search(self, model: Any, examples: Sequence[Example]) -> np.ndarray:
-        """The best tags for each example. Past its last unit they are O, which costs nothing."""
-        device, beams = model.device, self.options.num_beams
+        """Return the best tags for each example. Past its last unit they are O, which costs nothing."""
+        device = model.device
+        beams = self.options.num_beams
         counts = torch.tensor([len(each["tags"]) for each in examples], device=device).repeat_interleave(beams)
         opens = torch.tensor([bool(each["opens"][0]) for each in examples], device=device).repeat_interleave(beams)
-        tokens, legal = torch.from_numpy(self._tokens).to(device), self._legal.to(device)
+        tokens = torch.from_numpy(self._tokens).to(device)
+        legal = self._legal.to(device)
 
-        def constrained(written: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-            unit, is_tag = divmod(written.shape[1] - 1, 2)
+        def constrained(generated: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            unit, is_tag = divmod(generated.shape[1] - 1, 2)
             allowed = torch.full_like(scores, -torch.inf)
             if not is_tag:
                 allowed[:, self._sentinels[unit]] = 0
                 return allowed
             # A window that does not open its text may start inside an entity.
-            follows = legal[(written[:, -2, None] == tokens).int().argmax(dim=1)] | (~opens[:, None] & (unit == 0))
-            chances = scores[:, tokens].log_softmax(dim=1).masked_fill(~follows, -torch.inf)
-            allowed[:, tokens] = chances.masked_fill((counts <= unit)[:, None], -torch.inf)
+            follows = legal[(generated[:, -2, None] == tokens).int().argmax(dim=1)] | (~opens[:, None] & (unit == 0))
+            logs = scores[:, tokens].log_softmax(dim=1).masked_fill(~follows, -torch.inf)
+            allowed[:, tokens] = logs.masked_fill((counts <= unit)[:, None], -torch.inf)
             allowed[counts <= unit, tokens[0]] = 0
             return allowed
 
-        written = model.generate(
+        generated = model.generate(
             **Batch(self.inputs(examples)).to(device).inputs,
             logits_processor=[constrained],
             max_new_tokens=2 * max(int(counts.max()), 1),
@@ -122,7 +134,7 @@ class SentScore(EntityRecognition):
             eos_token_id=self.tokenizer.end_id,  # never a tag, which one in the model's config might be
             decoder_start_token_id=self.tokenizer.pad_id,
         )
-        return np.asarray((written[:, 2::2, None] == tokens).int().argmax(dim=2).cpu().numpy())
+        return np.asarray((generated[:, 2::2, None] == tokens).int().argmax(dim=2).cpu().numpy())
 
     @functools.cached_property
     def _legal(self) -> torch.Tensor:
@@ -139,9 +151,10 @@ class SentScore(EntityRecognition):
     def _tokens(self) -> np.ndarray:
         """For each tag, a token that the model may already tie to its type (`Person`, `person`), or else a rare one."""
         words = [tag[2:].lower() if tag[0] == "I" else tag[2:].title() or tag for tag in self.tags]
-        taken, tokens = {*self.tokenizer.special_ids.tolist(), *self._sentinels.tolist()}, []
-        for pieces in self.tokenizer.encode(words):
-            offered = itertools.chain(pieces.tolist(), reversed(range(self.tokenizer.size)))
+        taken = {*self.tokenizer.special_ids.tolist(), *self._sentinels.tolist()}
+        tokens = []
+        for own in self.tokenizer.encode(words):
+            offered = itertools.chain(own.tolist(), reversed(range(self.tokenizer.size)))
             tokens.append(next(token for token in offered if token not in taken))
             taken.add(tokens[-1])
         return np.array(tokens)

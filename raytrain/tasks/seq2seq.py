@@ -1,5 +1,6 @@
 """Summarization and translation, with an encoder-decoder such as T5 or BART, or an encoder and a fresh decoder."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -14,31 +15,38 @@ from raytrain.errors import InputError
 from raytrain.metrics import text as text_metrics
 from raytrain.models import hf
 from raytrain.tasks.core.batch import IGNORE, Batch, pad
+from raytrain.tasks.core.capabilities import CustomArchitecture
 from raytrain.tasks.core.generation import MAX_NEW_TOKENS, Generated, Generation, GenerationOptions
 
 _BLEU_SCORING = "corpus BLEU by sacreBLEU, against all references"
 
 
 class Seq2SeqOptions(GenerationOptions):
+    """The options of generation, with a beam search by default."""
+
     num_beams: int = Field(default=4, ge=1, le=16)
     decoder_layers: PositiveInt | None = None
-    """Of a fresh decoder. By default as many as the encoder has."""
+    """The depth of a fresh decoder. By default it has as many layers as the encoder."""
 
 
-class SequenceToSequence(Generation):
+class SequenceToSequence(Generation, CustomArchitecture):
+    """Generates any text from another, with an encoder and a decoder."""
+
     Options: ClassVar[type[Section]] = Seq2SeqOptions
+    options: Seq2SeqOptions
     head = "AutoModelForSeq2SeqLM"
     metrics: ClassVar[tuple[str, ...]] = (*text_metrics.ROUGE, "bleu", "exact_match", "loss")
-    scoring = f"{text_metrics.ROUGE_SCORING}; {_BLEU_SCORING}"
+    properties = dataclasses.replace(Generation.properties, scoring=f"{text_metrics.ROUGE_SCORING}; {_BLEU_SCORING}")
     text_names = ("text", "source", "document", "article", "input")
     answer_names = ("target", "summary", "references", "output", "label")
 
     @classmethod
-    def architecture(cls, config: Any, options: Any, tokenizer: Any) -> Any:
+    def architecture(cls, config: Any, options: Seq2SeqOptions, tokenizer: Any) -> Any:
         return with_a_decoder(config, options.decoder_layers, tokenizer)
 
     def check(self, config: Any) -> None:
-        if self.options.max_new_tokens >= (limit := _decoder_limit(config)):
+        limit = _decoder_limit(config)
+        if self.options.max_new_tokens >= limit:
             raise InputError(f"options.max_new_tokens must be under {limit}, which is what this decoder reads.")
 
     @property
@@ -46,7 +54,8 @@ class SequenceToSequence(Generation):
         return self.tokenizer.max_content_length()
 
     def target(self, prompt: str, text: str) -> np.ndarray:
-        most, end = self.options.max_new_tokens, self.tokenizer.end_id
+        most = self.options.max_new_tokens
+        end = self.tokenizer.end_id
         ((ids, _),) = self.tokenizer.first_ids([text], most)
         framed = self.tokenizer.add_special_tokens(ids)["input_ids"]
         if self.rules > 1 and framed[-1] != end:  # not every tokenizer closes a text
@@ -57,49 +66,56 @@ class SequenceToSequence(Generation):
         return _decoder_limit(config)
 
     def batch(self, examples: Sequence[Example], targets: Sequence[np.ndarray]) -> Batch:
-        return to_write(self.inputs(examples), targets, self.tokenizer.pad_id)
+        return decoder_batch(self.inputs(examples), targets, self.tokenizer.pad_id)
 
     def logits(self, model: Any, batch: Batch) -> torch.Tensor:
-        return super().logits(model, started(model, batch))
+        return super().logits(model, with_start_token(model, batch))
 
-    def write(self, model: Any, examples: Sequence[Example]) -> list[Generated]:
-        most = min(self.asked.max_new_tokens, _decoder_limit(model.config) - 1)
-        found = self.generate(model, Batch(self.inputs(examples)).to(model.device).inputs, most, start=1)
-        # BART is made to write an end where the room runs out.
-        room = most - (model.generation_config.forced_eos_token_id is not None)
-        return [Generated(self.tokenizer.text(ids).strip(), len(ids) + ended, len(ids) < room) for ids, ended in found]
+    def generate(self, model: Any, examples: Sequence[Example]) -> list[Generated]:
+        most = min(self.decoding.max_new_tokens, _decoder_limit(model.config) - 1)
+        rows = self.generate_ids(model, Batch(self.inputs(examples)).to(model.device).inputs, most, start=1)
+        # BART is forced to give an end token where the room runs out.
+        room = most if model.generation_config.forced_eos_token_id is None else most - 1
+        return [
+            Generated(self.tokenizer.text(ids).strip(), len(ids) + int(ended), len(ids) < room) for ids, ended in rows
+        ]
 
 
 class Summarization(SequenceToSequence):
+    """Generates a summary, which is scored by ROUGE."""
+
     metrics = (*text_metrics.ROUGE, "loss")
-    scoring = text_metrics.ROUGE_SCORING
+    properties = dataclasses.replace(Generation.properties, scoring=text_metrics.ROUGE_SCORING)
     reply_key = "summary_text"
     writes_prose = True
 
 
 class Translation(SequenceToSequence):
+    """Generates a translation, which is scored by BLEU."""
+
     metrics = ("bleu", "loss")
-    scoring = _BLEU_SCORING
+    properties = dataclasses.replace(Generation.properties, scoring=_BLEU_SCORING)
     reply_key = "translation_text"
     writes_prose = True
 
 
-def to_write(inputs: dict[str, torch.Tensor], targets: Sequence[np.ndarray], pad_id: int) -> Batch:
-    """The decoder reads each target one token late. Its first token is for `started` to fill in."""
+def decoder_batch(inputs: dict[str, torch.Tensor], targets: Sequence[np.ndarray], pad_id: int) -> Batch:
+    """Make a batch whose decoder reads each target one token late. `with_start_token` fills in the first."""
     labels = pad(targets, IGNORE)
     known = labels != IGNORE
     answers = {"labels": labels[known], "positions": known.flatten().nonzero()[:, 0], "counts": known.sum(dim=1)}
     return Batch(inputs | {"decoder_input_ids": pad(targets, pad_id).roll(1, dims=1)}, answers, int(known.sum()))
 
 
-def started(model: Any, batch: Batch) -> Batch:
+def with_start_token(model: Any, batch: Batch) -> Batch:
+    """Return the batch with the model's own start token as the first that its decoder reads."""
     read = batch.inputs["decoder_input_ids"].clone()
     read[:, 0] = model.config.decoder_start_token_id
     return Batch(batch.inputs | {"decoder_input_ids": read}, batch.answers)
 
 
 def with_a_decoder(config: Any, layers: int | None, tokenizer: Any) -> Any:
-    """An encoder gets a fresh one."""
+    """Return the config of an encoder-decoder. An encoder alone gets a fresh decoder."""
     if hasattr(tokenizer, "src_lang"):
         raise InputError(f"A {config.model_type} model needs language codes, which raytrain does not give it.")
     if hf.has_decoder(config):
@@ -124,7 +140,7 @@ def with_a_decoder(config: Any, layers: int | None, tokenizer: Any) -> Any:
 
 
 def with_decoder_start(config: Any, token: int) -> Any:
-    """A config that was made from a model type alone has none."""
+    """Give a config a start token for its decoder. One that was made from a model type alone has none."""
     if getattr(config, "decoder_start_token_id", None) is None:
         config.decoder_start_token_id = token
     return config

@@ -122,7 +122,9 @@ def assert_no_trace_of_padding(trained, file):
     for groups in ([examples], [[each] for each in examples]):
         batches = [collated(task, group) for group in groups]
         if isinstance(task, GradCacheObjective):
-            batches = task.with_pulls(torch.cat([task.vectors(model, each).detach() for each in batches]), batches)
+            batches = task.with_embedding_grads(
+                torch.cat([task.vectors(model, each).detach() for each in batches]), batches
+            )
         model.zero_grad()
         (sum(task.loss(model, each) for each in batches) / sum(each.targets for each in batches)).backward()
         gradients.append(torch.cat([each.grad.flatten() for each in model.parameters() if each.grad is not None]))

@@ -18,7 +18,7 @@ from raytrain.config.job import Distill
 from raytrain.data.records import BadRow, Record
 from raytrain.data.tags import best_valid_tags, spans_of, tags_of
 from raytrain.pipeline.plan import make_plan
-from raytrain.tasks.core.units import WORD, bound_to_the_last
+from raytrain.tasks.core.units import WORD, inside_a_syllable
 from tests.rigs import corpora
 from tests.rigs.project import run
 from tests.tasks.test_ner import encode, perfect_outputs
@@ -116,10 +116,10 @@ def test_a_teacher_with_other_units_teaches_the_same_entities(make_task, model, 
     teacher = make_task("ner", "roberta", labels=["LOC", "PER"], units=theirs)
     text, gold = "xalice of new osloxy, chen " * 3, [[0, 6, "PER"], [10, 20, "LOC"], [76, 80, "PER"]]
     item, question = encode(student, text, gold), encode(teacher, text, gold)
-    lessons = student.distillation(Distill(teacher="x")).lessons(
+    targets = student.distillation(Distill(teacher="x")).soft_targets(
         item, teacher, question, perfect_outputs(teacher, question)
     )
-    taught = np.concatenate(lessons).reshape(-1, 5).argmax(axis=1)
+    taught = np.concatenate(targets).reshape(-1, 5).argmax(axis=1)
     assert taught.tolist() == np.concatenate([example["tags"] for example in item.examples]).tolist()
 
 
@@ -224,6 +224,6 @@ def test_the_tags_of_fine_units_are_the_best_that_are_valid(seed, bound):
 
 def test_no_edge_falls_inside_a_thai_syllable():
     text = "ไปเมืองเล็กวันนี้ก็มา"
-    bound = bound_to_the_last(text, np.arange(len(text))[:, None] + [0, 1])
+    bound = inside_a_syllable(text, np.arange(len(text))[:, None] + [0, 1])
     cuts = [*np.flatnonzero(~bound), len(text)]
     assert [text[a:b] for a, b in itertools.pairwise(cuts)] == ["ไป", "เมือ", "ง", "เล็ก", "วัน", "นี้", "ก็", "มา"]

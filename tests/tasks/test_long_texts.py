@@ -110,7 +110,7 @@ def test_a_pass_holds_few_windows_and_the_gradient_is_that_of_one_pass(project, 
 
     in_passes = gradient()
     assert max(passes) == 4 and len(batch.inputs["input_ids"]) > 20
-    monkeypatch.setattr("raytrain.tasks.core.sequence._LEAST_ROWS_IN_A_PASS", 100)
+    monkeypatch.setattr("raytrain.tasks.core.sequence._MIN_ROWS_IN_A_PASS", 100)
     assert torch.allclose(in_passes, gradient(), atol=1e-7) and in_passes.any()
 
 

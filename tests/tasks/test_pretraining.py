@@ -229,7 +229,7 @@ def test_pairs_are_whole_sentences_and_their_loss_is_that_of_transformers(make_t
 @given(DOCUMENTS, DOCUMENTS, SEEDS)
 def test_a_pair_fits_whatever_its_blocks_hold(make_task, name, one, other, seed):
     task = make_task(name)
-    examples = [{"input_ids": block(task, documents)[: task.room]} for documents in (one, other)]
+    examples = [{"input_ids": block(task, documents)[: task.block_length]} for documents in (one, other)]
     batch = task.collate(examples, np.random.default_rng(seed))
     assert (
         batch.inputs["input_ids"].shape[1] <= 32 and task.tokenizer.is_ordinary[batch.answers["labels"].numpy()].all()
@@ -238,7 +238,7 @@ def test_a_pair_fits_whatever_its_blocks_hold(make_task, name, one, other, seed)
 
 def test_the_shape_of_a_row_does_not_tell_a_wrong_next_segment(make_task):
     task, rng = make_task("mlm_nsp", max_length=130), np.random.default_rng(0)
-    text = block(task, [rng.choice([*corpora.FILLERS[:14], "."], 200 * task.room)])
+    text = block(task, [rng.choice([*corpora.FILLERS[:14], "."], 200 * task.block_length)])
     batch = task.collate([{"input_ids": ids} for ids in text.reshape(200, -1)], rng)
     lengths, wrong = batch.inputs["attention_mask"].sum(dim=1).numpy(), batch.answers["pairs"].numpy() == 1
     assert scipy.stats.ks_2samp(lengths[wrong], lengths[~wrong]).statistic < 0.2

@@ -6,7 +6,7 @@ from sentence_transformers.sentence_transformer.losses import MultipleNegativesR
 from sklearn.metrics import ndcg_score
 
 import raytrain
-from raytrain.tasks.retrieval import rank_scores
+from raytrain.metrics.ranking import rank_scores
 from tests.rigs import corpora
 from tests.rigs.project import lines, run
 from tests.rigs.threads import ThreadCluster

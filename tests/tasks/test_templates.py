@@ -103,7 +103,7 @@ def test_a_reply_does_not_repeat_the_space_that_ends_its_prompt():
 )
 def test_a_prompt_and_each_label_are_their_joined_text(family, template, text, whole):
     task = task_of("prompted", family, template=template, labels=["loan", "fever dose"])
-    rows = [[*ids_of(task, text)[0], *pieces] for pieces in task._pieces]
+    rows = [[*ids_of(task, text)[0], *pieces] for pieces in task._label_tokens]
     assert rows == [reference(family)(whole.format(label)).input_ids for label in task.labels]
 
 

@@ -1,1 +1,1 @@
-"""The `Task` interface, and the parts that several tasks share."""
+"""The `Task` interface, its opt-in capabilities, and the parts that several tasks share."""

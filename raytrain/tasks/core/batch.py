@@ -18,8 +18,9 @@ class Batch:
     """A padded micro-batch."""
 
     inputs: dict[str, torch.Tensor]
-    """Passed to the model as they are."""
+    """The tensors that are passed to the model as they are."""
     answers: dict[str, torch.Tensor] = field(default_factory=dict)
+    """The tensors that the loss needs besides, such as the labels."""
     targets: float = 0
     """What this micro-batch adds to the divisor of the step's summed loss."""
 
@@ -35,7 +36,7 @@ class Batch:
 
     @property
     def cost(self) -> int:
-        """Tokens, with their padding."""
+        """The number of tokens, padding included."""
         return sum(each.numel() for name, each in (self.inputs | self.answers).items() if name.endswith("input_ids"))
 
 
@@ -49,25 +50,28 @@ class _Unanswered(dict[str, torch.Tensor]):
 
 
 def unanswered(inputs: Mapping[str, torch.Tensor], **layout: torch.Tensor) -> Batch:
-    """A batch to predict on. `layout` has those of its answers that only say where outputs are wanted."""
+    """Return a batch to predict on. `layout` holds the answers that only say where outputs are wanted."""
     return Batch(dict(inputs), _Unanswered(layout))
 
 
 def pad(rows: Sequence[np.ndarray], value: int, left: bool = False) -> torch.Tensor:
+    """Stack rows of any lengths into one tensor of integers, with `value` in the gaps."""
     padded = np.full((len(rows), max(map(len, rows))), value, dtype=np.int64)
     for index, row in enumerate(rows):
-        start = (padded.shape[1] - len(row)) * left
+        start = padded.shape[1] - len(row) if left else 0
         padded[index, start : start + len(row)] = row
     return torch.from_numpy(padded)
 
 
 def bundle(parts: Sequence[Example]) -> Example:
-    """Several rows of model input as one example, so that they stay in one micro-batch."""
+    """Join several rows of model input into one example, so that they stay in one micro-batch."""
     joined = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
     return joined | {"lengths": np.array([len(part["input_ids"]) for part in parts], dtype=np.int32)}
 
 
 def unbundle(example: Example) -> list[Example]:
-    names, cuts = [name for name in ("input_ids", "token_type_ids") if name in example], example["lengths"].cumsum()
-    columns = (np.split(example[name], cuts[:-1]) for name in names)
+    """Split a bundle into its rows of model input."""
+    names = [name for name in ("input_ids", "token_type_ids") if name in example]
+    cuts = example["lengths"].cumsum()[:-1]
+    columns = (np.split(example[name], cuts) for name in names)
     return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]

@@ -15,7 +15,11 @@ _OWN_COLUMN = "label "
 
 
 class ClassTask(SequenceTask):
-    """With `data.label_columns`, or for a vector, `parse_answer` is given a mapping from each label to its flag."""
+    """A task that gives labels to a text.
+
+    If the labels are in `data.label_columns` or in a vector, `parse_answer` is given a mapping from each label to its
+    flag.
+    """
 
     answer_holds: ClassVar[Holds]
 
@@ -42,7 +46,8 @@ class ClassTask(SequenceTask):
     def with_labels(self, counts: Mapping[str, int]) -> Self:
         if self.rules == 1:
             return super().with_labels(counts)
-        spellings, merged = Spellings(list(counts)), Counter[str]()
+        spellings = Spellings(list(counts))
+        merged = Counter[str]()
         for label, count in counts.items():
             merged[spellings.usual(label)] += count
         return super().with_labels(merged)
@@ -53,11 +58,12 @@ class ClassTask(SequenceTask):
 
 
 def holding(columns: Mapping[str, Column], answer: Holds) -> dict[str, Column]:
-    """The columns of a task that gives one answer for a text or a pair."""
+    """Mark what the columns hold, for a task that gives one answer for a text or a pair."""
     return {
         role: column.holding(answer if role == "answer" else column.holds or "text") for role, column in columns.items()
     }
 
 
 def labels_set_in(flags: Mapping[str, Any]) -> list[str]:
+    """Return the labels whose flags are set."""
     return [label for label, flag in flags.items() if is_set(flag)]

@@ -6,96 +6,177 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
-from torch.nn.functional import normalize
+from torch.nn.functional import kl_div, normalize
 
 from raytrain.config.job import Distill
 from raytrain.data.records import Encoded, Example, Record
 from raytrain.errors import InputError
+from raytrain.tasks.core import overrides
 from raytrain.tasks.core.batch import Batch
 from raytrain.tasks.core.task import Task
 
 
+class DistillableTask(Task):
+    """A task that says how it learns from a teacher. By default, the rows of its `logits` follow the teacher's."""
+
+    @property
+    def blank_answer(self) -> Any:
+        """Any valid answer, which stands in for that of an unlabelled text.
+
+        With one, the teacher's outputs are computed once and stored, and the two may have different tokenizers. With
+        None, as for a language model, the teacher is run on the student's batch at each step.
+        """
+        return None
+
+    def distillation(self, settings: Distill) -> "Distillation":
+        """Return the objective that the student trains on."""
+        return Distillation(self, settings)
+
+    def soft_losses(self, logits: torch.Tensor, teacher: torch.Tensor, temperature: float) -> torch.Tensor:
+        """Return how far each row of logits is from the teacher's."""
+        return kl_losses(logits, teacher, temperature)
+
+    def rows_in(self, example: Example) -> int:
+        """Return the number of rows that `logits` has for this example."""
+        return 1
+
+    def rows_of(self, item: Encoded, outputs: Sequence[Any]) -> np.ndarray:
+        """Arrange a record's outputs from `infer` in rows that do not depend on the tokenizer."""
+        return np.stack(outputs)
+
+
 class Distillation:
-    """An `Objective`. Examples bring the teacher's lesson as `soft`, unless a teacher is here to be asked."""
+    """The `Objective` of a student. Examples bring their soft targets as `soft`, unless the teacher itself is here."""
 
     losses: ClassVar[tuple[str, ...]] = ("cross_entropy", "mse")
+    """The values of `distill.loss` that it supports."""
+    supports_hidden: ClassVar[bool] = True
+    """Whether it supports `distill.hidden`."""
 
     def __init__(self, task: Task, settings: Distill) -> None:
-        self._task, self._settings = task, settings
+        self._task = task
+        self._settings = settings
         self._teacher: Any = None
         self._columns: torch.Tensor | None = None
 
     def learning_from(self, columns: Sequence[int], teacher: Any = None) -> Self:
-        """`columns` is from `match_outputs`; with none, the two have the same outputs."""
-        self._teacher, self._columns = teacher, torch.tensor(columns) if columns else None
+        """Set the student's column for each of the teacher's outputs, and the teacher's model if it runs at each step.
+
+        `columns` comes from `match_outputs`. It is empty if the two have the same outputs.
+        """
+        self._teacher = teacher
+        self._columns = torch.tensor(columns) if columns else None
         return self
 
     def check(self, name: str) -> None:
-        has_rows = self._task.learns_from_rows and type(self._task).logits is not Task.logits
-        if not has_rows and type(self) is Distillation:
+        """Raise `InputError` if the task, which the job calls `name`, cannot be distilled with these settings."""
+        task = self._task
+        if task.properties.why_no_student:
+            raise InputError(task.properties.why_no_student)
+        if not (isinstance(task, DistillableTask) or overrides.adds_logits(task)):
             raise InputError(f"The {name} task cannot be distilled: it has no `logits` that a student can follow.")
-        if self._settings.hidden and not (has_rows and self._task.has_one_stream):
+        if self._settings.hidden and not (self.supports_hidden and task.properties.one_state_per_token):
             raise InputError(f"distill.hidden cannot be used with the {name} task.")
         if self._settings.loss not in self.losses:
             raise InputError(f"distill.loss: {self._settings.loss} cannot be used with the {name} task.")
 
-    def question(self, record: Record) -> Record:
+    def teacher_input(self, record: Record) -> Record:
+        """Return the record as the teacher is to read it."""
         return record.unlabelled()
 
-    def lessons(self, item: Encoded, teacher: Task, question: Encoded, outputs: Sequence[Any]) -> list[np.ndarray]:
-        """For each example of the student's. The two tokenize for themselves, and meet at the text or at each word."""
-        rows = torch.from_numpy(teacher.rows_of(question, outputs))
-        rows = rows if self._columns is None else in_students_order(rows, self._columns)
-        return [part.flatten().numpy() for part in rows.split([self._task.rows_in(each) for each in item.examples])]
+    def soft_targets(
+        self, item: Encoded, teacher: Task, teacher_item: Encoded, outputs: Sequence[Any]
+    ) -> list[np.ndarray]:
+        """Return the flat soft targets for each of the student's examples, from the teacher's outputs.
 
-    def soft(self, examples: Sequence[Example]) -> np.ndarray:
-        """The lessons of a micro-batch, in the order of its logits."""
+        The two may use different tokenizers, so their outputs are compared for each text or each word.
+        """
+        rows = self._teacher_rows(teacher, teacher_item, outputs)
+        return [part.flatten().numpy() for part in rows.split(self._row_counts(item.examples))]
+
+    def collate_soft_targets(self, examples: Sequence[Example]) -> np.ndarray:
+        """Join the soft targets of a micro-batch, in the order of its logits."""
         return np.concatenate([example["soft"] for example in examples])
 
     def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
         batch = self._task.collate(examples, rng)
-        if "gold" not in examples[0]:  # a language model: every text has its answers
+        if "gold" not in examples[0]:  # the task has no blank answer, so every example has a real one
             return batch
-        rows = [self._task.rows_in(example) for example in examples]
-        added = {"gold": np.repeat([float(example["gold"][0]) for example in examples], rows).astype(np.float32)}
+        rows = self._row_counts(examples)
+        has_gold = np.repeat([float(example["gold"][0]) for example in examples], rows).astype(np.float32)
+        answers = batch.answers | {"gold": torch.from_numpy(has_gold)}
         if self._teacher is None:
-            added["soft"] = self.soft(examples)
-        return Batch(batch.inputs, batch.answers | {k: torch.from_numpy(v) for k, v in added.items()}, sum(rows))
+            answers["soft"] = torch.from_numpy(self.collate_soft_targets(examples))
+        return Batch(batch.inputs, answers, sum(rows))
 
     def loss(self, model: Any, batch: Batch) -> torch.Tensor:
         settings = self._settings
         logits, states = self._forward(model, batch)
-        wanted_states: Sequence[torch.Tensor] = ()
+        teacher_states: Sequence[torch.Tensor] = ()
         if self._teacher is None:
-            wanted = batch.answers["soft"].view(logits.shape)
+            teacher_logits = batch.answers["soft"].view(logits.shape)
         else:
             if self._teacher.device != logits.device:
                 self._teacher.to(logits.device)
             with torch.no_grad():
-                wanted, wanted_states = self._forward(self._teacher, batch)
-            wanted = wanted if self._columns is None else in_students_order(wanted, self._columns)
-        if settings.loss == "mse":
-            soft = (logits - wanted).square().mean(dim=1)
-        else:
-            soft = self._task.soft_losses(logits, wanted, settings.temperature)
+                teacher_logits, teacher_states = self._forward(self._teacher, batch)
+            teacher_logits = self._in_students_order(teacher_logits)
+        soft = self._soft_losses(logits, teacher_logits)
         share = settings.gold * batch.answers.get("gold", 1.0)
         total: torch.Tensor = ((1 - share) * soft + share * self._task.row_losses(logits, batch)).sum()
         if settings.hidden:
-            distances = hidden_distances(states, wanted_states, batch.inputs.get("attention_mask"))
+            distances = hidden_distances(states, teacher_states, batch.inputs.get("attention_mask"))
             total = total + settings.hidden * distances.mean() * len(logits)
         return total
 
     def _forward(self, model: Any, batch: Batch) -> tuple[torch.Tensor, Sequence[torch.Tensor]]:
+        """Return the logits and, if `distill.hidden` needs them, the hidden states."""
         if not self._settings.hidden:
             return self._task.logits(model, batch), ()
         states: list[torch.Tensor] = []
-        asking: dict[str, Any] = batch.inputs | {"output_hidden_states": True}
+        inputs: dict[str, Any] = batch.inputs | {"output_hidden_states": True}
         with model.register_forward_hook(lambda _module, _inputs, output: states.extend(output.hidden_states)):
-            return self._task.logits(model, dataclasses.replace(batch, inputs=asking)), states
+            return self._task.logits(model, dataclasses.replace(batch, inputs=inputs)), states
+
+    def _soft_losses(self, logits: torch.Tensor, teacher: torch.Tensor) -> torch.Tensor:
+        if self._settings.loss == "mse":
+            return (logits - teacher).square().mean(dim=1)
+        if isinstance(self._task, DistillableTask):
+            return self._task.soft_losses(logits, teacher, self._settings.temperature)
+        return kl_losses(logits, teacher, self._settings.temperature)
+
+    def _row_counts(self, examples: Sequence[Example]) -> list[int]:
+        if isinstance(self._task, DistillableTask):
+            return [self._task.rows_in(example) for example in examples]
+        return [1] * len(examples)
+
+    def _teacher_rows(self, teacher: Task, item: Encoded, outputs: Sequence[Any]) -> torch.Tensor:
+        rows = teacher.rows_of(item, outputs) if isinstance(teacher, DistillableTask) else np.stack(outputs)
+        return self._in_students_order(torch.from_numpy(rows))
+
+    def _in_students_order(self, logits: torch.Tensor) -> torch.Tensor:
+        return logits if self._columns is None else in_students_order(logits, self._columns)
+
+
+def distillation_for(task: Task, settings: Distill) -> Distillation:
+    """Return the objective of any task as a student. Its `check` says whether the task can be one."""
+    return task.distillation(settings) if isinstance(task, DistillableTask) else Distillation(task, settings)
+
+
+def has_blank_answer(task: Task) -> bool:
+    """Return whether the task can learn from unlabelled texts, and from a teacher's stored outputs."""
+    return isinstance(task, DistillableTask) and task.blank_answer is not None
+
+
+def kl_losses(logits: torch.Tensor, teacher: torch.Tensor, temperature: float) -> torch.Tensor:
+    """Return each row's KL divergence from the teacher, scaled so that its gradient suits any temperature."""
+    student_logs = (logits / temperature).log_softmax(dim=1)
+    teacher_logs = (teacher / temperature).log_softmax(dim=1)
+    return kl_div(student_logs, teacher_logs, reduction="none", log_target=True).sum(dim=1) * temperature**2
 
 
 def in_students_order(logits: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
-    """Outputs of the teacher that share a column are pooled, and those of column -1 are dropped.
+    """Reorder a teacher's logits. Outputs that share a column are pooled, and those of -1 are dropped.
 
     `columns` is on the host, so that no size has to be read back from a GPU.
     """
@@ -110,12 +191,14 @@ def in_students_order(logits: torch.Tensor, columns: torch.Tensor) -> torch.Tens
 def hidden_distances(
     student: Sequence[torch.Tensor], teacher: Sequence[torch.Tensor], mask: torch.Tensor | None
 ) -> torch.Tensor:
-    """For each example, how far the cosines between its tokens' states are from the teacher's, at evenly paired layers.
+    """Return, for each example, how far the cosines between its tokens' states are from the teacher's.
 
-    Cosines need no projection between the two widths, so there is nothing more to learn, save or throw away.
+    The layers of the two are paired evenly. Cosines need no projection between the two widths, so there is nothing more
+    to learn, save or throw away.
     """
     mask = torch.ones(student[0].shape[:2], device=student[0].device) if mask is None else mask.float()
-    pairs, depth = mask[:, :, None] * mask[:, None, :], len(student) - 1
+    pairs = mask[:, :, None] * mask[:, None, :]
+    depth = len(student) - 1
 
     def cosines(states: torch.Tensor) -> torch.Tensor:
         directions = normalize(states.float(), dim=2)

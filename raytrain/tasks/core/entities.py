@@ -4,8 +4,8 @@ import dataclasses
 import itertools
 import re
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Literal, Self
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from raytrain.config.data import ReadOptions
 from raytrain.config.section import Section
@@ -16,31 +16,67 @@ from raytrain.data.records import BadRow, Column, Encoded, Record, as_text
 from raytrain.data.tags import TAG_FORMS, Span, is_tag, spans_of
 from raytrain.errors import InputError
 from raytrain.metrics.classification import Counts
-from raytrain.tasks.core.task import Scores, Task
+from raytrain.tasks.core.capabilities import Confusion, CustomReplies, OptionsFromData, ReportsConfusions
+from raytrain.tasks.core.task import Scores
 from raytrain.tasks.core.units import Units, inexact, unit_spans
 
 # The share of train's entities that may end inside a unit before finer units are taken, which cost time and accuracy.
 _TOLERATED: dict[Units, float] = {"words": 0.01, "pieces": 0.05}
 
+Labelled = tuple[Any, str]
+"""A place, such as the span of an entity, with its label."""
+
 _LIST_OF_WORDS = re.compile(r"""\s*(?:array\()?\[\s*['"]""")
 
 
 class UnitOptions(Section):
+    """The option that every task which finds entities has."""
+
     units: Units | None = None
-    """At whose edges an entity can start and end. By default, the coarsest that suit the training data."""
+    """An entity starts and ends at the edge of one of these. By default they are the coarsest that suit train."""
 
 
 class EntityParameters(Section):
+    """What an HTTP request for entities may set."""
+
     ignore_labels: tuple[str, ...] = ()
     aggregation_strategy: Literal["simple", "first", "average", "max"] | None = None
-    """Accepted for clients that always send it. Entities are put together as the model was trained."""
+    """This is ignored, and accepted for clients that always send it. Entities are put together as in training."""
     stride: int | None = None
-    """Likewise. Windows overlap as they did in training."""
+    """This is ignored too. Windows overlap as they did in training."""
 
 
-class EntityTask(Task):
-    """A record's `answer` is its entities as character spans; `extra` is its words' spans, if it came in words."""
+class SpanOutcome(NamedTuple):
+    """The outcome of a record with entities or relations. It is stored as a list."""
 
+    gold: list[str]
+    """The label of each gold entity. `predicted` and `correct` are lists of labels too."""
+    predicted: list[str]
+    correct: list[str]
+    loss: float
+    targets: int
+    """The number of targets that the loss is summed over."""
+    confusions: Sequence[list[str | None]] = ()
+
+    @classmethod
+    def of(cls, gold: Sequence[Labelled], predicted: Sequence[Labelled], loss: float, targets: int) -> Self:
+        """Compare what was predicted with the gold answers."""
+        correct = set(gold) & set(predicted)
+        return cls(_labels(gold), _labels(predicted), _labels(correct), loss, targets, _confused(gold, predicted))
+
+    @classmethod
+    def read(cls, stored: Sequence[Any]) -> Self:
+        """Read the start of a list, to which a subclass of the task may have added more."""
+        return cls(*stored[: len(cls._fields)])
+
+
+class EntityTask(OptionsFromData, ReportsConfusions, CustomReplies):
+    """A task that finds entities in a text.
+
+    A record's `answer` is its entities as character spans. If it came in words, its `extra` is their spans.
+    """
+
+    options: UnitOptions
     Parameters = EntityParameters
     metrics: ClassVar[tuple[str, ...]] = ("f1", "precision", "recall", "macro_f1", "loss")
 
@@ -55,7 +91,8 @@ class EntityTask(Task):
         return columns
 
     def parse(self, cells: Mapping[str, Any], labelled: bool) -> Record:
-        text, answer = cells["text"], structured(cells.get("answer"))
+        text = cells["text"]
+        answer = structured(cells.get("answer"))
         in_words = _are_tags(answer) or (self.rules > 1 and not _are_spans(answer))
         if in_words and isinstance(text, str) and _LIST_OF_WORDS.match(text):
             text = structured(text)
@@ -67,7 +104,9 @@ class EntityTask(Task):
         words = [as_text(word, "token", required=False) for word in text]
         ends = itertools.accumulate(len(word) + 1 for word in words)
         spans = [[end - len(word) - 1, end - 1] for word, end in zip(words, ends, strict=True)]
-        entities = [[spans[a][0], spans[b - 1][1], kind] for a, b, kind in _tagged(answer, words)] if labelled else None
+        entities = None
+        if labelled:
+            entities = [[spans[first][0], spans[after - 1][1], kind] for first, after, kind in _tagged(answer, words)]
         return Record(" ".join(words), answer=entities, extra=spans)
 
     def _with_spans(self, text: str, cell: Any) -> Record:
@@ -79,7 +118,7 @@ class EntityTask(Task):
         return Record(text, answer=[list(span) for span in kept], mended=mended)
 
     def expressible(self, entities: list[Span]) -> list[Span]:
-        """Those of a record's sorted entities that the task can hold together."""
+        """Return those of a record's sorted entities that the task can predict together."""
         return entities
 
     def labels_in(self, record: Record) -> list[str]:
@@ -93,7 +132,8 @@ class EntityTask(Task):
         traits = ["entity"] * len(record.answer)
         if self.rules > 1 and record.answer and record.extra is None and not self.options.units:
             for units in _TOLERATED:
-                if not (count := inexact(record.answer, unit_spans(self.tokenizer, record, units))):
+                count = inexact(record.answer, unit_spans(self.tokenizer, record, units))
+                if not count:
                     break
                 traits += [f"inside {units}"] * count
         return traits
@@ -109,7 +149,8 @@ class EntityTask(Task):
         if not self.labels:
             raise InputError("The data has no entities: every tag is O. Is the tag in the last column?")
 
-    def caution_about_edges(self, record: Record, spans: Any) -> str | None:
+    def warning_about_edges(self, record: Record, spans: Any) -> str | None:
+        """Return a warning if an entity of the record starts or ends inside one of these units."""
         if not record.answer or record.extra is not None or not inexact(record.answer, spans):
             return None
         return (
@@ -117,7 +158,7 @@ class EntityTask(Task):
             "is (see options.units)"
         )
 
-    def reply(self, item: Encoded, outputs: Sequence[Any], parameters: Any) -> Any:
+    def reply(self, item: Encoded, outputs: Sequence[Any], parameters: EntityParameters) -> Any:
         return [
             {"entity_group": entity["label"], "word": entity["text"]}
             | {k: entity[k] for k in ("score", "start", "end")}
@@ -127,48 +168,57 @@ class EntityTask(Task):
 
     @abstractmethod
     def summed_loss(self, item: Encoded, outputs: Sequence[Any]) -> tuple[float, int]:
-        """A labelled record's loss, and the number of targets that it is summed over."""
+        """Return a labelled record's loss, and the number of targets that it is summed over."""
 
     def judge(self, item: Encoded, outputs: Sequence[Any]) -> Any:
-        gold = [tuple(entity) for entity in item.record.answer]
-        found = [(entity["start"], entity["end"], entity["label"]) for entity in self.decode(item, outputs)["entities"]]
-        right = set(gold) & set(found)
-        kinds = [sorted(kind for _, _, kind in spans) for spans in (gold, found, right)]
-        mistaken = confused(*([((a, b), kind) for a, b, kind in spans] for spans in (gold, found)))
-        return [*kinds, *self.summed_loss(item, outputs), mistaken]
+        gold = [((start, end), kind) for start, end, kind in item.record.answer]
+        predicted = [((each["start"], each["end"]), each["label"]) for each in self.decode(item, outputs)["entities"]]
+        return list(SpanOutcome.of(gold, predicted, *self.summed_loss(item, outputs)))
 
-    def confusions(self, outcomes: Sequence[Any]) -> list[tuple[str | None, str | None]]:
-        """An entity with wrong edges is one missed and one spurious."""
-        return [(gold, given) for outcome in outcomes for gold, given in outcome[5]]
+    def confusions(self, outcomes: Sequence[Any]) -> list[Confusion]:
+        """An entity with wrong edges counts as one that is missed and one that is spurious."""
+        return pooled_confusions(outcomes)
 
     def score(self, outcomes: Sequence[Any]) -> Scores:
         return pooled_scores(outcomes)
 
 
 def format_of_annotations(suffix: str) -> str:
-    """Tagged corpora go by any extension."""
+    """Return the format of a file of annotations. CoNLL files go by any extension."""
     usual = FORMAT_OF_SUFFIX.get(suffix)
     return "conll" if usual is None or usual in ("tsv", "text") else usual
 
 
 def pooled_scores(outcomes: Sequence[Any]) -> Scores:
-    """An outcome starts with the labels that are gold, given and both, then a summed loss and its number of targets."""
+    """Compute precision, recall and F1 over the `SpanOutcome` of every record."""
+    read = [SpanOutcome.read(outcome) for outcome in outcomes]
     counts = Counts()
-    counts.add(*([kind for outcome in outcomes for kind in outcome[part]] for part in range(3)))
-    loss = sum(outcome[3] for outcome in outcomes) / max(sum(outcome[4] for outcome in outcomes), 1)
+    for outcome in read:
+        counts.add(outcome.gold, outcome.predicted, outcome.correct)
+    loss = sum(outcome.loss for outcome in read) / max(sum(outcome.targets for outcome in read), 1)
     micro = counts.micro()
     return Scores({"f1": micro["f1"]} | micro | {"macro_f1": counts.macro_f1(), "loss": loss}, counts.per_label())
 
 
-def confused(gold: Sequence[tuple[Any, str]], given: Sequence[tuple[Any, str]]) -> list[list[str | None]]:
-    """Each gold label with the one that was given at its place, from pairs of a place and a label."""
+def pooled_confusions(outcomes: Sequence[Any]) -> list[Confusion]:
+    """Join the confusions in the `SpanOutcome` of every record."""
+    return [(gold, predicted) for outcome in outcomes for gold, predicted in SpanOutcome.read(outcome).confusions]
+
+
+def _labels(answers: Iterable[Labelled]) -> list[str]:
+    return sorted(label for _, label in answers)
+
+
+def _confused(gold: Sequence[Labelled], predicted: Sequence[Labelled]) -> list[list[str | None]]:
+    """Pair each gold label with the one that was predicted at its place."""
     places: dict[Any, tuple[list[str], list[str]]] = {}
-    for side, answers in enumerate((gold, given)):
+    for side, answers in enumerate((gold, predicted)):
         for place, label in answers:
             places.setdefault(place, ([], []))[side].append(label)
     pairs: list[list[str | None]] = []
     for wanted, found in places.values():
-        missed, spurious = [each for each in wanted if each not in found], [e for e in found if e not in wanted]
+        missed = [label for label in wanted if label not in found]
+        spurious = [label for label in found if label not in wanted]
         pairs += [[label, label] for label in wanted if label in found]
         pairs += map(list, itertools.zip_longest(missed, spurious))
     return pairs

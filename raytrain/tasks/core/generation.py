@@ -1,11 +1,11 @@
-"""What tasks that write text share: a template, references, beam search and their scores."""
+"""What the tasks that generate text share: a template, references, beam search and their scores."""
 
 import contextlib
 import dataclasses
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, NotRequired, Self, TypedDict
 
 import numpy as np
 import torch
@@ -19,14 +19,18 @@ from raytrain.data.records import Column, Encoded, Example, Record, as_text
 from raytrain.metrics import text as text_metrics
 from raytrain.models import generation_config, hf
 from raytrain.tasks.core.batch import Batch
-from raytrain.tasks.core.distillation import Distillation
+from raytrain.tasks.core.capabilities import CustomReplies, FirstReleaseFaults, ModelFiles, OpenAIRoutes
+from raytrain.tasks.core.distillation import DistillableTask, Distillation
 from raytrain.tasks.core.generation_budget import within_budget
 from raytrain.tasks.core.references import READ_AS_REFERENCES, Lists, references_in, unpacked
 from raytrain.tasks.core.sequence import flag_truncation
-from raytrain.tasks.core.task import Scores, Task, logits_at, token_loss
-from raytrain.tasks.core.templates import Prompter, Template, joined, refuse_a_stray_pair
+from raytrain.tasks.core.task import Scores, Task, TaskProperties
+from raytrain.tasks.core.templates import Prompter, Template, check_pair_is_used, joined
+from raytrain.tasks.core.token_logits import logits_at, token_loss
 
 MAX_NEW_TOKENS = 1024
+_MIN_TEMPERATURE = 1e-4
+"""At this temperature or below, nothing is sampled."""
 
 _CUT_TARGET = "have a target that is cut at options.max_new_tokens, so the model does not learn where it ends"
 _LINES_LOST = "have a target with line breaks, which this tokenizer drops, so the model can never write them"
@@ -37,7 +41,7 @@ _JSON_LIST = (
 
 
 class Decoding(Section):
-    """Under the names that transformers gives them."""
+    """How text is generated, under the names that transformers uses."""
 
     max_new_tokens: int = Field(default=64, ge=1, le=MAX_NEW_TOKENS)
     min_new_tokens: int = Field(default=0, ge=0, le=MAX_NEW_TOKENS)
@@ -50,16 +54,18 @@ class Decoding(Section):
 
 
 class GenerationOptions(Decoding):
+    """The options of a task that generates text."""
+
     template: Template = "{text}"
     bleu_tokenizer: Literal["13a", "intl", "zh", "char"] | None = None
-    """By default 13a, with each character as a word in scripts that are written without spaces."""
+    """By default this is 13a, with each character as a word in scripts that are written without spaces."""
     bleu_lowercase: bool = False
     list_targets: Lists = None
-    """What a target is that spells a list of texts."""
+    """How to read a target that spells a list of texts."""
 
 
 class GenerationParameters(Decoding):
-    """What a request leaves out is as in the model's options."""
+    """What an HTTP request may set. What it leaves out is as in the model's options."""
 
     temperature: float = Field(default=0, ge=0, le=2)
     top_p: float = Field(default=1, gt=0, le=1)
@@ -69,57 +75,73 @@ class GenerationParameters(Decoding):
 
 
 class Generated(NamedTuple):
+    """The output for one example."""
+
     text: str
     tokens: int
     ended: bool
-    """By the model's choice, and not for want of room."""
+    """Whether the model chose to end the text, and did not run out of room."""
     loss: tuple[float, int] = (0.0, 0)
-    """The sum over the first reference's tokens, and their number."""
+    """The summed loss over the first reference's tokens, and their number."""
+
+
+class GenerationOutcome(TypedDict):
+    """The outcome of one record. It is stored as an object."""
+
+    loss: list[float]
+    exact: int
+    rouge: NotRequired[list[float]]
+    bleu: NotRequired[list[int]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Generation(Task):
-    """A record's `answer` is its references, and a step trains on one.
+class Generation(CustomReplies, OpenAIRoutes, ModelFiles, FirstReleaseFaults, DistillableTask):
+    """A task that generates text. A record's `answer` is its references, and a step trains on one of them.
 
     An example has the tokens of them all in `labels`, and where each one stops in `ends`.
     """
 
     Options: ClassVar[type[Section]] = GenerationOptions
+    options: GenerationOptions
     Parameters = GenerationParameters
     lone_reply_in_list = True
-    uses_pooler = learns_from_rows = False
+    properties = TaskProperties(uses_pooler=False)
     text_names: ClassVar[tuple[str, ...]]
     answer_names: ClassVar[tuple[str, ...]]
     reply_key: ClassVar[str] = "generated_text"
     continues: ClassVar[bool] = False
-    """Whether what it writes follows on from the prompt's last word."""
+    """Whether the generated text follows on from the prompt's last word."""
     writes_prose: ClassVar[bool] = False
-    """If not, a target may well be meant as JSON."""
+    """Whether targets are prose. If they are not, one may well be meant as JSON."""
 
+    parameters: GenerationParameters | None = None
+    """Those of the HTTP request that is being answered."""
     saved_ends: Sequence[int] = ()
     """The tokens at which plain transformers stops, for a model that was opened from a folder."""
 
     @property
     @abstractmethod
-    def prompt_room(self) -> int: ...
+    def prompt_room(self) -> int:
+        """The most tokens that a prompt may have."""
 
     @abstractmethod
     def target(self, prompt: str, text: str) -> np.ndarray:
-        """The tokens to write, with their end."""
+        """Return the tokens with which the model is to answer a prompt, with their end token."""
 
     @abstractmethod
     def batch(self, examples: Sequence[Example], targets: Sequence[np.ndarray]) -> Batch:
-        """Its answers have the flat `labels`, and the `positions` that predict them."""
+        """Make a batch whose answers have the flat `labels`, and the `positions` that predict them."""
 
     @abstractmethod
-    def write(self, model: Any, examples: Sequence[Example]) -> list[Generated]: ...
+    def generate(self, model: Any, examples: Sequence[Example]) -> list[Generated]:
+        """Generate a text for each example."""
 
     def longest_row(self, config: Any) -> int:
-        """The most tokens that a row from `generate` can have."""
+        """Return the most tokens that a row from transformers' `generate` can have."""
         return max(getattr(config, "max_position_embeddings", None) or 0, self.tokenizer.max_length)
 
     def columns(self, reading: ReadOptions, labelled: bool) -> dict[str, Column]:
-        refuse_a_stray_pair(self.options.template, reading.text_pair)
+        check_pair_is_used(self.options.template, reading.text_pair)
         columns = {"text": Column.named("data.text", reading.text, *self.text_names)}
         if "{text_pair}" in self.options.template:
             columns["pair"] = Column.named("data.text_pair", reading.text_pair, "text_pair")
@@ -134,6 +156,7 @@ class Generation(Task):
         return self.with_references(record, cells["answer"]) if labelled else record
 
     def with_references(self, record: Record, cell: Any) -> Record:
+        """Return the record with the references in this cell as its answer."""
         given = self.options.list_targets
         target = unpacked(cell, given or ("references" if self.writes_prose else None), self.rules)
         mended = None if given or target is cell else f"{READ_AS_REFERENCES} (see options.list_targets)"
@@ -150,18 +173,19 @@ class Generation(Task):
         return faults
 
     def encode(self, records: Sequence[Record]) -> list[Encoded]:
-        prompts, encoded = [*map(self.prompter.parts, records)], []
+        prompts = [self.prompter.parts(record) for record in records]
+        encoded = []
         examples = self.prompter.examples(prompts, self.prompt_room, keep_the_end=self.continues)
         for record, parts, (example, lost) in zip(records, prompts, examples, strict=True):
-            caution = None
+            warning = None
             if record.answer is not None:
                 targets = [self.target(joined(parts), text) for text in record.answer]
                 example |= {"labels": np.concatenate(targets), "ends": np.cumsum([*map(len, targets)], dtype=np.int32)}
-                caution = self._caution(record.answer, targets)
-            encoded.append(Encoded(record, [example], len(example["input_ids"]) + lost, lost > 0, caution))
+                warning = self._warning(record.answer, targets)
+            encoded.append(Encoded(record, [example], len(example["input_ids"]) + lost, lost > 0, warning))
         return encoded
 
-    def _caution(self, references: list[str], targets: list[np.ndarray]) -> str | None:
+    def _warning(self, references: list[str], targets: list[np.ndarray]) -> str | None:
         unnamed = "rouge1" in self.metrics or not self.options.bleu_tokenizer
         if self.rules == 1 and unnamed and text_metrics.unseen_by_the_first_rules(references, self.metrics):
             return text_metrics.UNSEEN
@@ -177,7 +201,7 @@ class Generation(Task):
         return None
 
     def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
-        return self.batch(examples, [_targets(each)[rng.integers(len(each["ends"]))] for each in examples])
+        return self.batch(examples, [_random_target(example, rng) for example in examples])
 
     def logits(self, model: Any, batch: Batch) -> torch.Tensor:
         return logits_at(model, batch.inputs, batch.answers["positions"])
@@ -199,47 +223,56 @@ class Generation(Task):
         super().save(folder, config)
         if (folder / generation_config.FILE).is_file():
             ends = self.ends(generation_config.read(folder).get("eos_token_id"))
-            generation_config.revise(folder, self.search(), self.tokenizer, ends, self.longest_row(config))
+            generation_config.revise(folder, self.generate_kwargs(), self.tokenizer, ends, self.longest_row(config))
 
     def in_folder(self, folder: Path, config: Any) -> Self:
-        """An option of the search that is not given is as in the model's generation config, if that is in range."""
-        stored, options = generation_config.read(folder), self.options.model_dump(exclude_unset=True)
+        """Take each decoding option that is not given from the model's generation config, if in range."""
+        stored = generation_config.read(folder)
+        options = self.options.model_dump(exclude_unset=True)
         own = generation_config.search_in(stored, hf.has_decoder(config)) if self.rules > 1 else {}
         for name, value in own.items():
             with contextlib.suppress(ValidationError):
                 options.setdefault(name, getattr(Decoding(**{name: value}), name))
         ends = generation_config.listed(stored.get("eos_token_id"))
-        return dataclasses.replace(super().in_folder(folder, config), options=self.Options(**options), saved_ends=ends)
+        task = super().in_folder(folder, config)
+        return dataclasses.replace(task, options=type(self.options)(**options), saved_ends=ends)
 
     def with_parameters(self, parameters: Any) -> Self:
+        """Return this task for an HTTP request with these parameters."""
         return dataclasses.replace(self, parameters=parameters)
 
     def for_route(self, route: str) -> Task | None:
         return self if route == "completions" else None
 
     @property
-    def asked(self) -> GenerationParameters:
+    def decoding(self) -> GenerationParameters:
+        """The model's options for decoding, with those of the request in their place."""
         given = self.parameters.model_dump(exclude_unset=True) if self.parameters else {}
         return GenerationParameters(**self.options.model_dump(include=set(Decoding.model_fields)) | given)
 
-    def search(self) -> dict[str, Any]:
-        """Arguments of `generate`."""
-        asked = self.asked
-        left_out = {"stop"} | ({"length_penalty"} if asked.num_beams == 1 else set())
-        search = asked.model_dump(include=set(Decoding.model_fields) - left_out) | {"do_sample": False}
-        sampling = {"do_sample": True, "temperature": asked.temperature, "top_p": asked.top_p, "top_k": asked.top_k}
-        return search | (sampling if asked.temperature > 1e-4 else {})
+    def generate_kwargs(self) -> dict[str, Any]:
+        """Return the arguments for transformers' `generate`."""
+        decoding = self.decoding
+        names = set(Decoding.model_fields) - {"stop"}
+        if decoding.num_beams == 1:
+            names.remove("length_penalty")
+        kwargs = decoding.model_dump(include=names) | {"do_sample": False}
+        if decoding.temperature > _MIN_TEMPERATURE:
+            kwargs |= {"do_sample": True, "temperature": decoding.temperature}
+            kwargs |= {"top_p": decoding.top_p, "top_k": decoding.top_k}
+        return kwargs
 
     def ends(self, named: int | Sequence[int] | None) -> list[int]:
-        """The tokens that end a text: the one that is trained, and those that a generation config names."""
+        """Return the tokens that end a text: the one that is trained, and those that a generation config names."""
         return list(dict.fromkeys([self.tokenizer.end_id, *generation_config.listed(named if self.rules > 1 else ())]))
 
-    def generate(
+    def generate_ids(
         self, model: Any, inputs: Mapping[str, torch.Tensor], most: int, start: int
     ) -> list[tuple[list[int], bool]]:
-        """The tokens that each row has from `start` up to its end, and whether it came to one."""
+        """Return the tokens that each row has from `start` up to its end, and whether it came to one."""
         ends = self.ends(model.generation_config.eos_token_id)
-        settings = self.search() | {"max_new_tokens": most, "eos_token_id": ends, "pad_token_id": self.tokenizer.pad_id}
+        settings = self.generate_kwargs()
+        settings |= {"max_new_tokens": most, "eos_token_id": ends, "pad_token_id": self.tokenizer.pad_id}
         # A model's own config may ask for output of another shape. Its stop strings are in `options.stop`.
         rows = model.generate(
             **inputs, **settings, num_return_sequences=1, return_dict_in_generate=False, stop_strings=None
@@ -251,50 +284,54 @@ class Generation(Task):
         return found
 
     def infer(self, model: Any, examples: Sequence[Example]) -> list[Generated]:
-        groups = within_budget(model, examples, self.asked.num_beams, self.asked.max_new_tokens)
-        return [written for group in groups for written in self._infer(model, group)]
+        groups = within_budget(model, examples, self.decoding.num_beams, self.decoding.max_new_tokens)
+        return [generated for group in groups for generated in self._infer(model, group)]
 
     def _infer(self, model: Any, examples: Sequence[Example]) -> list[Generated]:
-        if (seed := self.asked.seed) is None:
-            written = self.write(model, examples)
+        seed = self.decoding.seed
+        if seed is None:
+            generated = self.generate(model, examples)
         else:  # one at a time, so that what is drawn does not depend on the batch
-            written = []
+            generated = []
             for each in examples:
                 with torch.random.fork_rng([model.device] if model.device.type == "cuda" else []):
                     torch.manual_seed(seed)
-                    written += self.write(model, [each])
-        written = [self._stopped(each) for each in written]
+                    generated += self.generate(model, [each])
+        generated = [self._stopped(each) for each in generated]
         if "labels" not in examples[0]:
-            return written
+            return generated
         firsts = [_targets(example)[0] for example in examples]
         batch = self.batch(examples, firsts).to(model.device)
         each_token = self.row_losses(self.logits(model, batch), batch)
         losses = each_token.split([*map(len, firsts)])
-        return [each._replace(loss=(float(own.sum()), len(own))) for each, own in zip(written, losses, strict=True)]
+        pairs = zip(generated, losses, strict=True)
+        return [each._replace(loss=(float(own.sum()), len(own))) for each, own in pairs]
 
-    def _stopped(self, written: Generated) -> Generated:
-        places = [written.text.index(stop) for stop in self.asked.stop if stop and stop in written.text]
+    def _stopped(self, generated: Generated) -> Generated:
+        """Cut the text before its first stop string."""
+        places = [generated.text.index(stop) for stop in self.decoding.stop if stop and stop in generated.text]
         if not places:
-            return written
-        text = written.text[: min(places)]
+            return generated
+        text = generated.text[: min(places)]
         return Generated(text, len(self.tokenizer.encode([text])[0]), ended=True)
 
     def decode(self, item: Encoded, outputs: Sequence[Generated]) -> dict[str, Any]:
         return {"output": outputs[0].text.strip()} | flag_truncation(item)
 
-    def reply(self, item: Encoded, outputs: Sequence[Generated], parameters: Any) -> Any:
-        (written,) = outputs
+    def reply(self, item: Encoded, outputs: Sequence[Generated], parameters: GenerationParameters) -> Any:
+        (generated,) = outputs
         if not parameters.details:
-            return {self.reply_key: written.text}
-        details = {"finish_reason": "eos_token" if written.ended else "length", "generated_tokens": written.tokens}
-        return {"generated_text": written.text, "details": details}
+            return {self.reply_key: generated.text}
+        details = {"finish_reason": "eos_token" if generated.ended else "length", "generated_tokens": generated.tokens}
+        return {"generated_text": generated.text, "details": details}
 
     def judge(self, item: Encoded, outputs: Sequence[Generated]) -> Any:
-        given, references = outputs[0].text.strip(), item.record.answer
+        given = outputs[0].text.strip()
+        references = item.record.answer
         same = given in map(str.strip, references)
         if self.rules > 1:
             same = text_metrics.composed(given) in (text_metrics.composed(text.strip()) for text in references)
-        outcome: dict[str, Any] = {"loss": list(outputs[0].loss), "exact": int(same)}
+        outcome: GenerationOutcome = {"loss": list(outputs[0].loss), "exact": int(same)}
         if "rouge1" in self.metrics:
             outcome["rouge"] = text_metrics.rouge(given, references, self.rules)
         if "bleu" in self.metrics:
@@ -302,32 +339,36 @@ class Generation(Task):
             outcome["bleu"] = text_metrics.bleu_counts(given, references, tokenizer, self.options.bleu_lowercase)
         return outcome
 
-    def score(self, outcomes: Sequence[Any]) -> Scores:
-        columns = {name: [outcome[name] for outcome in outcomes] for name in outcomes[0]}
-        total, tokens = np.array(columns["loss"], dtype=float).sum(axis=0).tolist()
-        found = {"loss": total / tokens, "exact_match": sum(columns["exact"]) / len(outcomes)}
-        found |= text_metrics.mean_rouge(columns["rouge"]) if "rouge" in columns else {}
-        found |= {"bleu": text_metrics.corpus_bleu(columns["bleu"])} if "bleu" in columns else {}
+    def score(self, outcomes: Sequence[GenerationOutcome]) -> Scores:
+        total, tokens = np.array([outcome["loss"] for outcome in outcomes], dtype=float).sum(axis=0).tolist()
+        found = {"loss": total / tokens, "exact_match": sum(outcome["exact"] for outcome in outcomes) / len(outcomes)}
+        if "rouge" in outcomes[0]:
+            found |= text_metrics.mean_rouge([outcome["rouge"] for outcome in outcomes])
+        if "bleu" in outcomes[0]:
+            found["bleu"] = text_metrics.corpus_bleu([outcome["bleu"] for outcome in outcomes])
         return Scores({name: found[name] for name in self.metrics})
 
 
 class _SequenceDistillation(Distillation):
-    """The student learns what the teacher writes (Kim and Rush, 2016), and in a share of its steps a reference."""
+    """The student learns the teacher's text (Kim and Rush, 2016), and in a share of its steps a reference."""
 
     losses = ("cross_entropy",)
+    supports_hidden = False
     _task: Generation
 
-    def lessons(self, item: Encoded, teacher: Task, question: Encoded, outputs: Sequence[Any]) -> list[np.ndarray]:
+    def soft_targets(
+        self, item: Encoded, teacher: Task, teacher_item: Encoded, outputs: Sequence[Any]
+    ) -> list[np.ndarray]:
         prompt = joined(self._task.prompter.parts(item.record))
         return [self._task.target(prompt, outputs[0].text.strip())]
 
     def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
-        targets = [
-            _targets(each)[rng.integers(len(each["ends"]))]
-            if rng.random() < self._settings.gold * each["gold"][0]
-            else each["soft"]
-            for each in examples
-        ]
+        targets = []
+        for example in examples:
+            if rng.random() < self._settings.gold * example["gold"][0]:
+                targets.append(_random_target(example, rng))
+            else:
+                targets.append(example["soft"])
         return self._task.batch(examples, targets)
 
     def loss(self, model: Any, batch: Batch) -> torch.Tensor:
@@ -336,3 +377,7 @@ class _SequenceDistillation(Distillation):
 
 def _targets(example: Example) -> list[np.ndarray]:
     return np.split(example["labels"], example["ends"][:-1])
+
+
+def _random_target(example: Example, rng: np.random.Generator) -> np.ndarray:
+    return _targets(example)[rng.integers(len(example["ends"]))]

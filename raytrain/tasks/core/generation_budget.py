@@ -1,4 +1,4 @@
-"""How many rows a model writes for at a time. Its memory grows with rows times beams times tokens."""
+"""How many rows a model generates for at a time. Its memory grows with rows times beams times tokens."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -7,14 +7,14 @@ from raytrain.data.records import Example
 
 TOKENS_ON_A_CPU = 16_384
 TOKENS_ON_A_GPU = 65_536
-_LEAST_TOKENS = 64
+_MIN_TOKENS = 64
 """Each beam also has scores over the whole vocabulary, however short it is."""
 
 
 def within_budget(model: Any, examples: Sequence[Example], beams: int, new_tokens: int) -> Iterator[list[Example]]:
-    """The examples in order, in groups. One that is over the budget by itself goes alone."""
+    """Yield the examples in order, in groups. One that is over the budget by itself goes alone."""
     budget = TOKENS_ON_A_CPU if model.device.type == "cpu" else TOKENS_ON_A_GPU
     longest = max(len(example["input_ids"]) for example in examples)
-    rows = max(budget // (beams * max(longest + new_tokens, _LEAST_TOKENS)), 1)
+    rows = max(budget // (beams * max(longest + new_tokens, _MIN_TOKENS)), 1)
     for start in range(0, len(examples), rows):
         yield list(examples[start : start + rows])

@@ -1,4 +1,4 @@
-"""A loss that spans the whole batch, as a contrastive one does, computed one micro-batch at a time.
+"""GradCache (Gao et al., 2021): a contrastive loss over the whole batch, computed one micro-batch at a time.
 
 Each micro-batch is first embedded with no gradient. Every worker then gets all the vectors, and works out the loss and
 its gradient with respect to each. A micro-batch is replayed with the same dropout, and that gradient is pushed through.
@@ -14,30 +14,31 @@ from raytrain.tasks.core.batch import Batch
 
 
 class GradCacheObjective(ABC):
-    """An `Objective`. A batch has one row of `answers["keys"]` for each of its vectors."""
+    """An `Objective` whose loss spans the step. A batch has a row of `answers["keys"]` for each vector."""
 
     @abstractmethod
     def vectors(self, model: Any, batch: Batch) -> torch.Tensor:
-        """In float32, as wide as the model."""
+        """Embed a micro-batch. The vectors are in float32, and as wide as the model."""
 
     @abstractmethod
     def joint_losses(self, vectors: Sequence[torch.Tensor], batches: Sequence[Batch]) -> torch.Tensor:
-        """Given the vectors of each micro-batch of a step, the summed loss of each."""
+        """Return the summed loss of each micro-batch of a step, given the vectors of them all."""
 
-    def with_pulls(self, vectors: torch.Tensor, batches: Sequence[Batch]) -> list[Batch]:
-        """The micro-batches, ready for `loss`. `vectors` are those of all of them."""
+    def with_embedding_grads(self, vectors: torch.Tensor, batches: Sequence[Batch]) -> list[Batch]:
+        """Add to each micro-batch its loss and that loss's gradient, given the vectors of them all."""
         sizes = [len(batch.answers["keys"]) for batch in batches]
         losses = self.joint_losses(vectors.requires_grad_().split(sizes), [each.to(vectors.device) for each in batches])
-        pulls = torch.autograd.grad(losses.sum(), vectors)[0].split(sizes)
+        grads = torch.autograd.grad(losses.sum(), vectors)[0].split(sizes)
         return [
-            Batch(batch.inputs, batch.answers | {"pull": pull, "loss": loss}, batch.targets)
-            for batch, pull, loss in zip(batches, pulls, losses.detach(), strict=True)
+            Batch(batch.inputs, batch.answers | {"embedding_grads": grad, "loss": loss}, batch.targets)
+            for batch, grad, loss in zip(batches, grads, losses.detach(), strict=True)
         ]
 
     def loss(self, model: Any, batch: Batch) -> torch.Tensor:
-        """A micro-batch that has no pull is taken as a whole batch."""
+        """Return a micro-batch's loss. One that has no cached gradient is taken as a whole batch."""
         vectors = self.vectors(model, batch)
-        if "pull" not in batch.answers:
+        if "embedding_grads" not in batch.answers:
             return self.joint_losses([vectors], [batch]).sum()
-        pulled = (vectors * batch.answers["pull"]).sum()
-        return pulled - pulled.detach() + batch.answers["loss"]
+        surrogate = (vectors * batch.answers["embedding_grads"]).sum()
+        # This has the value of the cached loss, and the gradient of the surrogate.
+        return surrogate - surrogate.detach() + batch.answers["loss"]

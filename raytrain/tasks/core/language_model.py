@@ -13,7 +13,10 @@ from torch.nn.functional import cross_entropy
 from raytrain.data.records import CorpusEncoding, Encoded, Example, Record
 from raytrain.storage.location import digest
 from raytrain.tasks.core.batch import Batch
-from raytrain.tasks.core.task import Scores, Task, token_loss
+from raytrain.tasks.core.capabilities import CorpusTask
+from raytrain.tasks.core.distillation import DistillableTask
+from raytrain.tasks.core.task import Scores
+from raytrain.tasks.core.token_logits import token_loss
 
 # Logits at a time: their size, not the model's, is what fills the memory in evaluation.
 _EVALUATION_TOKENS = 2048
@@ -21,8 +24,8 @@ _EVALUATION_TOKENS = 2048
 Rngs = Sequence[np.random.Generator]
 
 
-class LanguageModel(Task):
-    """An example is a block of bare tokens, which `batch` frames and corrupts.
+class LanguageModel(CorpusTask, DistillableTask):
+    """A task that predicts tokens. An example is a block without special tokens, which `batch` corrupts.
 
     Training blocks run across documents. A document is scored by itself, in consecutive blocks, and a block's
     corruption then follows from its content, so that every evaluation is the same test.
@@ -32,32 +35,36 @@ class LanguageModel(Task):
 
     @abstractmethod
     def batch(self, examples: Sequence[Example], rngs: Rngs) -> Batch:
-        """Its answers have the flat `labels`, row by row, and the `counts` of each row's."""
+        """Make a batch whose answers have the flat `labels`, and in `counts` how many each row has."""
 
     @abstractmethod
     def logits(self, model: Any, batch: Batch) -> torch.Tensor: ...
 
-    @property
-    def spelling(self) -> CorpusEncoding | None:
+    def corpus_encoding(self) -> CorpusEncoding | None:
         return self.tokenizer.spelling(framed=False)
 
     def window(self, max_length: int | None = None) -> tuple[int, int]:
-        size = self.room - (self.tokenizer.max_length - max_length if max_length else 0)
+        size = self.block_length
+        if max_length:
+            size -= self.tokenizer.max_length - max_length
         return size, size
 
     @property
-    def room(self) -> int:
+    def block_length(self) -> int:
+        """The most tokens in a block, before special tokens are added."""
         return self.tokenizer.max_content_length()
 
-    def document(self, pieces: np.ndarray) -> np.ndarray:
-        return pieces
+    def document(self, tokens: np.ndarray) -> np.ndarray:
+        """Return a document's tokens as they are scored."""
+        return tokens
 
     def encode(self, records: Sequence[Record]) -> list[Encoded]:
-        (size, stride), encoded = self.window(), []
-        for record, pieces in zip(records, self.tokenizer.encode([record.text for record in records]), strict=True):
-            ids = self.document(pieces)
+        size, stride = self.window()
+        encoded = []
+        for record, tokens in zip(records, self.tokenizer.encode([record.text for record in records]), strict=True):
+            ids = self.document(tokens)
             starts = range(0, max(len(ids) - size + stride, 1), stride)
-            encoded.append(Encoded(record, [{"input_ids": ids[start : start + size]} for start in starts], len(pieces)))
+            encoded.append(Encoded(record, [{"input_ids": ids[start : start + size]} for start in starts], len(tokens)))
         return encoded
 
     def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
@@ -75,40 +82,43 @@ class LanguageModel(Task):
     def loss(self, model: Any, batch: Batch) -> torch.Tensor:
         return token_loss(self, model, batch)
 
-    def tallies(self, model: Any, examples: Sequence[Example], rngs: Rngs) -> np.ndarray:
-        """A row for each example, with a sum and a count for each of `metrics` but perplexity."""
+    def metric_sums(self, model: Any, examples: Sequence[Example], rngs: Rngs) -> np.ndarray:
+        """Return a row for each example, with a sum and a count for each of `metrics` but perplexity."""
         batch = self.batch(examples, rngs)
-        return tallied(self.row_losses(self.logits(model, on_device := batch.to(model.device)), on_device), batch)
+        on_device = batch.to(model.device)
+        return sums_by_row(self.row_losses(self.logits(model, on_device), on_device), batch)
 
     def infer(self, model: Any, examples: Sequence[Example]) -> list[np.ndarray]:
         rows = max(1, _EVALUATION_TOKENS // (len(examples[0]["input_ids"]) + 1))
         rngs = [np.random.default_rng(zlib.crc32(example["input_ids"].tobytes())) for example in examples]
         parts = (slice(start, start + rows) for start in range(0, len(examples), rows))
-        return [row for part in parts for row in self.tallies(model, examples[part], rngs[part])]
+        return [row for part in parts for row in self.metric_sums(model, examples[part], rngs[part])]
 
     def decode(self, item: Encoded, outputs: Sequence[np.ndarray]) -> dict[str, Any]:
         outcome = self.judge(item, outputs)
-        return self.score([outcome]).metrics | {"tokens": int(outcome[1])}
+        _loss, tokens, *_ = outcome
+        return self.score([outcome]).metrics | {"tokens": int(tokens)}
 
     def judge(self, item: Encoded, outputs: Sequence[np.ndarray]) -> Any:
+        """Return the row of `metric_sums` for the whole document."""
         return np.sum(outputs, axis=0).tolist()
 
     def score(self, outcomes: Sequence[Any]) -> Scores:
         sums, counts = np.array(outcomes, dtype=float).sum(axis=0).reshape(-1, 2).T
-        tallied = [name for name in self.metrics if name != "perplexity"]
-        found = dict(zip(tallied, (sums / np.maximum(counts, 1)).tolist(), strict=True))
+        summed = [name for name in self.metrics if name != "perplexity"]
+        found = dict(zip(summed, (sums / np.maximum(counts, 1)).tolist(), strict=True))
         found["perplexity"] = math.exp(min(found["loss"], 700))
         return Scores({name: found[name] for name in self.metrics})
 
     @property
     def scale(self) -> str:
-        pieces = self.tokenizer.pretrained.get_vocab()
+        vocabulary = self.tokenizer.pretrained.get_vocab()
         test = self.options.model_dump(include={"mask_rate", "span_length", "detection_weight"})
-        return digest([type(self).__name__, test, pieces, self.tokenizer.encode(["The É, 12."])[0].tolist()])
+        return digest([type(self).__name__, test, vocabulary, self.tokenizer.encode(["The É, 12."])[0].tolist()])
 
 
 def answers_for(rows: Sequence[np.ndarray], chosen: Sequence[np.ndarray], width: int) -> dict[str, torch.Tensor]:
-    """To predict the tokens at the `chosen` positions of each row, once the rows are padded to `width`."""
+    """Return the answers for predicting the `chosen` positions of each row, once rows are padded to `width`."""
     answers = {
         "positions": np.concatenate([row * width + positions for row, positions in enumerate(chosen)]),
         "labels": np.concatenate([ids[positions] for ids, positions in zip(rows, chosen, strict=True)]),
@@ -117,7 +127,7 @@ def answers_for(rows: Sequence[np.ndarray], chosen: Sequence[np.ndarray], width:
     return {name: torch.from_numpy(values).long() for name, values in answers.items()}
 
 
-def tallied(values: torch.Tensor, batch: Batch) -> np.ndarray:
-    """The sum and the number of each row's values, of which there is one for each label."""
+def sums_by_row(values: torch.Tensor, batch: Batch) -> np.ndarray:
+    """Return the sum and the number of each row's values, given one value for each label."""
     parts = values.cpu().double().split(batch.answers["counts"].tolist())
     return np.array([[part.sum().item(), len(part)] for part in parts])

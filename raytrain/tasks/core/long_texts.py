@@ -23,38 +23,40 @@ _CHARACTERS_AT_A_TIME = 100_000
 
 
 def in_windows(tokenizer: Tokenizer, texts: list[str], overlap: float) -> tuple[list[Example], int, bool]:
-    """The windows of a text or a pair, the pieces in it, and whether any were cut.
+    """Return the windows of a text or a pair, the number of tokens in it, and whether any were cut.
 
     In a pair the longer text is windowed, and the other is repeated in at most half of each window. A window's
     `passage` has the number of that text, and the characters at which the window starts and ends.
     """
     ids, spans = zip(*(_ids_and_spans(tokenizer, text) for text in texts), strict=True)
-    room, longer = tokenizer.max_content_length(pair=len(texts) == 2), int(np.argmax([len(each) for each in ids]))
+    room = tokenizer.max_content_length(pair=len(texts) == 2)
+    longer = int(np.argmax([len(each) for each in ids]))
     parts = [each[: room // 2] for each in ids]
     repeated = sum(len(part) for number, part in enumerate(parts) if number != longer)
     room -= repeated
     examples: list[Example] = []
     for window in windows(len(ids[longer]), room, int(room * overlap)):
-        parts[longer], covered = ids[longer][window.start : window.end], spans[longer][window.start : window.end]
+        parts[longer] = ids[longer][window.start : window.end]
+        covered = spans[longer][window.start : window.end]
         passage = [longer, covered[0, 0], covered[-1, 1]] if len(covered) else [longer, 0, 0]
         marks: Example = {"passage": np.array(passage, dtype=np.int32)}
         marks["opens"] = np.array([not examples], dtype=np.int8)
         examples.append(tokenizer.add_special_tokens(*parts) | marks)
-    pieces = sum(map(len, ids))
-    return examples, pieces, pieces > len(ids[longer]) + repeated
+    tokens = sum(map(len, ids))
+    return examples, tokens, tokens > len(ids[longer]) + repeated
 
 
 def _ids_and_spans(tokenizer: Tokenizer, text: str) -> tuple[np.ndarray, np.ndarray]:
-    """A stretch at a time, since the tokenizer holds hundreds of bytes for each piece."""
+    """Tokenize a chunk at a time, since the tokenizer holds hundreds of bytes for each token."""
     ids, spans = [], []
-    for start, end in _stretches(text):
+    for start, end in _chunks(text):
         ((own_ids, own_spans),) = tokenizer.ids_and_spans([text[start:end]])
         ids.append(own_ids)
         spans.append(own_spans + start)
     return np.concatenate(ids), np.concatenate(spans)
 
 
-def _stretches(text: str) -> Iterator[tuple[int, int]]:
+def _chunks(text: str) -> Iterator[tuple[int, int]]:
     start = 0
     while len(text) - start > _CHARACTERS_AT_A_TIME:
         end = text.rfind(" ", start + 1, start + _CHARACTERS_AT_A_TIME)
@@ -65,15 +67,15 @@ def _stretches(text: str) -> Iterator[tuple[int, int]]:
 
 
 def by_text(examples: Sequence[Example]) -> list[Example]:
-    """The windows of each text as one example, so that they stay in one micro-batch. Other values are the first's."""
+    """Bundle the windows of each text, so that they stay in one micro-batch. Other values are the first window's."""
     starts = [number for number, example in enumerate(examples) if example["opens"][0]]
     return [
         examples[start] | _bundled(examples[start:end]) for start, end in itertools.pairwise([*starts, len(examples)])
     ]
 
 
-def at_most(text: Example, most: int, rng: np.random.Generator) -> Example:
-    """A text from `by_text` with no more than `most` of its windows, drawn at random."""
+def sample_windows(text: Example, most: int, rng: np.random.Generator) -> Example:
+    """Keep no more than `most` windows of a text from `by_text`, drawn at random."""
     if len(text["lengths"]) <= most:
         return text
     parts = unbundle(text)
@@ -85,22 +87,23 @@ def _bundled(parts: Sequence[Example]) -> Example:
 
 
 def rows_by_text(texts: Sequence[Example]) -> torch.Tensor:
-    """For each text, the rows of the batch that are its windows, padded with -1."""
+    """Return, for each text, the rows of the batch that are its windows, padded with -1."""
     counts = [len(text["lengths"]) for text in texts]
     return pad(np.split(np.arange(sum(counts)), np.cumsum(counts)[:-1]), -1)
 
 
 def pool(logits: torch.Tensor, rows: torch.Tensor, pooling: Pooling) -> torch.Tensor:
-    """From a row for each window, one for each text. Neither kind of pooling grows with the number of windows."""
-    gathered, absent = logits[rows.clamp(min=0)], (rows < 0)[:, :, None]
+    """Pool a row for each window into one for each text. Neither kind grows with the number of windows."""
+    gathered = logits[rows.clamp(min=0)]
+    absent = (rows < 0)[:, :, None]
     counts = (~absent).sum(dim=1)
     if pooling == "mean":
         return gathered.masked_fill(absent, 0).sum(dim=1) / counts
     return gathered.masked_fill(absent, -math.inf).logsumexp(dim=1) - counts.log()
 
 
-def weightiest(logits: np.ndarray, output: int, pooling: Pooling) -> int:
-    """The window that did most to make this output what it is."""
+def deciding_window(logits: np.ndarray, output: int, pooling: Pooling) -> int:
+    """Return the window that did most to make this output what it is."""
     own = logits[:, output]
     return int((np.abs(own - own.mean()) if pooling == "mean" else own).argmax())
 
@@ -108,7 +111,10 @@ def weightiest(logits: np.ndarray, output: int, pooling: Pooling) -> int:
 def in_passes(
     forward: Callable[[dict[str, torch.Tensor]], torch.Tensor], inputs: Mapping[str, torch.Tensor], most_rows: int
 ) -> torch.Tensor:
-    """Only one pass's activations are ever held: each is computed again, with the same dropout, for its gradient."""
+    """Run `forward` on a few rows at a time, so that only one pass's activations are ever held.
+
+    Each earlier pass is computed again, with the same dropout, for its gradient.
+    """
     starts = range(0, len(inputs["input_ids"]), most_rows)
     passes = [{name: values[start : start + most_rows] for name, values in inputs.items()} for start in starts]
     if not torch.is_grad_enabled():

@@ -12,12 +12,16 @@ from raytrain.data.tokenizer import Tokenizer
 Unit = Literal["token", "word", "span"]
 
 _LONGEST_WORD = 8
-_SPAN_ENDS, _LONGEST_SPAN = 0.2, 10
-"""SpanBERT's chance that a span ends after each word, and its most words."""
+_SPAN_ENDS = 0.2
+"""SpanBERT's probability that a span ends after each word."""
+_LONGEST_SPAN = 10
+"""The most words in one of SpanBERT's spans."""
 
 
 @dataclass(frozen=True)
 class Masker:
+    """Chooses and hides a share of a block's tokens. `term_share` of them go first to the `terms` in the block."""
+
     tokenizer: Tokenizer
     rate: float
     unit: Unit = "token"
@@ -25,21 +29,21 @@ class Masker:
     term_share: float = 0
 
     def corrupt(self, ids: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """The model's input, and the positions to predict."""
+        """Return the model's input, and the positions to predict."""
         chosen, units = self.choose(ids, rng)
         return self.hide(ids, chosen, rng.random(len(ids))[units], rng), chosen
 
     def hide(self, ids: np.ndarray, chosen: np.ndarray, draws: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """By its draw, 80% of what is chosen becomes the mask, 10% a random token, and 10% stays."""
+        """Hide the chosen tokens. By its draw, each becomes the mask (80%) or a random token (10%), or stays."""
         others = self._ordinary_ids[rng.integers(len(self._ordinary_ids), size=len(chosen))]
         hidden = ids.copy()
         hidden[chosen] = np.where(draws < 0.8, self.tokenizer.mask_id or 0, np.where(draws < 0.9, others, ids[chosen]))
         return hidden
 
     def choose(self, ids: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Positions in rising order, and the number of each one's unit. A unit is chosen whole or not at all."""
+        """Return positions in rising order, and the number of each one's unit. A unit is chosen whole."""
         ordinary = self.tokenizer.is_ordinary[ids]
-        budget = rounded(ordinary.sum() * self.rate, rng)
+        budget = round_at_random(ordinary.sum() * self.rate, rng)
         if self.unit == "token" and not self.terms:
             chosen = np.sort(rng.permutation(np.flatnonzero(ordinary))[:budget])
             return chosen, chosen
@@ -51,42 +55,55 @@ class Masker:
         opens = ordinary.copy() if self.unit == "token" else words.copy()
         if self.unit == "span":
             opens[:] = ordinary & after_special
-            lengths = rng.choice(_LONGEST_SPAN, words.sum(), p=_span_chances()) + 1
+            lengths = rng.choice(_LONGEST_SPAN, words.sum(), p=_span_probabilities()) + 1
             firsts = np.cumsum(lengths)
             opens[np.flatnonzero(words)[firsts[firsts < len(lengths)]]] = True
         found = self._terms_in(ids, words | ~ordinary)
         for start, end in found:
-            opens[start], opens[start + 1 : end], opens[end : end + 1] = True, False, ordinary[end : end + 1]
+            opens[start] = True
+            opens[start + 1 : end] = False
+            opens[end : end + 1] = ordinary[end : end + 1]
         units = np.cumsum(opens)[ordinary] - 1
-        sizes, taken = np.bincount(units), np.zeros(opens.sum(), dtype=bool)
+        sizes = np.bincount(units)
+        taken = np.zeros(opens.sum(), dtype=bool)
         terms = np.cumsum(opens)[[start for start, _ in found]] - 1
         used = 0
-        for offered, most in ((terms, rounded(budget * self.term_share, rng)), (np.arange(len(sizes)), budget)):
+        term_budget = round_at_random(budget * self.term_share, rng)
+        for offered, most in ((terms, term_budget), (np.arange(len(sizes)), budget)):
             for unit in rng.permutation(offered).tolist():
                 if used >= most:
                     break
                 if not taken[unit] and used + sizes[unit] <= budget:
-                    taken[unit], used = True, used + sizes[unit]
+                    taken[unit] = True
+                    used += sizes[unit]
         return np.flatnonzero(ordinary)[taken[units]], units[taken[units]]
 
     def _terms_in(self, ids: np.ndarray, edges: np.ndarray) -> list[tuple[int, int]]:
-        """From the left, each time the longest. A term starts and ends at the edge of a word."""
-        found: list[tuple[int, int]] = []
-        tokens, is_edge = ids.tolist(), [*edges.tolist(), True]
-        for start in np.flatnonzero(edges).tolist() if self.terms else ():
-            if not found or start >= found[-1][1]:
-                known, lengths = self._spelled
-                ends = (start + length for length in lengths.get(tokens[start], ()) if start + length <= len(tokens))
-                if end := next((end for end in ends if is_edge[end] and tuple(tokens[start:end]) in known), None):
+        """Find terms from the left, each time the longest. A term starts and ends at the edge of a word."""
+        if not self.terms:
+            return []
+        known, lengths = self._term_tokens
+        tokens = ids.tolist()
+        is_edge = [*edges.tolist(), True]
+        found = []
+        free_from = 0
+        for start in np.flatnonzero(edges).tolist():
+            if start < free_from:
+                continue
+            for length in lengths.get(tokens[start], ()):
+                end = start + length
+                if end <= len(tokens) and is_edge[end] and tuple(tokens[start:end]) in known:
                     found.append((start, end))
+                    free_from = end
+                    break
         return found
 
     @functools.cached_property
-    def _spelled(self) -> tuple[set[tuple[int, ...]], dict[int, list[int]]]:
-        """The terms' tokens and, by first token, their lengths from the longest."""
+    def _term_tokens(self) -> tuple[set[tuple[int, ...]], dict[int, list[int]]]:
+        """The tokens of every term, and for each first token the lengths of its terms, longest first."""
         cases = {form for term in self.terms for form in (term, term.lower(), term[:1].upper() + term[1:])}
-        pieces = self.tokenizer.encode([space + form for form in cases for space in ("", " ")])
-        known = {tuple(ids.tolist()) for ids in pieces if len(ids) and self.tokenizer.is_ordinary[ids].all()}
+        encoded = self.tokenizer.encode([space + form for form in cases for space in ("", " ")])
+        known = {tuple(ids.tolist()) for ids in encoded if len(ids) and self.tokenizer.is_ordinary[ids].all()}
         lengths: dict[int, set[int]] = {}
         for term in known:
             lengths.setdefault(term[0], set()).add(len(term))
@@ -97,11 +114,11 @@ class Masker:
         return np.flatnonzero(self.tokenizer.is_ordinary)
 
 
-def rounded(value: float, rng: np.random.Generator) -> int:
-    """Up as often as it should be, so that short blocks get their share too."""
+def round_at_random(value: float, rng: np.random.Generator) -> int:
+    """Round up with the probability of the fraction, so that short blocks get their share too."""
     return int(value + rng.random())
 
 
-def _span_chances() -> np.ndarray:
-    chances = (1 - _SPAN_ENDS) ** np.arange(_LONGEST_SPAN)
-    return np.asarray(chances / chances.sum())
+def _span_probabilities() -> np.ndarray:
+    weights = (1 - _SPAN_ENDS) ** np.arange(_LONGEST_SPAN)
+    return np.asarray(weights / weights.sum())

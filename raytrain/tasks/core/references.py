@@ -16,7 +16,7 @@ _LIST_OF_TEXTS = re.compile(r"""\s*+(?:array\()?\[\s*+(?:['"\]]|u['"]|np\.str_\(
 
 
 def unpacked(cell: Any, lists: Lists, rules: int) -> Any:
-    """The list of texts that a cell spells, if it is to be read as one, and otherwise the cell itself."""
+    """Return the list of texts that a cell spells, if it is to be read as one, and otherwise the cell itself."""
     if rules == 1 or lists == "text" or not isinstance(cell, str) or not _LIST_OF_TEXTS.match(cell):
         return cell
     found = structured(cell)
@@ -26,9 +26,10 @@ def unpacked(cell: Any, lists: Lists, rules: int) -> Any:
 
 
 def references_in(cell: Any) -> list[str]:
-    """A list is several references."""
+    """Return the references in a cell that holds a text or a list of texts."""
     texts = [as_text(each, "target", required=False) for each in (cell if isinstance(cell, list) else [cell])]
-    if not (references := [text.rstrip() for text in texts if text.strip()]):
+    references = [text.rstrip() for text in texts if text.strip()]
+    if not references:
         raise BadRow("the target is empty")
     return references
 

@@ -1,8 +1,9 @@
-"""The *units* of a text, at whose edges an entity can start and end, and their pieces.
+"""The *units* of a text, at whose edges an entity can start and end, and their tokens.
 
 Corpora come split into words and served text comes raw. Both are cut into the same words (runs of letters and digits,
-and single other signs), joined by spaces and tokenized, so the model meets the same pieces either way. A unit is such a
-word, or each of its pieces. Where even pieces are too coarse, each character is tokenized as if it were a word.
+and single other signs), joined by spaces and tokenized, so the model meets the same tokens either way. A unit is such a
+word, or each of its tokens, which the job file calls `pieces`. Where even those are too coarse, each character is
+tokenized as if it were a word.
 """
 
 import itertools
@@ -41,81 +42,88 @@ _SPACE = "_"
 
 
 @dataclass(frozen=True)
-class Pieces:
-    """Parts of a text, tokenized together. Each part has at least one piece."""
+class TokenizedParts:
+    """Parts of a text, tokenized together. Each part has at least one token."""
 
     ids: np.ndarray
     owners: np.ndarray
-    """The part of each piece."""
+    """The part of each token."""
     offsets: np.ndarray
-    """The character of its part at which each piece starts."""
+    """The character of its part at which each token starts."""
     firsts: np.ndarray
-    """The first piece of each part."""
+    """The first token of each part."""
 
 
 @dataclass(frozen=True)
-class Cut:
-    """A text as pieces and units."""
+class UnitText:
+    """A text as tokens and units."""
 
     ids: np.ndarray
     firsts: np.ndarray
-    """The first piece of each unit."""
+    """The first token of each unit."""
     spans: np.ndarray
     """A row for each unit, with its start and its end. A unit that covers no character does not end after its start."""
 
 
-def cut(tokenizer: Tokenizer, records: Sequence[Record], units: Units) -> list[Cut]:
+def split_into_units(tokenizer: Tokenizer, records: Sequence[Record], units: Units) -> list[UnitText]:
+    """Tokenize each record, and find its units."""
     spans = [_characters_of(record) if units == "characters" else words_of(record) for record in records]
     parts = [[record.text[a:b] for a, b in own.tolist()] for record, own in zip(records, spans, strict=True)]
     if units == "words":
-        return [Cut(each.ids, each.firsts, own) for each, own in zip(pieces_of(tokenizer, parts), spans, strict=True)]
+        return [
+            UnitText(each.ids, each.firsts, own)
+            for each, own in zip(tokenize_parts(tokenizer, parts), spans, strict=True)
+        ]
     blanks = [np.array([part.isspace() for part in own], dtype=bool) for own in parts]
     shown = [[_SPACE if part.isspace() else part for part in own] for own in parts]
-    return list(map(_by_piece, pieces_of(tokenizer, shown), spans, blanks))
+    return list(map(_by_token, tokenize_parts(tokenizer, shown), spans, blanks))
 
 
 def unit_spans(tokenizer: Tokenizer, record: Record, units: Units) -> np.ndarray:
-    """`Cut.spans` alone, which for words needs no tokenizing."""
-    return words_of(record) if units == "words" else cut(tokenizer, [record], units)[0].spans
+    """Return `UnitText.spans` alone, which for words needs no tokenizing."""
+    return words_of(record) if units == "words" else split_into_units(tokenizer, [record], units)[0].spans
 
 
 def words_of(record: Record) -> np.ndarray:
-    """A given word that is empty, or all spaces, is one too, so that every given word has a first."""
+    """Return the spans of a record's words. A given word that is blank is one too, so that it has a first unit."""
     if record.extra is None:
         return _matches(WORD, record.text)
     found = ([match.span() for match in WORD.finditer(record.text, a, b)] or [(a, b)] for a, b in record.extra)
     return np.array(list(itertools.chain.from_iterable(found)), dtype=np.int64).reshape(-1, 2)
 
 
-def pieces_of(tokenizer: Tokenizer, texts: Sequence[Sequence[str]]) -> list[Pieces]:
-    """For each text, which is given as its parts."""
+def tokenize_parts(tokenizer: Tokenizer, texts: Sequence[Sequence[str]]) -> list[TokenizedParts]:
+    """Tokenize each text, which is given as its parts, with spaces between them."""
     found = []
     for parts, (ids, spans) in zip(texts, tokenizer.ids_and_spans([" ".join(each) for each in texts]), strict=True):
         starts = np.append(0, np.cumsum(np.fromiter(map(len, parts), np.int64, len(parts)) + 1))
         owners = np.searchsorted(starts[1:] - 1, spans[:, 0], side="right")
         offsets = np.maximum(spans[:, 0] - starts[owners], 0)
-        silent = np.flatnonzero(np.bincount(owners, minlength=len(parts)) == 0)  # it still needs a place for its answer
-        slots = np.searchsorted(owners, silent)
-        ids, owners = np.insert(ids, slots, tokenizer.unknown_id), np.insert(owners, slots, silent)
-        found.append(Pieces(ids, owners, np.insert(offsets, slots, 0), np.searchsorted(owners, np.arange(len(parts)))))
+        # A part that gives no token still needs a place for its answer.
+        tokenless = np.flatnonzero(np.bincount(owners, minlength=len(parts)) == 0)
+        slots = np.searchsorted(owners, tokenless)
+        ids = np.insert(ids, slots, tokenizer.unknown_id)
+        owners = np.insert(owners, slots, tokenless)
+        offsets = np.insert(offsets, slots, 0)
+        found.append(TokenizedParts(ids, owners, offsets, np.searchsorted(owners, np.arange(len(parts)))))
     return found
 
 
 def runs_of(entities: Sequence[Span], spans: np.ndarray) -> list[Span]:
-    """Each entity as the run of units that it touches, if there are any."""
+    """Return each entity as the run of units that it touches. One that touches none is left out."""
     firsts = np.searchsorted(spans[:, 1], [start for start, _, _ in entities], side="right").tolist()
     afters = np.searchsorted(spans[:, 0], [end for _, end, _ in entities]).tolist()
-    return [(a, b, entity[2]) for a, b, entity in zip(firsts, afters, entities, strict=True) if a < b]
+    return [(a, b, kind) for a, b, (_, _, kind) in zip(firsts, afters, entities, strict=True) if a < b]
 
 
 def inexact(entities: Sequence[Span], spans: np.ndarray) -> int:
-    """How many of the entities start or end inside a unit."""
+    """Count the entities that start or end inside a unit."""
     starts, ends = set(spans[:, 0].tolist()), set(spans[:, 1].tolist())
     return sum(start not in starts or end not in ends for start, end, _ in entities)
 
 
-def bound_to_the_last(text: str, spans: np.ndarray) -> np.ndarray:
-    """For each unit, whether the script allows no entity's edge just before it."""
+def inside_a_syllable(text: str, spans: np.ndarray) -> np.ndarray:
+    """Return, for each unit, whether the script allows no entity's edge just before it."""
     return np.isin(spans[:, 0], _matches(_INSIDE_A_SYLLABLE, text)[:, 0])
 
 
@@ -128,12 +136,12 @@ def _characters_of(record: Record) -> np.ndarray:
     return _matches(_CHARACTER, record.text) if record.text else words_of(record)
 
 
-def _by_piece(pieces: Pieces, spans: np.ndarray, blank: np.ndarray) -> Cut:
-    """A character belongs to the last piece that starts at or before it, such as the last of its bytes."""
-    kept = pieces.owners < len(spans)  # spaces at the very end belong to no part
-    owners, offsets = pieces.owners[kept], pieces.offsets[kept]
-    offsets[pieces.firsts] = 0
+def _by_token(tokenized: TokenizedParts, spans: np.ndarray, blank: np.ndarray) -> UnitText:
+    """Make each token a unit. A character belongs to the last token that starts at or before it."""
+    kept = tokenized.owners < len(spans)  # spaces at the very end belong to no part
+    owners, offsets = tokenized.owners[kept], tokenized.offsets[kept]
+    offsets[tokenized.firsts] = 0
     starts = np.maximum.accumulate(spans[owners, 0] + offsets)
     ends = np.minimum(np.append(starts, np.iinfo(np.int64).max)[1:], spans[owners, 1])
     units = np.where(blank[owners, None], spans[owners, ::-1], np.column_stack([starts, ends]))
-    return Cut(pieces.ids, np.arange(len(units)), units)
+    return UnitText(tokenized.ids, np.arange(len(units)), units)

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 
 class Window(NamedTuple):
+    """The positions from `start` to `end` are read. Those from `owns_from` to `owns_to` are answered from it."""
+
     start: int
     end: int
     owns_from: int
@@ -12,7 +14,7 @@ class Window(NamedTuple):
 
 
 def windows(length: int, room: int, overlap: int) -> list[Window]:
-    """Windows of at most `room` positions. Each position is owned by the one that gives it most context."""
+    """Return windows of at most `room` positions. A position is owned by the one that gives it most context."""
     if length <= room:
         return [Window(0, length, 0, length)]
     starts = [*range(0, length - room, room - overlap), length - room]
