@@ -6,9 +6,12 @@ import typing
 
 import pytest
 
+from raytrain.config.job import Distill
+from raytrain.errors import InputError
 from raytrain.inference.batching import outcomes_for
 from raytrain.tasks import BUILT_IN, task_class
 from raytrain.tasks.core import capabilities
+from raytrain.tasks.core.distillation import distillation_for
 from raytrain.tasks.core.hooks import unused_hooks
 from raytrain.tasks.core.task import Task
 from tests.tasks.test_hooks import ready, subclassed
@@ -48,3 +51,25 @@ def test_a_method_of_a_capability_that_was_not_subclassed_is_named(make_task):
     assert not unused_hooks(subclassed(make_task("classification"), reply=lambda *_: 0), distilling=False)
     (warning,) = unused_hooks(subclassed(make_task("ner"), uses_pooler=False), distilling=False)
     assert "TaskProperties" in warning
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "settings", "reason"),
+    [
+        ("back_translation", {}, {}, "back_translation task cannot be distilled"),
+        ("electra", {}, {}, "electra task cannot be distilled"),
+        ("relations", {}, {}, "relations task cannot be distilled"),
+        ("sentscore", {}, {}, "can teach, but not be taught"),
+        ("mlm_nsp", {}, {}, "Only the masked tokens"),
+        ("spans", {}, {}, "has no `logits`"),
+        ("multiple_choice", {}, {}, "has no `logits`"),
+        ("extractive_summarization", {}, {}, "has no `logits`"),
+        ("question_answering", {"empty_windows": 1}, {}, "learns from every window"),
+        ("retrieval", {}, {"hidden": 1}, "distill.hidden cannot"),
+        ("summarization", {}, {"hidden": 1}, "distill.hidden cannot"),
+        ("permutation", {}, {"hidden": 1}, "distill.hidden cannot"),
+    ],
+)
+def test_a_task_that_cannot_be_such_a_student_says_why(make_task, name, options, settings, reason):
+    with pytest.raises(InputError, match=reason):
+        distillation_for(make_task(name, **options), Distill(teacher="any", **settings)).check(name)
