@@ -20,10 +20,11 @@ from raytrain.data.sentences import sentence_spans
 from raytrain.inference.batching import BATCH_SIZE, outcomes_for
 from raytrain.inference.saved_model import SavedModel
 from raytrain.metrics import text as text_metrics
+from raytrain.metrics.ranking import rank_scores
 from raytrain.pipeline.plan import make_plan
 from raytrain.runs.result import read_result
 from raytrain.storage import locate
-from raytrain.tasks.retrieval import rank_scores
+from raytrain.tasks.core import capabilities
 
 Figures = Iterator[tuple[str, dict[str, float]]]
 
@@ -39,7 +40,9 @@ class Setting:
         keys = {"task": self.job.task, "options": self.job.options, "data.max_length": self.job.data.max_length}
         model = SavedModel.find(self.job.model, keys | use)
         task = model.task.with_shots(list(shots)) if shots else model.task
-        return task.score(task.settle(outcomes_for(task, model.module(), task.encode(self.test), BATCH_SIZE))).metrics
+        return task.score(
+            capabilities.settle(task, outcomes_for(task, model.module(), task.encode(self.test), BATCH_SIZE))
+        ).metrics
 
 
 def sentences_of(text: str) -> list[str]:

@@ -16,12 +16,13 @@ from raytrain.data.io.reading import ReadReport
 from raytrain.data.io.sources import find_sources
 from raytrain.data.records import BadRow, Column, Row, as_text
 from raytrain.errors import InputError
+from raytrain.inference.batching import embed
 from raytrain.inference.files import reading_from, use_and_reading
 from raytrain.inference.metadata import ModelMetadata
-from raytrain.inference.passage_index import FOLDER, Passage, embed, write_passages
 from raytrain.inference.saved_model import SavedModel
 from raytrain.pipeline.data_warnings import about_leftovers
 from raytrain.storage import locate, store_of
+from raytrain.tasks.core.passage_index import FOLDER, Passage, write_passages
 from raytrain.tasks.core.windows import windows
 from raytrain.tasks.question_answering import QuestionAnswering
 from raytrain.tasks.retrieval import Retrieval
@@ -70,7 +71,7 @@ def make_index(
     module, vectors = finder.module(), []
     for start in range(0, len(passages), _AT_A_TIME):
         note(f"Embedding passages: {start:,} of {len(passages):,}")
-        vectors.append(embed(finder, module, (each.text for each in passages[start : start + _AT_A_TIME])))
+        vectors.append(embed(finder.task, module, (each.text for each in passages[start : start + _AT_A_TIME])))
     with target.writing() as folder:
         finder.copy_to(folder / FOLDER)
         write_passages(folder, passages, np.concatenate(vectors))

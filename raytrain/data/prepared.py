@@ -13,7 +13,7 @@ from raytrain.data.corpus.blocks import Blocks, Tokens
 from raytrain.data.corpus.tokens import TokenFile, cache_dir_in
 from raytrain.data.io.reading import ReadReport
 from raytrain.data.labelled.shards import Shard, Shards
-from raytrain.data.records import Encoder
+from raytrain.data.records import CorpusEncoder, Encoder
 from raytrain.storage import Location
 from raytrain.storage.cache import cached
 from raytrain.storage.location import digest, parsed
@@ -87,7 +87,9 @@ class Prepared:
         return Tokens(cache_dir_in(self.storage), self.summary.corpora)
 
     def training_examples(self, task: Encoder) -> Shards | Blocks:
-        return Blocks(self.tokens(), *task.window()) if self.summary.corpora else self.open()["train"]
+        if self.summary.corpora and isinstance(task, CorpusEncoder):
+            return Blocks(self.tokens(), *task.window())
+        return self.open()["train"]
 
     def terms(self) -> list[str]:
         return list((self.location / "terms.json").read_json()) if self.summary.terms else []

@@ -5,7 +5,7 @@ import json
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, Self
+from typing import Any, Literal, Protocol, Self, runtime_checkable
 
 import numpy as np
 
@@ -140,18 +140,46 @@ class Encoder(Parser, Protocol):
     def labels(self) -> tuple[str, ...]: ...
     @property
     def tokenizer(self) -> Any: ...
-    @property
-    def blank_answer(self) -> Any: ...
-    @property
-    def spelling(self) -> CorpusEncoding | None: ...
-    def window(self, max_length: int | None = None) -> tuple[int, int]: ...
     def labels_in(self, record: Record) -> list[str]: ...
     def with_labels(self, counts: Mapping[str, int]) -> Self: ...
+    def encode(self, records: Sequence[Record]) -> list[Encoded]: ...
+    def signature(self) -> Any: ...
+
+
+@runtime_checkable
+class CorpusEncoder(Protocol):
+    """The part of a `CorpusTask` that preparing a corpus needs."""
+
+    def corpus_encoding(self) -> CorpusEncoding | None: ...
+    def window(self, max_length: int | None = None) -> tuple[int, int]: ...
+
+
+@runtime_checkable
+class TraitCounter(Protocol):
+    """The part of `OptionsFromData` that tokenizing needs."""
+
     def traits_in(self, record: Record) -> list[str]: ...
     def with_traits(self, counts: Mapping[str, int]) -> Self: ...
-    def encode(self, records: Sequence[Record]) -> list[Encoded]: ...
+
+
+@runtime_checkable
+class Packer(Protocol):
+    """A task that subclasses `PacksExamples`."""
+
     def pack(self, examples: list[Example]) -> list[Example]: ...
-    def signature(self) -> Any: ...
+
+
+@runtime_checkable
+class Student(Protocol):
+    """The part of a `DistillableTask` that tokenizing needs."""
+
+    @property
+    def blank_answer(self) -> Any: ...
+
+
+def packed(task: Encoder, examples: list[Example]) -> list[Example]:
+    """Return the examples as the task trains on them."""
+    return task.pack(examples) if isinstance(task, Packer) else examples
 
 
 def fold(name: str) -> str:

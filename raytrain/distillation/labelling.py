@@ -19,6 +19,7 @@ from raytrain.inference.saved_model import SavedModel
 from raytrain.models.frozen import PRECISIONS, round_frozen_matrices
 from raytrain.models.spec import open_task
 from raytrain.runs.writer import RunWriter
+from raytrain.tasks.core.distillation import distillation_for
 from raytrain.tasks.core.task import Objective, Task
 from raytrain.training.device import set_up_process, speed_up_on_cpu, tune_passes
 from raytrain.training.run_spec import RunSpec
@@ -32,13 +33,13 @@ def objective_of(run_spec: RunSpec, task: Task) -> Objective:
     if teacher is None or settings is None:
         return task
     if teacher.labelled:
-        return task.distillation(settings)
+        return distillation_for(task, settings)
     module = SavedModel.open(teacher.model.fetch(), settings.teacher).torch_module("cpu").requires_grad_(False)
     job = run_spec.job
     if not job.train.zero:  # which has no autocast
         round_frozen_matrices(module, PRECISIONS.get(job.train.precision, torch.float32))
     tune_passes(module, _device_of(job))
-    return task.distillation(settings).learning_from(teacher.columns, module)
+    return distillation_for(task, settings).learning_from(teacher.columns, module)
 
 
 def _device_of(job: Job) -> torch.device:
@@ -89,7 +90,7 @@ class _Labeller:
         self._module = self._teacher.torch_module(device)
         speed_up_on_cpu(self._module)
         student = open_task(job, run_spec.model.fetch()).with_labels(run_spec.data.summary.label_counts)
-        self._student = student.distillation(job.distill).learning_from(teacher.columns)
+        self._student = distillation_for(student, job.distill).learning_from(teacher.columns)
         self._train, self._target = run_spec.data.open()["train"], teacher.labelled
 
     def __call__(self, block: int) -> int:
@@ -104,9 +105,9 @@ class _Labeller:
 
     def _labelled(self, items: list[Encoded]) -> Iterator[Example]:
         task = self._teacher.task
-        asked = task.encode([self._student.question(item.record) for item in items])
+        asked = task.encode([self._student.teacher_input(item.record) for item in items])
         for item, question, outputs in zip(items, asked, outputs_for(task, self._module, asked, 32), strict=True):
-            lessons = self._student.lessons(item, task, question, outputs)
+            lessons = self._student.soft_targets(item, task, question, outputs)
             for example, lesson in zip(item.examples, lessons, strict=True):
                 if not np.isfinite(lesson).all():
                     raise TrainingError(f"The teacher {self._teacher.name} gives outputs that are not finite.")

@@ -11,20 +11,23 @@ from raytrain.inference.saved_model import SavedModel
 from raytrain.storage import Location
 from raytrain.storage.cache import cached
 from raytrain.storage.location import digest
-from raytrain.tasks.core.task import Task
+from raytrain.tasks.core import capabilities
+from raytrain.tasks.core.distillation import distillation_for, has_blank_answer
+from raytrain.tasks.core.task import Task, is_variant_of, outputs_of
 from raytrain.training.run_spec import Teacher
 
 
 def is_asked_at_each_step(settings: Distill, task: Task) -> bool:
     """Hidden states, or a logit for every word of a vocabulary, are too large to store."""
-    return bool(settings.hidden) or task.blank_answer is None
+    return bool(settings.hidden) or not has_blank_answer(task)
 
 
 def find_suitable(job: Job, task: Task) -> SavedModel | None:
     if job.distill is None:
         return None
     teacher = SavedModel.find(job.distill.teacher)
-    if not teacher.task.is_kin_to(type(task)) and isinstance(teacher.task.for_route("completions"), type(task)):
+    completing = capabilities.for_route(teacher.task, "completions")
+    if not is_variant_of(teacher.task, type(task)) and isinstance(completing, type(task)):
         teacher = SavedModel.find(job.distill.teacher, {"task": job.task, "options": job.options})
     _refuse_unsuitable(job, task, teacher.task, teacher.description.task)
     return teacher
@@ -43,13 +46,13 @@ def distill_data_of(job: Job, task: Task) -> DistillData | None:
 
 def _refuse_unsuitable(job: Job, task: Task, teacher: Task, teacher_kind: str) -> None:
     assert job.distill
-    if not teacher.is_kin_to(type(task)):
+    if not is_variant_of(teacher, type(task)):
         raise InputError(f"The teacher {job.distill.teacher} is a model for {teacher_kind}, not for {job.task}.")
-    if task.spelling and teacher.head != task.head:
+    if capabilities.trains_on_a_corpus(task) and teacher.head != task.head:
         raise InputError(
             f"The teacher {job.distill.teacher} has the heads of {teacher_kind}. Add a stage of {job.task}."
         )
-    task.distillation(job.distill).check(job.task)
+    distillation_for(task, job.distill).check(job.task)
     if not is_asked_at_each_step(job.distill, task):
         return
     needs = "distill.hidden needs" if job.distill.hidden else "Distilling a language model needs"
@@ -67,7 +70,7 @@ def _refuse_unsuitable(job: Job, task: Task, teacher: Task, teacher_kind: str) -
 def match_outputs(job: Job, trained: SavedModel, task: Task) -> list[int]:
     """For each of the teacher's outputs, the student's that has its name, or -1 if it is to be dropped."""
     assert job.distill
-    teacher, student, renamed = trained.outputs, task.outputs, job.distill.labels
+    teacher, student, renamed = trained.outputs, outputs_of(task), job.distill.labels
     if len(teacher) == len(student) == 1:
         return [0]
     for name in set(renamed) - set(teacher):

@@ -1,14 +1,16 @@
 """A model's outputs for encoded records."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from raytrain.data.records import Encoded, Record
 from raytrain.data.samplers import by_length
 from raytrain.errors import InputError
+from raytrain.tasks.core import capabilities
 from raytrain.tasks.core.sequence import SequenceTask
 from raytrain.tasks.core.task import Task
 
@@ -35,6 +37,12 @@ def outcomes_for(
     return list(map(task.judge, items, outputs_for(task, model, items, batch_size, between)))
 
 
+def embed(retriever: Task, model: Any, texts: Iterable[str]) -> np.ndarray:
+    """Return a vector for each text, from a model for retrieval."""
+    items = retriever.encode([Record(text) for text in texts])
+    return np.concatenate([outputs[0] for outputs in outputs_for(retriever, model, items, BATCH_SIZE)])
+
+
 def predictions_for(
     task: Task, model: Any, records: Sequence[Record], probabilities: bool = False
 ) -> list[dict[str, Any]]:
@@ -53,5 +61,6 @@ def check_probabilities(task: Task) -> None:
 
 def _with_probabilities(task: Task, item: Encoded, outputs: Sequence[Any]) -> dict[str, Any]:
     """They are the scores that a service would give, in the order of the model's labels."""
-    scores = {each["label"]: each["score"] for each in task.reply(item, outputs, task.Parameters())}
+    reply = capabilities.reply(task, item, outputs, capabilities.parameters_class(task)())
+    scores = {each["label"]: each["score"] for each in reply}
     return task.decode(item, outputs) | {"probabilities": {label: scores[label] for label in task.labels}}

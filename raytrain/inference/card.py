@@ -6,14 +6,14 @@ from pathlib import PurePosixPath
 
 from raytrain.config.job import Job
 from raytrain.inference.usage import example_for
-from raytrain.tasks.core.task import Scores, Task
+from raytrain.tasks.core.task import Scores, Task, outputs_of
 
 _MARKUP = re.compile(r"[^\w .,+=()/@'-]|(?<![^\W_])_|_(?![^\W_])")
 """All that Markdown or HTML might act on. An underscore inside a word is only that."""
 
 
 def model_card(job: Job, task: Task, steps: int, scores: Mapping[str, Scores]) -> str:
-    labels = task.labels if task.outputs else ()
+    labels = task.labels if outputs_of(task) else ()
     lines = [
         "---\nlibrary_name: transformers\ntags: [raytrain]\n---\n",
         f"# {_text(job.path)}\n",

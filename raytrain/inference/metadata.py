@@ -16,6 +16,7 @@ from raytrain.data.io.sources import suffix_of
 from raytrain.errors import InputError
 from raytrain.models import sentence_transformers
 from raytrain.tasks import task_class
+from raytrain.tasks.core import capabilities
 
 FORMAT_VERSION = 1
 FILE = "raytrain.json"
@@ -73,7 +74,9 @@ def describe(folder: Path, config: Any, use: Mapping[str, Any]) -> ModelMetadata
     task = str(use.get("task") or (found.task if found else _implied_task(folder, config)))
     if found is None or task.lower() != found.task.lower():
         length = found.max_length if found else sentence_transformers.max_length_of(folder, config)
-        found = ModelMetadata(task=task, options=task_class(task).implied_options(folder), max_length=length)
+        found = ModelMetadata(
+            task=task, options=capabilities.implied_options(task_class(task), folder), max_length=length
+        )
     tree = found.model_dump(mode="json")
     change(tree, {key.removeprefix("data."): value for key, value in use.items()})
     return validate(ModelMetadata, tree, "Override")

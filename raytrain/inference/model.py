@@ -20,6 +20,8 @@ from raytrain.inference.files import Answering, answer_file, labelled_records, u
 from raytrain.inference.output import File, Output
 from raytrain.inference.saved_model import Input, SavedModel
 from raytrain.metrics.text import UNSEEN
+from raytrain.tasks.core import capabilities
+from raytrain.tasks.prompted import Prompted
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,12 @@ class Model:
         self, file: File, overrides: Overrides = (), shots: int = 0, shots_from: File | None = None
     ) -> Evaluation:
         """A prompted model may first be shown `shots` answered records of the file `shots_from`."""
-        task = self._task.with_shots(self._shots(shots, shots_from, overrides)) if shots or shots_from else self._task
+        task = self._task
+        if shots or shots_from:
+            shown = self._shots(shots, shots_from, overrides)
+            if not isinstance(task, Prompted):
+                raise InputError("Only the prompted task takes shots. Add task=prompted.")
+            task = task.with_shots(shown)
         leftovers, outcomes = ReadReport(), []
         labels: set[str] = set()
         truncated = unseen = 0
@@ -99,7 +106,7 @@ class Model:
             labels |= {label for record in chunk for label in task.labels_in(record)}
             truncated += sum(item.truncated for item in items)
             unseen += sum(item.caution == UNSEEN for item in items)
-        if not (outcomes := outcomes and task.settle(outcomes)):
+        if not (outcomes := outcomes and capabilities.settle(task, outcomes)):
             raise InputError(f"{os.fspath(file)} has no records to score.")
         warnings = [f"{leftovers.bad_count:,} bad rows were left out:{leftovers.listing()}"] * bool(leftovers.bad_count)
         if self.labels and (unknown := labels - set(self.labels)):
@@ -112,7 +119,9 @@ class Model:
         if unseen:
             warnings.append(f"{unseen:,} records {UNSEEN}. To score them rightly, train the model again.")
         scores = task.score(outcomes)
-        return Evaluation(len(outcomes), scores.metrics, scores.per_label, task.scoring, warnings + leftovers.repairs)
+        return Evaluation(
+            len(outcomes), scores.metrics, scores.per_label, task.properties.scoring, warnings + leftovers.repairs
+        )
 
     def _shots(self, count: int, file: File | None, overrides: Overrides) -> list[Record]:
         """The file's first records of each label, the labels taking turns."""

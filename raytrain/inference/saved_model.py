@@ -1,6 +1,7 @@
 """A trained model's folder, opened as far as its task before any weights are read."""
 
 import copy
+import functools
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from raytrain.config.validation import validate
 from raytrain.data.records import BadRow, Record
 from raytrain.data.tokenizer import Tokenizer
 from raytrain.errors import InputError
+from raytrain.inference.batching import embed
 from raytrain.inference.metadata import ONNX_FILE, ModelMetadata, describe
 from raytrain.kernels.attention import avoid_cudnn_attention
 from raytrain.models import hf, padding
@@ -22,7 +24,9 @@ from raytrain.runs.layout import PROVENANCE
 from raytrain.storage import locate
 from raytrain.storage.location import digest, file_digest
 from raytrain.tasks import task_class
+from raytrain.tasks.core import capabilities, passage_index
 from raytrain.tasks.core.task import Task
+from raytrain.tasks.search import Retriever, Search
 
 Input = str | tuple[str, str] | list[str] | Mapping[str, Any]
 
@@ -59,14 +63,24 @@ class SavedModel:
             padding.follow_the_config(tokenizer, config)
         elif getattr(config, "pad_token_id", None) is None:
             config.pad_token_id = tokenizer.pad_id
-        return cls(name, folder, config, description, task.in_folder(folder, config))
+        if isinstance(task, Search):
+            task = task.with_retriever(cls._retriever_in(folder))
+        return cls(name, folder, config, description, capabilities.in_folder(task, folder, config))
+
+    @classmethod
+    def _retriever_in(cls, folder: Path) -> Retriever:
+        index = passage_index.PassageIndex(folder)
+        model = cls.open(folder / passage_index.FOLDER, str(folder / passage_index.FOLDER))
+        embed_texts = functools.partial(embed, model.task, model.module("cpu"))
+        return Retriever(index, embed_texts, model.task.options.temperature)
 
     @property
     def warnings(self) -> list[str]:
         """What a model of the first release does wrongly, and goes on doing because it was trained so."""
         if self.task.rules > 1:
             return []
-        faults = self.task.faults_of_the_first_rules() + padding.faults_of_the_first_rules(self.task, self.config)
+        faults = capabilities.faults_of_the_first_rules(self.task)
+        faults += padding.faults_of_the_first_rules(self.task, self.config)
         return [f"{self.name} was trained by the first release. {fault}" for fault in faults]
 
     @property
@@ -97,7 +111,7 @@ class SavedModel:
         self.config.save_pretrained(folder)
         if (self.folder / _GENERATION_FILE).is_file():
             shutil.copyfile(self.folder / _GENERATION_FILE, folder / _GENERATION_FILE)
-        self.task.save(folder, self.config)
+        capabilities.save(self.task, folder, self.config)
         self.description.write(folder)
         for file in {*self.weight_files, *self.running_files}:
             shutil.copyfile(file, folder / file.name)

@@ -13,6 +13,7 @@ import numpy as np
 from raytrain.config.data import ReadOptions
 from raytrain.tasks.classification import Classification
 from raytrain.tasks.completion import Completion
+from raytrain.tasks.core import capabilities
 from raytrain.tasks.core.task import Task
 from raytrain.tasks.domain_ner import DomainEntityRecognition
 from raytrain.tasks.multi_label import MultiLabel
@@ -292,18 +293,18 @@ def _template_has_special_tokens(task: Task) -> bool:
 
 def _rewriting(task: Any, reading: ReadOptions) -> str | None:
     stop = [*filter(None, task.options.stop)]
-    return _with_a_template(task, _WHOLE_PROMPT, _GENERATE % ("", ""), search=task.search(), stop=stop)
+    return _with_a_template(task, _WHOLE_PROMPT, _GENERATE % ("", ""), search=task.generate_kwargs(), stop=stop)
 
 
 def _completing(task: Any, reading: ReadOptions) -> str | None:
-    search = task.search() | {"max_new_tokens": task.tokenizer.max_content_length() - task.prompt_room}
+    search = task.generate_kwargs() | {"max_new_tokens": task.tokenizer.max_content_length() - task.prompt_room}
     generate = _GENERATE % ("[0]", "[len(tokenizer.decode(ids[0], skip_special_tokens=True)) :]")
     stop = [*filter(None, task.options.stop)]
     return _with_a_template(task, _OPEN_PROMPT, generate, search=search, stop=stop, room=task.prompt_room)
 
 
 def _choosing_words(task: Task, reading: ReadOptions) -> str | None:
-    words = task.settled_options()["labels"]
+    words = capabilities.settled_options(task)["labels"]
     longest = max(map(len, task.tokenizer.encode([f" {each}" for each in words.values()])))
     room = task.tokenizer.max_content_length() - longest + 1
     return _with_a_template(task, _OPEN_PROMPT, _LIKELIEST_LABEL, words=words, room=room)

@@ -11,7 +11,7 @@ from raytrain.data.io.reading import ReadReport, in_chunks, sample_evenly
 from raytrain.data.labelled.encoding import EVALUATION_CHUNK
 from raytrain.data.labelled.prepare import prepare
 from raytrain.data.prepared import Prepared
-from raytrain.data.records import Example, Record
+from raytrain.data.records import Example, Record, packed
 from raytrain.errors import InputError
 from raytrain.inference.files import labelled_records
 from raytrain.inference.saved_model import SavedModel
@@ -42,7 +42,7 @@ def _examples(model: SavedModel, file: str, overrides: Overrides) -> Iterator[Ex
     for chunk in in_chunks(labelled_records(model, file, overrides, ReadReport()), *EVALUATION_CHUNK):
         if task.labels and any({*task.labels_in(record)} - {*task.labels} for record in chunk):
             raise InputError(f"{file} has labels that {model.name} does not know.")
-        yield from task.pack([example for item in task.encode(chunk) for example in item.examples])
+        yield from packed(task, [example for item in task.encode(chunk) for example in item.examples])
 
 
 def _prepared(model: SavedModel, storage: Location) -> Prepared:

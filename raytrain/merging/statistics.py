@@ -16,6 +16,7 @@ from raytrain.data.records import Example
 from raytrain.errors import InputError
 from raytrain.inference.saved_model import SavedModel
 from raytrain.models.lora import linear_layers
+from raytrain.tasks.core import capabilities
 from raytrain.tasks.core.batch import Batch
 from raytrain.tasks.core.grad_cache import GradCacheObjective
 from raytrain.tasks.core.task import Task
@@ -58,7 +59,7 @@ def fisher(task: Task, model: Any, batches: Iterable[Batch]) -> Tensors:
             module.sparse = True  # or most of the time goes on squaring a vocabulary's zeros
     for batch in batches:
         count += 1
-        for chance, log in task.likelihoods(model, batch):
+        for chance, log in capabilities.likelihoods(task, model, batch):
             gradients = torch.autograd.grad(log, list(parameters.values()), retain_graph=True, allow_unused=True)
             for total, gradient in zip(sums.values(), gradients, strict=True):
                 if gradient is not None:

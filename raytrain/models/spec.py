@@ -25,6 +25,7 @@ from raytrain.storage import Location
 from raytrain.storage.cache import cached
 from raytrain.storage.location import digest, file_digest
 from raytrain.tasks import task_class
+from raytrain.tasks.core import capabilities
 from raytrain.tasks.core.task import Task, label_config
 
 DEFAULT_MAX_LENGTH = 512
@@ -57,10 +58,10 @@ def resolve_model(job: Job) -> ModelSpec:
     folder = None if by_type else hf.find_folder(job.model, weights=False)
     if job.weights == "pretrained":
         hf.refuse_pickled_weights(job.model)
-    options = cls.Options.model_validate((cls.implied_options(folder) if folder else {}) | job.options)
+    options = cls.Options.model_validate((capabilities.implied_options(cls, folder) if folder else {}) | job.options)
 
     def skeleton(config: Any) -> Any:
-        return hf.meta_model(cls.head, cls.architecture(copy.deepcopy(config), options, tokenizer))
+        return hf.meta_model(cls.head, capabilities.architecture(cls, copy.deepcopy(config), options, tokenizer))
 
     def configured(**changes: Any) -> Any:
         if folder is None:
@@ -103,7 +104,7 @@ def resolve_model(job: Job) -> ModelSpec:
         raise InputError(f"data.max_length is {max_length}, but {job.model} reads at most {limit} tokens.")
     tokenizer.model_max_length = limit or max_length
     task = cls(Tokenizer(tokenizer, max_length), options, rules=rules)
-    whole = cls.architecture(config, options, tokenizer)
+    whole = capabilities.architecture(cls, config, options, tokenizer)
     with torch.device("meta"):
         _add_own_head(task, model)
     refuse_unknown_parts(model, job)
@@ -185,7 +186,7 @@ def build_model(job: Job, task: Task, folder: Path, frozen: torch.dtype | None =
     if job.lora:
         add_adapters(model, job.lora, fresh)
     for name, parameter in model.named_parameters():
-        if "pooler" in name and not task.uses_pooler:
+        if "pooler" in name and not task.properties.uses_pooler:
             parameter.requires_grad_(False)
     return model
 
@@ -218,7 +219,7 @@ def load_model(task: Task, folder: Path, config: Any, **settings: Any) -> tuple[
             head.load_state_dict(stored)
         else:
             fresh += [f"own_head.{name}" for name, _ in head.named_parameters()]
-    return model, [name for name in fresh if task.uses_pooler or "pooler" not in name]
+    return model, [name for name in fresh if task.properties.uses_pooler or "pooler" not in name]
 
 
 def _add_own_head(task: Task, model: Any) -> torch.nn.Module | None:

@@ -16,7 +16,7 @@ from raytrain.config.job import Job
 from raytrain.config.validation import some
 from raytrain.data.tags import UNTYPED, is_tag
 from raytrain.models import hf
-from raytrain.tasks.core.task import Task
+from raytrain.tasks.core.task import Task, outputs_of
 
 _TEXTS, _WORDS, _NUMBER, _CHOICES = "classifying texts", "tagging words", "regression", "multiple choice"
 _OWN = "this task"
@@ -51,8 +51,8 @@ class WarmStart:
         stored = [str(config.id2label.get(row, f"LABEL_{row}")) for row in range(config.num_labels)]
         architecture = (config.architectures or [""])[0]
         theirs = _purpose(architecture, config.problem_type, len(stored))
-        ours = _purpose(task.head, task.head_config().get("problem_type"), len(task.outputs))
-        wanted = task.outputs if "id2label" in task.head_config() else []
+        ours = _purpose(task.head, task.head_config().get("problem_type"), len(outputs_of(task)))
+        wanted = outputs_of(task) if "id2label" in task.head_config() else []
         # Where the head is the task's own, or of a class that transformers lacks, only its labels show it.
         is_named = bool(wanted) and not all(map(_UNNAMED.fullmatch, stored))
         if theirs is None and is_named and (ours is None or not hasattr(transformers, architecture)):

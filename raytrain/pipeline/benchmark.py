@@ -15,8 +15,9 @@ from raytrain.data.records import Record
 from raytrain.errors import RaytrainError
 from raytrain.inference.batching import BATCH_SIZE, outcomes_for, predictions_for
 from raytrain.inference.saved_model import SavedModel
+from raytrain.tasks.core import capabilities
 from raytrain.tasks.core.distillation import in_students_order
-from raytrain.tasks.core.task import Scores, Task
+from raytrain.tasks.core.task import Scores, Task, is_exportable, outputs_of
 
 TIMED_SECONDS = 1.0
 _TIMED_CHUNKS = 8
@@ -37,7 +38,7 @@ class BenchmarkedModel:
         """Each model tokenizes the records for itself."""
         encoded = map(self.task.encode, _chunks(split, range(split.chunks)))
         judged = (outcomes_for(self.task, self.module, items, BATCH_SIZE, between) for items in encoded)
-        return self.task.settle(list(itertools.chain.from_iterable(judged)))
+        return capabilities.settle(self.task, list(itertools.chain.from_iterable(judged)))
 
     def score(self, split: Shards, between: Callable[[], None]) -> Scores:
         return self.task.score(self.outcomes(split, between))
@@ -79,9 +80,9 @@ def teacher_of(provenance: dict[str, Any], student: Task, warn: Callable[[str], 
     except RaytrainError as error:
         warn(f"The teacher is left out of the comparison. {error}")
         return None
-    if not (parent["columns"] and trained.task.exportable):
+    if not (parent["columns"] and is_exportable(trained.task)):
         return teacher
-    task = trained.task.with_outputs(student.outputs)
+    task = trained.task.with_outputs(outputs_of(student))
     return BenchmarkedModel(task, _Relabelled(teacher.module, torch.tensor(parent["columns"])), teacher.megabytes)
 
 

@@ -11,6 +11,7 @@ from raytrain.config.validation import suggest
 from raytrain.data.corpus.prepare import PrepareOptions
 from raytrain.data.labelled.prepare import prepare
 from raytrain.data.prepared import Prepared
+from raytrain.data.records import TraitCounter
 from raytrain.distillation import teachers
 from raytrain.errors import InputError
 from raytrain.inference.saved_model import SavedModel
@@ -24,8 +25,10 @@ from raytrain.pipeline.stages import export, merge
 from raytrain.pipeline.stages.text_plan import TextPlan, plan_text
 from raytrain.pipeline.working_dir import refuse_temporary_storage
 from raytrain.storage import Location, locate
+from raytrain.tasks.core import capabilities
 from raytrain.tasks.core.hooks import unused_hooks
 from raytrain.tasks.core.sequence import SequenceTask
+from raytrain.tasks.mlm import MaskedLanguageModel
 from raytrain.training.run_spec import sampler_of, total_steps
 
 
@@ -74,10 +77,11 @@ def _faults_of_the_first_rules(plan: Plan) -> list[str]:
     job, task = plan.job, plan.model_spec.task
     if not job.trains:
         return []
-    faults = task.faults_of_the_first_rules() + padding.faults_of_the_first_rules(task, plan.model_spec.config)
+    faults = capabilities.faults_of_the_first_rules(task)
+    faults += padding.faults_of_the_first_rules(task, plan.model_spec.config)
     if job.weights == "pretrained":
         faults += WarmStart.of(job, task, plan.model_spec.config).faults_of_the_first_rules()
-    if not task.spelling:
+    if not capabilities.trains_on_a_corpus(task):
         data = job.data.model_copy(update={"rules": RULES})
         present = dataclasses.replace(task, rules=RULES, label_counts={})
         try:
@@ -107,24 +111,27 @@ def _plan(job: Job, prepare_options: PrepareOptions) -> Plan:
     if train.patience and not (job.data.dev or job.data.split.dev):
         raise InputError("train.patience needs dev data to watch. Set data.dev or data.split.dev.")
 
-    if train.zero == 3 and task.generates_to_learn:
+    if train.zero == 3 and task.properties.generates_in_training:
         raise InputError(
             f"The {job.task} task writes text at each step, which train.zero: 3 cannot keep in step. Use 2."
         )
     if train.zero == 3 and isinstance(task, SequenceTask) and task.reads_windows:
         raise InputError("Texts in windows take unequal numbers of passes, which train.zero: 3 cannot follow. Use 2.")
-    if job.data.terms:
-        task.with_terms(())
+    if job.data.terms and not isinstance(task, MaskedLanguageModel):
+        raise InputError("data.terms is for masked LM and its kin.")
     job = job.with_values("data", max_length=task.tokenizer.max_length)
     job = job.with_values("train", phases=_settled_phases(job, model_spec))
-    if task.spelling:  # it has no labels to wait for, and a corpus may take hours
+    if capabilities.trains_on_a_corpus(task):  # it has no labels to wait for, and a corpus may take hours
         task.check(model_spec.config)
     teacher = teachers.find_suitable(job, task)
-    task = task if job.trains else task.with_traits({})  # a trained model's options are not the data's to choose
+    if not job.trains and isinstance(task, TraitCounter):
+        task = task.with_traits({})  # a trained model's options are not the data's to choose
     data = prepare(job.data, task, locate(job.storage), teachers.distill_data_of(job, task), prepare_options)
-    task = task.with_labels(data.summary.label_counts).with_traits(data.summary.traits)
+    task = task.with_labels(data.summary.label_counts)
+    if isinstance(task, TraitCounter):
+        task = task.with_traits(data.summary.traits)
     task.check(model_spec.config)
-    options = task.options.model_dump(mode="json", exclude_unset=True) | task.settled_options()
+    options = task.options.model_dump(mode="json", exclude_unset=True) | capabilities.settled_options(task)
     job = job.model_copy(update={"options": options})
     if teacher:
         teachers.match_outputs(job, teacher, task)
@@ -136,8 +143,9 @@ def _plan(job: Job, prepare_options: PrepareOptions) -> Plan:
         unfreeze=sampler_of(job, data).steps_per_epoch if train.unfreeze == "epoch" else train.unfreeze,
         metric=metric,
     )
-    if min(each.micro_batch or 1 for each in job.train.phases or [job.train]) < task.least_micro_batch:
-        raise InputError(f"The {job.task} task needs a train.micro_batch of at least {task.least_micro_batch}.")
+    if min(each.micro_batch or 1 for each in job.train.phases or [job.train]) < task.properties.min_micro_batch:
+        least = task.properties.min_micro_batch
+        raise InputError(f"The {job.task} task needs a train.micro_batch of at least {least}.")
     job, capped = _cap_workers(job, data.summary.splits["train"].examples)
     warnings = (
         []
@@ -151,13 +159,17 @@ def _plan(job: Job, prepare_options: PrepareOptions) -> Plan:
 
 def _default_micro_batch(job: Job, model_spec: ModelSpec, data: Prepared) -> int:
     task, longest = model_spec.task, model_spec.task.tokenizer.max_length
-    usual = longest if task.spelling else min(data.summary.splits["train"].lengths["median"], longest)
+    usual = (
+        longest
+        if capabilities.trains_on_a_corpus(task)
+        else min(data.summary.splits["train"].lengths["median"], longest)
+    )
     size = defaults.micro_batch_for(job, model_spec, job.train.batch_size, longest, max(usual, 1))
-    return max(size, min(task.least_micro_batch, job.train.batch_size))
+    return max(size, min(task.properties.min_micro_batch, job.train.batch_size))
 
 
 def _settled_phases(job: Job, model_spec: ModelSpec) -> tuple[Phase, ...]:
-    if job.train.phases and not model_spec.task.spelling:
+    if job.train.phases and not capabilities.trains_on_a_corpus(model_spec.task):
         raise InputError("train.phases is for pretraining on a corpus. Use `stages` for this task.")
     settled, longest = [], model_spec.task.tokenizer.max_length
     for phase in job.train.phases:

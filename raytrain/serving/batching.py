@@ -23,6 +23,8 @@ from raytrain.serving.locks import FairLock, interruptible, long_work
 from raytrain.serving.reloader import ModelVersion
 from raytrain.serving.replies import http_error_for
 from raytrain.serving.requests import HttpError, InferenceRequest
+from raytrain.tasks.core import capabilities
+from raytrain.tasks.core.generation import Generation
 from raytrain.tasks.core.task import Task
 
 ROUND_TOKENS = 4096
@@ -69,7 +71,9 @@ class Batcher:
         key = version.trained.name, size, 0 if size else bisect.bisect_left(_NEW_TOKENS, tokens)
         if key not in self._lanes:
             self._lanes[key] = _Lane(self._turns, self._on_batch, is_small=not size and tokens <= _FEW_TOKENS)
-        task, future = question.task.with_parameters(question.parameters), asyncio.get_running_loop().create_future()
+        task, future = question.task, asyncio.get_running_loop().create_future()
+        if isinstance(task, Generation):
+            task = task.with_parameters(question.parameters)
         self._lanes[key].add(_Request(version, task, question, future))
         answered: Answered = await future
         return answered
@@ -122,7 +126,7 @@ class _Lane:
         for request in requests:
             if (cut := _truncated(request)) and not request.question.may_cut:
                 limit = f"{task.tokenizer.max_length:,} tokens"
-                limit += ", with those that it is to write" if getattr(task, "continues", False) else ""
+                limit += ", with those that it is to write" if isinstance(task, Generation) and task.continues else ""
                 _settle([(request, HttpError(422, f"Input {cut[0]} is more than this model reads: {limit}."))])
             else:
                 self._started.append(request)
@@ -189,7 +193,8 @@ def _turn_of(request: _Request) -> Iterator[_Place]:
 def _alike(requests: Iterator[_Request]) -> list[list[_Request]]:
     groups = defaultdict(list)
     for request in requests:
-        groups[id(request.version), type(request.task), request.task.parameters].append(request)
+        parameters = request.task.parameters if isinstance(request.task, Generation) else None
+        groups[id(request.version), type(request.task), parameters].append(request)
     return list(groups.values())
 
 
@@ -199,7 +204,10 @@ def _truncated(request: _Request) -> list[int]:
 
 def _answered(request: _Request) -> Answered:
     outputs, parameters = (request.outputs[n] for n in range(len(request.examples))), request.question.parameters
-    replies = [request.task.reply(item, [next(outputs) for _ in item.examples], parameters) for item in request.items]
+    replies = [
+        capabilities.reply(request.task, item, [next(outputs) for _ in item.examples], parameters)
+        for item in request.items
+    ]
     return Answered(replies, _truncated(request), sum(len(example["input_ids"]) for example in request.examples))
 
 

@@ -27,6 +27,7 @@ from raytrain.serving.reloader import ModelReloader, ModelVersion
 from raytrain.serving.replies import as_json, http_error_for, in_pieces
 from raytrain.serving.requests import SMALL_BYTES, HttpError, InferenceRequest
 from raytrain.storage.location import digest
+from raytrain.tasks.core import capabilities
 
 T = TypeVar("T")
 
@@ -252,7 +253,7 @@ def _describe(name: str, slot: ModelReloader) -> dict[str, Any]:
     runtime = f"onnxruntime {description.onnx}" if description.onnx else f"pytorch {version.module.device.type}"
     about = {"name": name, "task": description.task, "hash": version.hash, "runtime": runtime}
     return about | {
-        "parameters": list(task.Parameters.model_fields),
+        "parameters": list(capabilities.parameters_class(task).model_fields),
         "max_length": task.tokenizer.max_length,
         "labels": task.labels,
         "problem": slot.problem,

@@ -8,6 +8,7 @@ from raytrain.config.service import Service
 from raytrain.inference.saved_model import SavedModel
 from raytrain.serving.batching import Answered
 from raytrain.serving.requests import HttpError, InferenceRequest, json_in, request_for
+from raytrain.tasks.core import capabilities
 from raytrain.tasks.core.generation import Generation
 
 _TEXT = {"type": "string"}
@@ -53,14 +54,14 @@ class HuggingFaceCall:
         if tree.get("inputs") in (None, []):
             raise HttpError(422, 'The body needs "inputs": a text, or a list of texts.')
         for key, allowed in _NEUTRAL_FOR_VECTORS.items():
-            if tree.get(key) not in [None, *allowed] and model.task.for_route("embeddings"):
+            if tree.get(key) not in [None, *allowed] and capabilities.for_route(model.task, "embeddings"):
                 raise HttpError(422, f"{key} would change the vectors, and is not supported.")
         parameters, stream, may_cut = (
             tree.get("parameters"),
             tree.get("stream") is True,
             tree.get("truncate") is not False,
         )
-        if (stream or parameters) and (writer := model.task.for_route("completions")):
+        if (stream or parameters) and (writer := capabilities.for_route(model.task, "completions")):
             model = dataclasses.replace(model, task=writer)  # a language model that is asked for more than its loss
         if stream and (not isinstance(model.task, Generation) or isinstance(tree["inputs"], list)):
             raise HttpError(422, "Only a model that writes can stream, and only for one input.")
@@ -83,7 +84,7 @@ class HuggingFaceCall:
             token = {"id": 0, "text": written["generated_text"], "logprob": None, "special": False}
             details = written["details"] | {"input_length": answered.tokens, "seed": question.parameters.seed}
             return {"index": 0, "token": token, "generated_text": replies[0]["generated_text"], "details": details}
-        return replies[0] if question.lone and not question.task.lone_reply_in_list else replies
+        return replies[0] if question.lone and not capabilities.lone_reply_in_list(question.task) else replies
 
 
 def _search(given: dict[str, Any], task: Generation) -> dict[str, Any]:

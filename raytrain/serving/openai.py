@@ -13,6 +13,7 @@ from raytrain.config.service import Service
 from raytrain.inference.saved_model import SavedModel
 from raytrain.serving.batching import Answered
 from raytrain.serving.requests import HttpError, InferenceRequest, json_in, problem_in, request_for
+from raytrain.tasks.core import capabilities
 
 
 class OpenAiCall(BaseModel):
@@ -36,7 +37,7 @@ class OpenAiCall(BaseModel):
             raise HttpError(422, f"This route takes only {', '.join(cls.model_fields)}.") from None
 
     def question(self, model: SavedModel, service: Service, body_bytes: int) -> InferenceRequest:
-        if (task := model.task.for_route(self.route)) is None:
+        if (task := capabilities.for_route(model.task, self.route)) is None:
             raise HttpError(422, f"This is a model for {model.description.task}, which has no {self.route}.")
         return request_for(dataclasses.replace(model, task=task), *self.asked(), service, body_bytes, self.may_cut)
 

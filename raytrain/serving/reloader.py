@@ -14,6 +14,7 @@ from raytrain.inference.batching import predictions_for
 from raytrain.inference.saved_model import SavedModel
 from raytrain.models.hf import SUBFOLDERS, find_folder, model_location
 from raytrain.storage.location import digest, without_nan
+from raytrain.tasks.core import capabilities
 
 log = logging.getLogger("ray.serve")
 
@@ -29,7 +30,9 @@ class ModelVersion:
     def load(cls, folder: Path, name: str, device: str | None, threads: int | None) -> "ModelVersion":
         trained, sha = SavedModel.open(folder, name), hashlib.sha256()
         module = trained.module(device, threads)
-        (answer,) = predictions_for(trained.task, module, [trained.task.sample(trained.description.reading)])
+        (answer,) = predictions_for(
+            trained.task, module, [capabilities.sample(trained.task, trained.description.reading)]
+        )
         if without_nan(answer) != answer:
             raise InputError(f"{name} gives answers that are not numbers.")
         for file in trained.running_files:

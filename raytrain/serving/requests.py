@@ -12,6 +12,7 @@ from raytrain.config.service import Service
 from raytrain.data.records import Record
 from raytrain.errors import InputError
 from raytrain.inference.saved_model import Input, SavedModel
+from raytrain.tasks.core import capabilities
 from raytrain.tasks.core.generation import Generation
 from raytrain.tasks.core.task import Task
 
@@ -66,8 +67,9 @@ def request_for(
     except InputError as error:
         raise HttpError(422, str(error)) from None
     parameters, beams, tokens = _parameters(parameters, model), 0, 0
-    if isinstance(task := model.task.with_parameters(parameters), Generation):
-        beams, tokens = task.asked.num_beams, task.asked.max_new_tokens
+    if isinstance(model.task, Generation):
+        decoding = model.task.with_parameters(parameters).decoding
+        beams, tokens = decoding.num_beams, decoding.max_new_tokens
     if (written := len(inputs) * beams * tokens) > service.max_written:
         raise HttpError(
             413,
@@ -97,7 +99,7 @@ def _input(number: int, item: Any) -> Input:
 
 
 def _parameters(given: Any, model: SavedModel) -> Any:
-    kind = model.task.Parameters
+    kind = capabilities.parameters_class(model.task)
     try:
         return kind.model_validate(given)
     except ValidationError as error:

@@ -22,6 +22,7 @@ from raytrain.storage.location import digest
 from raytrain.sweep.schedulers import rung_steps
 from raytrain.sweep.state import TRIALS, Metric, Setting, SweepState, Trial
 from raytrain.sweep.trial_jobs import TrialJobs
+from raytrain.tasks.core import capabilities
 from raytrain.training.run_spec import RunSpec
 
 HALTS = ".halts"
@@ -179,7 +180,8 @@ class TrialPlanner:
         if known.metric != metric:
             raise InputError(f"{where}Trials that are scored by {known.metric} and by {metric} cannot be ranked.")
         to_learn = [each.job.model_dump_json(include={"vocabulary", "data"}) for each in plans if each.job.vocabulary]
-        scale = task.scale and digest([task.scale, to_learn])
+        scale = capabilities.scale(task)
+        scale = scale and digest([scale, to_learn])
         if scales.setdefault(variant, scale) != scale:
             raise InputError(
                 f"{where}Language-model losses cannot be ranked across tokenizers or rates of masking. "

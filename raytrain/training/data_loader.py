@@ -12,6 +12,7 @@ from raytrain.data.corpus.blocks import Blocks
 from raytrain.data.labelled.shards import Shards
 from raytrain.data.samplers import MixtureSampler, ShuffleSampler, by_length, derive_seed
 from raytrain.tasks.core.batch import Batch
+from raytrain.tasks.core.capabilities import CorpusTask
 from raytrain.tasks.core.task import Objective, Task
 from raytrain.training.load_balancing import shares_for
 from raytrain.training.run_spec import RunSpec, sampler_of, total_steps
@@ -113,6 +114,7 @@ def phases_of(run_spec: RunSpec, task: Task, shards: Shards | None) -> list[Phas
     whole, micro_batch = range(1, total_steps(job, run_spec.data) + 1), train.micro_batch or train.batch_size
     if shards is not None:
         return [PhaseData(whole, shards, sampler_of(job, run_spec.data), micro_batch)]
+    assert isinstance(task, CorpusTask)
     tokens, weights = run_spec.data.tokens(), [each.weight for each in job.data.mix.values()]
     tokens.copy_in_background()
 

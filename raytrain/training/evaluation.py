@@ -4,6 +4,7 @@ from typing import Any
 
 from raytrain.data.labelled.shards import Shards
 from raytrain.inference.batching import outcomes_for
+from raytrain.tasks.core import capabilities
 from raytrain.tasks.core.task import Task
 from raytrain.training.engines.replicated import Engine
 from raytrain.training.group import Group
@@ -37,4 +38,4 @@ class Evaluator:
         finally:
             self._engine.model.train()
         pooled = {chunk: outcomes for part in group.gather(list(done.items())) for chunk, outcomes in part}
-        return self._task.settle([outcome for chunk in range(shards.chunks) for outcome in pooled[chunk]])
+        return capabilities.settle(self._task, [outcome for chunk in range(shards.chunks) for outcome in pooled[chunk]])

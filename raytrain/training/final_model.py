@@ -19,7 +19,8 @@ from raytrain.models.spec import build_model
 from raytrain.runs.layout import OUTCOMES, new_draft
 from raytrain.runs.writer import RESULT_FORMAT
 from raytrain.storage.location import without_nan
-from raytrain.tasks.core.task import Scores, Task
+from raytrain.tasks.core import capabilities
+from raytrain.tasks.core.task import Scores, Task, outputs_of
 from raytrain.training.run_spec import RunSpec
 
 
@@ -39,7 +40,7 @@ def save_final_model(
     name = new_draft()
     with (run_spec.run / name).writing() as folder:
         save_model(model, folder)
-        task.save(folder, model.config)
+        capabilities.save(task, folder, model.config)
         ModelMetadata.of(run_spec.job).write(folder)
         Path(folder, "README.md").write_text(model_card(run_spec.job, task, steps, scores), encoding="utf-8")
     return name
@@ -57,21 +58,28 @@ def leave_outcomes(
         records = hashlib.sha256()
         for record in judged or run_spec.data.open()[split].records():
             records.update(record.to_json().encode())
-        stored = {"format_version": RESULT_FORMAT, "task": job.task, "options": job.options, "outputs": task.outputs}
+        stored = {
+            "format_version": RESULT_FORMAT,
+            "task": job.task,
+            "options": job.options,
+            "outputs": outputs_of(task),
+        }
         stored |= {"records": records.hexdigest(), "outcomes": without_nan(found)}
         (run_spec.run / f"{draft}-{OUTCOMES}" / f"{split}.json").write(json.dumps(stored).encode())
 
 
 def reported(scores: Mapping[str, Scores], outcomes: Mapping[str, list[Any]], task: Task) -> dict[str, Any]:
     """Scores by split, as `result.json` holds them."""
-    confusions = {split: Counter(task.confusions(found)).most_common() for split, found in outcomes.items()}
+    confusions = {
+        split: Counter(capabilities.confusions(task, found)).most_common() for split, found in outcomes.items()
+    }
     return {
         "confusions": {
             split: [[*pair, count] for pair, count in found] for split, found in confusions.items() if found
         },
-        "scale": task.scale,
+        "scale": capabilities.scale(task),
         "lower_is_better": [name for name in task.metrics if name in task.lower_is_better],
         "metrics": {split: found.metrics for split, found in scores.items()},
         "per_label": {split: found.per_label for split, found in scores.items() if found.per_label},
-        "scoring": task.scoring,
+        "scoring": task.properties.scoring,
     }

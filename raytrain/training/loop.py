@@ -23,6 +23,7 @@ from raytrain.models.spec import build_model, open_task
 from raytrain.tasks.core.batch import Batch
 from raytrain.tasks.core.grad_cache import GradCacheObjective
 from raytrain.tasks.core.task import Objective, Scores
+from raytrain.tasks.mlm import MaskedLanguageModel
 from raytrain.training.data_loader import StepBatch, StepLoader, phases_of
 from raytrain.training.device import compute_dtype, dropout_seeded, set_up_process
 from raytrain.training.engines.replicated import Engine, ReplicatedEngine, Update
@@ -50,6 +51,7 @@ class Trainer:
         self._run_spec, self._train, self._saves = run_spec, job.train, job.checkpoint.interval
         self._task = open_task(job, folder).with_labels(run_spec.data.summary.label_counts)
         if terms := run_spec.data.terms():
+            assert isinstance(self._task, MaskedLanguageModel)
             self._task = self._task.with_terms(terms)
         self._data, self._total = run_spec.data.open(), total_steps(job, run_spec.data)
         micro_batch = job.train.micro_batch or job.train.batch_size
@@ -210,7 +212,7 @@ class Trainer:
                 found = objective.vectors(engine.model, batches[number].to(engine.device))
                 vectors.split(sizes)[number].add_(found, alpha=weight)
         group.sum(vectors)
-        return objective.with_pulls(vectors, batches)
+        return objective.with_embedding_grads(vectors, batches)
 
     def _evaluate(self, group: Group) -> None:
         state, metric = self.state, self._train.metric or self._task.metrics[0]

@@ -13,7 +13,7 @@ from raytrain.kernels import cross_entropy as chunked
 from raytrain.kernels.dropout import dropout
 from raytrain.kernels.packing import ENCODERS
 from raytrain.tasks.core.batch import Batch
-from raytrain.tasks.core.task import logits_at
+from raytrain.tasks.core.token_logits import logits_at
 from tests.rigs.card import DEVICE, simulated_card
 
 SIZE = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "pad_token_id": 0}

@@ -13,6 +13,7 @@ from raytrain.inference.batching import outcomes_for
 from raytrain.models.spec import build_model
 from raytrain.pipeline.plan import make_plan
 from raytrain.pipeline.stages.materialize import materialize
+from raytrain.tasks.core import capabilities
 from raytrain.training.device import tune_model
 from raytrain.training.final_model import save_final_model
 from tests.rigs import corpora
@@ -39,7 +40,7 @@ def test_a_task_learns_and_answers_with_bf16_weights_and_no_autocast(project, na
     (loss := task.loss(model, batch)).backward()
     assert loss.dtype == torch.float32 and loss.item() == pytest.approx(expected, rel=0.05)
     outcomes = outcomes_for(task, model, run_spec.data.open()["dev"].chunk(0), 4)
-    assert task.metrics[0] in task.score(task.settle(outcomes)).metrics
+    assert task.metrics[0] in task.score(capabilities.settle(task, outcomes)).metrics
 
 
 @pytest.mark.parametrize("name", ["classification", "completion", "translation"])

@@ -16,6 +16,7 @@ from raytrain.models.warm_start import output_layer, rows_by_name
 from raytrain.pipeline.plan import make_plan
 from raytrain.pipeline.stages.materialize import materialize
 from raytrain.tasks.classification import Classification
+from raytrain.tasks.core.task import outputs_of
 from tests.rigs import corpora, families
 from tests.rigs.project import changed, run
 
@@ -38,7 +39,7 @@ def at_step_0(job):
     """The model, its outputs' names, and the warnings about its head."""
     plan = make_plan(job)
     model = build_model(plan.job, plan.model_spec.task, materialize(plan)[0].model.fetch())
-    return model, plan.model_spec.task.outputs, " ".join(each for each in plan.warnings if "head" in each)
+    return model, outputs_of(plan.model_spec.task), " ".join(each for each in plan.warnings if "head" in each)
 
 
 def rows(job):

@@ -138,5 +138,5 @@ def test_each_worker_node_waits_for_its_spot_notice_in_the_background(cluster, t
 
 
 def test_the_manual_has_every_public_name():
-    page = (ROOT / "docs" / "runs.md").read_text()
+    page = "".join((ROOT / "docs" / name).read_text() for name in ("runs.md", "new-task.md"))
     assert all(getattr(raytrain, name) and re.search(rf"`(raytrain\.)?{name}[`(]", page) for name in raytrain.__all__)

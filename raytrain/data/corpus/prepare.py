@@ -19,7 +19,7 @@ from raytrain.data.io.sources import find_sources
 from raytrain.data.labelled.encoding import UNKNOWN_IN_TEXT, refuse_empty_splits, write_split
 from raytrain.data.labelled.splits import text_hash
 from raytrain.data.prepared import Prepared, SplitSummary, Summary, describe_lengths
-from raytrain.data.records import Encoder, Record
+from raytrain.data.records import CorpusEncoder, Encoder, Record
 from raytrain.errors import InputError
 from raytrain.storage import Location
 from raytrain.storage.location import digest
@@ -42,14 +42,14 @@ def partitions_of(data: Data) -> dict[str, list[Partition]]:
 
 
 def prepare_corpus(data: Data, task: Encoder, storage: Location, prepare_options: PrepareOptions) -> Prepared:
-    assert task.spelling
+    assert isinstance(task, CorpusEncoder)
+    encoding = task.corpus_encoding()
+    assert encoding
     corpora = {name: pieces[:1] if prepare_options.sample else pieces for name, pieces in partitions_of(data).items()}
     held = {name: partition_sources(find_sources(getattr(data, name), data.root), data) for name in ("dev", "test")}
     terms = partition_sources(find_sources(data.terms, data.root), ReadOptions(format="text", unit="line"))
     shelf = cache_dir_in(storage)
-    found = tokenize(
-        list(corpora.values()), data.split, task.spelling, shelf, prepare_options.spread, prepare_options.note
-    )
+    found = tokenize(list(corpora.values()), data.split, encoding, shelf, prepare_options.spread, prepare_options.note)
     runs = [each.run for corpus in found for each in corpus]
     for reading, corpus in zip(data.corpora.values(), found, strict=True):
         for each in corpus:
@@ -85,7 +85,7 @@ def prepare_corpus(data: Data, task: Encoder, storage: Location, prepare_options
     return Prepared.once(storage, key, build, files)
 
 
-def _train_split(corpora: Mapping[str, list[Tokenized]], task: Encoder) -> SplitSummary:
+def _train_split(corpora: Mapping[str, list[Tokenized]], task: CorpusEncoder) -> SplitSummary:
     lengths, blocks, (size, stride) = Counter[int](), 0, task.window()
     for name, corpus in corpora.items():
         if not (own := sum(blocks_in(each.run, size, stride) for each in corpus)):

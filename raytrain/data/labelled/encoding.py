@@ -15,7 +15,7 @@ from raytrain.data.io.reading import ReadReport, ahead, in_chunks
 from raytrain.data.labelled.shards import ShardWriter
 from raytrain.data.labelled.splits import SPLITS
 from raytrain.data.prepared import SplitSummary, describe_lengths
-from raytrain.data.records import Encoded, Encoder, Record
+from raytrain.data.records import Encoded, Encoder, Record, Student, packed
 from raytrain.data.tokenizer import Tokenizer
 from raytrain.errors import InputError
 
@@ -55,7 +55,7 @@ def write_split(
 ) -> SplitSummary:
     """`passages` are stored behind the records, and not counted among them."""
     with_records = name != "train" or bool(lessons and lessons.with_records)
-    taught = name == "train" and lessons and task.blank_answer is not None
+    taught = name == "train" and lessons and isinstance(task, Student) and task.blank_answer is not None
     encode = functools.partial(_encode_with_gold, task) if taught else task.encode
     labels: Counter[str] = Counter()
     lengths: Counter[int] = Counter()
@@ -71,12 +71,12 @@ def write_split(
             cautions.update(caution for item in encoded for caution in _cautions(item, task.tokenizer))
             if with_records and name == "train":
                 writer.add_with_records(
-                    [dataclasses.replace(each, examples=task.pack(each.examples)) for each in encoded]
+                    [dataclasses.replace(each, examples=packed(task, each.examples)) for each in encoded]
                 )
             elif with_records:
                 writer.add_with_records(encoded)
             else:
-                writer.add(task.pack([example for item in encoded for example in item.examples]))
+                writer.add(packed(task, [example for item in encoded for example in item.examples]))
         for encoded in ahead(encode, in_chunks(passages, *EVALUATION_CHUNK)):
             writer.add_with_records(encoded)
     counts = truncated, windowed, dict(cautions), also_in_train
@@ -103,6 +103,7 @@ def _cautions(item: Encoded, tokenizer: Tokenizer) -> Iterator[str]:
 
 def _encode_with_gold(task: Encoder, records: Sequence[Record]) -> list[Encoded]:
     """A text of the pool gets a blank answer, so that all examples have one shape. `gold` tells them apart."""
+    assert isinstance(task, Student)
     filled = [dataclasses.replace(each, answer=task.blank_answer) if each.answer is None else each for each in records]
     encoded = []
     for record, item in zip(records, task.encode(filled), strict=True):

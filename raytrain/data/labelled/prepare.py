@@ -17,7 +17,7 @@ from raytrain.data.labelled.encoding import DistillData, refuse_empty_splits, wr
 from raytrain.data.labelled.splits import POOL, SPLITS, SplitIndex
 from raytrain.data.labels import plain_number
 from raytrain.data.prepared import Prepared, Summary
-from raytrain.data.records import Column, Encoder, Record
+from raytrain.data.records import Column, CorpusEncoder, Encoder, Record, TraitCounter
 from raytrain.errors import InputError
 from raytrain.storage import Location
 from raytrain.storage.location import file_digest
@@ -32,7 +32,7 @@ def prepare(
     lessons: DistillData | None = None,
     prepare_options: PrepareOptions = PrepareOptions(),
 ) -> Prepared:
-    if task.spelling:
+    if isinstance(task, CorpusEncoder) and task.corpus_encoding():
         if lessons and lessons.pool:
             raise InputError(
                 "A language model's texts need no labels. Put distill.unlabeled in data.train or data.mix."
@@ -85,7 +85,9 @@ def _build(
 
         sizes = Counter(index.splits())
         refuse_empty_splits(data, sizes, leftovers)
-        task = task.with_labels(found).with_traits(traits)
+        task = task.with_labels(found)
+        if isinstance(task, TraitCounter):
+            task = task.with_traits(traits)
         splits = {}
         for name in filter(sizes.get, SPLITS):
             overlap, passages = (0, iter(())) if name == "train" else (index.overlap(name), passages_of(data))
@@ -102,13 +104,14 @@ def _spool(
     """Parse every file once into `spool` and `index`, and count the labels and train's traits."""
     found: Counter[str] = Counter()
     traits: Counter[str] = Counter()
+    counter = task if isinstance(task, TraitCounter) else None
     with spool.open("w", encoding="utf-8") as lines:
         for split, files in sources.items():
             group = [Column("data.split.group", (data.split.group,))] if data.split.group and split == "train" else []
             for record, cells in read_records(files, task, data, leftovers, also=group):
                 labels = task.labels_in(record)
                 found.update(labels)
-                traits.update(task.traits_in(record) if split == "train" else ())
+                traits.update(counter.traits_in(record) if counter and split == "train" else ())
                 if len(found) > MAX_LABELS:
                     raise InputError(f"There are over {MAX_LABELS:,} labels. Does data.label name the right column?")
                 unit = str(cells[0]) if cells and cells[0] else None

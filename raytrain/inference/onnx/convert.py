@@ -17,7 +17,8 @@ from raytrain.errors import ExportError
 from raytrain.inference.onnx.module import OnnxModule
 from raytrain.inference.onnx.quantize import quantize
 from raytrain.storage.local import lack_of_room, scratch_folder
-from raytrain.tasks.core.task import Task
+from raytrain.tasks.core import capabilities
+from raytrain.tasks.core.task import Task, prediction_forward
 
 _LENGTHS_TRIED = ((1, 18, 19), (600,))
 """Batches of texts, in words."""
@@ -29,7 +30,7 @@ class _Logits(torch.nn.Module):
         self._task, self.model, self._names = task, model, names
 
     def forward(self, *inputs: torch.Tensor) -> Any:
-        return self._task.predicting_forward(self.model, dict(zip(self._names, inputs, strict=True)))
+        return prediction_forward(self._task, self.model, dict(zip(self._names, inputs, strict=True)))
 
 
 def convert(task: Task, model: Any, reading: ReadOptions, file: Path, int8: bool, tolerance: float = 1e-2) -> int:
@@ -64,7 +65,7 @@ def convert(task: Task, model: Any, reading: ReadOptions, file: Path, int8: bool
 
 
 def _inputs(task: Task, reading: ReadOptions, *texts: str) -> dict[str, torch.Tensor]:
-    sample = task.sample(reading)
+    sample = capabilities.sample(task, reading)
     records = [dataclasses.replace(sample, text=text) for text in texts]
     return task.inputs([item.examples[0] for item in task.encode(records)])
 

@@ -24,7 +24,8 @@ from raytrain.runs.writer import RunWriter
 from raytrain.storage.local import scratch_folder
 from raytrain.storage.location import digest
 from raytrain.tasks import task_class
-from raytrain.tasks.core.task import Scores, Task
+from raytrain.tasks.core import capabilities
+from raytrain.tasks.core.task import Scores, Task, is_exportable, is_variant_of
 from raytrain.training.final_model import leave_outcomes, reported
 from raytrain.training.run_spec import RunSpec
 
@@ -41,13 +42,13 @@ def fitted_to_its_model(job: Job) -> Job:
     """The model is exported as it was trained, whatever the job says of lengths and options."""
     source = SavedModel.find(job.model)
     task, description = source.task, source.description
-    if not task.is_kin_to(task_class(job.task)):
+    if not is_variant_of(task, task_class(job.task)):
         raise InputError(f"export.model: {job.model} is a model for {description.task}, not for {job.task}.")
-    if not task.exportable:
+    if not is_exportable(task):
         raise InputError(f"This {source.config.model_type} model for {description.task} cannot be exported. {_INSTEAD}")
     if not (job.data.dev or job.data.split.dev):
         raise InputError("An export is judged on dev data. Set data.dev or data.split.dev.")
-    if task.sample(job.data) != task.sample(description.reading):
+    if capabilities.sample(task, job.data) != capabilities.sample(task, description.reading):
         raise InputError(f"export.model: one of {job.model} and this job takes pairs of texts, and the other does not.")
     if source.skeleton().num_parameters() > MAX_PARAMETERS:
         raise InputError(f"{job.model} is too large to export: the limit is {MAX_PARAMETERS:,} parameters.")

@@ -25,6 +25,7 @@ from raytrain.runs.layout import new_draft
 from raytrain.runs.writer import RunWriter
 from raytrain.storage import Location, locate
 from raytrain.storage.location import file_digest
+from raytrain.tasks.core import capabilities
 from raytrain.tasks.core.task import Task
 from raytrain.training.final_model import leave_outcomes, reported
 from raytrain.training.run_spec import RunSpec
@@ -79,7 +80,7 @@ def merge_here(run_spec: RunSpec, run_writer: RunWriter, stopping: Callable[[], 
     scores, draft = {split: task.score(found) for split, found in outcomes.items()}, new_draft()
     with (run_spec.run / draft).writing() as folder:
         save_model(merged, folder)
-        task.save(folder, merged.config)
+        capabilities.save(task, folder, merged.config)
         first.description.model_copy(update={"onnx": None}).write(folder)
         (folder / "README.md").write_text(model_card(job, task, 0, scores), encoding="utf-8")
     leave_outcomes(run_spec, draft, task, outcomes, [record for records in devs for record in records])
@@ -111,7 +112,7 @@ def _dev_records(source: SavedModel, file: str | None, storage: Location, warn: 
 def _outcomes(task: Task, module: Any, records: list[Record], between: Callable[[], None]) -> list[Any]:
     chunks = map(task.encode, in_chunks(records, *EVALUATION_CHUNK))
     found = [outcome for items in chunks for outcome in outcomes_for(task, module, items, BATCH_SIZE, between)]
-    return found and task.settle(found)
+    return found and capabilities.settle(task, found)
 
 
 def _score(task: Task, outcomes: list[Any], job: Job) -> float | None:
