@@ -14,7 +14,7 @@ import json
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, Self
+from typing import Any, Literal, Protocol, Self, runtime_checkable
 
 import numpy as np
 
@@ -207,40 +207,47 @@ class Encoder(Parser, Protocol):
         """The labels in the order of the model's outputs. There are none until `with_labels` has been called."""
 
     @property
-    def tokenizer(self) -> Any:
-        """The task's `Tokenizer`."""
+    def tokenizer(self) -> Any: ...
+    def labels_in(self, record: Record) -> list[str]: ...
+    def with_labels(self, counts: Mapping[str, int]) -> Self: ...
+    def encode(self, records: Sequence[Record]) -> list[Encoded]: ...
+    def signature(self) -> Any: ...
+
+
+@runtime_checkable
+class CorpusEncoder(Protocol):
+    """The part of a `CorpusTask` that preparing a corpus needs."""
+
+    def corpus_encoding(self) -> CorpusEncoding | None: ...
+    def window(self, max_length: int | None = None) -> tuple[int, int]: ...
+
+
+@runtime_checkable
+class TraitCounter(Protocol):
+    """The part of `OptionsFromData` that tokenizing needs."""
+
+    def traits_in(self, record: Record) -> list[str]: ...
+    def with_traits(self, counts: Mapping[str, int]) -> Self: ...
+
+
+@runtime_checkable
+class Packer(Protocol):
+    """A task that subclasses `PacksExamples`."""
+
+    def pack(self, examples: list[Example]) -> list[Example]: ...
+
+
+@runtime_checkable
+class Student(Protocol):
+    """The part of a `DistillableTask` that tokenizing needs."""
 
     @property
-    def blank_answer(self) -> Any:
-        """Any valid answer, to stand in for that of an unlabelled text. It is None if a text is its own answer."""
+    def blank_answer(self) -> Any: ...
 
-    @property
-    def spelling(self) -> CorpusEncoding | None:
-        """How to tokenize a corpus. It is None unless the task trains on one."""
 
-    def window(self, max_length: int | None = None) -> tuple[int, int]:
-        """Return the tokens in a block of a corpus, and the stride from the start of one block to the next."""
-
-    def labels_in(self, record: Record) -> list[str]:
-        """Return the labels in a record's answer."""
-
-    def with_labels(self, counts: Mapping[str, int]) -> Self:
-        """Return this task for data that has these labels."""
-
-    def traits_in(self, record: Record) -> list[str]:
-        """Return names for what a training record shows about the options that the job left to the data."""
-
-    def with_traits(self, counts: Mapping[str, int]) -> Self:
-        """Return this task with those options settled."""
-
-    def encode(self, records: Sequence[Record]) -> list[Encoded]:
-        """Tokenize the records, and return one `Encoded` for each."""
-
-    def pack(self, examples: list[Example]) -> list[Example]:
-        """Regroup consecutive training examples, for a task that fills each example to its full length."""
-
-    def signature(self) -> Any:
-        """Return a JSON value that changes whenever `encode` might. It is part of the key of cached shards."""
+def packed(task: Encoder, examples: list[Example]) -> list[Example]:
+    """Return the examples as the task trains on them."""
+    return task.pack(examples) if isinstance(task, Packer) else examples
 
 
 def fold(name: str) -> str:

@@ -6,14 +6,14 @@ from pathlib import PurePosixPath
 
 from raytrain.config.job import Job
 from raytrain.inference.card_code import example_for
-from raytrain.tasks.core.task import Scores, Task
+from raytrain.tasks.core.task import Scores, Task, outputs_of
 
 _MARKUP = re.compile(r"[^\w .,+=()/@'-]|(?<![^\W_])_|_(?![^\W_])")
 """Markdown or HTML might act on these characters. An underscore inside a word is harmless."""
 
 
 def model_card(job: Job, task: Task, steps: int, scores: Mapping[str, Scores], onnx: bool = False) -> str:
-    labels = task.labels if task.outputs else ()
+    labels = task.labels if outputs_of(task) else ()
     has_labels = f" and has {len(labels):,} labels" if labels else ""
     lines = [
         "---\nlibrary_name: transformers\ntags: [raytrain]\n---\n",

@@ -20,6 +20,8 @@ from raytrain.inference.files import Predictor, answer_file, labelled_records, s
 from raytrain.inference.output import File, Output
 from raytrain.inference.saved_model import Input, SavedModel
 from raytrain.metrics.text import UNSEEN
+from raytrain.tasks.core import capabilities
+from raytrain.tasks.prompted import Prompted
 
 
 @dataclass(frozen=True)
@@ -96,7 +98,12 @@ class Model:
 
         A prompted model may first be shown `shots` answered records of the file `shots_from`.
         """
-        task = self._task.with_shots(self._shots(shots, shots_from, overrides)) if shots or shots_from else self._task
+        task = self._task
+        if shots or shots_from:
+            shown = self._shots(shots, shots_from, overrides)
+            if not isinstance(task, Prompted):
+                raise InputError("Only the prompted task takes shots. Add task=prompted.")
+            task = task.with_shots(shown)
         report = ReadReport()
         outcomes = []
         labels: set[str] = set()
@@ -109,7 +116,7 @@ class Model:
             truncated += sum(item.truncated for item in items)
             unseen += sum(item.caution == UNSEEN for item in items)
         if outcomes:
-            outcomes = task.settle(outcomes)
+            outcomes = capabilities.settle(task, outcomes)
         if not outcomes:
             raise InputError(f"{os.fspath(file)} has no records to score.")
         warnings = []
@@ -126,7 +133,9 @@ class Model:
         if unseen:
             warnings.append(f"{unseen:,} records {UNSEEN}. To score them rightly, train the model again.")
         scores = task.score(outcomes)
-        return Evaluation(len(outcomes), scores.metrics, scores.per_label, task.scoring, warnings + report.repairs)
+        return Evaluation(
+            len(outcomes), scores.metrics, scores.per_label, task.properties.scoring, warnings + report.repairs
+        )
 
     def _shots(self, count: int, file: File | None, overrides: Overrides) -> list[Record]:
         """Return the file's first records of each label, with the labels taking turns."""

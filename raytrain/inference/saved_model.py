@@ -1,6 +1,7 @@
 """A trained model's folder, opened as far as its task before any weights are read."""
 
 import copy
+import functools
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from raytrain.config.validation import validate
 from raytrain.data.records import BadRow, Record
 from raytrain.data.tokenizer import Tokenizer
 from raytrain.errors import InputError
+from raytrain.inference.batching import embed
 from raytrain.inference.metadata import ONNX_FILE, ModelMetadata, load_metadata
 from raytrain.kernels.attention import avoid_cudnn_attention
 from raytrain.models import generation_config, hf, padding
@@ -21,8 +23,10 @@ from raytrain.runs.layout import PROVENANCE
 from raytrain.storage import locate
 from raytrain.storage.location import digest, file_digest
 from raytrain.tasks import task_class
+from raytrain.tasks.core import capabilities, passage_index
 from raytrain.tasks.core.loading import DEFAULT_MAX_LENGTH, load_model
 from raytrain.tasks.core.task import Task
+from raytrain.tasks.search import Retriever, Search
 
 Input = str | tuple[str, str] | list[str] | Mapping[str, Any]
 
@@ -60,7 +64,16 @@ class SavedModel:
             padding.follow_the_config(tokenizer, config)
         elif getattr(config, "pad_token_id", None) is None:
             config.pad_token_id = tokenizer.pad_id
-        return cls(name, folder, config, metadata, task.in_folder(folder, config))
+        if isinstance(task, Search):
+            task = task.with_retriever(cls._retriever_in(folder))
+        return cls(name, folder, config, metadata, capabilities.in_folder(task, folder, config))
+
+    @classmethod
+    def _retriever_in(cls, folder: Path) -> Retriever:
+        index = passage_index.PassageIndex(folder)
+        model = cls.open(folder / passage_index.FOLDER, str(folder / passage_index.FOLDER))
+        embed_texts = functools.partial(embed, model.task, model.module("cpu"))
+        return Retriever(index, embed_texts, model.task.options.temperature)
 
     @property
     def warnings(self) -> list[str]:
@@ -68,7 +81,7 @@ class SavedModel:
         if self.task.rules > 1:
             return []
         of_padding = padding.faults_of_the_first_rules(self.task.head, self.task.tokenizer, self.config)
-        faults = self.task.faults_of_the_first_rules() + of_padding
+        faults = capabilities.faults_of_the_first_rules(self.task) + of_padding
         return [f"{self.name} was trained by the first release. {fault}" for fault in faults]
 
     @property
@@ -99,7 +112,7 @@ class SavedModel:
         self.config.save_pretrained(folder)
         if (self.folder / generation_config.FILE).is_file():
             shutil.copyfile(self.folder / generation_config.FILE, folder / generation_config.FILE)
-        self.task.save(folder, self.config)
+        capabilities.save(self.task, folder, self.config)
         self.metadata.write(folder)
         for file in {*self.weight_files, *self.running_files}:
             shutil.copyfile(file, folder / file.name)

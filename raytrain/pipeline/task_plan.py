@@ -10,15 +10,18 @@ from raytrain.config.validation import suggest
 from raytrain.data.corpus.prepare import PrepareOptions
 from raytrain.data.labelled.prepare import prepare
 from raytrain.data.prepared import Prepared
+from raytrain.data.records import TraitCounter
 from raytrain.distillation import teachers
 from raytrain.errors import InputError
 from raytrain.inference.saved_model import SavedModel
 from raytrain.pipeline import defaults
 from raytrain.pipeline.stages.base import Plan
 from raytrain.storage import locate
+from raytrain.tasks.core import capabilities
 from raytrain.tasks.core.loading import ModelSpec, resolve_model
 from raytrain.tasks.core.sequence import SequenceTask
 from raytrain.tasks.core.task import Task
+from raytrain.tasks.mlm import MaskedLanguageModel
 from raytrain.training.run_spec import sampler_of, total_steps
 
 
@@ -50,27 +53,28 @@ def plan_task(job: Job, prepare_options: PrepareOptions) -> TaskPlan:
     task = model_spec.task
     metric = metric_of(job, task)
     _refuse_what_the_task_cannot_do(job, task)
-    if job.data.terms:
-        task.with_terms(())
     job = job.with_values("data", max_length=task.tokenizer.max_length)
     job = job.with_values("train", phases=_settled_phases(job, model_spec))
-    if task.spelling:  # it has no labels to wait for, and a corpus may take hours
+    if capabilities.trains_on_a_corpus(task):  # it has no labels to wait for, and a corpus may take hours
         task.check(model_spec.config)
 
     teacher = teachers.find_suitable(job, task)
-    if not job.trains:  # a trained model's options are not the data's to choose
+    if not job.trains and isinstance(task, TraitCounter):  # a trained model's options are not the data's to choose
         task = task.with_traits({})
     data = prepare(job.data, task, locate(job.storage), teachers.distill_data_of(job, task), prepare_options)
-    task = task.with_labels(data.summary.label_counts).with_traits(data.summary.traits)
+    task = task.with_labels(data.summary.label_counts)
+    if isinstance(task, TraitCounter):
+        task = task.with_traits(data.summary.traits)
     task.check(model_spec.config)
-    options = task.options.model_dump(mode="json", exclude_unset=True) | task.settled_options()
+    options = task.options.model_dump(mode="json", exclude_unset=True) | capabilities.settled_options(task)
     job = job.model_copy(update={"options": options})
     if teacher:
         teachers.match_outputs(job, teacher, task)
 
     job = _with_training_defaults(job, model_spec, data).with_values("train", metric=metric)
-    if min(each.micro_batch or 1 for each in job.train.phases or [job.train]) < task.least_micro_batch:
-        raise InputError(f"The {job.task} task needs a train.micro_batch of at least {task.least_micro_batch}.")
+    least = task.properties.min_micro_batch
+    if min(each.micro_batch or 1 for each in job.train.phases or [job.train]) < least:
+        raise InputError(f"The {job.task} task needs a train.micro_batch of at least {least}.")
     job, warnings = _cap_workers(job, data.summary.splits["train"].examples)
     model_spec = dataclasses.replace(model_spec, task=task)
     return TaskPlan(job=job, model_spec=model_spec, data=data, warnings=warnings, teacher=teacher)
@@ -89,9 +93,11 @@ def metric_of(job: Job, task: Task) -> str:
 
 def _refuse_what_the_task_cannot_do(job: Job, task: Task) -> None:
     train = job.train
+    if job.data.terms and not isinstance(task, MaskedLanguageModel):
+        raise InputError("data.terms is for masked LM and its kin.")
     if train.patience and not (job.data.dev or job.data.split.dev):
         raise InputError("train.patience needs dev data to watch. Set data.dev or data.split.dev.")
-    if train.zero == 3 and task.generates_to_learn:
+    if train.zero == 3 and task.properties.generates_in_training:
         raise InputError(
             f"The {job.task} task writes text at each step, which train.zero: 3 cannot keep in step. Use 2."
         )
@@ -114,13 +120,15 @@ def _with_training_defaults(job: Job, model_spec: ModelSpec, data: Prepared) -> 
 def _default_micro_batch(job: Job, model_spec: ModelSpec, data: Prepared) -> int:
     task = model_spec.task
     longest = task.tokenizer.max_length
-    usual = longest if task.spelling else min(data.summary.splits["train"].lengths["median"], longest)
+    usual = longest
+    if not capabilities.trains_on_a_corpus(task):
+        usual = min(data.summary.splits["train"].lengths["median"], longest)
     size = defaults.micro_batch_for(job, model_spec, job.train.batch_size, longest, max(usual, 1))
-    return max(size, min(task.least_micro_batch, job.train.batch_size))
+    return max(size, min(task.properties.min_micro_batch, job.train.batch_size))
 
 
 def _settled_phases(job: Job, model_spec: ModelSpec) -> tuple[Phase, ...]:
-    if job.train.phases and not model_spec.task.spelling:
+    if job.train.phases and not capabilities.trains_on_a_corpus(model_spec.task):
         raise InputError("train.phases is for pretraining on a corpus. Use `stages` for this task.")
     longest = model_spec.task.tokenizer.max_length
     settled = []

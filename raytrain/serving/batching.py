@@ -24,6 +24,8 @@ from raytrain.serving.locks import FairLock, fast_thread_switching, interruptibl
 from raytrain.serving.reloader import ModelVersion
 from raytrain.serving.replies import http_error_for
 from raytrain.serving.requests import HttpError, InferenceRequest
+from raytrain.tasks.core import capabilities
+from raytrain.tasks.core.generation import Generation
 from raytrain.tasks.core.task import Task
 
 ROUND_TOKENS = 4096
@@ -77,7 +79,9 @@ class Batcher:
     async def answer(self, version: ModelVersion, inference: InferenceRequest) -> InferenceResult:
         """Run a request, raising only `HttpError`. If the caller is cancelled, the rest of its work is dropped."""
         lane = self._lane_for(version, inference)
-        task = inference.task.with_parameters(inference.parameters)
+        task = inference.task
+        if isinstance(task, Generation):
+            task = task.with_parameters(inference.parameters)
         future: asyncio.Future[InferenceResult] = asyncio.get_running_loop().create_future()
         lane.add(_Pending(version, task, inference, future))
         return await future
@@ -146,7 +150,7 @@ class _Lane:
             cut = _truncated(request)
             if cut and not request.inference.may_truncate:
                 limit = f"{task.tokenizer.max_length:,} tokens"
-                if getattr(task, "continues", False):
+                if isinstance(task, Generation) and task.continues:
                     limit += ", with those that it is to write"
                 _resolve([(request, HttpError(422, f"Input {cut[0]} is more than this model reads: {limit}."))])
             else:
@@ -222,7 +226,8 @@ def _next_examples(request: _Pending) -> Iterator[_ExampleRef]:
 def _batchable_groups(requests: Iterator[_Pending]) -> list[list[_Pending]]:
     groups = defaultdict(list)
     for request in requests:
-        groups[id(request.version), type(request.task), request.task.parameters].append(request)
+        parameters = request.task.parameters if isinstance(request.task, Generation) else None
+        groups[id(request.version), type(request.task), parameters].append(request)
     return list(groups.values())
 
 
@@ -233,7 +238,10 @@ def _truncated(request: _Pending) -> list[int]:
 def _result_of(request: _Pending) -> InferenceResult:
     outputs = (request.outputs[n] for n in range(len(request.examples)))
     parameters = request.inference.parameters
-    replies = [request.task.reply(item, [next(outputs) for _ in item.examples], parameters) for item in request.items]
+    replies = [
+        capabilities.reply(request.task, item, [next(outputs) for _ in item.examples], parameters)
+        for item in request.items
+    ]
     return InferenceResult(replies, _truncated(request), sum(len(example["input_ids"]) for example in request.examples))
 
 

@@ -27,6 +27,7 @@ from raytrain.serving.reloader import ModelReloader, ModelVersion
 from raytrain.serving.replies import as_json, http_error_for, json_chunks
 from raytrain.serving.requests import SMALL_BYTES, HttpError, InferenceRequest
 from raytrain.storage.location import digest
+from raytrain.tasks.core import capabilities
 
 T = TypeVar("T")
 
@@ -282,7 +283,7 @@ def _describe(name: str, reloader: ModelReloader) -> dict[str, Any]:
         "task": metadata.task,
         "hash": version.hash,
         "runtime": runtime,
-        "parameters": list(task.Parameters.model_fields),
+        "parameters": list(capabilities.parameters_class(task).model_fields),
         "max_length": task.tokenizer.max_length,
         "labels": task.labels,
         "problem": reloader.problem,

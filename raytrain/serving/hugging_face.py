@@ -8,6 +8,7 @@ from raytrain.config.service import Service
 from raytrain.inference.saved_model import SavedModel
 from raytrain.serving.batching import InferenceResult
 from raytrain.serving.requests import HttpError, InferenceRequest, json_in, request_for
+from raytrain.tasks.core import capabilities
 from raytrain.tasks.core.generation import Generation
 
 _TEXT = {"type": "string"}
@@ -55,12 +56,12 @@ class HuggingFaceCall:
         if tree.get("inputs") in (None, []):
             raise HttpError(422, 'The body needs "inputs": a text, or a list of texts.')
         for key, allowed in _NEUTRAL_FOR_VECTORS.items():
-            if tree.get(key) not in [None, *allowed] and model.task.for_route("embeddings"):
+            if tree.get(key) not in [None, *allowed] and capabilities.for_route(model.task, "embeddings"):
                 raise HttpError(422, f"{key} would change the vectors, and is not supported.")
         parameters = tree.get("parameters")
         stream = tree.get("stream") is True
         may_truncate = tree.get("truncate") is not False
-        if (stream or parameters) and (generating := model.task.for_route("completions")):
+        if (stream or parameters) and (generating := capabilities.for_route(model.task, "completions")):
             model = dataclasses.replace(model, task=generating)  # a language model that is asked for more than its loss
         if stream and (not isinstance(model.task, Generation) or isinstance(tree["inputs"], list)):
             raise HttpError(422, "Only a model that writes can stream, and only for one input.")
@@ -87,7 +88,7 @@ class HuggingFaceCall:
             token = {"id": 0, "text": generated["generated_text"], "logprob": None, "special": False}
             details = generated["details"] | {"input_length": result.tokens, "seed": inference.parameters.seed}
             return {"index": 0, "token": token, "generated_text": replies[0]["generated_text"], "details": details}
-        return replies[0] if inference.is_single and not inference.task.lone_reply_in_list else replies
+        return replies[0] if inference.is_single and not capabilities.lone_reply_in_list(inference.task) else replies
 
 
 def _decoding_parameters(given: dict[str, Any], task: Generation) -> dict[str, Any]:

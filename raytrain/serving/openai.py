@@ -13,6 +13,7 @@ from raytrain.config.service import Service
 from raytrain.inference.saved_model import SavedModel
 from raytrain.serving.batching import InferenceResult
 from raytrain.serving.requests import HttpError, InferenceRequest, json_in, problem_in, request_for
+from raytrain.tasks.core import capabilities
 
 
 class OpenAiCall(BaseModel):
@@ -36,7 +37,7 @@ class OpenAiCall(BaseModel):
             raise HttpError(422, f"This route takes only {', '.join(cls.model_fields)}.") from None
 
     def inference_request(self, model: SavedModel, service: Service, body_bytes: int) -> InferenceRequest:
-        task = model.task.for_route(self.route)
+        task = capabilities.for_route(model.task, self.route)
         if task is None:
             raise HttpError(422, f"This is a model for {model.metadata.task}, which has no {self.route}.")
         inputs, parameters = self.inputs_and_parameters()

@@ -10,7 +10,7 @@ from raytrain.kernels import attention, compat, cross_entropy, masks, onednn
 from raytrain.kernels.dropout import use_fast_dropout
 from raytrain.kernels.packing import ENCODERS
 from raytrain.kernels.switch import VARIABLE, kernels_are_on
-from raytrain.tasks.core.task import logits_at
+from raytrain.tasks.core.token_logits import logits_at
 from tests.kernels.test_kernels import NO_DROPOUT, batch_for, config_of, model_of, plain
 from tests.rigs.project import changed, losses, run
 

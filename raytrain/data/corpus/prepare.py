@@ -20,7 +20,7 @@ from raytrain.data.io.sources import find_sources
 from raytrain.data.labelled.encoding import UNKNOWN_IN_TEXT, refuse_empty_splits, write_split
 from raytrain.data.labelled.splits import text_hash
 from raytrain.data.prepared import Prepared, SplitSummary, Summary, describe_lengths
-from raytrain.data.records import Encoder, Record
+from raytrain.data.records import CorpusEncoder, Encoder, Record
 from raytrain.errors import InputError
 from raytrain.storage import Location
 from raytrain.storage.location import digest
@@ -47,7 +47,9 @@ def partitions_of(data: Data) -> dict[str, list[Partition]]:
 
 def prepare_corpus(data: Data, task: Encoder, storage: Location, prepare_options: PrepareOptions) -> Prepared:
     """Return a language model's data, tokenizing only what the cache lacks."""
-    assert task.spelling
+    assert isinstance(task, CorpusEncoder)
+    encoding = task.corpus_encoding()
+    assert encoding
     corpora = partitions_of(data)
     if prepare_options.sample:
         corpora = {name: partitions[:1] for name, partitions in corpora.items()}
@@ -55,7 +57,7 @@ def prepare_corpus(data: Data, task: Encoder, storage: Location, prepare_options
     terms = partition_sources(find_sources(data.terms, data.root), ReadOptions(format="text", unit="line"))
     cache_dir = cache_dir_in(storage)
     tokenized = tokenize(
-        list(corpora.values()), data.split, task.spelling, cache_dir, prepare_options.executor, prepare_options.note
+        list(corpora.values()), data.split, encoding, cache_dir, prepare_options.executor, prepare_options.note
     )
     for reading, corpus in zip(data.corpora.values(), tokenized, strict=True):
         for result in corpus:
@@ -101,7 +103,7 @@ def prepare_corpus(data: Data, task: Encoder, storage: Location, prepare_options
     return Prepared.from_cache(storage, key, build, inputs)
 
 
-def _train_split(corpora: Mapping[str, list[TokenizedPartition]], task: Encoder) -> SplitSummary:
+def _train_split(corpora: Mapping[str, list[TokenizedPartition]], task: CorpusEncoder) -> SplitSummary:
     size, stride = task.window()
     lengths: Counter[int] = Counter()
     blocks = with_unknowns = 0

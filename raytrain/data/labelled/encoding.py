@@ -15,7 +15,7 @@ from raytrain.data.io.reading import ReadReport, encode_in_background, in_chunks
 from raytrain.data.labelled.shards import ShardWriter
 from raytrain.data.labelled.splits import SPLITS
 from raytrain.data.prepared import SplitSummary, describe_lengths
-from raytrain.data.records import Encoded, Encoder, Record
+from raytrain.data.records import Encoded, Encoder, Record, Student, packed
 from raytrain.data.tokenizer import Tokenizer
 from raytrain.errors import InputError
 
@@ -57,7 +57,7 @@ def write_split(
     """Write one split's shards into `folder`. `passages` are stored after the records, and not counted among them."""
     is_train = name == "train"
     with_records = not is_train or bool(distill_data and distill_data.with_records)
-    marks_gold = is_train and distill_data and task.blank_answer is not None
+    marks_gold = is_train and distill_data and isinstance(task, Student) and task.blank_answer is not None
     encode = functools.partial(_encode_with_gold, task) if marks_gold else task.encode
     chunks = in_chunks(records, *(EVALUATION_CHUNK if with_records else TRAIN_CHUNK))
     labels: Counter[str] = Counter()
@@ -73,12 +73,12 @@ def write_split(
             windowed += sum(len(item.examples) > 1 for item in encoded)
             warnings.update(warning for item in encoded for warning in _warnings_for(item, task.tokenizer))
             if with_records and is_train:
-                packed = [dataclasses.replace(item, examples=task.pack(item.examples)) for item in encoded]
-                writer.add_with_records(packed)
+                items = [dataclasses.replace(item, examples=packed(task, item.examples)) for item in encoded]
+                writer.add_with_records(items)
             elif with_records:
                 writer.add_with_records(encoded)
             else:
-                writer.add(task.pack([example for item in encoded for example in item.examples]))
+                writer.add(packed(task, [example for item in encoded for example in item.examples]))
         for encoded in encode_in_background(encode, in_chunks(passages, *EVALUATION_CHUNK)):
             writer.add_with_records(encoded)
     return SplitSummary(
@@ -114,6 +114,7 @@ def _warnings_for(item: Encoded, tokenizer: Tokenizer) -> Iterator[str]:
 
 def _encode_with_gold(task: Encoder, records: Sequence[Record]) -> list[Encoded]:
     """Encode unlabelled texts with a blank answer, so that all examples have one shape. `gold` tells them apart."""
+    assert isinstance(task, Student)
     filled = [dataclasses.replace(each, answer=task.blank_answer) if each.answer is None else each for each in records]
     encoded = []
     for record, item in zip(records, task.encode(filled), strict=True):

@@ -18,7 +18,7 @@ from raytrain.data.labelled.encoding import DistillData, refuse_empty_splits, wr
 from raytrain.data.labelled.splits import POOL, SPLITS, SplitIndex
 from raytrain.data.labels import plain_number
 from raytrain.data.prepared import Prepared, Summary
-from raytrain.data.records import Column, Encoder, Record
+from raytrain.data.records import Column, CorpusEncoder, Encoder, Record, TraitCounter
 from raytrain.errors import InputError
 from raytrain.storage import Location
 from raytrain.storage.location import file_digest
@@ -37,7 +37,7 @@ def prepare(
     check_formats(data)
     if distill_data:
         check_formats(distill_data.reading, "distill.reading")
-    if task.spelling:
+    if isinstance(task, CorpusEncoder) and task.corpus_encoding():
         if distill_data and distill_data.pool:
             raise InputError(
                 "A language model's texts need no labels. Put distill.unlabeled in data.train or data.mix."
@@ -94,7 +94,9 @@ def _build(
 
         sizes = Counter(index.splits())
         refuse_empty_splits(data, sizes, report)
-        task = task.with_labels(label_counts).with_traits(traits)
+        task = task.with_labels(label_counts)
+        if isinstance(task, TraitCounter):
+            task = task.with_traits(traits)
         splits = {}
         for name in filter(sizes.get, SPLITS):
             overlap = 0 if name == "train" else index.overlap(name)
@@ -112,14 +114,15 @@ def _spool(
     """Parse every file once into `spool` and `index`, and count the labels and train's traits."""
     label_counts: Counter[str] = Counter()
     traits: Counter[str] = Counter()
+    counter = task if isinstance(task, TraitCounter) else None
     with spool.open("w", encoding="utf-8") as lines:
         for split, files in sources.items():
             also = [Column("data.split.group", (data.split.group,))] if data.split.group and split == "train" else []
             for record, cells in read_records(files, task, data, report, also=also):
                 labels = task.labels_in(record)
                 label_counts.update(labels)
-                if split == "train":
-                    traits.update(task.traits_in(record))
+                if counter and split == "train":
+                    traits.update(counter.traits_in(record))
                 if len(label_counts) > MAX_LABELS:
                     raise InputError(f"There are over {MAX_LABELS:,} labels. Does data.label name the right column?")
                 group = str(cells[0]) if cells and cells[0] else None

@@ -25,8 +25,9 @@ from raytrain.storage import Location
 from raytrain.storage.local import scratch_folder
 from raytrain.storage.location import digest
 from raytrain.tasks import task_class
+from raytrain.tasks.core import capabilities
 from raytrain.tasks.core.loading import random_model
-from raytrain.tasks.core.task import Scores, Task
+from raytrain.tasks.core.task import Scores, Task, is_exportable, is_variant_of
 from raytrain.training.final_model import leave_outcomes, reported
 
 MAX_PARAMETERS = 500_000_000  # an ONNX file holds 2 GB, and the model passes through one in float32
@@ -115,13 +116,13 @@ def _fitted_to_its_model(job: Job) -> Job:
     source = SavedModel.find(job.model)
     task = source.task
     metadata = source.metadata
-    if not task.is_kin_to(task_class(job.task)):
+    if not is_variant_of(task, task_class(job.task)):
         raise InputError(f"export.model: {job.model} is a model for {metadata.task}, not for {job.task}.")
-    if not task.exportable:
+    if not is_exportable(task):
         raise InputError(f"This {source.config.model_type} model for {metadata.task} cannot be exported. {_INSTEAD}")
     if not (job.data.dev or job.data.split.dev):
         raise InputError("An export is judged on dev data. Set data.dev or data.split.dev.")
-    if task.sample(job.data) != task.sample(metadata.reading):
+    if capabilities.sample(task, job.data) != capabilities.sample(task, metadata.reading):
         raise InputError(f"export.model: one of {job.model} and this job takes pairs of texts, and the other does not.")
     if source.meta_model().num_parameters() > MAX_PARAMETERS:
         raise InputError(f"{job.model} is too large to export: the limit is {MAX_PARAMETERS:,} parameters.")

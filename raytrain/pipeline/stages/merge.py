@@ -28,6 +28,7 @@ from raytrain.pipeline.stored_run import Inputs
 from raytrain.pipeline.task_plan import TaskPlan, metric_of
 from raytrain.storage import Location, locate
 from raytrain.storage.location import file_digest
+from raytrain.tasks.core import capabilities
 from raytrain.tasks.core.loading import ModelSpec
 from raytrain.tasks.core.task import Task
 from raytrain.training.final_model import leave_outcomes, reported
@@ -120,7 +121,7 @@ class MergeStage(TaskStage[Merge]):
 
         with context.writing_output() as folder:
             save_model(merged, folder)
-            task.save(folder, merged.config)
+            capabilities.save(task, folder, merged.config)
             first.metadata.model_copy(update={"onnx": None}).write(folder)
             (folder / "README.md").write_text(model_card(job, task, 0, scores), encoding="utf-8")
         scored_records = [record for records in dev_sets for record in records]
@@ -168,4 +169,4 @@ def _outcomes(task: Task, module: Any, records: list[Record], context: StageCont
     outcomes = []
     for chunk in in_chunks(records, *EVALUATION_CHUNK):
         outcomes += outcomes_for(task, module, task.encode(chunk), BATCH_SIZE, context.progress)
-    return task.settle(outcomes) if outcomes else []
+    return capabilities.settle(task, outcomes) if outcomes else []

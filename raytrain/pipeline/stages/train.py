@@ -19,6 +19,7 @@ from raytrain.pipeline.stored_run import Inputs, run_folder
 from raytrain.pipeline.task_plan import TaskPlan, plan_task
 from raytrain.runs import repair
 from raytrain.storage import Location, locate
+from raytrain.tasks.core import capabilities
 from raytrain.tasks.core.hooks import unused_hooks
 from raytrain.tasks.core.loading import upload_model
 from raytrain.tasks.core.warm_start import WarmStart
@@ -83,12 +84,12 @@ def _faults_of_the_first_rules(plan: TaskPlan) -> list[str]:
     """
     job = plan.job
     task = plan.task
-    faults = task.faults_of_the_first_rules() + padding.faults_of_the_first_rules(
+    faults = capabilities.faults_of_the_first_rules(task) + padding.faults_of_the_first_rules(
         task.head, task.tokenizer, plan.model_spec.config
     )
     if job.weights == "pretrained":
         faults += WarmStart.of(job, task, plan.model_spec.config).faults_of_the_first_rules()
-    if not task.spelling:
+    if not capabilities.trains_on_a_corpus(task):
         data = job.data.model_copy(update={"rules": RULES})
         present = dataclasses.replace(task, rules=RULES, label_counts={})
         try:

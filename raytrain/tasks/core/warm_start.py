@@ -13,7 +13,7 @@ from raytrain.config.job import Job
 from raytrain.config.validation import some
 from raytrain.models import hf
 from raytrain.models.head_rows import UNNAMED, Rows, output_layer, rows_by_name
-from raytrain.tasks.core.task import Task
+from raytrain.tasks.core.task import Task, outputs_of
 
 # What a head is for, in the words of a warning.
 _TEXTS = "classifying texts"
@@ -50,8 +50,8 @@ class WarmStart:
         stored = [str(config.id2label.get(row, f"LABEL_{row}")) for row in range(config.num_labels)]
         architecture = (config.architectures or [""])[0]
         stored_purpose = _purpose_of(architecture, config.problem_type, len(stored))
-        purpose = _purpose_of(task.head, task.head_config().get("problem_type"), len(task.outputs))
-        wanted = task.outputs if "id2label" in task.head_config() else []
+        purpose = _purpose_of(task.head, task.head_config().get("problem_type"), len(outputs_of(task)))
+        wanted = outputs_of(task) if "id2label" in task.head_config() else []
         # Where the head is the task's own, or of a class that transformers lacks, only its labels show it.
         is_named = bool(wanted) and not all(map(UNNAMED.fullmatch, stored))
         if stored_purpose is None and is_named and (purpose is None or not hasattr(transformers, architecture)):
