@@ -6,42 +6,48 @@ from raytrain.config.validation import some, suggest, validate
 from raytrain.data.io.sources import suffix_of
 from raytrain.data.labelled.encoding import DistillData
 from raytrain.data.prepared import Prepared
+from raytrain.distillation.teacher_spec import Teacher
 from raytrain.errors import InputError
 from raytrain.inference.saved_model import SavedModel
 from raytrain.storage import Location
 from raytrain.storage.cache import cached
 from raytrain.storage.location import digest
 from raytrain.tasks.core.task import Task
-from raytrain.training.run_spec import Teacher
 
 
 def is_asked_at_each_step(settings: Distill, task: Task) -> bool:
-    """Hidden states, or a logit for every word of a vocabulary, are too large to store."""
+    """Return whether the teacher runs at each step, rather than labelling the data once.
+
+    It has to if the student learns from hidden states or from a logit for every token, which are too large to store.
+    """
     return bool(settings.hidden) or task.blank_answer is None
 
 
 def find_suitable(job: Job, task: Task) -> SavedModel | None:
+    """Return the job's teacher, if it has one, or raise `InputError` if that cannot teach this task."""
     if job.distill is None:
         return None
     teacher = SavedModel.find(job.distill.teacher)
     if not teacher.task.is_kin_to(type(task)) and isinstance(teacher.task.for_route("completions"), type(task)):
         teacher = SavedModel.find(job.distill.teacher, {"task": job.task, "options": job.options})
-    _refuse_unsuitable(job, task, teacher.task, teacher.description.task)
+    _check_suitable(job, task, teacher.task, teacher.description.task)
     return teacher
 
 
 def distill_data_of(job: Job, task: Task) -> DistillData | None:
+    """Return the job's unlabelled files and how to read them, or None if it has no teacher."""
     if job.distill is None:
         return None
     pool = job.distill.unlabeled
     same_kind = bool(pool and job.data.train) and suffix_of(pool[0]) == suffix_of(job.data.train[0])
     inherited = job.data.carried_over(same_kind) | {"bad_rows": job.data.bad_rows}
-    inherited |= {"encoding": job.data.encoding} if same_kind else {}
+    if same_kind:
+        inherited |= {"encoding": job.data.encoding}
     reading = validate(ReadOptions, inherited | job.distill.reading, "The job", prefix="distill.reading.")
     return DistillData(pool, reading, with_records=not is_asked_at_each_step(job.distill, task))
 
 
-def _refuse_unsuitable(job: Job, task: Task, teacher: Task, teacher_kind: str) -> None:
+def _check_suitable(job: Job, task: Task, teacher: Task, teacher_kind: str) -> None:
     assert job.distill
     if not teacher.is_kin_to(type(task)):
         raise InputError(f"The teacher {job.distill.teacher} is a model for {teacher_kind}, not for {job.task}.")
@@ -64,14 +70,16 @@ def _refuse_unsuitable(job: Job, task: Task, teacher: Task, teacher_kind: str) -
         raise InputError(f"{needs} data.max_length of at most {teacher.tokenizer.max_length}, the teacher's own.")
 
 
-def match_outputs(job: Job, trained: SavedModel, task: Task) -> list[int]:
-    """For each of the teacher's outputs, the student's that has its name, or -1 if it is to be dropped."""
+def match_outputs(job: Job, saved: SavedModel, task: Task) -> list[int]:
+    """Return, for each of the teacher's outputs, the student's that has its name, or -1 if it is to be dropped."""
     assert job.distill
-    teacher, student, renamed = trained.outputs, task.outputs, job.distill.labels
+    teacher, student = saved.outputs, task.outputs
+    renamed = job.distill.labels
     if len(teacher) == len(student) == 1:
         return [0]
-    for name in set(renamed) - set(teacher):
-        raise InputError(f"distill.labels: the teacher has no label {name!r}.{suggest(name, teacher)}")
+    for name in renamed:
+        if name not in teacher:
+            raise InputError(f"distill.labels: the teacher has no label {name!r}.{suggest(name, teacher)}")
     folded = [name.casefold() for name in student]
     known: dict[str, int] = {name: n for n, name in enumerate(folded) if folded.count(name) == 1}
     known |= {name: n for n, name in enumerate(student)}
@@ -89,12 +97,13 @@ def match_outputs(job: Job, trained: SavedModel, task: Task) -> list[int]:
     return [column for column in columns if column is not None]
 
 
-def stage_teacher(job: Job, task: Task, trained: SavedModel, data: Prepared, storage: Location) -> Teacher:
+def stage_teacher(job: Job, task: Task, saved: SavedModel, data: Prepared, storage: Location) -> Teacher:
+    """Copy the teacher to the storage's cache, and return what the workers need to know of it."""
     assert job.distill
-    weights = trained.weights_digest()
-    columns = match_outputs(job, trained, task)
+    weights = saved.weights_digest()
+    columns = match_outputs(job, saved, task)
 
-    key = digest([weights, trained.config.to_json_string(), trained.task.signature()])
+    key = digest([weights, saved.config.to_json_string(), saved.task.signature()])
     labelled = storage / ".cache" / "labelled" / digest([key, columns, data.location.name])
-    asked = is_asked_at_each_step(job.distill, task)
-    return Teacher(cached(storage, "teachers", key, trained.copy_to), weights, columns, None if asked else labelled)
+    model = cached(storage, "teachers", key, saved.copy_to)
+    return Teacher(model, weights, columns, None if is_asked_at_each_step(job.distill, task) else labelled)

@@ -7,22 +7,24 @@ from typing import Any
 import torch
 
 from raytrain.data.executor import map_serially
-from raytrain.distillation.labelling import label_texts
 from raytrain.errors import Stopped
 from raytrain.runs.manifest import PendingCheckpoint
 from raytrain.runs.writer import RunWriter
+from raytrain.training.distill import label_texts
 from raytrain.training.group import Group, MembershipChanged
 from raytrain.training.loop import Trainer
 from raytrain.training.run_spec import RunSpec
 
 
 class LocalGroup(Group):
-    """A group of one that writes straight to the journal."""
+    """A group of one worker, which writes straight to the run's folder."""
 
-    rank, size = 0, 1
+    rank = 0
+    size = 1
 
     def __init__(self, run_writer: RunWriter, stopping: Callable[[], bool] = lambda: False) -> None:
-        self._run_writer, self._stopping = run_writer, stopping
+        self._run_writer = run_writer
+        self._stopping = stopping
         self._drafts: queue.SimpleQueue[PendingCheckpoint] = queue.SimpleQueue()
 
     def sum(self, tensor: torch.Tensor) -> None:
@@ -47,15 +49,17 @@ class LocalGroup(Group):
         self._drafts.put(draft)
 
     def publish(self) -> None:
+        """Write the manifests of the checkpoints that the saving thread has finished."""
         while not self._drafts.empty():
             self._run_writer.publish(self._drafts.get())
 
 
 def train_locally(run_spec: RunSpec, run_writer: RunWriter, stopping: Callable[[], bool]) -> None:
-    """Train until the journal has the finished model, or save and raise `Stopped`."""
+    """Train until the run has its finished model, or save and raise `Stopped`."""
     label_texts(run_spec, run_writer, stopping, map_serially)
     on_gpu = run_spec.job.cluster.gpus != 0 and torch.cuda.is_available()
-    trainer, group = Trainer(run_spec, torch.device("cuda:0" if on_gpu else "cpu")), LocalGroup(run_writer, stopping)
+    trainer = Trainer(run_spec, torch.device("cuda:0" if on_gpu else "cpu"))
+    group = LocalGroup(run_writer, stopping)
     group.report(trainer.state.restore(group))
     trainer.join(group)
     try:

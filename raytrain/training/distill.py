@@ -1,0 +1,81 @@
+"""What a teacher changes in a run: the objective, the training examples, and a labelling pass before the first step."""
+
+from collections.abc import Callable
+from contextlib import closing
+
+import torch
+
+from raytrain.config.job import Job
+from raytrain.data.executor import Executor
+from raytrain.data.labelled.shards import Shards
+from raytrain.distillation.labelling import Labeller, blocks_of, missing_blocks, open_labelled
+from raytrain.errors import Stopped
+from raytrain.inference.saved_model import SavedModel
+from raytrain.models.frozen import PRECISIONS, round_frozen_matrices
+from raytrain.models.spec import open_task
+from raytrain.runs.writer import RunWriter
+from raytrain.tasks.core.task import Objective, Task
+from raytrain.training.device import set_up_process, speed_up_on_cpu, tune_passes
+from raytrain.training.run_spec import RunSpec
+
+
+def objective_of(run_spec: RunSpec, task: Task) -> Objective:
+    """Return what the run minimises: the task's own loss, or its distillation loss if the run has a teacher."""
+    teacher, settings = run_spec.teacher, run_spec.job.distill
+    if teacher is None or settings is None:
+        return task
+    if teacher.labelled:
+        return task.distillation(settings)
+    module = SavedModel.open(teacher.model.fetch(), settings.teacher).torch_module("cpu").requires_grad_(False)
+    job = run_spec.job
+    if not job.train.zero:  # ZeRO has no autocast
+        round_frozen_matrices(module, PRECISIONS.get(job.train.precision, torch.float32))
+    tune_passes(module, _device_of(job))
+    return task.distillation(settings).learning_from(teacher.columns, module)
+
+
+def training_examples(run_spec: RunSpec, data: dict[str, Shards]) -> Shards | None:
+    """Return the examples to train on, with the teacher's labels if it stored any. A corpus has none."""
+    if run_spec.teacher is None or run_spec.teacher.labelled is None:
+        return data.get("train")
+    return open_labelled(run_spec.teacher.labelled, len(blocks_of(data["train"].chunks)))
+
+
+def label_texts(run_spec: RunSpec, run_writer: RunWriter, stopping: Callable[[], bool], executor: Executor) -> None:
+    """Have the teacher label the training examples, if the run has one that does.
+
+    A block that is in storage is never labelled again, by this run or by another with the same teacher and data.
+    """
+    if run_spec.teacher is None or run_spec.teacher.labelled is None:
+        return
+    total = len(blocks_of(sum(shard.chunks for shard in run_spec.data.summary.splits["train"].shards)))
+    left = missing_blocks(run_spec.teacher.labelled, total)
+    if not left:
+        return
+    done = total - len(left)
+    run_writer.update("labelling", 0, f"{done} of {total} blocks")
+    with closing(executor(lambda: _open_labeller(run_spec), left)) as blocks:
+        for block in blocks:
+            if block is not None:
+                done += 1
+            run_writer.update("labelling", 0, f"{done} of {total} blocks")
+            if stopping():
+                raise Stopped
+    run_writer.record({"event": "labelled", "blocks": len(left), "reused": total - len(left)})
+
+
+def _open_labeller(run_spec: RunSpec) -> Labeller:
+    job, teacher = run_spec.job, run_spec.teacher
+    assert job.distill and teacher and teacher.labelled
+    device = _device_of(job)
+    set_up_process(job, device)
+    saved = SavedModel.open(teacher.model.fetch(), job.distill.teacher)
+    module = saved.torch_module(device)
+    speed_up_on_cpu(module)
+    student = open_task(job, run_spec.model.fetch()).with_labels(run_spec.data.summary.label_counts)
+    objective = student.distillation(job.distill).learning_from(teacher.columns)
+    return Labeller(saved, module, objective, run_spec.data.open()["train"], teacher.labelled)
+
+
+def _device_of(job: Job) -> torch.device:
+    return torch.device("cuda:0" if job.cluster.gpus and torch.cuda.is_available() else "cpu")
