@@ -1,4 +1,8 @@
-"""A run's whole state, in a form that knows nothing of workers or sharding, and its way to storage and back."""
+"""Writing and reading checkpoints.
+
+A checkpoint is a folder with `progress.json` and one safetensors file for each kind of tensor. The tensors are whole,
+so it knows nothing of workers or sharding. `raytrain.runs.manifest` decides when a folder counts as a checkpoint.
+"""
 
 import dataclasses
 import json
@@ -22,21 +26,27 @@ from raytrain.training.progress import Progress
 
 _PROGRESS = "progress.json"
 
-Named = Iterable[tuple[str, torch.Tensor]]
+NamedTensors = Iterable[tuple[str, torch.Tensor]]
 
 
 @dataclass(frozen=True)
 class Snapshot:
+    """The content of a checkpoint."""
+
     progress: Progress
     tensors: Mapping[str, Mapping[str, torch.Tensor]]
-    """By kind (`weights`, Adam's two moments, and `best` once there is one), then by parameter name."""
+    """The first key is the kind: `weights`, `best` or a name that the optimizer declares. The second is a parameter."""
 
 
 class AsyncCheckpointer:
-    """Training stands still only for a copy into memory that is reused. One save is written at a time."""
+    """Writes checkpoints in the background, one at a time.
+
+    Training stands still only while the state is copied into host memory, which is reused from save to save.
+    """
 
     def __init__(self, run: Location, memory: HostMemory) -> None:
-        self._checkpoints, self._memory = run / "checkpoints", memory
+        self._checkpoints = run / "checkpoints"
+        self._memory = memory
         self._pool = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._writing: Future[None] | None = None
         self._copies: dict[str, dict[str, torch.Tensor]] = {}
@@ -46,12 +56,17 @@ class AsyncCheckpointer:
         return self._writing is not None and not self._writing.done()
 
     def raise_if_failed(self) -> None:
+        """Raise the error of a write that has failed, without waiting for one that is under way."""
         if not self.busy:
             self.wait()
 
     def start(
-        self, progress: Progress, tensors: Mapping[str, Named], done: Callable[[manifest.PendingCheckpoint], None]
+        self,
+        progress: Progress,
+        tensors: Mapping[str, NamedTensors],
+        done: Callable[[manifest.PendingCheckpoint], None],
     ) -> None:
+        """Copy the state and start to write it. The writing thread calls `done` once all files are stored."""
         began = time.monotonic()
         self.wait()
         for kind, named in tensors.items():
@@ -67,13 +82,16 @@ class AsyncCheckpointer:
         )
 
     def wait(self) -> None:
+        """Wait for the write that is under way, and raise its error if it fails."""
         writing, self._writing = self._writing, None
         if writing:
             writing.result()
 
 
 def write(checkpoints: Location, snapshot: Snapshot) -> manifest.PendingCheckpoint:
-    began, step = time.monotonic(), snapshot.progress.step
+    """Write a new folder of `checkpoints`. It becomes a checkpoint when the driver adds its manifest."""
+    began = time.monotonic()
+    step = snapshot.progress.step
     target = checkpoints / manifest.new_folder(step)
     with target.writing() as folder:
         (folder / _PROGRESS).write_text(json.dumps(dataclasses.asdict(snapshot.progress), indent=2))
@@ -87,7 +105,7 @@ def write(checkpoints: Location, snapshot: Snapshot) -> manifest.PendingCheckpoi
 
 
 def read_newest(run: Location) -> tuple[Snapshot | None, dict[str, Any]]:
-    """The newest checkpoint that is whole, and the folders passed over on the way, with the reason for each."""
+    """Return the newest checkpoint that is whole, and the folders that were passed over, with the reason for each."""
     checkpoints = run / "checkpoints"
     folders = manifest.list_checkpoints(checkpoints)
     damaged = {}

@@ -1,4 +1,4 @@
-"""The micro-batches of each step, made ahead of time. They do not depend on which worker makes them."""
+"""The data loader. It makes the micro-batches of each step ahead of time, and they do not depend on who makes them."""
 
 import dataclasses
 import functools
@@ -16,91 +16,110 @@ from raytrain.tasks.core.task import Objective, Task
 from raytrain.training.load_balancing import shares_for
 from raytrain.training.run_spec import RunSpec, sampler_of, total_steps
 
-_STEPS_AHEAD = 2
+_PREFETCHED_STEPS = 2
 
 
 @dataclass(frozen=True)
 class PhaseData:
-    """Steps that draw the same kind of batch: a phase, or the whole run."""
+    """The data of consecutive steps that draw the same kind of batch: one of `train.phases`, or the whole run."""
 
     steps: range
     examples: Shards | Blocks
-    order: ShuffleSampler | MixtureSampler
+    sampler: ShuffleSampler | MixtureSampler
     micro_batch: int
+
+    def epochs_after(self, step: int) -> float:
+        """Return how many epochs of this phase are done after a step of the run."""
+        return len(range(self.steps.start, min(step + 1, self.steps.stop))) / self.sampler.steps_per_epoch
 
 
 @dataclass(frozen=True)
 class StepBatch:
+    """The batch of one step, cut into numbered micro-batches."""
+
     micro_batch: Callable[[int], Batch]
+    """A function that returns the micro-batch with a given number. It collates each when it is first asked for."""
     costs: list[int]
+    """The tokens in each micro-batch, padding included."""
     examples: int
     tokens: int
     epoch: float
     of_corpus: bool
     targets: float | None = None
-    """Over all micro-batches. On a corpus they are counted only as the step is computed."""
+    """The targets in all micro-batches. It is None on a corpus, where they are counted as the step is computed."""
     shares: Sequence[Sequence[int]] = ()
-    """The micro-batches of each worker."""
-
-    def targets_in(self, numbers: Sequence[int]) -> dict[int, float]:
-        return {number: self.micro_batch(number).targets for number in numbers}
+    """The numbers of each worker's micro-batches."""
 
     def assigned(self, shares: Sequence[Sequence[int]], targets: Sequence[float]) -> "StepBatch":
-        """`targets` are those of each micro-batch. If nobody has counted them yet, this worker collates them all."""
-        if not (self.of_corpus or targets):
-            targets = list(self.targets_in(range(len(self.costs))).values())
-        return dataclasses.replace(self, shares=shares, targets=None if self.of_corpus else sum(targets))
+        """Return the batch with its `shares` and its total of `targets`, which has a count for each micro-batch.
+
+        If `targets` is empty, nobody has counted them yet, and this worker collates every micro-batch to do so.
+        """
+        if self.of_corpus:
+            return dataclasses.replace(self, shares=shares)
+        if not targets:
+            targets = [self.micro_batch(number).targets for number in range(len(self.costs))]
+        return dataclasses.replace(self, shares=shares, targets=sum(targets))
 
 
 class StepLoader:
-    def __init__(self, objective: Objective, stretches: Sequence[PhaseData], seed: int) -> None:
-        self._objective, self._stretches, self._seed = objective, stretches, seed
+    """Gives the batch of any step, as a function of the data, the seed and the step. It has no state to save."""
+
+    def __init__(self, objective: Objective, phases: Sequence[PhaseData], seed: int) -> None:
+        self._objective = objective
+        self._phases = phases
+        self._seed = seed
         self._pool = ThreadPoolExecutor(1, thread_name_prefix="prefetch")
-        self._ahead: dict[int, Future[StepBatch]] = {}
+        self._prefetched: dict[int, Future[StepBatch]] = {}
 
     def get(self, step: int, rank: int, paces: Sequence[float]) -> StepBatch:
-        """The worker's rank and the pace of each worker only tell which micro-batches are worth making ahead."""
-        self._ahead = {
-            number: self._ahead.get(number) or self._pool.submit(self._with_its_share, number, rank, paces)
-            for number in range(step, min(step + _STEPS_AHEAD + 1, self._stretches[-1].steps.stop))
-        }
-        return self._ahead[step].result()
+        """Return the batch of a step, and start to make those of the next steps.
 
-    def count_ahead(self, step: int, rank: int, paces: Sequence[float]) -> tuple[dict[int, float], int]:
-        """The targets in this worker's likely share of a coming step, and how many micro-batches that step has.
-
-        Workers pool these counts a step early, so that none has to collate the others' micro-batches.
+        The worker's rank and the pace of each worker only tell which micro-batches are worth collating ahead.
         """
-        if step not in self._ahead or isinstance(self._stretches[0].examples, Blocks):
-            return {}, 0
-        batch = self._ahead[step].result()
-        return batch.targets_in(shares_for(batch.costs, paces)[rank]), len(batch.costs)
+        self._prefetched = {
+            number: self._prefetched.get(number) or self._pool.submit(self._prefetch, number, rank, paces)
+            for number in range(step, min(step + _PREFETCHED_STEPS + 1, self._phases[-1].steps.stop))
+        }
+        return self._prefetched[step].result()
+
+    def count_ahead(self, step: int, rank: int, paces: Sequence[float]) -> list[float]:
+        """Return the targets in each micro-batch of a coming step, with 0 for those outside this worker's likely share.
+
+        Workers sum these lists a step early, so that none has to collate the others' micro-batches.
+        """
+        if step not in self._prefetched or isinstance(self._phases[0].examples, Blocks):
+            return []
+        batch = self._prefetched[step].result()
+        targets = [0.0] * len(batch.costs)
+        for number in shares_for(batch.costs, paces)[rank]:
+            targets[number] = batch.micro_batch(number).targets
+        return targets
 
     def make(self, step: int) -> StepBatch:
-        stretch = next(each for each in self._stretches if step in each.steps)
-        source, indices = stretch.examples, stretch.order.indices(step + 1 - stretch.steps.start)
+        """Return the batch of a step, with no prefetching."""
+        phase = next(each for each in self._phases if step in each.steps)
+        source = phase.examples
+        indices = phase.sampler.indices(step + 1 - phase.steps.start)
         if isinstance(source, Blocks):
-            examples, lengths = None, source.lengths(indices)
+            examples = None  # a worker reads only the blocks of its own micro-batches
+            lengths = source.lengths(indices)
         else:
             examples = source.take(indices)
             lengths = [len(example["input_ids"]) for example in examples]
-        groups = by_length(lengths, stretch.micro_batch)
+        groups = by_length(lengths, phase.micro_batch)
 
         @functools.cache
         def micro_batch(number: int) -> Batch:
-            own = (
-                [examples[n] for n in groups[number]] if examples else source.take([indices[n] for n in groups[number]])
-            )
+            group = groups[number]
+            own = [examples[n] for n in group] if examples else source.take([indices[n] for n in group])
             return self._objective.collate(own, np.random.default_rng(derive_seed(self._seed, "collate", step, number)))
 
         costs = [len(group) * lengths[group[0]] for group in groups]
-        done = (
-            len(range(each.steps.start, min(step + 1, each.steps.stop))) / each.order.steps_per_epoch
-            for each in self._stretches
-        )
-        return StepBatch(micro_batch, costs, len(indices), sum(lengths), sum(done), of_corpus=examples is None)
+        epoch = sum(each.epochs_after(step) for each in self._phases)
+        return StepBatch(micro_batch, costs, len(indices), sum(lengths), epoch, of_corpus=examples is None)
 
-    def _with_its_share(self, step: int, rank: int, paces: Sequence[float]) -> StepBatch:
+    def _prefetch(self, step: int, rank: int, paces: Sequence[float]) -> StepBatch:
         batch = self.make(step)
         for number in shares_for(batch.costs, paces)[rank]:
             batch.micro_batch(number)
@@ -108,24 +127,26 @@ class StepLoader:
 
 
 def phases_of(run_spec: RunSpec, task: Task, shards: Shards | None) -> list[PhaseData]:
-    """`shards` are the training examples, unless the run is on a corpus."""
+    """Return the data of each phase of a run. `shards` are the training examples, or None for a run on a corpus."""
     job, train = run_spec.job, run_spec.job.train
-    whole, micro_batch = range(1, total_steps(job, run_spec.data) + 1), train.micro_batch or train.batch_size
+    all_steps = range(1, total_steps(job, run_spec.data) + 1)
+    micro_batch = train.micro_batch or train.batch_size
     if shards is not None:
-        return [PhaseData(whole, shards, sampler_of(job, run_spec.data), micro_batch)]
-    tokens, weights = run_spec.data.tokens(), [each.weight for each in job.data.mix.values()]
+        return [PhaseData(all_steps, shards, sampler_of(job, run_spec.data), micro_batch)]
+    tokens = run_spec.data.tokens()
     tokens.copy_in_background()
+    weights = [each.weight for each in job.data.mix.values()]
 
-    def stretch(steps: range, max_length: int | None, batch_size: int, micro_batch: int) -> PhaseData:
-        blocks, seed = Blocks(tokens, *task.window(max_length)), derive_seed(train.seed, steps.start)
-        order = (
-            MixtureSampler(blocks.sizes, weights, batch_size, seed)
-            if weights
-            else ShuffleSampler(len(blocks), batch_size, seed)
-        )
-        return PhaseData(steps, blocks, order, micro_batch)
+    def corpus_phase(steps: range, max_length: int | None, batch_size: int, micro_batch: int) -> PhaseData:
+        blocks = Blocks(tokens, *task.window(max_length))
+        seed = derive_seed(train.seed, steps.start)
+        if weights:
+            return PhaseData(steps, blocks, MixtureSampler(blocks.sizes, weights, batch_size, seed), micro_batch)
+        return PhaseData(steps, blocks, ShuffleSampler(len(blocks), batch_size, seed), micro_batch)
 
+    if not train.phases:
+        return [corpus_phase(all_steps, None, train.batch_size, micro_batch)]
     return [
-        stretch(steps, phase.max_length, phase.batch_size or train.batch_size, phase.micro_batch or micro_batch)
+        corpus_phase(steps, phase.max_length, phase.batch_size or train.batch_size, phase.micro_batch or micro_batch)
         for phase, steps in zip(train.phases, train.phase_steps(), strict=True)
-    ] or [stretch(whole, None, train.batch_size, micro_batch)]
+    ]

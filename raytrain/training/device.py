@@ -1,8 +1,6 @@
 """Setting a process and a model up for the hardware at hand."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -19,6 +17,7 @@ from raytrain.models.frozen import PRECISIONS, round_frozen_matrices
 
 
 def set_up_process(job: Job, device: torch.device) -> None:
+    """Set the process's threads and its card, and make CUDA deterministic for an exact run."""
     torch.set_num_threads(job.cluster.threads or 1)
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -29,6 +28,7 @@ def set_up_process(job: Job, device: torch.device) -> None:
 
 
 def compute_dtype(train: Train, device: torch.device) -> torch.dtype:
+    """Return the type in which passes are computed on this device."""
     if train.precision != "auto":
         return PRECISIONS[train.precision]
     if device.type != "cuda":
@@ -36,16 +36,8 @@ def compute_dtype(train: Train, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
 
 
-@contextmanager
-def dropout_seeded(seed: int, device: torch.device) -> Iterator[None]:
-    # torch.manual_seed would visit every kind of device, and takes longer than a small forward pass.
-    torch.default_generator.manual_seed(seed)
-    if device.type == "cuda":
-        torch.cuda.default_generators[device.index or 0].manual_seed(seed)
-    yield
-
-
 def speed_up_on_cpu(model: Any) -> None:
+    """Send the linear layers through oneDNN, on a processor where that is faster."""
     if model.device.type == "cpu" and onednn.is_faster_here():
         onednn.route_through_onednn(model)
 
@@ -57,7 +49,7 @@ def place_model(model: Any, train: Train, device: torch.device) -> None:
 
 
 def tune_passes(model: Any, device: torch.device) -> None:
-    """For any model that is run at each step."""
+    """Remove needless work from the forward pass of a model that runs at each step, whether student or teacher."""
     # A decoder would keep every layer's keys for a next token, and be compiled again for each layer. `generate` goes by
     # the generation config, and still has its cache.
     for part in model.modules():
@@ -68,6 +60,7 @@ def tune_passes(model: Any, device: torch.device) -> None:
 
 
 def tune_model(model: Any, train: Train, device: torch.device) -> None:
+    """Give the model that trains its faster kernels, and the activation checkpointing and compiling of the job."""
     tune_passes(model, device)
     if device.type == "cpu" and not train.compile:
         use_fast_dropout(model)
@@ -80,5 +73,8 @@ def tune_model(model: Any, train: Train, device: torch.device) -> None:
         # The blocks are alike, so one compilation serves them all, and the heads stay free to be hooked.
         stacks = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList)]
         for block in max(stacks, key=lambda stack: sum(parameter.numel() for parameter in stack.parameters())):
-            # A graph is recorded for each shape, and shapes that do not vary need only one.
-            block.compile(mode="reduce-overhead") if train.compile == "graphs" else block.compile(dynamic=True)
+            if train.compile == "graphs":
+                # A graph is recorded for each shape, and shapes that do not vary need only one.
+                block.compile(mode="reduce-overhead")
+            else:
+                block.compile(dynamic=True)

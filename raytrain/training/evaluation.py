@@ -5,28 +5,42 @@ from typing import Any
 from raytrain.data.labelled.shards import Shards
 from raytrain.inference.batching import outcomes_for
 from raytrain.tasks.core.task import Task
-from raytrain.training.engines.replicated import Engine
+from raytrain.training.engines.base import Engine
 from raytrain.training.group import Group
 
 
 class Evaluator:
-    """A chunk is always batched in the same way, and scores come from pooled outcomes, so the worker count is moot."""
+    """Runs the model over a held-out split.
+
+    A chunk is always batched in the same way, and scores come from the pooled outcomes of all chunks, so they do not
+    depend on the number of workers.
+    """
 
     def __init__(self, task: Task, engine: Engine, data: dict[str, Shards], batch_size: int) -> None:
-        self._task, self._engine, self._data, self._batch_size = task, engine, data, batch_size
-        self._latest: dict[str, tuple[int, dict[int, list[Any]]]] = {}
+        self._task = task
+        self._engine = engine
+        self._data = data
+        self._batch_size = batch_size
+        self.held_out_splits = [split for split in data if split != "train"]
+        self._steps: dict[str, int] = {}
+        """The step at which each split was last evaluated."""
+        self._done: dict[str, dict[int, list[Any]]] = {}
+        """The outcomes that this worker computed then, by split and chunk."""
 
     def outcomes(self, split: str, step: int, group: Group) -> list[Any]:
-        """One for each record. Chunks that a worker has already judged for this step are not done again."""
-        if split not in self._latest or self._latest[split][0] != step:
-            self._latest[split] = step, {}
-        shards, done = self._data[split], self._latest[split][1]
+        """Return an outcome for each record. A chunk that some worker has done for this step is not done again."""
+        if self._steps.get(split) != step:
+            self._steps[split] = step
+            self._done[split] = {}
+        shards = self._data[split]
+        done = self._done[split]
         finished = {chunk for chunks in group.gather(list(done)) for chunk in chunks}
         left = [chunk for chunk in range(shards.chunks) if chunk not in finished]
+        share = left if self._engine.lockstep else left[group.rank :: group.size]
         self._engine.model.eval()
         try:
             with group.busy_with("evaluation"), self._engine.autocast():
-                for chunk in left if self._engine.lockstep else left[group.rank :: group.size]:
+                for chunk in share:
                     done[chunk] = outcomes_for(
                         self._task,
                         self._engine.model,

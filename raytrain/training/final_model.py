@@ -26,8 +26,8 @@ from raytrain.training.run_spec import RunSpec
 def save_final_model(
     run_spec: RunSpec, task: Task, weights: Mapping[str, torch.Tensor], steps: int, scores: dict[str, Scores]
 ) -> str:
-    """Write to a folder of this worker's own and return its path in the run. The driver makes it `model/`."""
-    # A model of its own: the one in training may be sharded, compiled or in half precision.
+    """Write the model to a draft folder, and return its path in the run. The driver renames it to `model/`."""
+    # The model is built afresh, since the one in training may be sharded, compiled or in half precision.
     start = run_spec.model.fetch()
     dtype = stored_dtype(start) if run_spec.job.lora else torch.float32
     model = build_model(run_spec.job, task, start, frozen=dtype)
@@ -48,9 +48,9 @@ def save_final_model(
 def leave_outcomes(
     run_spec: RunSpec, draft: str, task: Task, outcomes: Mapping[str, list[Any]], judged: Iterable[Record] = ()
 ) -> None:
-    """Beside the draft of the model. They let `compare` score any resample of the records with no model.
+    """Write each split's outcomes beside the draft of the model, so that `compare` can rescore them with no model.
 
-    Those are `judged`, if they are not the workload's own.
+    `judged` are the records that the outcomes belong to, if those are not the run's own.
     """
     job = run_spec.job
     for split, found in outcomes.items():
@@ -63,7 +63,7 @@ def leave_outcomes(
 
 
 def reported(scores: Mapping[str, Scores], outcomes: Mapping[str, list[Any]], task: Task) -> dict[str, Any]:
-    """Scores by split, as `result.json` holds them."""
+    """Return the entries of `result.json` that hold the scores of each split."""
     confusions = {split: Counter(task.confusions(found)).most_common() for split, found in outcomes.items()}
     return {
         "confusions": {

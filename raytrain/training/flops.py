@@ -22,17 +22,21 @@ PEAK_TERAFLOPS = {
     "V100": 125,
     "T4": 65,
 }
-"""The makers' figures for dense 16-bit products. The first whose words are all in a card's name counts."""
+"""The makers' figures for dense 16-bit products. A card gets the first entry whose words are all in its name."""
 
 
 def peak_flops(card: str) -> float | None:
+    """Return the peak FLOP/s of the card with this name, or None if it is not known."""
     words = set(card.replace("-", " ").split())
     return next((peak * 1e12 for name, peak in PEAK_TERAFLOPS.items() if words >= set(name.split())), None)
 
 
 @dataclass(frozen=True)
 class FlopCounter:
-    """Products only, forward and backward, with no padding and nothing recomputed (Chowdhery et al., 2022)."""
+    """An estimate of a step's FLOPs, after Chowdhery et al. (2022).
+
+    It counts matrix products only, forward and backward, with no padding and nothing recomputed.
+    """
 
     per_token: float
     per_target: float
@@ -40,22 +44,34 @@ class FlopCounter:
 
     @classmethod
     def of(cls, model: Any) -> "FlopCounter":
-        """Heads and a decoder work only where there is a target."""
+        """Return the counter for a model. Its heads and its decoder work only where there is a target."""
         config = getattr(model.config, "encoder", model.config)
-        depth, width = getattr(config, "num_hidden_layers", 0), getattr(config, "hidden_size", 0)
-        shared = depth / getattr(config, "num_hidden_groups", depth or 1)  # ALBERT goes through one layer many times
-        head, body, totals = model.get_output_embeddings(), set(model.base_model.modules()), [0.0, 0.0]
-        for name, layer in (linear_layers(model) | ({"": head} if isinstance(head, torch.nn.Linear) else {})).items():
+        depth = getattr(config, "num_hidden_layers", 0)
+        width = getattr(config, "hidden_size", 0)
+        repeats = depth / getattr(config, "num_hidden_groups", depth or 1)  # ALBERT goes through one layer many times
+        head = model.get_output_embeddings()
+        body = set(model.base_model.modules())
+        layers = dict(linear_layers(model))
+        if isinstance(head, torch.nn.Linear):
+            layers[""] = head
+        per_token = per_target = 0.0
+        for name, layer in layers.items():
             flops = layer.weight.numel() * (6 if layer.weight.requires_grad else 4)
-            at_targets = layer is head or layer not in body or "decoder." in name or "pooler" in name
-            totals[at_targets] += flops * (shared if "layer_groups" in name else 1)
-        return cls(totals[0], totals[1], 12 * depth * width)
+            if "layer_groups" in name:
+                flops *= repeats
+            if layer is head or layer not in body or "decoder." in name or "pooler" in name:
+                per_target += flops
+            else:
+                per_token += flops
+        return cls(per_token, per_target, 12 * depth * width)
 
     def flops(self, examples: int, tokens: int, targets: float) -> float:
         return (self.per_token + self.per_pair_of_tokens * tokens / examples) * tokens + self.per_target * targets
 
 
 def peak_of(device: torch.device, share: float | str) -> float | None:
-    """Of a worker that has this share of its card."""
+    """Return the peak FLOP/s of a worker that has this share of its card, or None if that is not known."""
     peak = peak_flops(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
-    return peak and peak * (1 if isinstance(share, str) else share)
+    if peak is None or isinstance(share, str):  # `auto` means a whole card
+        return peak
+    return peak * share

@@ -17,9 +17,9 @@ _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.
 
 
 class HostMemory:
-    """Gives out tensors in memory if the whole copy fits there with ease, and otherwise in files that it maps.
+    """An allocator of host tensors: in memory if the whole copy fits there with ease, and otherwise in mapped files.
 
-    They are never pinned: torch rounds pinned memory up to a power of two, and never gives it back.
+    The tensors are never pinned: torch rounds pinned memory up to a power of two, and never gives it back.
     """
 
     def __init__(self, state_bytes: int) -> None:
@@ -41,7 +41,7 @@ class HostMemory:
 
 
 def free_memory() -> float:
-    """In bytes, within a container's limit."""
+    """Return the bytes of memory that are free, within a container's limit if there is one."""
     limit = math.inf
     for file in _CONTAINER_LIMITS:
         with suppress(OSError, ValueError):  # with no limit, the file is missing or says "max"

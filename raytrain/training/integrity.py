@@ -12,21 +12,26 @@ from typing import Any
 import torch
 import xxhash
 
-from raytrain.training.engines.replicated import Engine
+from raytrain.training.engines.base import Engine
 from raytrain.training.group import Diverged, Group
 
 Same = Callable[[Any, Any], bool]
 
 _DRIFT = 1e-3
 """How far norms may differ between kinds of hardware."""
-_AUDIT_TOLERANCE = {False: 1e-3, True: 5e-2}
-"""How far two cards' gradients may differ when their sums have no fixed order, by whether they compute in 16 bits."""
-_AUDIT_PIECES = 64
+_AUDIT_TOLERANCE = 1e-3
+"""How far two cards' gradients may differ when their sums have no fixed order."""
+_AUDIT_TOLERANCE_IN_16_BITS = 5e-2
+_AUDIT_SLICES = 64
 
 
 class Integrity:
+    """Compares weights, states and gradients between workers, and raises `Diverged` on all of them if they differ."""
+
     def __init__(self, engine: Engine, exact: bool, half_precision: bool) -> None:
-        self._engine, self._exact, self._half_precision = engine, exact, half_precision
+        self._engine = engine
+        self._exact = exact
+        self._audit_tolerance = _AUDIT_TOLERANCE_IN_16_BITS if half_precision else _AUDIT_TOLERANCE
         self._hardware: list[str] = []
         self.mixed = False
         """Whether this state has been updated on several kinds of hardware since all its copies were equal."""
@@ -34,23 +39,25 @@ class Integrity:
     def join(self, group: Group) -> None:
         """Learn what the other workers compute on. Call it first in each new group."""
         hardware, mixed = zip(*group.gather([hardware_of(self._engine.device), self.mixed]), strict=True)
-        self._hardware, self.mixed = list(hardware), group.size > 1 and (any(mixed) or len(set(hardware)) > 1)
+        self._hardware = list(hardware)
+        self.mixed = group.size > 1 and (any(mixed) or len(set(hardware)) > 1)
 
     def checksum(self, group: Group) -> torch.Tensor:
-        """One float64 for the weights that learn. It is cheap enough for each step, and does not wait for a card."""
+        """Return one float64 for the weights that learn. It is cheap enough for each step, and waits for no card."""
         device = self._engine.device
-        if group.size == 1 or self._engine.sharded:
+        if not self._engine.has_replicas(group):
             return torch.zeros((), dtype=torch.float64, device=device)
         weights = [tensor for _, tensor in self._engine.tensors("weights")]
         if device.type == "cpu" and not self.mixed:
-            return torch.tensor(_digest(weights) >> 12, dtype=torch.float64)
+            return torch.tensor(_digest(weights) >> 12, dtype=torch.float64)  # a float64 holds 52 bits exactly
         return torch.stack(torch._foreach_norm(weights)).double().sum()
 
     def agree(self, checksums: Sequence[float]) -> bool:
+        """Return whether the workers' checksums are all the same."""
         return all(self._same([checksums[0]], [other]) for other in checksums)
 
     def raise_if_they_differ(self, checksums: Sequence[float]) -> None:
-        """The step was not applied, so a majority that agrees holds a sound state and can go on."""
+        """Raise `Diverged` unless the checksums agree. The step was not applied, so a majority can go on from here."""
         if not self.agree(checksums):
             suspects = outvoted([[each] for each in checksums], self._same)
             raise Diverged("weights", suspects, go_back=not suspects)
@@ -68,11 +75,15 @@ class Integrity:
     def compare_gradients(self, group: Group, gradient: torch.Tensor) -> None:
         """Compare one micro-batch's gradient. Dropout differs by hardware, so like is compared only with like."""
         to_the_bit = self._exact and not self.mixed
-        pieces = gradient.tensor_split(_AUDIT_PIECES)
-        found = group.gather([_digest([gradient])] if to_the_bit else torch.stack([p.norm() for p in pieces]).tolist())
+        own: list[float]
+        if to_the_bit:
+            own = [_digest([gradient])]
+        else:
+            own = torch.stack([part.norm() for part in gradient.tensor_split(_AUDIT_SLICES)]).tolist()
+        found = group.gather(own)
 
         def same(first: list[float], second: list[float]) -> bool:
-            return first == second if to_the_bit else _close(first, second, _AUDIT_TOLERANCE[self._half_precision])
+            return first == second if to_the_bit else _close(first, second, self._audit_tolerance)
 
         for kind in dict.fromkeys(self._hardware):
             ranks = [rank for rank, hardware in enumerate(self._hardware) if hardware == kind]
@@ -86,7 +97,7 @@ class Integrity:
 
 
 def outvoted(values: Sequence[Any], same: Same) -> list[int]:
-    """The positions of the values that differ from the majority's. With no majority, nobody can be blamed."""
+    """Return the positions of the values that differ from the majority's. With no majority, nobody can be blamed."""
     for candidate in values:
         others = [position for position, value in enumerate(values) if not same(candidate, value)]
         if 2 * len(others) < len(values):
@@ -95,7 +106,7 @@ def outvoted(values: Sequence[Any], same: Same) -> list[int]:
 
 
 def hardware_of(device: torch.device) -> str:
-    """Workers with the same value here round in the same way."""
+    """Return a description of the hardware. Workers that have the same one round in the same way."""
     # The host counts for a card too, since it draws the new weights.
     host = f"{torch.backends.cpu.get_cpu_capability()}, torch {torch.__version__}"
     if device.type == "cuda":

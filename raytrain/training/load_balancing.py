@@ -20,7 +20,10 @@ _PROBE_BUDGET = 0.02
 
 
 class LoadBalancer:
-    """Every worker of a group keeps one and tells it the same timings, so all of them reach the same shares."""
+    """Shares out the micro-batches of each step by the workers' recent speeds.
+
+    Every worker of a group keeps one and gives it the same timings, so all of them reach the same shares.
+    """
 
     def __init__(self, workers: int) -> None:
         self._timings: list[deque[float]] = [deque(maxlen=_TIMINGS_KEPT) for _ in range(workers)]
@@ -30,27 +33,29 @@ class LoadBalancer:
     def observe(self, seconds_per_token: Sequence[float]) -> None:
         """Take in each worker's latest timing, which is 0 for one that had nothing to do."""
         for worker, timing in enumerate(seconds_per_token):
-            if timing and worker in self._probed:
+            if not timing:
+                continue
+            if worker in self._probed:  # its earlier timings are from before it was left out
                 self._probed.remove(worker)
                 self._timings[worker].clear()
-            if timing:
-                self._timings[worker].append(timing)
+            self._timings[worker].append(timing)
 
     def paces(self) -> list[float]:
-        """Each worker's recent seconds per token. One that has not been timed counts as the fastest."""
+        """Return each worker's recent seconds per token. One that has not been timed counts as the fastest."""
         known = [statistics.median(timings) if timings else None for timings in self._timings]
         fastest = min((pace for pace in known if pace), default=1.0)
         return [pace or fastest for pace in known]
 
     def assign(self, costs: Sequence[int]) -> list[list[int]]:
-        """The shares of the next step. A worker that has long been left out gets the cheapest micro-batch."""
+        """Return the shares of the next step. A worker that has long been left out gets the cheapest micro-batch."""
         paces = self.paces()
-        shares, cheapest = shares_for(costs, paces), min(range(len(costs)), key=costs.__getitem__)
+        shares = shares_for(costs, paces)
         if shares == assign_micro_batches(costs, len(paces)):
             return shares
         seconds = _seconds_for(shares, costs, paces)
         for worker, share in enumerate(shares):
             self._idle_seconds[worker] = 0.0 if share else self._idle_seconds[worker] + seconds
+        cheapest = min(range(len(costs)), key=costs.__getitem__)
         longest_idle = max(range(len(shares)), key=self._idle_seconds.__getitem__)
         if self._idle_seconds[longest_idle] * _PROBE_BUDGET > (_UPDATE_TOKENS + costs[cheapest]) * paces[longest_idle]:
             next(share for share in shares if cheapest in share).remove(cheapest)
@@ -61,9 +66,9 @@ class LoadBalancer:
 
 
 def shares_for(costs: Sequence[int], paces: Sequence[float]) -> list[list[int]]:
-    """The micro-batches of each worker, dearest first. Each goes to the worker that would finish it soonest."""
-    even, fastest = assign_micro_batches(costs, len(paces)), min(paces)
-    if max(paces) * _WORTHWHILE <= fastest:
+    """Return the micro-batches of each worker, costliest first. Each goes to the one that would finish it soonest."""
+    even = assign_micro_batches(costs, len(paces))
+    if max(paces) * _WORTHWHILE <= min(paces):
         return even
     uneven: list[list[int]] = [[] for _ in paces]
     loads = [_UPDATE_TOKENS] * len(paces)
@@ -76,7 +81,7 @@ def shares_for(costs: Sequence[int], paces: Sequence[float]) -> list[list[int]]:
 
 
 def _seconds_for(shares: Sequence[Sequence[int]], costs: Sequence[int], paces: Sequence[float]) -> float:
-    """A worker with no share makes its update while the others compute."""
+    """Return how long a step would take. A worker with no share makes its update while the others compute."""
     working = ((share, pace) for share, pace in zip(shares, paces, strict=True) if share)
     return max((_UPDATE_TOKENS + sum(costs[item] for item in share)) * pace for share, pace in working)
 
@@ -106,5 +111,5 @@ class Stopwatch:
         self._tokens = tokens
 
     def seconds_per_token(self) -> float:
-        """Of the last passes that were timed, or 0 if there were none."""
+        """Return the pace of the last passes that were timed, or 0 if there were none."""
         return self._seconds() / self._tokens if self._tokens else 0.0

@@ -10,31 +10,31 @@ MAX_SKIPPED_IN_A_ROW = 25
 _LOSS_SCALE_GROWS_AFTER = 1000
 
 REPORTED_SPIKE = 6.0
-"""In standard deviations, for a run that skips none."""
+"""How many standard deviations above its mean a loss must be for a run with no `train.skip_spikes` to report it."""
 _MAX_SPIKES_IN_A_ROW = 5
 _RECENT_STEPS = 50
-_LEAST_STEPS_FOR_A_SPIKE = 20
-_LEAST_DEVIATION = 0.03
-"""As a share of the highest level that the loss has had. Near 0, any hard batch would otherwise be a spike."""
+_MIN_STEPS_FOR_A_SPIKE = 20
+_MIN_DEVIATION = 0.03
+"""The least deviation, as a share of the highest mean loss so far. Near 0, any hard batch would be a spike."""
 
 
 @dataclass(frozen=True)
 class Progress:
-    """The same on every worker after every step. There is no position in the data: `step` is the position."""
+    """How far a run has come, which is the same on every worker. `step` is also the position in the data."""
 
     step: int = 0
     skipped: int = 0
-    """Steps that changed nothing, since their gradient was not finite or their loss was a spike."""
+    """How many steps changed nothing, since their gradient was not finite or their loss was a spike."""
     skipped_in_a_row: int = 0
-    """Of those that were not finite."""
+    """How many of the latest steps in a row were not finite."""
     loss_scale: float = 1.0
-    """Above 1 only under fp16."""
+    """What the loss is multiplied by before the backward pass. It is above 1 only under fp16."""
     evaluated_step: int = 0
     best_step: int | None = None
     best_value: float | None = None
     evaluations_since_best: int = 0
     dev: dict[str, Any] = field(default_factory=dict)
-    """Dev scores of the weights that would be exported now."""
+    """The dev scores of the weights that would be exported now."""
     saved_step: int = 0
     unsaved_seconds: float = 0.0
     losses_seen: int = 0
@@ -46,10 +46,11 @@ class Progress:
 
     @property
     def updates(self) -> int:
-        """Adam's step count."""
+        """The number of updates that the optimizer has made."""
         return self.step - self.skipped
 
     def after_step(self, finite: bool, seconds: float, scaling: bool) -> "Progress":
+        """Count a step. With `scaling`, an overflow halves the loss scale, and it doubles at regular intervals."""
         scale = self.loss_scale
         if scaling and not finite:
             scale = max(scale / 2, 1.0)
@@ -58,24 +59,26 @@ class Progress:
         return replace(
             self,
             step=self.step + 1,
-            skipped=self.skipped + (not finite),
+            skipped=self.skipped if finite else self.skipped + 1,
             skipped_in_a_row=0 if finite else self.skipped_in_a_row + 1,
             loss_scale=scale,
             unsaved_seconds=self.unsaved_seconds + seconds,
         )
 
     def spike_above(self, deviations: float) -> float:
-        """The loss above which the next step is a spike. A rise that lasts is the new level, and no spike."""
-        if self.losses_seen < _LEAST_STEPS_FOR_A_SPIKE or self.spikes_in_a_row >= _MAX_SPIKES_IN_A_ROW:
+        """Return the loss above which the next step is a spike. A rise that lasts is the new level, and no spike."""
+        if self.losses_seen < _MIN_STEPS_FOR_A_SPIKE or self.spikes_in_a_row >= _MAX_SPIKES_IN_A_ROW:
             return math.inf
-        deviation = max(math.sqrt(self.loss_variance), _LEAST_DEVIATION * self.highest_loss_mean)
+        deviation = max(math.sqrt(self.loss_variance), _MIN_DEVIATION * self.highest_loss_mean)
         return self.loss_mean + deviations * deviation
 
     def after_loss(self, loss: float, spike: bool, skipped: bool) -> "Progress":
         """Take in a finite loss. A spike stays out of the averages, so that it does not hide the next one."""
         if spike:
-            return replace(self, spikes_in_a_row=self.spikes_in_a_row + 1, skipped=self.skipped + skipped)
-        weight, difference = 1 / min(self.losses_seen + 1, _RECENT_STEPS), loss - self.loss_mean
+            skipped_steps = self.skipped + 1 if skipped else self.skipped
+            return replace(self, spikes_in_a_row=self.spikes_in_a_row + 1, skipped=skipped_steps)
+        weight = 1 / min(self.losses_seen + 1, _RECENT_STEPS)
+        difference = loss - self.loss_mean
         mean = self.loss_mean + weight * difference
         return replace(
             self,
@@ -87,7 +90,7 @@ class Progress:
         )
 
     def after_evaluation(self, value: float, lower_is_better: bool, scores: Any, keep_best: bool) -> "Progress":
-        """A tie, like NaN, is not a gain."""
+        """Take in the `value` of the metric that picks the best model. A tie, like NaN, is not a gain."""
         gain = math.isfinite(value) and (
             self.best_value is None or (value < self.best_value if lower_is_better else value > self.best_value)
         )

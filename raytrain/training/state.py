@@ -7,39 +7,50 @@ from typing import Any
 
 import torch
 
+from raytrain.errors import InputError
 from raytrain.storage import Location
-from raytrain.training.checkpoints import AsyncCheckpointer, Named, Snapshot, read_newest
-from raytrain.training.engines.replicated import MOMENTS, Engine, Tensors
+from raytrain.training.checkpoints import AsyncCheckpointer, NamedTensors, Snapshot, read_newest
+from raytrain.training.engines.base import Engine, Tensors
 from raytrain.training.group import Group
 from raytrain.training.host_memory import HostMemory
 from raytrain.training.progress import Progress
 
 _FIRST_LOSS_SCALE = 2.0**14
-_BYTES_PER_PARAMETER = 20
-"""A save copies the weights, two moments and the best weights, which are on the host already."""
 
 
 class State:
+    """A worker's whole state, with the ways to save it, restore it and take it from another worker.
+
+    Its tensors come in kinds: `weights`, each name that the optimizer declares, and `best` once there are best weights.
+    """
+
     def __init__(self, engine: Engine, run: Location, first_weights: Callable[[], Tensors]) -> None:
         """`first_weights` builds the weights of step 0 again."""
-        learning = (each for each in engine.model.parameters() if each.requires_grad)
-        self._memory = HostMemory(_BYTES_PER_PARAMETER * sum(getattr(p, "ds_numel", p.numel()) for p in learning))
-        self.engine, self.saver, self._run = engine, AsyncCheckpointer(run, self._memory), run
-        self.progress = self._first_progress = Progress(loss_scale=_FIRST_LOSS_SCALE if engine.scales_loss else 1.0)
-        self._first_weights, self._torn = first_weights, False
+        self.engine = engine
+        self._run = run
+        self._memory = HostMemory(_bytes_on_the_host(engine))
+        self.saver = AsyncCheckpointer(run, self._memory)
+        self._first_weights = first_weights
+        self._first_progress = Progress(loss_scale=_FIRST_LOSS_SCALE if engine.scales_loss else 1.0)
+        self.progress = self._first_progress
+        self._half_received = False
+        """Whether a transfer has overwritten some of the tensors and not yet all."""
         self._best: dict[str, torch.Tensor] = {}
 
-    def tensors(self) -> dict[str, Named]:
-        kinds: dict[str, Named] = {kind: self.engine.tensors(kind) for kind in ("weights", *MOMENTS)}
-        return kinds | ({"best": sorted(self._best.items())} if self._best else {})
+    def tensors(self) -> dict[str, NamedTensors]:
+        """Return every tensor of the state, by kind."""
+        kinds: dict[str, NamedTensors] = {kind: self.engine.tensors(kind) for kind in self.engine.layout}
+        if self._best:
+            kinds["best"] = sorted(self._best.items())
+        return kinds
 
     def restore(self, group: Group) -> dict[str, Any]:
-        """Load the newest whole checkpoint, unless this worker is further on. Returns the event to report."""
+        """Load the newest whole checkpoint, unless this worker is further on, and return the event to report."""
         with group.busy_with("storage"):
             snapshot, damaged = read_newest(self._run)
-            if snapshot and (self._torn or snapshot.progress.step >= self.progress.step):
+            if snapshot and (self._half_received or snapshot.progress.step >= self.progress.step):
                 self._load(snapshot, with_best=self._keeps_best(group))
-            elif self._torn:
+            elif self._half_received:
                 self._start_again()
         return {"event": "resumed", "step": self.progress.step, "damaged": damaged}
 
@@ -49,12 +60,12 @@ class State:
 
         Unless `in_place`, nothing is loaded until the block ends, so this worker keeps its own state if that fails.
         """
-        own = {kind: dict(self.engine.tensors(kind)) for kind in ("weights", *MOMENTS)}
+        own = {kind: dict(self.engine.tensors(kind)) for kind in self.engine.layout}
         staged: dict[str, dict[str, torch.Tensor]] = {}
 
         def take(kind: str, name: str, tensor: torch.Tensor) -> None:
             if in_place and kind in own:
-                self._torn = True
+                self._half_received = True
                 own[kind][name].copy_(tensor)
             else:
                 staged.setdefault(kind, {})[name] = self._memory.copy_of(tensor)
@@ -77,6 +88,7 @@ class State:
                         pass
 
     def remember_as_best(self, group: Group) -> None:
+        """Copy the present weights to the host, as the best so far."""
         for name, tensor in self.engine.tensors("weights"):
             if name in self._best:
                 self._best[name].copy_(tensor)
@@ -106,39 +118,65 @@ class State:
         return group.rank == 0 or not self.engine.sharded
 
     def _swap_with_best(self) -> None:
-        for name, tensor in self.engine.tensors("weights") if self._best else ():
+        if not self._best:
+            return
+        for name, tensor in self.engine.tensors("weights"):
             last = tensor.to("cpu", copy=True)
             tensor.copy_(self._best[name])
             self._best[name].copy_(last)
 
     def _load(self, snapshot: Snapshot, with_best: bool) -> None:
-        for kind in ("weights", *MOMENTS):
+        self._check_optimizer_state(snapshot)
+        for kind in self.engine.layout:
             self.engine.load(kind, snapshot.tensors[kind])
         best = snapshot.tensors.get("best", {}) if with_best else {}
         self._best = {name: self._memory.copy_of(tensor) for name, tensor in best.items()}
         self._adopt(snapshot.progress)
 
+    def _check_optimizer_state(self, snapshot: Snapshot) -> None:
+        """Refuse a checkpoint that was written before a user changed the state that their optimizer declares."""
+        layout = self.engine.layout
+        kinds = sorted({*layout, *snapshot.tensors} - {"weights", "best"})
+        changed = [kind for kind in kinds if _shapes(layout.get(kind, {})) != _shapes(snapshot.tensors.get(kind, {}))]
+        if changed:
+            raise InputError(
+                f"The checkpoint of step {snapshot.progress.step} in {self._run} does not have the state that "
+                f"train.optimizer now declares. They differ in {', '.join(changed)}. "
+                "Undo the change to the optimizer, or give the job another name."
+            )
+
     def _start_again(self) -> None:
-        """A transfer broke off and left part of another worker's state here, and there is no checkpoint to load."""
+        """Go back to step 0, since a transfer broke off halfway and there is no checkpoint to load."""
         self.engine.load("weights", self._first_weights())
-        for kind in MOMENTS:
-            for _, tensor in self.engine.tensors(kind):
-                tensor.zero_()
+        self.engine.optimizer.reset_state()
         self._best = {}
         self._adopt(self._first_progress)
 
     def _adopt(self, progress: Progress) -> None:
-        self.engine.set_updates(progress.updates)
-        self.progress, self._torn = progress, False
+        self.engine.optimizer.set_updates(progress.updates)
+        self.progress = progress
+        self._half_received = False
         if not self.engine.scales_loss:  # it may have been saved on an older card
             self.progress = dataclasses.replace(progress, loss_scale=1.0)
+
+
+def _bytes_on_the_host(engine: Engine) -> int:
+    """A save copies all that the engine holds, and the best weights, which are on the host already."""
+    sizes = {kind: sum(tensor.nbytes for tensor in tensors.values()) for kind, tensors in engine.layout.items()}
+    return sum(sizes.values()) + 2 * sizes["weights"]
+
+
+def _shapes(tensors: Tensors) -> dict[str, tuple[torch.Size, torch.dtype]]:
+    return {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
 
 
 class _FromRankZero(Mapping[str, torch.Tensor]):
     """Rank 0's tensors. Every worker must ask for the same ones in the same order, and each is sent then."""
 
     def __init__(self, tensors: Tensors, group: Group, device: torch.device) -> None:
-        self._tensors, self._group, self._device = tensors, group, device
+        self._tensors = tensors
+        self._group = group
+        self._device = device
         self._shapes = group.gather({name: list(tensor.shape) for name, tensor in tensors.items()})[0]
 
     def __getitem__(self, name: str) -> torch.Tensor:

@@ -11,7 +11,8 @@ import raytrain
 from raytrain import InputError, Stopped
 from raytrain.config.train import Train
 from raytrain.data.samplers import ShuffleSampler
-from raytrain.training.optim.param_groups import depths_of, learning_rate
+from raytrain.training.optim.param_groups import depths_of
+from raytrain.training.optim.schedules import learning_rate
 from tests.rigs import corpora
 from tests.rigs.project import assert_undisturbed, changed, folder_of, losses, run, sizes, weights
 from tests.rigs.threads import ThreadCluster, Worker, once

@@ -14,7 +14,7 @@ from raytrain.data.samplers import ShuffleSampler
 from raytrain.pipeline.plan import make_plan
 from raytrain.pipeline.stages.materialize import materialize
 from raytrain.training.data_loader import StepLoader, phases_of
-from raytrain.training.optim.param_groups import learning_rate
+from raytrain.training.optim.schedules import learning_rate
 from tests.rigs import corpora
 from tests.rigs.project import changed, events, folder_of, lines, losses, run, weights
 

@@ -9,7 +9,7 @@ import transformers
 import raytrain
 from raytrain import Stopped
 from raytrain.config.train import Train
-from raytrain.training.optim.param_groups import ParamGroups
+from raytrain.training.optim.model_optimizer import ModelOptimizer
 from tests.rigs.project import assert_undisturbed, changed, events, lines, run, sizes
 from tests.rigs.threads import ThreadCluster
 
@@ -55,16 +55,11 @@ def test_lamb_goes_where_adamw_would_and_as_far_as_the_rate_says():
     torch.manual_seed(0)
     model = torch.nn.Linear(5, 4)
     twin = copy.deepcopy(model)
-    lamb = ParamGroups(model, Train(optimizer="lamb", lr=0.1, weight_decay=0.3)).optimizer
+    lamb = ModelOptimizer(model, Train(optimizer="lamb", lr=0.1, weight_decay=0.3))
+    lamb.allocate_state()
     adam = torch.optim.AdamW(
         [{"params": [twin.weight]}, {"params": [twin.bias], "weight_decay": 0}], 0.1, weight_decay=0.3
     )
-    for each in model.parameters():
-        lamb.state[each] = {
-            "step": torch.zeros(()),
-            "exp_avg": torch.zeros_like(each),
-            "exp_avg_sq": torch.zeros_like(each),
-        }
     for _ in range(4):
         twin.load_state_dict(model.state_dict())
         before = model.weight.detach().clone()

@@ -1,1 +1,1 @@
-"""An engine holds the model and its optimizer, and turns gradients into updates."""
+"""An engine holds the model and its optimizer, and turns gradients into updates. `base.py` has the interface."""

@@ -13,7 +13,7 @@ from raytrain.training.group import Group
 FIXED_POINT = 2.0**36
 """The unit of `train.exact`: sums resolve 1.5e-11 and reach 6.7e7. Changing it changes every exact run's bits."""
 BUCKET_VALUES = 1 << 21
-"""8 MB: enough to fill a link, and little to wait for once the backward pass is over."""
+"""This is 8 MB, which is enough to fill a link, and little to wait for once the backward pass is over."""
 
 _DOT_VALUES = 1 << 30  # CUDA's dot product refuses 2^31 values
 _CPU_SLICE = 1 << 18
@@ -21,13 +21,20 @@ _CPU_SLICE = 1 << 18
 
 @dataclass(frozen=True)
 class Bucket:
+    """Consecutive parameters whose gradients are sent together, and their slice of the flat buffer."""
+
     parameters: range
     values: slice
 
 
 def buckets_of(sizes: Sequence[int]) -> list[Bucket]:
-    """Last parameters first, which is about the order of a backward pass. A large one holds no others back."""
-    offsets, buckets, end = [0, *itertools.accumulate(sizes)], [], len(sizes)
+    """Return buckets for parameters of these sizes, last first, which is about the order of a backward pass.
+
+    A large parameter starts a new bucket, so that it holds back none that finish before it.
+    """
+    offsets = [0, *itertools.accumulate(sizes)]
+    buckets = []
+    end = len(sizes)
     for start in reversed(range(len(sizes))):
         if start == 0 or max(offsets[end] - offsets[start], sizes[start - 1]) >= BUCKET_VALUES:
             buckets.append(Bucket(range(start, end), slice(offsets[start], offsets[end])))
@@ -36,7 +43,7 @@ def buckets_of(sizes: Sequence[int]) -> list[Bucket]:
 
 
 class Gradients:
-    """Micro-batches add up in float32, in whatever order they come. The loss and a few signals follow them.
+    """The sum of a step's micro-batches in float32, in whatever order they come. The loss and the signals follow it.
 
     Every worker sends the same buckets in the same order, whichever parameters its own micro-batches reached.
     """
@@ -46,39 +53,45 @@ class Gradients:
     ) -> None:
         """`wire` is what the gradient is rounded to for the exchange.
 
-        `tables` are the places in `parameters` of embeddings, of which a step uses few rows. Only those are exchanged.
+        `tables` are the indices in `parameters` of embeddings. Only the few rows that a step has used are exchanged.
         """
-        self._parameters, self._wire = parameters, wire
+        self._parameters = parameters
+        self._wire = wire
         self._sizes = [parameter.numel() for parameter in parameters]
-        self._size, buckets = sum(self._sizes), buckets_of(self._sizes)
+        self._size = sum(self._sizes)
+        buckets = buckets_of(self._sizes)
         self._tables = [each for each in buckets if len(each.parameters) == 1 and each.parameters[0] in tables]
         self._buckets = [each for each in buckets if each not in self._tables]
         self._micro_batches = 1
-        self._eager: Group | None = None
+        self._sending_to: Group | None = None
+        """It is set during the last backward pass, in which each bucket is sent as soon as it is finished."""
         self._finished: set[int] = set()
         self._sent: list[Future[None]] = []
         self._allocate_sums()
         self._loss = self._sums.new_zeros(())
         for number, parameter in enumerate(parameters):
-            parameter.register_post_accumulate_grad_hook(functools.partial(self._arrived, number))
+            parameter.register_post_accumulate_grad_hook(functools.partial(self._on_gradient, number))
 
     def clear(self, micro_batches: int) -> None:
-        """Start a step that has this many, over all workers."""
+        """Start a step that has this many micro-batches, over all workers."""
         if not all(each.done() for each in self._sent):  # gloo still waits on a frozen peer, and may yet write
             self._allocate_sums()
-        self._micro_batches, self._eager, self._finished, self._sent = micro_batches, None, set(), []
+        self._micro_batches = micro_batches
+        self._sending_to = None
+        self._finished = set()
+        self._sent = []
         self._sums.zero_()
         self._loss.zero_()
 
     def send_when_ready(self, group: Group) -> None:
-        """Call before this worker's last backward pass of the step."""
-        self._eager = group if group.size > 1 else None
+        """Have the next backward pass, this worker's last of the step, send each bucket as it finishes it."""
+        self._sending_to = group if group.size > 1 else None
 
     def add_loss(self, loss: torch.Tensor) -> None:
         self._loss += loss
 
     def exchange(self, group: Group | None, signals: torch.Tensor) -> torch.Tensor:
-        """Leave the sum over the group in `flat`. Returns the summed loss and the summed signals, in float64."""
+        """Leave the sum over the group in `flat`, and return the summed loss and the summed signals in float64."""
         tail = torch.cat([self._loss.double()[None], signals])
         if group and group.size > 1:
             self._finished.update(range(len(self._parameters)))
@@ -88,28 +101,30 @@ class Gradients:
             group.wait_for(self._sent)
             for table, rows, values in tables:
                 table.index_copy_(0, rows, values)
-        self._eager, self._sent = None, []
+        self._sending_to = None
+        self._sent = []
         return tail
 
     def _send_used_rows(self, group: Group) -> list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
-        """Returns each table with the rows that any worker has used, and the values that are being summed for them."""
+        """Return each table with the rows that any worker has used, and the values that are being summed for them."""
         sent = []
         for bucket in self._tables:
             table = self._sums[bucket.values].view_as(self._parameters[bucket.parameters[0]])
             users = (table.amax(dim=1).ne(0) | table.amin(dim=1).ne(0)).int()
             group.sum(users)
             rows = users.nonzero()[:, 0]
-            sent.append((table, rows, values := table[rows]))
+            values = table[rows]
+            sent.append((table, rows, values))
             self._sent.append(group.all_reduce_async(values, self._wire))
         return sent
 
     def norm(self) -> torch.Tensor:
-        return torch.stack([piece.dot(piece) for piece in self.flat.split(_DOT_VALUES)]).sum().sqrt()
+        return torch.stack([part.dot(part) for part in self.flat.split(_DOT_VALUES)]).sum().sqrt()
 
-    def _arrived(self, number: int, parameter: torch.Tensor) -> None:
-        if self._eager:
+    def _on_gradient(self, number: int, parameter: torch.Tensor) -> None:
+        if self._sending_to:
             self._finished.add(number)
-            self._send_finished(self._eager)
+            self._send_finished(self._sending_to)
 
     def _send_finished(self, group: Group) -> None:
         for bucket in self._buckets[len(self._sent) :]:
@@ -119,15 +134,15 @@ class Gradients:
 
     def _allocate_sums(self) -> None:
         self._sums = self.flat = torch.zeros(self._size, device=self._parameters[0].device)
-        self._attach()
+        self._attach_to_parameters()
 
-    def _attach(self) -> None:
+    def _attach_to_parameters(self) -> None:
         for parameter, part in zip(self._parameters, self.flat.split(self._sizes), strict=True):
             parameter.grad = part.view_as(parameter)
 
 
 class ExactGradients(Gradients):
-    """Each micro-batch is rounded to integers first. Integer sums have no order, so neither has the result.
+    """The sum under `train.exact`. Each micro-batch is rounded to integers, whose sum does not depend on its order.
 
     A tensor's gradient is rounded as soon as it is made, while it is in the cache, and of an embedding only the rows
     that were used. NaN, infinity and overflow all round to one integer, two of which cancel, so they are counted apart.
@@ -156,34 +171,38 @@ class ExactGradients(Gradients):
             limit = 2.0**62 / FIXED_POINT / self._micro_batches
             overflows += ~(torch.stack(self._extremes).abs() < limit).all()
         tail = super().exchange(group, torch.cat([signals, overflows]))
-        for part, total in zip(*map(self._sliced, (self.flat, self._sums)), strict=True):
+        for part, total in zip(self._sliced(self.flat), self._sliced(self._sums), strict=True):
             part.copy_(total).div_(FIXED_POINT)
-        tail[0].copy_(tail[0].float() / FIXED_POINT).masked_fill_(tail[-1] > 0, torch.nan)
-        self._attach()
+        loss, overflowed = tail[0], tail[-1] > 0
+        loss.copy_(loss.float() / FIXED_POINT).masked_fill_(overflowed, torch.nan)
+        self._attach_to_parameters()
         return tail[:-1]
 
     def _encoded(self, values: torch.Tensor) -> torch.Tensor:
-        """The values in fixed point. The tensor that is given is overwritten."""
+        """Return the values in fixed point. The tensor that is given is overwritten."""
         return values.mul_(FIXED_POINT).round_().long()
 
     def _note_range(self, values: torch.Tensor) -> None:
-        self._extremes.extend(values.aminmax() if values.numel() else ())
+        if values.numel():
+            self._extremes.extend(values.aminmax())
 
-    def _arrived(self, number: int, parameter: torch.Tensor) -> None:
-        gradient, total, parameter.grad = parameter.grad, self._totals[number], None
+    def _on_gradient(self, number: int, parameter: torch.Tensor) -> None:
+        gradient = parameter.grad
+        parameter.grad = None
+        total = self._totals[number]
         assert gradient is not None
         if gradient.is_sparse:
             rows = gradient.coalesce()
             self._note_range(rows.values())
             total.view_as(parameter).index_add_(0, rows.indices()[0], self._encoded(rows.values().clone()))
         else:
-            for part, own in zip(*map(self._sliced, (gradient.flatten(), total)), strict=True):
+            for part, own in zip(self._sliced(gradient.flatten()), self._sliced(total), strict=True):
                 self._note_range(part)
                 own += self._encoded(part)
-        super()._arrived(number, parameter)
+        super()._on_gradient(number, parameter)
 
     def _sliced(self, values: torch.Tensor) -> Sequence[torch.Tensor]:
-        """In slices that stay in the cache, a CPU goes through the memory once rather than five times."""
+        """Return slices that stay in a CPU's cache, so that it goes through the memory once rather than five times."""
         return values.split(_CPU_SLICE) if values.is_cpu else [values]
 
     def _allocate_sums(self) -> None:

@@ -9,7 +9,6 @@ import socket
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -19,65 +18,74 @@ from raytrain.tasks.core.batch import Batch
 from raytrain.tasks.core.task import Objective
 from raytrain.training.data_loader import StepBatch
 from raytrain.training.device import compute_dtype, tune_model
-from raytrain.training.engines.replicated import MOMENTS, Accept, Tensors, Update
+from raytrain.training.engines.base import Accept, Engine, Tensors, Update, meta_like, trainable_parameters
 from raytrain.training.group import Group
-from raytrain.training.optim.param_groups import ParamGroups
+from raytrain.training.optim.model_optimizer import ModelOptimizer
+from raytrain.training.optim.registry import not_shardable
 
 _ZERO = "zero_optimization"
-_MOST_THREADS = 16
+_MAX_THREADS = 16
 
 
-class _Wrapper(torch.nn.Module):
+class _LossModule(torch.nn.Module):
     """DeepSpeed follows a pass from its module's `forward`, so the task's loss has to be inside one."""
 
     def __init__(self, model: Any, objective: Objective) -> None:
         super().__init__()
-        self.model, self._objective = model, objective
+        self.model = model
+        self._objective = objective
 
     def forward(self, batch: Batch, weight: float) -> torch.Tensor:
         return self._objective.loss(self.model, batch) * weight
 
 
-class ZeroEngine:
+class ZeroEngine(Engine):
+    """The engine of a job with `train.zero`. Under fp16 DeepSpeed keeps the loss scale, so the loop does not."""
+
     sharded = True
-    scales_loss = False  # under fp16, DeepSpeed keeps the scale
 
     def __init__(self, model: Any, objective: Objective, train: Train, device: torch.device) -> None:
-        self.model, self.device, self.lockstep = model, device, train.zero == 3
-        self._deepspeed, self._size = _import_deepspeed(device), dist.get_world_size()
+        super().__init__(model, objective, train, device)
+        self.lockstep = train.zero == 3
+        self._deepspeed = _import_deepspeed(device)
+        self._size = dist.get_world_size()
         tune_model(model, train, device)
-        self._parameters = {name: value for name, value in model.named_parameters() if value.requires_grad}
+        self._parameters = trainable_parameters(model)
+        self.layout = {"weights": {name: meta_like(each, torch.float32) for name, each in self._parameters.items()}}
         dtype = compute_dtype(train, device)
-        # DeepSpeed would make its float32 copy from the weights that it has just rounded.
-        whole = {name: value.detach() for name, value in self._parameters.items()} if dtype != torch.float32 else None
-        self.rates = ParamGroups(model, train)
-        self._adam = self.rates.optimizer
-        wrapper, config = _Wrapper(model, objective), _config(train, dtype)
+        # DeepSpeed would make its float32 copy from the weights that it has just rounded, so these are loaded later.
+        unrounded = {name: each.detach() for name, each in self._parameters.items()} if dtype != torch.float32 else None
+        self.optimizer = ModelOptimizer(model, train)
+        torch_optimizer = self.optimizer.for_sharding()
+        wrapper = _LossModule(model, objective)
+        config = _config(train, dtype)
         if self.lockstep:
             self._shard(wrapper, config, dtype)
-        # For stage 1 with bf16 and float32 sums, DeepSpeed would choose another optimizer, which cannot skip a step.
-        with mock.patch.object(self._deepspeed.DeepSpeedEngine, "_do_optimizer_sanity_check", lambda *_: _ZERO):
-            self._engine, self._zero, _, _ = self._deepspeed.initialize(
-                model=wrapper, optimizer=self._adam, config=config, dist_init_required=False
-            )
+        self._engine = _deepspeed_engine(self._deepspeed, wrapper, torch_optimizer, config)
+        if self._engine.optimizer.optimizer is not torch_optimizer:  # DeepSpeed builds an Adagrad of its own
+            raise not_shardable(train.optimizer, "is replaced by DeepSpeed with one that raytrain cannot save")
         if train.offload != "none" and device.type == "cuda":
             torch.set_num_threads(max(torch.get_num_threads(), _share_of_the_cores()))
-        self._make_adam_state()
-        if whole:
-            self.load("weights", whole)
-        self._loss, self._divisor = torch.zeros((), device=device), 1.0
+        self._allocate_optimizer_state()
+        if unrounded:
+            self.load("weights", unrounded)
+        self._loss = torch.zeros((), device=device)
+        self._divisor = 1.0
 
     def begin(self, step: StepBatch, group: Group, loss_scale: float) -> list[tuple[int, float]]:
         """Every backward pass is a collective, so short shares are filled up with a micro-batch that weighs nothing."""
         self._loss.zero_()
-        shares = step.shares
-        mine, cheapest = shares[group.rank], min(range(len(step.costs)), key=step.costs.__getitem__)
-        if (targets := step.targets) is None:  # DeepSpeed clips by itself, so the divisor cannot be put right later
-            own = sum(step.micro_batch(number).targets for number in mine)
-            group.sum(total := torch.tensor([round(own)], device=self.device))
+        share = step.shares[group.rank]
+        targets = step.targets
+        if targets is None:  # DeepSpeed clips by itself, so the divisor cannot be corrected later
+            own = sum(step.micro_batch(number).targets for number in share)
+            total = torch.tensor([round(own)], device=self.device)
+            group.sum(total)
             targets = int(total)
         self._divisor = targets or 1
-        return [(number, 1.0) for number in mine] + [(cheapest, 0.0)] * (max(map(len, shares)) - len(mine))
+        cheapest = min(range(len(step.costs)), key=step.costs.__getitem__)
+        missing = max(map(len, step.shares)) - len(share)
+        return [(number, 1.0) for number in share] + [(cheapest, 0.0)] * missing
 
     def accumulate(self, batch: Batch, weight: float) -> None:
         weight *= self._size / self._divisor  # DeepSpeed takes the mean over workers
@@ -87,7 +95,8 @@ class ZeroEngine:
 
     def update(self, group: Group, signals: torch.Tensor, accept: Accept) -> Update:
         """DeepSpeed updates before the loss is known, so `accept` is not asked."""
-        self._engine.step()
+        with self.optimizer.checking_state():
+            self._engine.step()
         totals = torch.cat([self._loss.double()[None], signals])
         group.sum(totals)
         loss, *summed = totals.tolist()
@@ -99,57 +108,77 @@ class ZeroEngine:
         return nullcontext()  # the weights themselves are in the precision asked for
 
     def tensors(self, kind: str) -> Iterator[tuple[str, torch.Tensor]]:
-        tools = self._deepspeed.utils
+        utils = self._deepspeed.utils
         for name, parameter in self._parameters.items():
             if kind == "weights":
-                yield name, tools.safe_get_full_fp32_param(parameter).detach()
+                yield name, utils.safe_get_full_fp32_param(parameter).detach()
             else:
-                yield name, tools.safe_get_full_optimizer_state(parameter, kind).detach()
+                yield name, utils.safe_get_full_optimizer_state(parameter, kind).detach()
 
     @torch.no_grad()
     def load(self, kind: str, tensors: Tensors) -> None:
-        tools = self._deepspeed.utils
+        utils = self._deepspeed.utils
         if self.lockstep:
             self._engine.empty_partition_cache()  # or weights gathered earlier would outlive their shards
         for name, parameter in self._parameters.items():
             value = tensors[name].to(self.device)
             if self.lockstep:  # DeepSpeed's setters for whole tensors need a size that the workers divide
-                part = self._own_part(value, parameter.ds_tensor.numel())
+                part = self._own_shard(value, parameter.ds_tensor.numel())
                 if kind == "weights":
-                    tools.safe_set_local_fp32_param(parameter, part)
+                    utils.safe_set_local_fp32_param(parameter, part)
                     parameter.ds_tensor.copy_(part)
                 else:
-                    tools.safe_set_local_optimizer_state(parameter, part, kind)
+                    utils.safe_set_local_optimizer_state(parameter, part, kind)
             elif kind == "weights":
-                tools.safe_set_full_fp32_param(parameter, value)
+                utils.safe_set_full_fp32_param(parameter, value)
                 parameter.copy_(value)
             else:
-                tools.safe_set_full_optimizer_state(parameter, value, kind)
+                utils.safe_set_full_optimizer_state(parameter, value, kind)
 
-    def set_updates(self, count: int) -> None:
-        for state in self._adam.state.values():
-            state["step"].fill_(count)
-
-    def _shard(self, wrapper: _Wrapper, config: dict[str, Any], dtype: torch.dtype) -> None:
-        """One weight at a time. Left to itself, DeepSpeed would first move the whole model to the device."""
+    def _shard(self, wrapper: _LossModule, config: dict[str, Any], dtype: torch.dtype) -> None:
+        """Shard one weight at a time. Left to itself, DeepSpeed would first move the whole model to the device."""
         for parameter in wrapper.parameters():
             parameter.data = parameter.data.to(dtype)
         self._deepspeed.zero.Init(module=wrapper, config_dict_or_path=config, dtype=dtype)
         for buffer in wrapper.buffers():
             buffer.data = buffer.data.to(self.device)
 
-    def _own_part(self, whole: torch.Tensor, length: int) -> torch.Tensor:
+    def _own_shard(self, whole: torch.Tensor, length: int) -> torch.Tensor:
         part = whole.flatten()[dist.get_rank() * length :][:length]
         return torch.nn.functional.pad(part, (0, length - len(part)))
 
-    def _make_adam_state(self) -> None:
-        """Adam would make it at its first step, but a checkpoint may be loaded or saved before that."""
-        zero = self._zero
-        for shard in zero.fp32_partitioned_groups_flat if self.lockstep else zero.single_partition_of_fp32_groups:
-            moments = {moment: torch.zeros_like(shard) for moment in MOMENTS}
-            self._adam.state[shard] = {"step": torch.zeros((), device=shard.device), **moments}
+    def _allocate_optimizer_state(self) -> None:
+        """A torch optimizer would make its state at its first step, but a checkpoint may be loaded before that."""
+        zero = self._engine.optimizer
+        shards = zero.fp32_partitioned_groups_flat if self.lockstep else zero.single_partition_of_fp32_groups
+        self.optimizer.allocate_sharded_state(shards)
         if not self.lockstep:
             zero._lazy_init_hp_params_optimizer_state()
+        weights = self.layout["weights"]
+        for kind, tensor in self.optimizer.saved_state(shards[0]).items():
+            self.layout[kind] = {name: meta_like(like, tensor.dtype) for name, like in weights.items()}
+
+
+def _deepspeed_engine(
+    deepspeed: Any, module: torch.nn.Module, optimizer: torch.optim.Optimizer, config: dict[str, Any]
+) -> Any:
+    """Return what `deepspeed.initialize` would, except that the optimizer is always wrapped by ZeRO's own class.
+
+    For stage 1 with bf16 weights and float32 sums, DeepSpeed would choose another wrapper, which cannot skip a step.
+    """
+
+    class AlwaysZero(deepspeed.DeepSpeedEngine):  # type: ignore[misc]
+        def _do_optimizer_sanity_check(self, basic_optimizer: torch.optim.Optimizer) -> str:
+            return _ZERO
+
+    return AlwaysZero(
+        args=None,
+        model=module,
+        optimizer=optimizer,
+        dist_init_required=False,
+        config=config,
+        config_class=deepspeed.DeepSpeedConfig(config),
+    )
 
 
 def _config(train: Train, dtype: torch.dtype) -> dict[str, Any]:
@@ -172,19 +201,21 @@ def _config(train: Train, dtype: torch.dtype) -> dict[str, Any]:
 
 
 def _share_of_the_cores() -> int:
-    """For Adam on the host. A worker with a GPU usually reserves one core, and its card idles while Adam runs."""
+    """Return the number of threads for an optimizer that runs on the host.
+
+    A worker with a GPU usually reserves only one core, and its card would idle while that core made the update.
+    """
     hosts = [""] * dist.get_world_size()
     dist.all_gather_object(hosts, socket.gethostname())
-    return min(len(os.sched_getaffinity(0)) // hosts.count(socket.gethostname()), _MOST_THREADS)
+    return min(len(os.sched_getaffinity(0)) // hosts.count(socket.gethostname()), _MAX_THREADS)
 
 
 def _import_deepspeed(device: torch.device) -> Any:
-    rank, size = dist.get_rank(), dist.get_world_size()
-    os.environ.update(DS_ACCELERATOR=device.type, RANK=str(rank), WORLD_SIZE=str(size))
+    os.environ.update(DS_ACCELERATOR=device.type, RANK=str(dist.get_rank()), WORLD_SIZE=str(dist.get_world_size()))
     os.environ["LOCAL_RANK"] = str(device.index or 0)
     import deepspeed
 
-    # This one would be compiled at first use, and assumes that all workers are on one machine.
+    # This operator would be compiled at first use, and assumes that all workers are on one machine.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed(dist.get_backend(), dist_init_required=False)
     return deepspeed

@@ -1,29 +1,40 @@
-"""LAMB (You et al., 2020): AdamW's update, scaled for each matrix to a length of `lr` times the matrix's own."""
+"""LAMB (You et al., 2020): AdamW's update, scaled for each matrix to a norm of `lr` times the matrix's own."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 
+from raytrain.training.optim.base import Optimizer
 
-class Lamb(torch.optim.Optimizer):
-    """Its state is AdamW's, and is made by the engine. Biases and norms take AdamW's own step."""
 
-    def __init__(self, groups: Iterable[dict[str, Any]], lr: float, betas: tuple[float, float], eps: float) -> None:
-        super().__init__(groups, {"lr": lr, "betas": betas, "eps": eps})
+class Lamb(Optimizer):
+    """LAMB keeps the same state as AdamW. It needs the norm of each whole matrix, so it is not shardable."""
 
+    def build(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+        return _TorchLamb(groups, {"betas": self.train.betas, "eps": self.train.eps})
+
+    def initial_state(self, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
+        return {
+            "step": torch.zeros((), device=parameter.device),
+            "exp_avg": torch.zeros_like(parameter),
+            "exp_avg_sq": torch.zeros_like(parameter),
+        }
+
+
+class _TorchLamb(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
-            first, second = group["betas"]
-            for weights in group["params"]:
-                state = self.state[weights]
+            beta1, beta2 = group["betas"]
+            for parameter in group["params"]:
+                state = self.state[parameter]
                 count = state["step"].add_(1)
-                mean = state["exp_avg"].lerp_(weights.grad, 1 - first)
-                square = state["exp_avg_sq"].mul_(second).addcmul_(weights.grad, weights.grad, value=1 - second)
-                update = mean / (square / (1 - second**count)).sqrt_().add_(group["eps"]).mul_(1 - first**count)
-                update.add_(weights, alpha=group["weight_decay"])
-                if weights.ndim > 1:
-                    length, stride = weights.norm(), update.norm()
-                    update.mul_(torch.where((length > 0) & (stride > 0), length / stride, 1))
-                weights.sub_(update, alpha=group["lr"])
+                mean = state["exp_avg"].lerp_(parameter.grad, 1 - beta1)
+                square = state["exp_avg_sq"].mul_(beta2).addcmul_(parameter.grad, parameter.grad, value=1 - beta2)
+                update = mean / (square / (1 - beta2**count)).sqrt_().add_(group["eps"]).mul_(1 - beta1**count)
+                update.add_(parameter, alpha=group["weight_decay"])
+                if parameter.ndim > 1:  # biases and norms take AdamW's own step
+                    weight_norm = parameter.norm()
+                    update_norm = update.norm()
+                    update.mul_(torch.where((weight_norm > 0) & (update_norm > 0), weight_norm / update_norm, 1))
+                parameter.sub_(update, alpha=group["lr"])
