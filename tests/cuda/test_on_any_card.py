@@ -82,11 +82,12 @@ def test_an_index_is_made_and_searched(project, trained, request):
         ("classification", "gpt2", {"lora": {}}),
         ("translation", "t5", {"lora": {}, "train__activation_checkpointing": True}),
         ("ner", "roberta", {"train__optimizer": "lamb"}),
+        ("ner", "bert", {"train__optimizer": "tests.training.optimizers.lion:Lion"}),
         ("clm", "gpt2", {"train__precision": "fp16"}),
         ("classification", "distilbert", {"train__precision": "fp32", "train__unfreeze": 1}),
         ("extractive_summarization", "bert", {"options__head": "transformer"}),
     ],
-    ids=["lora", "checkpointing", "lamb", "fp16", "unfreeze", "head"],
+    ids=["lora", "checkpointing", "lamb", "own optimizer", "fp16", "unfreeze", "head"],
 )
 def test_a_method_adds_no_wait(project, card, task, model, keys):
     job = without_dropout(project.job(task, ROWS, model, train=BRIEF, **keys))
