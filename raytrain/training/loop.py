@@ -78,6 +78,8 @@ class Trainer:
         """Get ready to train with a new group. Call it once all the group's workers hold the same state."""
         self._reset_for_group(group.size)
         self._integrity.join(group)
+        # An audit may come before the first step, and a newcomer must have frozen the same layers as the others.
+        self._engine.optimizer.freeze_for(self.state.progress.step + 1)
 
     def run(self, group: Group) -> None:
         """Train to the end, or raise `MembershipChanged` or `Diverged`."""

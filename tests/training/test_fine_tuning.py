@@ -14,8 +14,8 @@ from raytrain.data.samplers import ShuffleSampler
 from raytrain.training.optim.param_groups import depths_of
 from raytrain.training.optim.schedules import learning_rate
 from tests.rigs import corpora
-from tests.rigs.project import assert_undisturbed, changed, folder_of, losses, run, sizes, weights
-from tests.rigs.threads import ThreadCluster, Worker, once
+from tests.rigs.project import assert_undisturbed, changed, events, folder_of, losses, run, sizes, weights
+from tests.rigs.threads import ThreadCluster, Worker, once, until_someone_joins
 
 ULMFIT = {"schedule": "slanted_triangular", "warmup": 0.25, "layer_decay": 2.6, "unfreeze": 2}
 TWO_LAYERS = {"num_hidden_layers": 2, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
@@ -96,3 +96,11 @@ def test_lora_changes_its_targets_by_a_low_rank_and_leaves_a_plain_model(project
     assert moments.stat().st_size < len(weights(job)) / 5
     with pytest.raises(InputError, match=f"no linear layer is called nothing. Choose from .*{target}"):
         raytrain.check(changed(job, lora__targets="nothing"))
+
+
+def test_a_newcomer_passes_an_audit_while_layers_are_frozen(project):
+    train = {"steps": 5, "batch_size": 4, "micro_batch": 2, "unfreeze": 4, "exact": True}
+    job = project.job(rows=[24], train=train, cluster={"workers": [1, 2], "audit": 1})
+    result = run(job, launcher=ThreadCluster(1, until_someone_joins(1)))
+    assert sizes(job) == [1, 2] and not events(job, "diverged")
+    assert_undisturbed(job, result)

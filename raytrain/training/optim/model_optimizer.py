@@ -82,7 +82,7 @@ class ModelOptimizer:
 
     def prepare(self, step: int, total: int, updates: int) -> None:
         """Set the learning rates of a step, and freeze what does not learn in it. `updates` have been made so far."""
-        self._step = step
+        self.freeze_for(step)
         for built in self._built:
             for group, torch_group in built.paired_groups():
                 torch_group["lr"] = group.learning_rate(step, total)
@@ -91,9 +91,17 @@ class ModelOptimizer:
                 # A layer's count of updates, and with it Adam's bias correction, starts when the layer does.
                 own_updates = min(updates, max(step - 1 - group.frozen_steps, 0))
                 for parameter in group.parameters:
-                    parameter.requires_grad_(step > group.frozen_steps)
                     if STEP in built.state.tensors[parameter]:
                         built.state.tensors[parameter][STEP].fill_(own_updates)
+
+    def freeze_for(self, step: int) -> None:
+        """Freeze the layers that `train.unfreeze` has not reached by this step, and thaw the others."""
+        self._step = step
+        for built in self._built:
+            for group in built.groups:
+                if group.frozen_steps:
+                    for parameter in group.parameters:
+                        parameter.requires_grad_(step > group.frozen_steps)
 
     def step(self) -> None:
         """Update the parameters from their gradients."""
