@@ -70,6 +70,14 @@ class Trainer:
         self._stopwatch = Stopwatch(device)
         self._reset_for_group(workers=1)
 
+    def _reset_for_group(self, workers: int) -> None:
+        """Forget what was measured or agreed with the last group."""
+        self._balancer = LoadBalancer(workers)
+        self._last_step_at = time.monotonic()
+        self._pace = 0.0
+        self._next_targets: list[float] = []
+        self._verifier.forget()
+
     def warm_up(self) -> None:
         """Make one forward and backward pass and throw it away, so that no group waits for this worker's first."""
         self._engine.accumulate(self._loader.make(1).micro_batch(0), 0.0)
@@ -209,11 +217,3 @@ class Trainer:
         if best and self._train.keep_best and step < self._total:
             state.remember_as_best(group)
         group.report({"event": "evaluated", "step": step, "metrics": scores.metrics, "best": best})
-
-    def _reset_for_group(self, workers: int) -> None:
-        """Forget what was measured or agreed with the last group."""
-        self._balancer = LoadBalancer(workers)
-        self._last_step_at = time.monotonic()
-        self._pace = 0.0
-        self._next_targets: list[float] = []
-        self._verifier.forget()

@@ -50,7 +50,7 @@ class ZeroEngine(Engine):
         self._deepspeed = _import_deepspeed(device)
         self._size = dist.get_world_size()
         tune_model(model, train, device)
-        self._parameters = trainable_parameters(model)
+        self._parameters: dict[str, Any] = trainable_parameters(model)  # DeepSpeed gives them attributes of its own
         self.layout = {"weights": {name: meta_like(each, torch.float32) for name, each in self._parameters.items()}}
         dtype = compute_dtype(train, device)
         # DeepSpeed would make its float32 copy from the weights that it has just rounded, so these are loaded later.
@@ -167,7 +167,7 @@ def _deepspeed_engine(
     For stage 1 with bf16 weights and float32 sums, DeepSpeed would choose another wrapper, which cannot skip a step.
     """
 
-    class AlwaysZero(deepspeed.DeepSpeedEngine):  # type: ignore[misc]
+    class AlwaysZero(deepspeed.DeepSpeedEngine):
         def _do_optimizer_sanity_check(self, basic_optimizer: torch.optim.Optimizer) -> str:
             return _ZERO
 
