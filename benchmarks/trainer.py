@@ -9,11 +9,11 @@ import transformers
 
 from benchmarks.rig import with_large_pages
 from raytrain import Job
-from raytrain.distillation.labelling import training_examples
 from raytrain.models.hf import find_folder
 from raytrain.pipeline.plan import make_plan
 from raytrain.pipeline.stages.materialize import materialize
 from raytrain.training.data_loader import phases_of
+from raytrain.training.distill import training_examples
 
 WARM_UP = 2
 """Steps that are not timed."""
@@ -42,7 +42,7 @@ def batches_of(job: Job) -> tuple[Any, list[list[dict[str, Any]]]]:
             return {"input_ids": ids.tolist(), "label": example["labels"].item()}
         return {"input_ids": ids.tolist()} | ({"labels": example["labels"].tolist()} if "labels" in example else {})
 
-    return task, [[*map(row, stretch.examples.take(stretch.order.indices(step)))] for step in stretch.steps]
+    return task, [[*map(row, stretch.examples.take(stretch.sampler.indices(step)))] for step in stretch.steps]
 
 
 def grouped_by_length(batches: list[list[Any]]) -> list[list[Any]]:

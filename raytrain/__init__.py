@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from raytrain.sweep.state import SweepStatus
     from raytrain.tasks.core.batch import Batch
     from raytrain.tasks.core.task import Scores, Task
+    from raytrain.training.optim.base import Optimizer
 
 __all__ = [
     "BadRow",
@@ -38,6 +39,7 @@ __all__ = [
     "InputError",
     "Job",
     "Model",
+    "Optimizer",
     "RaytrainError",
     "Record",
     "Result",
@@ -81,6 +83,7 @@ _HOMES = {
     **dict.fromkeys(("Scores", "Task"), "tasks.core.task"),
     "Batch": "tasks.core.batch",
     "Status": "runs.status",
+    "Optimizer": "training.optim.base",
 }
 
 

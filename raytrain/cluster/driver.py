@@ -9,13 +9,12 @@ from raytrain import errors
 from raytrain.cluster.actor_pool import map_on_actors
 from raytrain.cluster.worker_env import WorkerEnv, leave_marker
 from raytrain.cluster.worker_group import WorkerGroup
-from raytrain.config.job import is_users_own
-from raytrain.distillation.labelling import label_texts
 from raytrain.distributed.health_warnings import HealthWarnings, StallDetector
 from raytrain.distributed.messages import NO_STATE, Failure, PollReply, PollRequest
 from raytrain.distributed.retry_policy import EXPLAINED
 from raytrain.runs.layout import DRAFTS
 from raytrain.runs.writer import RunWriter
+from raytrain.training.distill import label_texts
 from raytrain.training.run_spec import RunSpec
 
 _DRAIN_POLL_SECONDS = 0.5
@@ -27,7 +26,7 @@ _STARTING_SECONDS = 45
 def drive(run_spec: RunSpec, run_writer: RunWriter, stopping: Callable[[], bool]) -> None:
     """Train until the journal has the finished model, or save and raise `Stopped`."""
     job, marker = run_spec.job, leave_marker(run_spec.run / DRAFTS)
-    worker_env = WorkerEnv.reaching(str(marker), is_users_own(job.task) or bool(job.distill), marker)
+    worker_env = WorkerEnv.reaching(str(marker), job.has_users_code or bool(job.distill), marker)
     label_texts(run_spec, run_writer, stopping, functools.partial(map_on_actors, job.cluster, worker_env))
     while not stopping():
         with WorkerGroup(run_spec, worker_env) as worker_group:

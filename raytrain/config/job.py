@@ -257,6 +257,11 @@ class Job(Section):
         return next((kind for kind in CHORES if getattr(self, kind)), None)
 
     @property
+    def has_users_code(self) -> bool:
+        """Whether the job names a task or an optimizer by its import path."""
+        return is_users_own(self.task) or is_users_own(self.train.optimizer)
+
+    @property
     def trains(self) -> bool:
         """If not, the driver does it."""
         return self.chore is None

@@ -10,7 +10,7 @@ from typing import Any
 
 from ruamel.yaml import YAMLError
 
-from raytrain.config.job import Job, is_users_own
+from raytrain.config.job import Job
 from raytrain.config.overrides import (
     Overrides,
     change,
@@ -55,8 +55,8 @@ def copy_of(keys: Mapping[str, Any]) -> dict[str, Any]:
 def finish_job(tree: dict[str, Any], origin: str, folder: Path, typed: Starts) -> Job:
     """Relative paths in a job file start at the file. Any others start at the working folder."""
     job = anchor_paths(validate(Job, tree, origin), folder, typed)
-    if is_users_own(job.task) and str(folder.absolute()) not in sys.path:
-        sys.path.append(str(folder.absolute()))  # a user's own task may lie beside the job file
+    if job.has_users_code and str(folder.absolute()) not in sys.path:
+        sys.path.append(str(folder.absolute()))  # a user's own code may lie beside the job file
     return job
 
 

@@ -40,7 +40,8 @@ class Train(Section):
     """Examples in one forward pass. By default a quarter of the batch, or fewer for a large model."""
     phases: tuple[Phase, ...] = ()
     """Stretches of a language model's run. If one has a rate or a warm-up, each has a schedule of its own."""
-    optimizer: Literal["adamw", "lamb"] = "adamw"
+    optimizer: str = "adamw"
+    """A name in `raytrain.training.optim.registry`, or a user's own class as `package.module:Class`."""
     lr: float = Field(default=5e-5, gt=0)
     """The peak learning rate."""
     schedule: Literal["linear", "cosine", "constant", "inverse_sqrt", "slanted_triangular"] = "linear"
@@ -100,8 +101,6 @@ class Train(Section):
             raise ValueError("train.unfreeze cannot be used with train.zero, which expects a gradient for each weight")
         if self.zero and self.skip_spikes:
             raise ValueError("train.skip_spikes cannot be used with train.zero, which updates before it knows the loss")
-        if self.zero and self.optimizer == "lamb":
-            raise ValueError("train.optimizer: lamb needs the norm of each whole tensor, and train.zero cuts them up")
         if self.parts and any(phase.lr or phase.warmup is not None for phase in self.phases):
             raise ValueError("train.parts and train.phases both set rates; keep one")
         if self.phases and not math.isclose(sum(phase.share for phase in self.phases), 1):

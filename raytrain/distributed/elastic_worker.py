@@ -122,7 +122,7 @@ class ElasticWorker(Group):
         in_place = self._worker_state.now.stamp == NO_STATE
         with self._state.receiving(progress, in_place) if needed else nullcontext() as take:
             for kind in kinds:
-                for name, like in mine["weights"].items():
+                for name, like in mine["weights" if kind == "best" else kind].items():
                     own = mine[kind][name] if self.rank == 0 else torch.empty_like(like, device=link.device)
                     tensor = link.broadcast(own)
                     self._passes.end_a_pass()

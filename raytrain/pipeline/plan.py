@@ -26,6 +26,7 @@ from raytrain.pipeline.working_dir import refuse_temporary_storage
 from raytrain.storage import Location, locate
 from raytrain.tasks.core.hooks import unused_hooks
 from raytrain.tasks.core.sequence import SequenceTask
+from raytrain.training.optim.registry import optimizer_class
 from raytrain.training.run_spec import sampler_of, total_steps
 
 
@@ -107,6 +108,7 @@ def _plan(job: Job, prepare_options: PrepareOptions) -> Plan:
     if train.patience and not (job.data.dev or job.data.split.dev):
         raise InputError("train.patience needs dev data to watch. Set data.dev or data.split.dev.")
 
+    optimizer_class(train)  # refuses one that is unknown, or that train.zero cannot shard
     if train.zero == 3 and task.generates_to_learn:
         raise InputError(
             f"The {job.task} task writes text at each step, which train.zero: 3 cannot keep in step. Use 2."

@@ -147,9 +147,9 @@ def test_a_batch_is_drawn_from_all_pieces_at_any_step(project):
         phases_of(RunSpec(plan.job, None, plan.data, None), plan.model_spec.task, None),
         plan.data.summary.corpora[0],
     )
-    late = 100_000 * stretch.order.steps_per_epoch + 1
+    late = 100_000 * stretch.sampler.steps_per_epoch + 1
     assert (
-        len({index * len(pieces) // len(stretch.examples) for index in stretch.order.indices(late)}) > len(pieces) / 2
+        len({index * len(pieces) // len(stretch.examples) for index in stretch.sampler.indices(late)}) > len(pieces) / 2
     )
     assert feed_of(plan).make(late).micro_batch(0).targets
 

@@ -9,7 +9,7 @@ import torch
 from raytrain import Stopped, StorageError, TrainingError
 from raytrain.distributed.backends import Gloo
 from raytrain.tasks.classification import Classification
-from raytrain.training import integrity, loop
+from raytrain.training import finish, integrity, loop
 from tests.rigs.project import Recorder, assert_undisturbed, changed, events, lines, losses, run, sizes, weights
 from tests.rigs.threads import ThreadCluster, Worker, once, together, until_someone_joins
 
@@ -181,7 +181,7 @@ def test_a_run_that_can_do_with_one_worker_warns_and_goes_on(job):
 
 
 def test_an_export_may_outlast_the_limit_of_a_collective(job, monkeypatch):
-    exports, export, waited, all_reduce = [], loop.export, [], Gloo.all_reduce
+    exports, export, waited, all_reduce = [], finish.save_final_model, [], Gloo.all_reduce
 
     def slowly(*given):
         exports.append(time.monotonic())
@@ -193,7 +193,7 @@ def test_an_export_may_outlast_the_limit_of_a_collective(job, monkeypatch):
         all_reduce(*given)
         waited.append((began, time.monotonic()))
 
-    monkeypatch.setattr(loop, "export", slowly)
+    monkeypatch.setattr(finish, "save_final_model", slowly)
     monkeypatch.setattr(Gloo, "all_reduce", timed)
     run(changed(job, train__steps=2), launcher=ThreadCluster(2))
     (began,) = exports

@@ -15,12 +15,13 @@ from raytrain.distributed.heartbeat import HeartbeatSender
 from raytrain.distributed.messages import Heartbeat, HeartbeatReply
 from raytrain.distributed.process_group import CollectiveAborted
 from raytrain.training import loop
+from raytrain.training.engines.base import Engine
 from raytrain.training.load_balancing import Stopwatch
 from tests.rigs.worker_group import LocalCrew
 
 _GENERATOR = threading.RLock()
 """Threads share torch's random generator, which each process has to itself."""
-_dropout_seeded = loop.dropout_seeded
+_dropout_seeded = Engine.dropout_seeded
 
 
 class _Death(BaseException):
@@ -28,8 +29,8 @@ class _Death(BaseException):
 
 
 @contextmanager
-def _taking_turns(seed, device):
-    with _GENERATOR, _dropout_seeded(seed, device):
+def _taking_turns(engine, seed):
+    with _GENERATOR, _dropout_seeded(engine, seed):
         yield
 
 
@@ -188,7 +189,7 @@ class ThreadCluster(LocalCrew):
 
     @contextmanager
     def __call__(self, job, show_worker_output):
-        loop.dropout_seeded, loop.Stopwatch = _taking_turns, _Stopwatch
+        Engine.dropout_seeded, loop.Stopwatch = _taking_turns, _Stopwatch
         try:
             yield job.with_values("cluster", threads=1), self.train
         finally:
@@ -197,7 +198,7 @@ class ThreadCluster(LocalCrew):
                 worker.dead = True
             for worker in self.workers:
                 worker.thread.join(30)
-            loop.dropout_seeded, loop.Stopwatch = _dropout_seeded, Stopwatch
+            Engine.dropout_seeded, loop.Stopwatch = _dropout_seeded, Stopwatch
 
     def add(self):
         with self.lock:

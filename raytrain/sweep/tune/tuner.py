@@ -16,7 +16,6 @@ from ray.tune.search import Searcher
 
 from raytrain.cluster.dashboard import dashboard_link
 from raytrain.cluster.worker_env import WorkerEnv, leave_marker
-from raytrain.config.job import is_users_own
 from raytrain.distributed.retry_policy import RetryPolicy
 from raytrain.errors import RaytrainError
 from raytrain.storage import Location
@@ -56,7 +55,7 @@ def run_trials(
     ):
         callback.divert(log)
         with budget_for(jobs, sweep.parallel) as room:
-            own_task = any(is_users_own(job.task) or job.distill for job in jobs)
+            own_task = any(job.has_users_code or job.distill for job in jobs)
             worker_env = WorkerEnv.reaching(str(folder), own_task, leave_marker(folder / HALTS))
             callback.links(dashboard_link(), str(folder / TRIALS))
             listener = _Listener(controller, callback, stopping, trackers)
