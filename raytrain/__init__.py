@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     )
     from raytrain.tasks.core.distillation import DistillableTask
     from raytrain.tasks.core.task import Scores, Task, TaskProperties
+    from raytrain.training.optim.base import Optimizer
 
 __all__ = [
     "BadRow",
@@ -59,6 +60,7 @@ __all__ = [
     "Model",
     "ModelFiles",
     "OpenAIRoutes",
+    "Optimizer",
     "OptionsFromData",
     "PacksExamples",
     "RaytrainError",
@@ -114,6 +116,7 @@ _HOMES = {
     "DistillableTask": "tasks.core.distillation",
     "Batch": "tasks.core.batch",
     "Status": "runs.status",
+    "Optimizer": "training.optim.base",
 }
 
 

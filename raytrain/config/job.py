@@ -277,6 +277,11 @@ class Job(Section):
         return None if self.trains else getattr(self, self.kind)
 
     @property
+    def has_users_code(self) -> bool:
+        """Whether the job names a task or an optimizer by its import path."""
+        return is_users_own(self.task) or is_users_own(self.train.optimizer)
+
+    @property
     def trains(self) -> bool:
         """Whether the job trains on workers. The driver does every other kind of stage itself."""
         return self.kind == "train"

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ruamel.yaml import YAMLError
 
-from raytrain.config.job import Job, is_users_own
+from raytrain.config.job import Job
 from raytrain.config.overrides import Overrides, change, parse_overrides
 from raytrain.config.paths import Starts, anchor_paths
 from raytrain.config.validation import validate
@@ -68,8 +68,8 @@ def copy_of(keys: Mapping[str, Any]) -> dict[str, Any]:
 def finish_job(tree: dict[str, Any], origin: str, folder: Path, starts: Starts) -> Job:
     """Validate one job's keys, and make its paths absolute."""
     job = anchor_paths(validate(Job, tree, origin), folder, starts)
-    if is_users_own(job.task) and str(folder.absolute()) not in sys.path:
-        sys.path.append(str(folder.absolute()))  # a user's own task may lie beside the job file
+    if job.has_users_code and str(folder.absolute()) not in sys.path:
+        sys.path.append(str(folder.absolute()))  # a user's own code may lie beside the job file
     return job
 
 

@@ -22,6 +22,7 @@ from raytrain.tasks.core.loading import ModelSpec, resolve_model
 from raytrain.tasks.core.sequence import SequenceTask
 from raytrain.tasks.core.task import Task
 from raytrain.tasks.mlm import MaskedLanguageModel
+from raytrain.training.optim.registry import optimizer_class
 from raytrain.training.run_spec import sampler_of, total_steps
 
 
@@ -52,6 +53,7 @@ def plan_task(job: Job, prepare_options: PrepareOptions) -> TaskPlan:
     model_spec = resolve_model(job)
     task = model_spec.task
     metric = metric_of(job, task)
+    optimizer_class(job.train)  # refuses one that is unknown, or that train.zero cannot shard
     _refuse_what_the_task_cannot_do(job, task)
     job = job.with_values("data", max_length=task.tokenizer.max_length)
     job = job.with_values("train", phases=_settled_phases(job, model_spec))
