@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from raytrain.inference.model import Evaluation, Model
     from raytrain.report.comparison import Cell, Comparison, compare
     from raytrain.report.page import write_report
+    from raytrain.runs.callbacks import Callback
+    from raytrain.runs.events import Event, StepMetrics
     from raytrain.runs.result import Result
     from raytrain.runs.status import Status
     from raytrain.sweep.results import SweepResult, Winner
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
 __all__ = [
     "BadRow",
     "Batch",
+    "Callback",
     "Cell",
     "Check",
     "Column",
@@ -33,6 +36,7 @@ __all__ = [
     "Diagnosis",
     "Encoded",
     "Evaluation",
+    "Event",
     "ExportError",
     "Index",
     "InputError",
@@ -44,6 +48,7 @@ __all__ = [
     "Scores",
     "Section",
     "Status",
+    "StepMetrics",
     "Stopped",
     "StorageError",
     "SweepResult",
@@ -63,28 +68,31 @@ __all__ = [
     "write_report",
 ]
 
-# Imported on first use: most of them bring torch, which takes seconds.
-_HOMES = {
-    **dict.fromkeys(("check", "doctor", "index", "load", "run", "serve", "status", "tune"), "api"),
-    "Job": "config.job",
-    "Section": "config.section",
-    **dict.fromkeys(("BadRow", "Column", "Encoded", "Record"), "data.records"),
-    **dict.fromkeys(("Evaluation", "Model"), "inference.model"),
-    "Check": "commands.check",
-    "Diagnosis": "commands.doctor",
-    "Index": "commands.index",
-    "Result": "runs.result",
-    **dict.fromkeys(("Cell", "Comparison", "compare"), "report.comparison"),
-    "write_report": "report.page",
-    "SweepStatus": "sweep.state",
-    **dict.fromkeys(("SweepResult", "Winner"), "sweep.results"),
-    **dict.fromkeys(("Scores", "Task"), "tasks.core.task"),
-    "Batch": "tasks.core.batch",
-    "Status": "runs.status",
+# These are imported on first use, because most of them bring in torch, which takes seconds.
+_NAMES_BY_MODULE = {
+    "api": ("check", "doctor", "index", "load", "run", "serve", "status", "tune"),
+    "commands.check": ("Check",),
+    "commands.doctor": ("Diagnosis",),
+    "commands.index": ("Index",),
+    "config.job": ("Job",),
+    "config.section": ("Section",),
+    "data.records": ("BadRow", "Column", "Encoded", "Record"),
+    "inference.model": ("Evaluation", "Model"),
+    "report.comparison": ("Cell", "Comparison", "compare"),
+    "report.page": ("write_report",),
+    "runs.callbacks": ("Callback",),
+    "runs.events": ("Event", "StepMetrics"),
+    "runs.result": ("Result",),
+    "runs.status": ("Status",),
+    "sweep.results": ("SweepResult", "Winner"),
+    "sweep.state": ("SweepStatus",),
+    "tasks.core.batch": ("Batch",),
+    "tasks.core.task": ("Scores", "Task"),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'raytrain' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"raytrain.{_HOMES[name]}"), name)
+    for module, names in _NAMES_BY_MODULE.items():
+        if name in names:
+            return getattr(importlib.import_module(f"raytrain.{module}"), name)
+    raise AttributeError(f"module 'raytrain' has no attribute {name!r}")

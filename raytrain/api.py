@@ -1,7 +1,7 @@
-"""What the commands do, for use from Python. Warnings go to the logger `raytrain`."""
+"""The commands as Python functions. Warnings go to the logger `raytrain`."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
@@ -9,8 +9,10 @@ from raytrain.config.loading import JobSource
 from raytrain.config.overrides import Overrides
 from raytrain.config.stages import jobs_from
 from raytrain.config.sweep import SweepSource
+from raytrain.errors import InputError
 from raytrain.pipeline.signals import StopSignal
 from raytrain.report.runs import find_run
+from raytrain.runs.callbacks import Callback, CallbackList
 from raytrain.runs.status import Status, read_status
 from raytrain.sweep.state import SweepState, SweepStatus
 
@@ -23,17 +25,23 @@ if TYPE_CHECKING:
     from raytrain.sweep.results import SweepResult
 
 
-def run(job: JobSource, overrides: Overrides = ()) -> "Result":
-    """Run a job, resume it, or return its result if it has finished. Overrides are like `{"train.lr": 1e-4}`."""
-    from raytrain.pipeline.multi_stage import run_jobs
-    from raytrain.runs.writer import Callback
+def run(job: JobSource, overrides: Overrides = (), callbacks: Iterable[Callback] = ()) -> "Result":
+    """Run a job, resume it, or return its result if it has finished. Overrides are like `{"train.lr": 1e-4}`.
 
+    The `callbacks` follow the run, or each of its stages in turn.
+    """
+    from raytrain.pipeline.multi_stage import run_jobs
+
+    callbacks = list(callbacks)
+    for callback in callbacks:
+        if not isinstance(callback, Callback):
+            raise InputError(f"callbacks: expected an instance of a subclass of raytrain.Callback, not {callback!r}.")
     with StopSignal().handled(at_once=True):
-        return run_jobs(jobs_from(job, overrides), Callback())
+        return run_jobs(jobs_from(job, overrides), CallbackList(callbacks, console=Callback()))
 
 
 def check(job: JobSource, overrides: Overrides = ()) -> "Check":
-    """Read a job's data and model with no cluster. Raises `InputError` for what would stop the run."""
+    """Read a job's data and model with no cluster, and raise `InputError` for whatever would stop the run."""
     parsed = jobs_from(job, overrides)  # a mistake in the file should not wait for torch to load
     from raytrain.commands.check import check_jobs
 
@@ -48,9 +56,10 @@ def doctor(job: JobSource | None = None, overrides: Overrides = (), timeout: flo
 
 
 def status(run: str | os.PathLike[str]) -> Status | SweepStatus:
-    """Where a run or a sweep stands, from storage alone. `run` is its folder, its file, or its name."""
-    record = SweepState.read(folder := find_run(run))
-    return SweepStatus(record.name, record.rows()) if record else read_status(folder)
+    """Return where a run or a sweep stands, from storage alone. `run` is its folder, its file, or its name."""
+    folder = find_run(run)
+    sweep = SweepState.read(folder)
+    return SweepStatus(sweep.name, sweep.rows()) if sweep else read_status(folder)
 
 
 def tune(sweep: SweepSource, overrides: Overrides = (), retry: bool = False) -> "SweepResult":
@@ -62,7 +71,7 @@ def tune(sweep: SweepSource, overrides: Overrides = (), retry: bool = False) -> 
 
 
 def load(model: str | os.PathLike[str], device: str | None = None, overrides: Overrides = ()) -> "Model":
-    """A model folder, run folder, s3:// address or hub name. Overrides are like `{"options.num_beams": 1}`."""
+    """Load a model folder, run folder, s3:// address or hub name. Overrides are like `{"options.num_beams": 1}`."""
     from raytrain.inference.model import Model
 
     return Model(model, device, overrides)

@@ -6,6 +6,7 @@ import json
 import os
 import sys
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -47,12 +48,12 @@ def run(job: JobFile, overrides: Overrides = None) -> None:
     """Run a job, or resume it."""
     with StopSignal().handled(at_once=True):
         from raytrain.cli import tables
-        from raytrain.cli.live import ConsoleCallback, watching
+        from raytrain.cli.live import ConsoleCallback, live_console
         from raytrain.config.stages import jobs_from
         from raytrain.pipeline.multi_stage import run_jobs
 
         parsed = jobs_from(job, overrides or ())
-        with watching(ConsoleCallback) as callback:
+        with live_console(ConsoleCallback) as callback:
             result = run_jobs(parsed, callback)
     tables.show_result(result)
 
@@ -69,7 +70,7 @@ def check(job: JobFile, overrides: Overrides = None, as_json: AsJson = False) ->
     from raytrain.data.corpus.prepare import PrepareOptions
 
     prepare_options = PrepareOptions(note=lambda text: console(stderr=True).print(plain(text)))
-    (_print_json if as_json else tables.show_check)(check_jobs(parsed, prepare_options))
+    _show(check_jobs(parsed, prepare_options), tables.show_check, as_json)
 
 
 @app.command()
@@ -85,10 +86,11 @@ def doctor(
 
     keys = overrides or []
     if job and "=" in job and not os.path.isfile(job):  # noqa: PTH113 - Path's raises for a long value
-        keys, job = [job, *keys], None
+        keys = [job, *keys]
+        job = None
     with StopSignal().handled(at_once=True):
         found = examine(job, keys, timeout) if as_json else examine(job, keys, timeout, show_finding)
-    (_print_json if as_json else show_conclusion)(found)
+    _show(found, show_conclusion, as_json)
     if not found.complete:
         sys.stdout.flush()
         os._exit(1)  # Ray's handler at exit would wait for the head too
@@ -109,8 +111,8 @@ def status(run: RunName, as_json: AsJson = False) -> None:
         _print_json(found)
     elif isinstance(found, Status):
         tables.show_status(found)
-    elif record := SweepState.read(find_run(run)):
-        sweeps.show_sweep(record)
+    elif state := SweepState.read(find_run(run)):
+        sweeps.show_sweep(state)
 
 
 @app.command()
@@ -123,16 +125,16 @@ def tune(
 ) -> None:
     """Run a sweep on Ray Tune, or resume it."""
     from raytrain.cli import sweeps
-    from raytrain.cli.live import watching
+    from raytrain.cli.live import live_console
     from raytrain.sweep.runner import run_sweep
     from raytrain.sweep.state import SweepState
     from raytrain.sweep.trial_jobs import TrialJobs
 
-    recipes = TrialJobs(sweep, overrides or ())
-    with watching(sweeps.ConsoleSweepCallback) as callback:
-        result = run_sweep(recipes, callback, retry=retry)
-    if record := SweepState.read(recipes.folder):
-        sweeps.show_sweep(record)
+    trial_jobs = TrialJobs(sweep, overrides or ())
+    with live_console(sweeps.ConsoleSweepCallback) as callback:
+        result = run_sweep(trial_jobs, callback, retry=retry)
+    if state := SweepState.read(trial_jobs.folder):
+        sweeps.show_sweep(state)
     sweeps.show_winners(result)
 
 
@@ -155,7 +157,7 @@ def compare(
     found = comparison.compare(
         runs, rows=rows or (), columns=columns or (), metric=metric, split=split, baseline=baseline
     )
-    (_print_json if as_json else show_comparison)(found)
+    _show(found, show_comparison, as_json)
     if csv:
         locate(csv).write(found.csv().encode())
 
@@ -188,7 +190,7 @@ def evaluate(
 
     use, reading = use_and_reading(overrides or ())
     found = api.load(model, overrides=use).evaluate(file, reading, shots, shots_from)
-    (_print_json if as_json else tables.show_evaluation)(found)
+    _show(found, tables.show_evaluation, as_json)
 
 
 @app.command()
@@ -284,10 +286,19 @@ def serve(
     """Put models behind HTTP, in the Hugging Face inference format."""
     from raytrain.cli.serve import run_service
 
-    limits = {"max_body": max_body, "max_inputs": max_inputs, "max_queue": max_queue, "watch": watch}
-    limits |= {"max_written": max_written, "upload_timeout": upload_timeout}
-    place = {"host": host, "port": port, "replicas": [replicas, max_replicas or replicas], "threads": threads}
-    settings = limits | place | {"long_texts": long_texts}
+    settings = {
+        "host": host,
+        "port": port,
+        "replicas": [replicas, max_replicas or replicas],
+        "threads": threads,
+        "max_body": max_body,
+        "max_inputs": max_inputs,
+        "max_queue": max_queue,
+        "max_written": max_written,
+        "upload_timeout": upload_timeout,
+        "long_texts": long_texts,
+        "watch": watch,
+    }
     run_service(models, {key: value for key, value in settings.items() if value is not None}, ask)
 
 
@@ -302,12 +313,12 @@ def drill(
 ) -> None:
     """Kill nodes and spoil workers under a job, and compare its weights with those of an undisturbed run."""
     from raytrain.cli import tables
-    from raytrain.cli.live import ConsoleCallback, watching
+    from raytrain.cli.live import ConsoleCallback, live_console
     from raytrain.commands.drill import kinds_from, run_drill
     from raytrain.config.loading import job_from
 
     parsed = job_from(job, overrides or ())
-    with watching(functools.partial(ConsoleCallback, brief=True)) as callback:
+    with live_console(functools.partial(ConsoleCallback, brief=True)) as callback:
         outcome = run_drill(parsed, callback, nodes, kills, every, kinds_from(faults))
     tables.show_drill(outcome)
     if not outcome.same_weights:
@@ -328,6 +339,13 @@ def slurm(
     print(batch_script(job, overrides or (), partition, time, per_node), end="")
 
 
+def _show(found: Any, show: Callable[[Any], None], as_json: bool) -> None:
+    if as_json:
+        _print_json(found)
+    else:
+        show(found)
+
+
 def _print_json(found: Any) -> None:
     from raytrain.storage.location import without_nan
 
@@ -335,6 +353,7 @@ def _print_json(found: Any) -> None:
 
 
 def main(arguments: list[str] | None = None, stopped_status: int = 1) -> None:
+    """Run a command, and exit with its status. A run that was asked to stop exits with `stopped_status`."""
     collect_less_often()
     try:
         app(arguments, prog_name="raytrain")
@@ -342,7 +361,9 @@ def main(arguments: list[str] | None = None, stopped_status: int = 1) -> None:
         from raytrain.cli.terminal import show_error
 
         show_error(error)
-        sys.exit(2 if isinstance(error, InputError) else stopped_status if isinstance(error, Stopped) else 1)
+        if isinstance(error, Stopped):
+            sys.exit(stopped_status)
+        sys.exit(2 if isinstance(error, InputError) else 1)
     except Exception:  # noqa: BLE001 - Ray replaces the hook that would print it
         traceback.print_exc()
         sys.exit(1)

@@ -1,4 +1,4 @@
-"""Following a run: one live view on a terminal, plain lines anywhere else."""
+"""Showing a run as it goes on, as one live view on a terminal and as plain lines anywhere else."""
 
 import os
 import sys
@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from rich.console import Console, RenderableType
 from rich.live import Live
@@ -16,14 +16,24 @@ from rich.table import Table
 from rich.text import Text
 
 from raytrain.cli.terminal import console, counted, duration, number, plain, warning
+from raytrain.runs import events
+from raytrain.runs.callbacks import Callback
 from raytrain.runs.status import Status
-from raytrain.runs.writer import Callback
 
-Kind = TypeVar("Kind", bound="ConsoleCallback")
+AnyConsoleCallback = TypeVar("AnyConsoleCallback", bound="ConsoleCallback")
 
 _LINE_SECONDS = 10
-_STYLES = {"killed": "bold red", "injected": "bold red", "lost": "red", "error": "red", "hung": "red"}
-_STYLES |= {"left": "yellow", "spike": "yellow", "joined": "green", "resumed": "cyan"}
+_STYLES: dict[type[events.Event], str] = {
+    events.NodeKilled: "bold red",
+    events.FaultInjected: "bold red",
+    events.WorkerLost: "red",
+    events.WorkerFailed: "red",
+    events.WorkerHung: "red",
+    events.WorkerLeft: "yellow",
+    events.LossSpike: "yellow",
+    events.WorkerJoined: "green",
+    events.Resumed: "cyan",
+}
 _INJECTED = {
     "freeze": "froze a worker with SIGSTOP for a few seconds",
     "hang": "made a worker hang in the middle of a step",
@@ -33,14 +43,14 @@ _INJECTED = {
 
 
 @contextmanager
-def watching(follower: Callable[[Console, Live | None], Kind]) -> Iterator[Kind]:
-    """The follower keeps the real standard output, so that the process's own can be pointed at Ray's log."""
+def live_console(make_callback: Callable[[Console, Live | None], AnyConsoleCallback]) -> Iterator[AnyConsoleCallback]:
+    """Give a callback a copy of the real standard output, so that the process's own can be pointed at Ray's log."""
     with ExitStack() as stack:
-        real = {number: os.dup(number) for number in (1, 2)}
+        real = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
         screen = console(stack.enter_context(os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="replace")))
         live = Live(console=screen, transient=True, refresh_per_second=4, redirect_stdout=False, redirect_stderr=False)
         try:
-            yield follower(screen, stack.enter_context(live) if screen.is_terminal else None)
+            yield make_callback(screen, stack.enter_context(live) if screen.is_terminal else None)
         finally:
             _point_output_at(real)
             for copy in real.values():
@@ -48,12 +58,16 @@ def watching(follower: Callable[[Console, Live | None], Kind]) -> Iterator[Kind]
 
 
 class ConsoleCallback(Callback):
+    """Shows a run's progress and events. With no `live` view it prints a line now and then."""
+
     def __init__(self, screen: Console, live: Live | None, brief: bool = False) -> None:
         """`brief` leaves evaluations out."""
-        self._screen, self._live, self._brief = screen, live, brief
+        self._screen = screen
+        self._live = live
+        self._brief = brief
         self._spinner = Spinner("dots")
-        self._said: tuple[str, str] | None = None
-        self._said_at = 0.0
+        self._last_printed: tuple[str, str] | None = None
+        self._last_printed_at = 0.0
 
     def divert(self, log: Path) -> bool:
         with log.open("ab") as stream:
@@ -64,8 +78,8 @@ class ConsoleCallback(Callback):
         if self._live:
             self._spinner.update(text=plain(text))
             self._live.update(self._spinner)
-        elif self._said != (text, ""):
-            self._said = (text, "")
+        elif self._last_printed != (text, ""):
+            self._last_printed = (text, "")
             self.say(plain(text))
 
     def warn(self, text: str) -> None:
@@ -74,25 +88,30 @@ class ConsoleCallback(Callback):
     def say(self, text: Text) -> None:
         self._screen.print(text, soft_wrap=True)
 
-    def event(self, line: dict[str, Any]) -> None:
-        for folder, reason in line.get("damaged", {}).items():
-            self.warn(f"Passed over the checkpoint {folder}: {reason}.")
-        if (text := _describe(line)) and not (self._brief and line["event"] == "evaluated"):
-            self.say(Text.assemble((f"step {line['step']:,}: ", "dim"), plain(text, _STYLES.get(line["event"], ""))))
+    def on_event(self, event: events.Event) -> None:
+        if isinstance(event, events.Resumed):
+            for folder, reason in event.damaged.items():
+                self.warn(f"Passed over the checkpoint {folder}: {reason}.")
+        if self._brief and isinstance(event, events.Evaluated):
+            return
+        if text := _describe(event):
+            self.say(Text.assemble((f"step {event.step:,}: ", "dim"), plain(text, _STYLES.get(type(event), ""))))
 
-    def status(self, status: Status) -> None:
+    def on_status(self, status: Status) -> None:
         if status.state in ("finished", "stopped", "failed"):
             return
         if self._live:
             self._live.update(self._view(status))
-        elif (status.state, status.message) != self._said or (
-            status.state == "training" and time.monotonic() - self._said_at > _LINE_SECONDS
-        ):
-            self._said, self._said_at = (status.state, status.message), time.monotonic()
-            self.say(plain(", ".join([_stage(status), *_figures(status)])))
+            return
+        changed = (status.state, status.message) != self._last_printed
+        due = status.state == "training" and time.monotonic() - self._last_printed_at > _LINE_SECONDS
+        if changed or due:
+            self._last_printed = (status.state, status.message)
+            self._last_printed_at = time.monotonic()
+            self.say(plain(", ".join([_headline(status), *_figures(status)])))
 
     def _view(self, status: Status) -> RenderableType:
-        self._spinner.update(text=plain(_stage(status), "bold"))
+        self._spinner.update(text=plain(_headline(status), "bold"))
         top = Table.grid(padding=(0, 2))
         top.add_row(self._spinner, ProgressBar(status.total_steps or None, status.step, width=30))
         view = Table.grid()
@@ -101,54 +120,65 @@ class ConsoleCallback(Callback):
         return view
 
 
-def _stage(status: Status) -> str:
+def _headline(status: Status) -> str:
     return f"{status.name}: {status.state}" + (f": {status.message}" if status.message else "")
 
 
 def _figures(status: Status) -> list[str]:
     if status.state == "labelling" or not status.total_steps:
         return []
-    figures = [f"step {status.step:,}/{status.total_steps:,}"] + [f"loss {number(status.loss)}"] * bool(status.step)
-    moving = status.state == "training" and status.tokens_per_second is not None
-    figures += [f"{status.tokens_per_second:,.0f} tokens/s"] if moving else []
-    figures += [f"MFU {status.mfu:.0%}"] if moving and status.mfu else []
+    figures = [f"step {status.step:,}/{status.total_steps:,}"]
+    if status.step:
+        figures.append(f"loss {number(status.loss)}")
+    has_speed = status.state == "training" and status.tokens_per_second is not None
+    if has_speed:
+        figures.append(f"{status.tokens_per_second:,.0f} tokens/s")
+    if has_speed and status.mfu:
+        figures.append(f"MFU {status.mfu:.0%}")
     figures.append(counted(status.workers, "worker"))
-    return figures + ([f"{duration(status.seconds_left or 0)} left"] if moving else [])
+    if has_speed:
+        figures.append(f"{duration(status.seconds_left or 0)} left")
+    return figures
 
 
-def _describe(line: dict[str, Any]) -> str | None:
-    who = f"worker {line['worker']} on node {line['node'][:8]}" if "worker" in line else "the group of workers"
-    match line["event"]:
-        case "evaluated":
-            scores = ", ".join(f"{name} {number(value)}" for name, value in line["metrics"].items())
-            return f"dev {scores}" + " (best so far)" * line["best"]
-        case "resumed":
-            resumed = "resumed from a checkpoint" if line["step"] else "started again"
-            return f"{resumed}; {counted(line['redone'], 'step')} to redo" if line["redone"] else resumed
-        case "joined" if not line.get("founding"):
-            return f"{who} joined"
-        case "labelled":
-            return "the teacher has labelled the texts" + f"; {line['reused']:,} of the blocks were in storage" * bool(
-                line["reused"]
-            )
-        case "killed":
+def _describe(event: events.Event) -> str | None:
+    """Return the line to print for an event, or None if it is not worth one."""
+    match event:
+        case events.Evaluated():
+            scores = ", ".join(f"{name} {number(value)}" for name, value in event.metrics.items())
+            return f"dev {scores} (best so far)" if event.best else f"dev {scores}"
+        case events.Resumed():
+            resumed = "resumed from a checkpoint" if event.step else "started again"
+            return f"{resumed}; {counted(event.redone, 'step')} to redo" if event.redone else resumed
+        case events.Labelled():
+            reused = f"; {event.reused:,} of the blocks were in storage" if event.reused else ""
+            return f"the teacher has labelled the texts{reused}"
+        case events.LossSpike():
+            outcome = "; the step was skipped" if event.skipped else ""
+            return f"the loss spiked to {number(event.loss)}, from about {number(event.usual)}{outcome}"
+        case events.NodeKilled():
             return "killed a node with SIGKILL, and started a new one"
-        case "injected":
-            return _INJECTED[line["fault"]]
-        case "hung":
-            return f"{who} hung, and is being replaced"
-        case "spike":
-            outcome = "; the step was skipped" if line["skipped"] else ""
-            return f"the loss spiked to {number(line['loss'])}, from about {number(line['usual'])}{outcome}"
-        case "lost":
-            return f"{who} was lost"
-        case "left":
-            return f"{who} left on notice"
-        case "restarted":
-            return f"{who} restarted to take in more"
-        case "error":
-            return f"{who} raised an error"
+        case events.FaultInjected():
+            return _INJECTED[event.fault]
+        case events.WorkerJoined(founding=False):
+            return f"{_who(event)} joined"
+        case events.WorkerHung():
+            return f"{_who(event)} hung, and is being replaced"
+        case events.WorkerLost():
+            return f"{_who(event)} was lost"
+        case events.WorkerLeft():
+            return f"{_who(event)} left on notice"
+        case events.GroupRestarted():
+            return f"{_who(event)} restarted to take in more"
+        case events.WorkerFailed():
+            return f"{_who(event)} raised an error"
     return None
+
+
+def _who(event: events.WorkerEvent) -> str:
+    if event.worker is None or event.node is None:
+        return "the group of workers"
+    return f"worker {event.worker} on node {event.node[:8]}"
 
 
 def _point_output_at(targets: dict[int, int]) -> None:

@@ -4,62 +4,67 @@ import itertools
 import math
 from dataclasses import dataclass, field
 
-from raytrain.runs.jsonl import each_line, last_line
-from raytrain.runs.logs import EVENTS, METRICS
+from raytrain.runs.events import Evaluated, Resumed, WorkerHung, WorkerLeft, WorkerLost, WorkersDiverged
+from raytrain.runs.logs import read_events, read_last_step, read_steps
 from raytrain.storage import Location
 
 MARKS = {
-    "lost": "worker lost",
-    "left": "left on notice",
-    "hung": "worker hung",
-    "diverged": "workers' weights differed",
-    "resumed": "resumed",
+    WorkerLost.kind: "worker lost",
+    WorkerLeft.kind: "left on notice",
+    WorkerHung.kind: "worker hung",
+    WorkersDiverged.kind: "workers' weights differed",
+    Resumed.kind: "resumed",
 }
+"""The kinds of event that a chart marks, each with its label."""
 _POINTS = 600
 
 
 @dataclass
 class History:
-    """Each series is by step, and has at most a few points in any span of `width` steps."""
+    """The curves of a run. Each maps steps to values, and has at most a few points in any span of `width` steps."""
 
     width: int
     dev: dict[int, float | None]
     marks: list[tuple[int, str]]
-    """The step and the kind of events in `MARKS`."""
+    """The step and the kind of each event that is in `MARKS`."""
     loss: dict[int, float | None] = field(default_factory=dict)
-    """The mean of each span."""
+    """The mean loss of each span."""
     workers: dict[int, int] = field(default_factory=dict)
-    """The counts at the two ends of each span, and its fewest and most."""
+    """The number of workers at both ends of each span, and where it was lowest and highest."""
 
 
 def history_of(run: Location, metric: str) -> History | None:
-    """None if the run has made no step."""
-    if (last := last_line(run / METRICS)) is None:
+    """Return the curves of a run, or None if it has made no step."""
+    last = read_last_step(run)
+    if last is None:
         return None
-    width = _width_for(last["step"])
-    marked = (line for line in each_line(run / EVENTS) if line["event"] in MARKS)
-    marks = {(line["step"] // width, line["event"]): (line["step"], line["event"]) for line in marked}
-    history = History(width, evaluations(run, metric, last["step"]), sorted(marks.values()))
-    for _, span in itertools.groupby(each_line(run / METRICS), lambda line: (line["step"] - 1) // width):
-        total, count = 0.0, 0
-        first = fewest = most = line = next(span)
-        for line in itertools.chain([first], span):
-            if line["loss"] is not None:
-                total, count = total + line["loss"], count + 1
-            if line["workers"] < fewest["workers"]:
-                fewest = line
-            elif line["workers"] > most["workers"]:
-                most = line
-        history.loss[line["step"]] = total / count if count else None
-        history.workers |= sorted((each["step"], each["workers"]) for each in (first, fewest, most, line))
+    width = _width_for(last.step)
+    marked = (event for event in read_events(run) if event.kind in MARKS)
+    marks = {(event.step // width, event.kind): (event.step, event.kind) for event in marked}
+    history = History(width, evaluations(run, metric, last.step), sorted(marks.values()))
+    for _, span in itertools.groupby(read_steps(run), lambda metrics: (metrics.step - 1) // width):
+        total = 0.0
+        count = 0
+        first = fewest = most = latest = next(span)
+        for latest in itertools.chain([first], span):
+            if latest.loss is not None:
+                total += latest.loss
+                count += 1
+            if latest.workers < fewest.workers:
+                fewest = latest
+            elif latest.workers > most.workers:
+                most = latest
+        history.loss[latest.step] = total / count if count else None
+        history.workers |= sorted((each.step, each.workers) for each in (first, fewest, most, latest))
     return history
 
 
 def evaluations(run: Location, metric: str, steps: int) -> dict[int, float | None]:
-    """Keep the last score of each span of a run that long. A step that was evaluated twice counts once."""
-    width, evaluated = _width_for(steps), (line for line in each_line(run / EVENTS) if line["event"] == "evaluated")
-    found = {line["step"] // width: (line["step"], line["metrics"].get(metric)) for line in evaluated}
-    return dict(found[span] for span in sorted(found))
+    """Return a run's dev scores by step. Of those in one span of a run of `steps` steps, only the last is kept."""
+    width = _width_for(steps)
+    evaluated = (event for event in read_events(run) if isinstance(event, Evaluated))
+    by_span = {event.step // width: (event.step, event.metrics.get(metric)) for event in evaluated}
+    return dict(by_span[span] for span in sorted(by_span))
 
 
 def _width_for(steps: int) -> int:

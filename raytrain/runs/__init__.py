@@ -1,1 +1,1 @@
-"""The folder of a run: its layout, lease, logs, events, status, checkpoints and result. Nothing here imports torch."""
+"""The folder of a run (lease, logs, status, checkpoints and result) and its callbacks. Nothing here imports torch."""

@@ -1,14 +1,20 @@
-"""The names in a run folder that more than one layer needs."""
+"""The names of the files and folders of a run."""
 
 import uuid
 
-JOB, INPUTS, STATUS, RESULT = "job.yaml", "inputs.json", "status.json", "result.json"
-STAGES, SWEEP = "stages.json", "sweep.json"
+JOB = "job.yaml"
+INPUTS = "inputs.json"
+STATUS = "status.json"
+RESULT = "result.json"
+STAGES = "stages.json"
+SWEEP = "sweep.json"
 PROVENANCE = "provenance.json"
+CHECKPOINTS = "checkpoints"
 OUTCOMES = "outcomes"
+TRACKERS = "trackers"
 DRAFTS = ".drafts"
 
 
 def new_draft() -> str:
-    """A folder to write an output in, which the driver moves into place."""
+    """Return the name of a new folder to write an output in. The driver moves it into place when it is complete."""
     return f"{DRAFTS}/{uuid.uuid4().hex[:8]}"

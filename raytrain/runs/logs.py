@@ -1,75 +1,85 @@
-"""The files of a run that grow: `metrics.jsonl`, `events.jsonl`, TensorBoard's and Ray's."""
+"""Reading and writing a run's logs: `metrics.jsonl`, `events.jsonl` and `ray.log`."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack
 
-from raytrain.runs import tensorboard
-from raytrain.runs.jsonl import Line, backwards, each_line
+from raytrain.runs.events import Entry, Event, StepMetrics, parse_event
+from raytrain.runs.jsonl import backwards, each_line, offset_after
 from raytrain.storage import Location
 from raytrain.storage.growing import GrowingFile
 from raytrain.storage.local import naming_failures, scratch_folder
 from raytrain.storage.location import without_nan
 
-METRICS, EVENTS = "metrics.jsonl", "events.jsonl"
+METRICS = "metrics.jsonl"
+EVENTS = "events.jsonl"
 _RAY_LOG = "ray.log"
 
 
-def read_lines(file: Location) -> list[Line]:
-    """All the lines of a log at once. For a long one, `each_line` needs less memory."""
-    return list(each_line(file))
+def read_steps(run: Location) -> Iterator[StepMetrics]:
+    """Yield the stored steps of a run in order, without holding them all in memory."""
+    return map(StepMetrics.from_json, each_line(run / METRICS))
+
+
+def read_events(run: Location) -> Iterator[Event]:
+    """Yield the stored events of a run in the order in which they happened."""
+    return map(parse_event, each_line(run / EVENTS))
+
+
+def read_last_step(run: Location) -> StepMetrics | None:
+    return next(_steps_backwards(GrowingFile(run / METRICS)), None)
 
 
 class Logs:
-    """Opening them reads only their ends, so it takes no longer for a long run than for a short one."""
+    """A run's logs, open for writing. Opening reads only their ends, so it is as quick for a long run as a short."""
 
     def __init__(self, run: Location) -> None:
-        self._run, self._closing = run, ExitStack()
-        self._lines = {name: GrowingFile(run / name) for name in (METRICS, EVENTS)}
-        self._board: GrowingFile | None = None
-        self._plotting = False
-        self._ray_copy, self._ray_bytes_copied = GrowingFile(run / _RAY_LOG), 0
+        self._run = run
+        self._closing = ExitStack()
+        self._metrics = GrowingFile(run / METRICS)
+        self._events = GrowingFile(run / EVENTS)
         self.ray_log = (run.path or self._closing.enter_context(scratch_folder())) / _RAY_LOG
-        for log in self._lines.values():  # a driver that was killed may have left half a line
+        """A local file. For a run in an object store, `flush` copies it there."""
+        self._stored_ray_log = GrowingFile(run / _RAY_LOG)
+        self._ray_bytes_copied = 0
+        for log in (self._metrics, self._events):  # a driver that was killed may have left half a line
             log.truncate(next((end for end, _ in backwards(log)), 0))
             if run.path and not log.size:
                 log.file.write_from(0, b"")  # so that it can be followed from the start
 
     @property
-    def size(self) -> int:
-        return self._lines[METRICS].size
+    def metrics_bytes(self) -> int:
+        return self._metrics.size
 
-    def latest_first(self, name: str) -> Iterator[Line]:
-        return (line for _, line in backwards(self._lines[name], quietly=True))
+    def steps_backwards(self) -> Iterator[StepMetrics]:
+        return _steps_backwards(self._metrics)
 
-    def append(self, name: str, line: Line) -> None:
-        self._lines[name].append(json.dumps(without_nan(line)).encode() + b"\n")
+    def events_backwards(self) -> Iterator[Event]:
+        return (parse_event(line) for _, line in backwards(self._events, quietly=True))
 
-    def plot(self, step: int, values: Mapping[str, float | None]) -> None:
-        records = tensorboard.scalars(step, values)
-        if not self._plotting:
-            records = tensorboard.restart(step) + records
-        if self._board is None:
-            self._board, records = GrowingFile(self._run / tensorboard.new_file_name()), tensorboard.header() + records
-        self._plotting = True
-        self._board.append(records)
+    def append(self, entry: Entry) -> None:
+        log = self._metrics if isinstance(entry, StepMetrics) else self._events
+        log.append(json.dumps(without_nan(entry.to_json())).encode() + b"\n")
 
     def roll_back(self, step: int) -> None:
-        """Drop the lines of later steps."""
-        log = self._lines[METRICS]
-        log.truncate(next((end for end, line in backwards(log, quietly=True) if line["step"] <= step), 0))
-        self._plotting = False
+        """Drop the metrics of later steps."""
+        self._metrics.truncate(offset_after(self._metrics, step))
 
     def flush(self) -> None:
         """Store all that has been logged, so that it outlasts the loss of this machine or of its power."""
-        for log in filter(None, [*self._lines.values(), self._board]):
-            log.flush()
+        # The events go first, so that a reader who finds a step also finds the evaluations that came before it.
+        self._events.flush()
+        self._metrics.flush()
         if self._run.path is None and self.ray_log.is_file():
             with naming_failures("read", self.ray_log), self.ray_log.open("rb") as stream:
                 stream.seek(self._ray_bytes_copied)
-                self._ray_copy.append(stream.read())
+                self._stored_ray_log.append(stream.read())
                 self._ray_bytes_copied = stream.tell()
-            self._ray_copy.flush()
+            self._stored_ray_log.flush()
 
     def close(self) -> None:
         self._closing.close()
+
+
+def _steps_backwards(log: GrowingFile) -> Iterator[StepMetrics]:
+    return (StepMetrics.from_json(line) for _, line in backwards(log, quietly=True))

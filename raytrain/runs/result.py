@@ -1,17 +1,58 @@
-"""What a finished run says of itself."""
+"""The result of a finished run, and the summary that it is written from."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from raytrain.errors import InputError
 from raytrain.runs.layout import RESULT
-from raytrain.runs.writer import RESULT_FORMAT
 from raytrain.storage import Location
+
+RESULT_FORMAT = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class FinalScores:
+    """The scores of a finished model. Each field has the meaning that it has in `Result`."""
+
+    confusions: dict[str, list[list[Any]]]
+    scale: str | None
+    lower_is_better: list[str]
+    metrics: dict[str, dict[str, Any]]
+    per_label: dict[str, dict[str, dict[str, float]]]
+    scoring: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSummary:
+    """What the training loop or a stage knows of its result. The run's writer adds the rest of `result.json`."""
+
+    steps: int = 0
+    best_step: int = 0
+    stopped_early: bool = False
+    steps_skipped: int = 0
+    scores: FinalScores | None = None
+    details: dict[str, Any] = field(default_factory=dict)
+    """The keys of `result.json` that belong to one kind of stage, such as `comparison` or `corpus`."""
+
+    def result_keys(self) -> dict[str, Any]:
+        """Return these values as `result.json` holds them."""
+        keys = dict(vars(self))
+        del keys["scores"], keys["details"]
+        if self.scores:
+            return keys | vars(self.scores) | self.details
+        return keys | {"metrics": {}, "per_label": {}, "scoring": None} | self.details
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> Self:
+        """Undo `dataclasses.asdict`."""
+        if values["scores"]:
+            values = values | {"scores": FinalScores(**values["scores"])}
+        return cls(**values)
 
 
 @dataclass(frozen=True)
 class Result:
-    """`result.json`, and where the run is."""
+    """The result of a finished run: the content of its `result.json`, and the folder that the run is in."""
 
     name: str
     folder: str
@@ -25,25 +66,26 @@ class Result:
     preemptions: int
     goodput: float | None
     metrics: dict[str, dict[str, float | None]]
-    """By split, then by name. None stands for NaN."""
+    """The scores by split, and then by name. None stands for NaN."""
     per_label: dict[str, dict[str, dict[str, float]]]
     scoring: str | None
     provenance: dict[str, Any]
     confusions: dict[str, list[list[Any]]] = field(default_factory=dict)
-    """By split: a gold label, the label that was given, and how often. None stands for no entity."""
+    """For each split, rows of a gold label, the predicted label and a count. None stands for no entity."""
     lower_is_better: list[str] = field(default_factory=list)
-    """Those of the metrics that should fall."""
+    """The names of the metrics for which a lower value is better."""
     scale: str | None = None
     """A language model's scores can be ranked only against those with the same value here."""
     comparison: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """An export beside the models that it came from: `metric`, `split`, `score`, `megabytes`, `latency_ms` and
-    `per_second` of each."""
+    """For an export and each model that it came from, the `metric`, `split`, `score`, `megabytes`, `latency_ms` and
+    `per_second`."""
     sources: list[dict[str, Any]] = field(default_factory=list)
-    """Of a merge: each `model`, with the `metric` on its dev data `before` and `after`. None if that was not there."""
+    """For each `model` of a merge, the `metric` on its dev data `before` and `after`, or None without that data."""
     vocabulary: dict[str, Any] = field(default_factory=dict)
-    """The new one's `overlap` with the `general`, and the `tokens`, `pieces_per_word` and share `unknown` of both."""
+    """For a vocabulary stage, the `overlap` of the `new` vocabulary with the `general` one, and for each of the two its
+    `tokens`, its `pieces_per_word` and the share of `unknown` tokens."""
     corpus: dict[str, Any] = field(default_factory=dict)
-    """`documents` by what became of them, and `topics` with their `words`, `share` and `kept`."""
+    """For a corpus stage, the `documents` by what became of them, and `topics` with `words`, `share` and `kept`."""
     stages: dict[str, "Result"] = field(default_factory=dict)
     """Each stage's result, if the job has stages. The steps are then totals, and the rest is the last stage's."""
 
@@ -54,11 +96,12 @@ class Result:
 
     @property
     def output(self) -> str:
-        """The model or, of a corpus stage, the folder of its documents."""
+        """The model's folder or, for a corpus stage, the folder of its documents."""
         return f"{self.folder}/corpus" if self.corpus else self.model
 
 
 def read_result(run: Location) -> Result | None:
+    """Return the result of the run in this folder, or None if it has not finished."""
     stored = (run / RESULT).read_json()
     if stored is None:
         return None

@@ -1,4 +1,4 @@
-"""A run at a glance, as `status.json` holds it."""
+"""The status of a run, and reading it from the run's folder."""
 
 import dataclasses
 import time
@@ -7,9 +7,8 @@ from typing import Any
 
 from raytrain.errors import InputError
 from raytrain.runs import manifest
-from raytrain.runs.jsonl import last_line
-from raytrain.runs.layout import JOB, RESULT, STAGES, STATUS, SWEEP
-from raytrain.runs.logs import METRICS
+from raytrain.runs.layout import CHECKPOINTS, JOB, RESULT, STAGES, STATUS, SWEEP
+from raytrain.runs.logs import read_last_step
 from raytrain.storage import Location
 
 FORMAT_VERSION = 1
@@ -18,6 +17,8 @@ SILENT_AFTER_SECONDS = 60
 
 @dataclass(frozen=True)
 class Status:
+    """Where a run stands, as its `status.json` holds it."""
+
     name: str
     total_steps: int
     state: str = "starting"
@@ -45,33 +46,31 @@ class Status:
 
 
 def stages_in(run: Location) -> list[str]:
+    """Return the names of the stages of the job in this folder. A job with no stages has none."""
     return list(((run / STAGES).read_json() or {}).get("stages", ()))
 
 
 def read_status(run: Location) -> Status:
-    if not (stages := stages_in(run)):
-        return _read_one(run)
-    found = {
-        stage: _read_one(run / stage)
-        if (run / stage / STATUS).is_file() or (run / stage / JOB).is_file()
-        else Status(f"{run.name}/{stage}", 0, "pending")
-        for stage in stages
-    }
-    current = next((each for each in found.values() if each.state != "finished"), found[stages[-1]])
-    return dataclasses.replace(current, stages={stage: each.state for stage, each in found.items()})
+    stages = {stage: _read_stage(run, stage) for stage in stages_in(run)}
+    if not stages:
+        return _read_run(run)
+    unfinished = [status for status in stages.values() if status.state != "finished"]
+    current = unfinished[0] if unfinished else list(stages.values())[-1]
+    return dataclasses.replace(current, stages={stage: status.state for stage, status in stages.items()})
 
 
-def _finished(status: Status, result: dict[str, Any]) -> Status:
-    """`result` is the content of `result.json`, which alone decides whether a run has finished."""
-    counts: dict[str, Any] = {"step": result["steps"], "total_steps": status.total_steps or result["steps"]}
-    counts |= {key: result[key] for key in ("steps_redone", "preemptions", "goodput") if key in result}
-    dev = result["metrics"].get("dev", {})
-    return dataclasses.replace(status, state="finished", message="", workers=0, dev=dev, **counts)
+def _read_stage(run: Location, stage: str) -> Status:
+    if (run / stage / STATUS).is_file() or (run / stage / JOB).is_file():
+        return _read_run(run / stage)
+    return Status(f"{run.name}/{stage}", 0, "pending")
 
 
-def _read_one(run: Location) -> Status:
-    stored = (run / STATUS).read_json() or _from_other_files(run)
-    status = Status(**{key.name: stored[key.name] for key in dataclasses.fields(Status) if key.name in stored})
+def _read_run(run: Location) -> Status:
+    stored = (run / STATUS).read_json()
+    if stored:
+        status = Status(**{key.name: stored[key.name] for key in dataclasses.fields(Status) if key.name in stored})
+    else:
+        status = _from_other_files(run)
     if result := (run / RESULT).read_json():
         return _finished(status, result) if "steps" in result else status
     if status.state == "finished":
@@ -81,15 +80,24 @@ def _read_one(run: Location) -> Status:
     return status
 
 
-def _from_other_files(run: Location) -> dict[str, Any]:
+def _from_other_files(run: Location) -> Status:
+    """Work out what can be known of a run whose `status.json` is damaged or gone."""
     for name in (STAGES, SWEEP):
         if (run / name).is_file():
             raise InputError(f"{run / name} is damaged. Repeat the command that made it, which writes it again.")
     if not ((run / JOB).is_file() or (run / STATUS).is_file()):
         raise InputError(f"There is no run at {run}.")
-    last = last_line(run / METRICS) or {"step": 0, "loss": None}
-    found = {"name": run.name, "total_steps": 0, "step": last["step"], "loss": last["loss"]}
-    return found | {"checkpoint_step": manifest.newest_step(run / "checkpoints")}
+    status = Status(run.name, total_steps=0, checkpoint_step=manifest.newest_step(run / CHECKPOINTS))
+    last = read_last_step(run)
+    return dataclasses.replace(status, step=last.step, loss=last.loss) if last else status
+
+
+def _finished(status: Status, result: dict[str, Any]) -> Status:
+    """`result` is the content of `result.json`, which alone decides whether a run has finished."""
+    counts: dict[str, Any] = {"step": result["steps"], "total_steps": status.total_steps or result["steps"]}
+    counts |= {key: result[key] for key in ("steps_redone", "preemptions", "goodput") if key in result}
+    dev = result["metrics"].get("dev", {})
+    return dataclasses.replace(status, state="finished", message="", workers=0, dev=dev, **counts)
 
 
 def _interrupted(status: Status, reason: str) -> Status:

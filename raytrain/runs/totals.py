@@ -1,21 +1,20 @@
-"""What a run's logs add up to. Some events carry the totals so far, so a resume reads back only to the last one."""
+"""What a run's logs add up to. Saves and resumes carry the totals so far, so a resume reads back only to the last."""
 
 import dataclasses
 import itertools
 from dataclasses import dataclass, field
+from typing import Self
 
-from raytrain.runs.jsonl import Line
+from raytrain.runs.events import Evaluated, Event, Resumed, Saved, StepMetrics, WorkerHung, WorkerLeft, WorkerLost
 from raytrain.runs.layout import STATUS
-from raytrain.runs.logs import EVENTS, METRICS, Logs
+from raytrain.runs.logs import Logs
 from raytrain.storage import Location
-
-KEY = "totals"
-CARRIED_BY = ("saved", "resumed")
-PREEMPTIONS = ("lost", "left", "hung")
 
 
 @dataclass
 class Totals:
+    """The counts that a run's status shows, summed over all of its drivers."""
+
     preemptions: int = 0
     steps_redone: int = 0
     checkpoint_step: int = 0
@@ -25,52 +24,55 @@ class Totals:
     step: int = 0
 
     @classmethod
-    def read(cls, run: Location, logs: Logs, began: float) -> "Totals":
-        """`began` is the time of the first step."""
-        later, totals = [], None
-        for line in logs.latest_first(EVENTS):
-            if KEY in line:
-                totals = cls(**{key.name: line[KEY][key.name] for key in dataclasses.fields(cls)})
+    def read(cls, run: Location, logs: Logs, began: float) -> Self:
+        """Work the totals out from the ends of the logs. `began` is the time of the first step."""
+        later = []
+        for event in logs.events_backwards():
+            if isinstance(event, Saved | Resumed) and event.totals:
+                names = {each.name for each in dataclasses.fields(cls)}
+                totals = cls(**{name: value for name, value in event.totals.items() if name in names})
                 break
-            later.append(line)
-        totals = totals or cls._from_goodput(run, logs, began)
-        for line in reversed(later):
-            totals.count_event(line)
-        last = next(logs.latest_first(METRICS), {"step": 0})
-        totals.paused, totals.step = totals.paused + _paused_after(logs, totals.step), last["step"]
+            later.append(event)
+        else:
+            totals = cls._from_goodput(run, logs, began)
+        for event in reversed(later):
+            totals.count_event(event)
+        totals.paused += _paused_after(logs, totals.step)
+        totals.step = next((metrics.step for metrics in logs.steps_backwards()), 0)
         return totals
 
-    def count_event(self, line: Line) -> None:
-        kind = line["event"]
-        if kind in PREEMPTIONS:
-            self.preemptions += 1
-        elif kind == "resumed":
-            self.steps_redone += line["redone"]
-            self.checkpoint_step = min(self.checkpoint_step, line["step"])
-        elif kind == "saved":
-            self.checkpoint_step = line["step"]
-        elif kind == "evaluated":
-            self.dev = line["metrics"]
+    def count_event(self, event: Event) -> None:
+        match event:
+            case WorkerLost() | WorkerLeft() | WorkerHung():
+                self.preemptions += 1
+            case Resumed():
+                self.steps_redone += event.redone
+                self.checkpoint_step = min(self.checkpoint_step, event.step)
+            case Saved():
+                self.checkpoint_step = event.step
+            case Evaluated():
+                self.dev = event.metrics
 
-    def count_step(self, line: Line) -> None:
-        self.paused, self.step = self.paused + line.get("paused", 0), line["step"]
+    def count_step(self, metrics: StepMetrics) -> None:
+        self.paused += metrics.paused or 0
+        self.step = metrics.step
 
     def roll_back(self, logs: Logs, step: int) -> None:
-        """Call this before the logs lose their lines after `step`."""
+        """Take out the pauses after `step`. Call this before the logs lose those lines."""
         self.paused = max(self.paused - _paused_after(logs, step), 0) if step else 0
         self.step = min(self.step, step)
 
     @classmethod
-    def _from_goodput(cls, run: Location, logs: Logs, began: float) -> "Totals":
-        """With no totals in the events, the stored goodput tells the pauses without a pass over every step."""
+    def _from_goodput(cls, run: Location, logs: Logs, began: float) -> Self:
+        """If no event carries totals, the stored goodput gives the pauses without a pass over every step."""
         status = (run / STATUS).read_json() or {}
         if status.get("goodput") is not None:
-            for line in logs.latest_first(METRICS):
-                if line["step"] <= status["step"]:
-                    return cls(paused=(1 - status["goodput"]) * (line["time"] - began), step=line["step"])
+            for metrics in logs.steps_backwards():
+                if metrics.step <= status["step"]:
+                    return cls(paused=(1 - status["goodput"]) * (metrics.time - began), step=metrics.step)
         return cls()
 
 
 def _paused_after(logs: Logs, step: int) -> float:
-    later = itertools.takewhile(lambda line: line["step"] > step, logs.latest_first(METRICS))
-    return float(sum(line.get("paused", 0) for line in later))
+    later = itertools.takewhile(lambda metrics: metrics.step > step, logs.steps_backwards())
+    return float(sum(metrics.paused or 0 for metrics in later))

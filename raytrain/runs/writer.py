@@ -1,8 +1,7 @@
-"""The driver's record of a run. It alone writes the logs and the status, and publishes checkpoints and the model."""
+"""The driver's record of a run."""
 
 import dataclasses
 import itertools
-import logging
 import time
 from collections import deque
 from collections.abc import Callable
@@ -12,16 +11,32 @@ from typing import Any
 
 from raytrain.config.job import Job
 from raytrain.errors import StorageError
-from raytrain.runs import manifest, totals
-from raytrain.runs.jsonl import Line, each_line
-from raytrain.runs.layout import DRAFTS, OUTCOMES, PROVENANCE, RESULT, STATUS
-from raytrain.runs.logs import EVENTS, METRICS, Logs
+from raytrain.runs import manifest
+from raytrain.runs.callbacks import Callback, CallbackList
+from raytrain.runs.events import (
+    CURRENT_STEP,
+    Entry,
+    Event,
+    Finished,
+    GroupChanged,
+    OutputReady,
+    Resumed,
+    RunFailed,
+    RunStopped,
+    Saved,
+    Started,
+    StepMetrics,
+)
+from raytrain.runs.layout import CHECKPOINTS, DRAFTS, OUTCOMES, PROVENANCE, RESULT, STATUS
+from raytrain.runs.logs import METRICS, Logs, read_steps
+from raytrain.runs.result import RESULT_FORMAT
 from raytrain.runs.status import Status
+from raytrain.runs.tensorboard import TensorBoardCallback
+from raytrain.runs.totals import Totals
 from raytrain.storage import Location
 from raytrain.storage.location import without_nan
 from raytrain.storage.retries import briefly
 
-RESULT_FORMAT = 1
 STALLED = "no step for"
 """How the message of a run that has stalled begins. Its last speed is then no longer shown."""
 
@@ -29,22 +44,12 @@ _UPLOAD_BYTES_PER_SECOND = 200_000  # each upload rewrites a log, so the longer 
 _RECENT_STEPS = 50
 
 
-class Callback:
-    """Someone who follows a run. This one only logs warnings."""
-
-    def divert(self, log: Path) -> bool:
-        """Send whatever else this process prints to a file from now on, and say whether that was done."""
-        return False
-
-    def note(self, text: str) -> None: ...
-    def warn(self, text: str) -> None:
-        logging.getLogger("raytrain").warning(text)
-
-    def status(self, status: Status) -> None: ...
-    def event(self, line: Line) -> None: ...
-
-
 class RunWriter:
+    """The one writer of a run's logs and status. It publishes checkpoints and the model, and calls the callbacks.
+
+    Call `start`, then `record`, `publish` and `update` as the run goes on, then `complete` or `abandon`, and `close`.
+    """
+
     def __init__(
         self,
         job: Job,
@@ -54,19 +59,26 @@ class RunWriter:
         may_write: Callable[[], None] = lambda: None,
     ) -> None:
         """`may_write` raises if this driver has lost the run to another."""
-        self._run, self._keep, self.callback, self._may_write = run, job.checkpoint.keep, callback, may_write
-        self._logs, self._output = Logs(run), run / job.output
-        self._recent: deque[Line] = deque(maxlen=_RECENT_STEPS)
-        self._damaged: set[str] = set()
-        self._published: set[str] = set()
-        self._disturbed = True
-        self._status_written = self._logs_flushed = float("-inf")
-        self.finished: Line | None = None
+        self._job = job
+        self._run = run
+        self._may_write = may_write
+        self._logs = Logs(run)
+        self._tensorboard = TensorBoardCallback(run)
+        self.callback: Callback = CallbackList([self._tensorboard], console=callback)
         self.status = Status(job.path, total_steps)
-        self._began = next(each_line(run / METRICS), {"time": 0.0})["time"] if self._logs.size else 0.0
-        self._totals = totals.Totals.read(run, self._logs, self._began)
+        self.finished: OutputReady | None = None
+        """The report that the output is ready, once it has come."""
+        self._ending: dict[str, str] = {"state": "interrupted"}
+        self._recent_steps: deque[StepMetrics] = deque(maxlen=_RECENT_STEPS)
+        self._damaged_checkpoints: set[str] = set()
+        self._published_checkpoints: set[str] = set()
+        self._group_changed = True
+        self._status_written_at = float("-inf")
+        self._logs_flushed_at = float("-inf")
+        self._first_step_time = next((metrics.time for metrics in read_steps(run)), 0.0)
+        self._totals = Totals.read(run, self._logs, self._first_step_time)
         # The event of a save is written after its manifest, and may have been lost.
-        self._totals.checkpoint_step = max(self._totals.checkpoint_step, manifest.newest_step(run / "checkpoints"))
+        self._totals.checkpoint_step = max(self._totals.checkpoint_step, manifest.newest_step(run / CHECKPOINTS))
         self._read_recent_steps()
         run.discard_unfinished(0)
 
@@ -74,151 +86,201 @@ class RunWriter:
     def ray_log(self) -> Path:
         return self._logs.ray_log
 
-    def record(self, line: Line) -> None:
-        """A committed step, an event, or an empty line, which marks a change of group."""
+    def start(self) -> None:
+        self.callback.on_start(self._job, str(self._run))
+        self.update("starting", 0)
+
+    def record(self, entry: Entry) -> None:
+        """Log a committed step or an event, and pass it on to the callbacks."""
         self._may_write()
-        if not line:
-            self._disturbed = True
-        elif "event" in line:
-            self._record_event(line)
+        if isinstance(entry, StepMetrics):
+            self._record_step(entry)
+        elif isinstance(entry, GroupChanged):
+            self._group_changed = True
         else:
-            self._record_step(line)
+            self._record_event(entry)
 
-    def _record_event(self, line: Line) -> None:
-        line = {"time": time.time(), "step": self.status.step} | line
-        kind = line["event"]
-        if kind == "resumed":
-            self._damaged |= set(line.setdefault("damaged", {}))
-            line["redone"] = max(self.status.step - line["step"], 0)
-            if not (line["step"] or line["redone"] or line["damaged"]):
-                line = {"time": line["time"], "step": 0, "event": "started"}
-            self._go_back_to(line["step"])
-        elif kind == "evaluated":
-            self._logs.plot(line["step"], {f"dev/{name}": value for name, value in line["metrics"].items()})
-        elif kind == "finished":
-            self.finished, line = line, {key: line[key] for key in ("time", "step", "event")}
-        self._totals.count_event(line)
-        self._show_totals()
-        carried = {totals.KEY: dataclasses.asdict(self._totals)} if line["event"] in totals.CARRIED_BY else {}
-        self._logs.append(EVENTS, line | carried)
-        self.callback.event(line)
-
-    def publish(self, draft: manifest.PendingCheckpoint) -> None:
-        """Make a worker's files a checkpoint. The logs go first, so that a resumed run's have no gap."""
-        checkpoints = self._run / "checkpoints"
-        if draft.step < self.status.checkpoint_step or draft.folder in self._published:
+    def publish(self, pending: manifest.PendingCheckpoint) -> None:
+        """Make a worker's files a checkpoint. The logs are stored first, so that a resumed run's have no gap."""
+        checkpoints = self._run / CHECKPOINTS
+        if pending.step < self.status.checkpoint_step or pending.folder in self._published_checkpoints:
             return
-        self._published.add(draft.folder)
-        if not all((checkpoints / draft.folder / name).is_file() for name in draft.files):
+        self._published_checkpoints.add(pending.folder)
+        if not all((checkpoints / pending.folder / name).is_file() for name in pending.files):
             return  # it was superseded and removed while its worker was cut off
         self._may_write()
-        self._logs.flush()
-        manifest.publish(checkpoints, draft)
-        times = {"seconds": round(draft.seconds, 4), "held_seconds": round(draft.held_seconds, 4)}
-        self.record({"event": "saved", "step": draft.step, "folder": draft.folder} | times)
-        for name in manifest.superseded(
-            manifest.list_checkpoints(checkpoints), draft.folder, self._keep, self._damaged
-        ):
+        self._flush()
+        manifest.publish(checkpoints, pending)
+        self.record(
+            Saved(
+                step=pending.step,
+                folder=pending.folder,
+                seconds=round(pending.seconds, 4),
+                held_seconds=round(pending.held_seconds, 4),
+            )
+        )
+        folders = manifest.list_checkpoints(checkpoints)
+        for name in manifest.superseded(folders, pending.folder, self._job.checkpoint.keep, self._damaged_checkpoints):
             (checkpoints / name / manifest.MANIFEST).delete()
             (checkpoints / name).delete()
 
     def update(self, state: str, workers: int, message: str = "") -> None:
-        """Call often. Stores the status every second or so, and shows it."""
-        now, changed = time.monotonic(), (state, message) != (self.status.state, self.status.message)
-        self._set(state=state, workers=workers, message=message, updated=time.time(), **self._pace())
+        """Set the status and show it. Call this often: it stores the status only every second or so."""
+        now = time.monotonic()
+        changed = (state, message) != (self.status.state, self.status.message)
+        self._set_status(state=state, workers=workers, message=message, updated=time.time(), **self._speed())
         if message.startswith(STALLED):
-            self._set(tokens_per_second=None, mfu=None, seconds_left=None)
-        if changed or now - self._status_written > (1 if self._run.path else 5):
+            self._set_status(tokens_per_second=None, mfu=None, seconds_left=None)
+        if changed or now - self._status_written_at > (1 if self._run.path else 5):
             self._may_write()
             (self._run / STATUS).write_json(without_nan(dataclasses.asdict(self.status)))
-            self._status_written = now
-        if not self._run.path and now - self._logs_flushed > max(5, self._logs.size / _UPLOAD_BYTES_PER_SECOND):
+            self._status_written_at = now
+        upload_interval = max(5, self._logs.metrics_bytes / _UPLOAD_BYTES_PER_SECOND)
+        if not self._run.path and now - self._logs_flushed_at > upload_interval:
             self._may_write()
-            self._logs.flush()
-            self._logs_flushed = now
-        self.callback.status(self.status)
+            self._flush()
+            self._logs_flushed_at = now
+        self.callback.on_status(self.status)
 
     def complete(self, provenance: dict[str, Any]) -> None:
-        """Put the model in place, then write `result.json`, which is what makes a run finished."""
+        """Put the output in place, then write `result.json`, which is what makes a run finished."""
         assert self.finished is not None
         self._may_write()
-        (self._run / self.finished["model"]).move_to(self._output)
-        if self._output.name == "model":
-            (self._output / PROVENANCE).write_json({"format_version": RESULT_FORMAT} | provenance)
-        if (outcomes := self._run / f"{self.finished['model']}-{OUTCOMES}").files():
+        output = self._run / self._job.output
+        (self._run / self.finished.draft).move_to(output)
+        if output.name == "model":
+            (output / PROVENANCE).write_json({"format_version": RESULT_FORMAT} | provenance)
+        outcomes = self._run / f"{self.finished.draft}-{OUTCOMES}"
+        if outcomes.files():
             outcomes.move_to(self._run / OUTCOMES)
         (self._run / DRAFTS).delete()
         self._run.discard_unfinished(0)
-        self._logs.flush()
-        counts = {key: getattr(self.status, key) for key in ("steps_redone", "preemptions", "goodput")}
-        result = {"format_version": RESULT_FORMAT, "name": self.status.name, **self.finished["result"], **counts}
-        (self._run / RESULT).write_json(without_nan(result | {"provenance": provenance}))
-        self._set(dev=result["metrics"].get("dev", {}))
+        self._flush()
+        result = {
+            "format_version": RESULT_FORMAT,
+            "name": self.status.name,
+            **self.finished.summary.result_keys(),
+            "steps_redone": self.status.steps_redone,
+            "preemptions": self.status.preemptions,
+            "goodput": self.status.goodput,
+            "provenance": provenance,
+        }
+        (self._run / RESULT).write_json(without_nan(result))
+        self._ending = {"state": "finished", "message": ""}
+        scores = self.finished.summary.scores
+        self._set_status(dev=scores.metrics.get("dev", {}) if scores else {})
         with briefly(), suppress(StorageError):  # the result outranks the status
             self.update("finished", 0)
 
     def abandon(self, state: str, message: str) -> None:
-        """Record why the run ends. The status is tried even if the logs cannot be written."""
+        """Record why the run has `stopped` or `failed`. The status is tried even if the logs cannot be written."""
         try:
-            self.record({"event": state, "message": message})
-            self._logs.flush()
+            self._may_write()
+            if self._ending["state"] != "finished":
+                self._ending = {"state": state, "message": message}
+            self.record(RunStopped(message=message) if state == "stopped" else RunFailed(message=message))
+            self._flush()
         finally:
             self.update(state, 0, message)
 
     def close(self) -> None:
-        self._logs.close()
+        try:
+            self._set_status(**self._ending)
+            self.callback.on_end(self.status)
+        finally:
+            self._logs.close()
 
-    def _record_step(self, line: Line) -> None:
-        if self._disturbed and self._recent:
-            line = line | {"paused": round(max(line["time"] - self._recent[-1]["time"], 0), 3)}
-        self._disturbed = False
-        self._logs.append(METRICS, line)
-        self._logs.plot(line["step"], {f"train/{key}": line[key] for key in ("loss", "lr", "grad_norm", "workers")})
-        self._began = self._began or line["time"]
-        self._totals.count_step(line)
-        self._take_in(line)
-        self._set(step=line["step"], loss=line["loss"], goodput=self._goodput())
+    def _record_step(self, metrics: StepMetrics) -> None:
+        if self._group_changed and self._recent_steps:
+            paused = max(metrics.time - self._recent_steps[-1].time, 0)
+            metrics = dataclasses.replace(metrics, paused=round(paused, 3))
+        self._group_changed = False
+        self._logs.append(metrics)
+        self._first_step_time = self._first_step_time or metrics.time
+        self._totals.count_step(metrics)
+        self._add_recent_step(metrics)
+        self._set_status(step=metrics.step, loss=metrics.loss, goodput=self._goodput())
+        self.callback.on_step(metrics)
 
-    def _go_back_to(self, step: int) -> None:
-        if step > self.status.step:
-            lost = f"steps {self.status.step + 1:,} to {step:,}"
+    def _record_event(self, event: Event) -> None:
+        step = self.status.step if event.step == CURRENT_STEP else event.step
+        event = dataclasses.replace(event, time=event.time or time.time(), step=step)
+        if isinstance(event, Resumed):
+            event = self._resume(event)
+        elif isinstance(event, OutputReady):
+            self.finished = event
+            event = Finished(time=event.time, step=event.step)
+        self._totals.count_event(event)
+        self._copy_totals_to_status()
+        if isinstance(event, Saved | Resumed):
+            event = dataclasses.replace(event, totals=dataclasses.asdict(self._totals))
+        self._logs.append(event)
+        self.callback.on_event(event)
+
+    def _resume(self, event: Resumed) -> Resumed | Started:
+        """Roll the logs back to the step that the workers go on from, and return the event to log."""
+        self._damaged_checkpoints.update(event.damaged)
+        redone = max(self.status.step - event.step, 0)
+        if event.step > self.status.step:
+            lost = f"steps {self.status.step + 1:,} to {event.step:,}"
             self.callback.warn(f"{self._run / METRICS} has lost {lost}. The model is not affected.")
-        self._totals.roll_back(self._logs, step)
-        self._logs.roll_back(step)
+        self._totals.roll_back(self._logs, event.step)
+        self._logs.roll_back(event.step)
         self._read_recent_steps()
-        self._disturbed = True
+        self._group_changed = True
+        if event.step or redone or event.damaged:
+            return dataclasses.replace(event, redone=redone)
+        return Started(time=event.time, step=0)
+
+    def _flush(self) -> None:
+        self._logs.flush()
+        self._tensorboard.flush()
 
     def _read_recent_steps(self) -> None:
-        self._recent.clear()
-        for line in reversed(list(itertools.islice(self._logs.latest_first(METRICS), _RECENT_STEPS))):
-            self._take_in(line)
-        if not self._recent:
-            self._began = self._totals.paused = 0.0
-        last = self._recent[-1] if self._recent else {"step": 0, "loss": None}
-        self._set(step=last["step"], loss=last["loss"], goodput=self._goodput())
-        self._show_totals()
+        self._recent_steps.clear()
+        for metrics in reversed(list(itertools.islice(self._logs.steps_backwards(), _RECENT_STEPS))):
+            self._add_recent_step(metrics)
+        if self._recent_steps:
+            last = self._recent_steps[-1]
+            self._set_status(step=last.step, loss=last.loss, goodput=self._goodput())
+        else:
+            self._first_step_time = 0.0
+            self._totals.paused = 0.0
+            self._set_status(step=0, loss=None, goodput=None)
+        self._copy_totals_to_status()
 
-    def _take_in(self, line: Line) -> None:
-        if "paused" in line:
-            self._recent.clear()  # the pace before a pause says little about the pace after it
-        self._recent.append(line)
+    def _add_recent_step(self, metrics: StepMetrics) -> None:
+        if metrics.paused is not None:
+            self._recent_steps.clear()  # the speed before a pause says little about the speed after it
+        self._recent_steps.append(metrics)
 
     def _goodput(self) -> float | None:
-        elapsed = self._recent[-1]["time"] - self._began if self._recent else 0
+        elapsed = self._recent_steps[-1].time - self._first_step_time
         return max(1 - self._totals.paused / elapsed, 0) if elapsed > 0 else None
 
-    def _pace(self) -> dict[str, float]:
-        if len(self._recent) < 2 or (seconds := self._recent[-1]["time"] - self._recent[0]["time"]) <= 0:
+    def _speed(self) -> dict[str, float]:
+        """Return the fields of the status that follow from the speed of the recent steps."""
+        if len(self._recent_steps) < 2:
             return {}
-        tokens = sum(line["tokens"] for line in self._recent) - self._recent[0]["tokens"]
-        left = (self.status.total_steps - self.status.step) * seconds / (len(self._recent) - 1)
-        pace: dict[str, float] = {"tokens_per_second": round(tokens / seconds), "seconds_left": round(left)}
-        ideal = sum(line.get("ideal_seconds", 0) for line in list(self._recent)[1:])
-        return pace | ({"mfu": round(ideal / seconds, 4)} if ideal else {})
+        first, *later = self._recent_steps
+        seconds = later[-1].time - first.time
+        if seconds <= 0:
+            return {}
+        tokens = sum(metrics.tokens for metrics in later)
+        seconds_left = (self.status.total_steps - self.status.step) * seconds / len(later)
+        speed: dict[str, float] = {"tokens_per_second": round(tokens / seconds), "seconds_left": round(seconds_left)}
+        ideal_seconds = sum(metrics.ideal_seconds or 0 for metrics in later)
+        if ideal_seconds:
+            speed["mfu"] = round(ideal_seconds / seconds, 4)
+        return speed
 
-    def _show_totals(self) -> None:
-        shown = ("preemptions", "steps_redone", "checkpoint_step", "dev")
-        self._set(**{key: getattr(self._totals, key) for key in shown})
+    def _copy_totals_to_status(self) -> None:
+        self._set_status(
+            preemptions=self._totals.preemptions,
+            steps_redone=self._totals.steps_redone,
+            checkpoint_step=self._totals.checkpoint_step,
+            dev=self._totals.dev,
+        )
 
-    def _set(self, **values: Any) -> None:
+    def _set_status(self, **values: Any) -> None:
         self.status = dataclasses.replace(self.status, **values)

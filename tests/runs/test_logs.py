@@ -1,4 +1,4 @@
-"""A run's journal and status, fed with made-up steps."""
+"""A run's logs and status, fed with made-up steps."""
 
 import dataclasses
 import json
@@ -16,7 +16,7 @@ import raytrain
 from raytrain.config.loading import job_from
 from raytrain.report import figures
 from raytrain.report.history import history_of
-from raytrain.runs import jsonl, manifest
+from raytrain.runs import events, jsonl, manifest
 from raytrain.runs.writer import RunWriter
 from raytrain.storage import locate
 from raytrain.storage.growing import GrowingFile
@@ -28,11 +28,11 @@ JOB = job_from({"name": "run", "task": "classification", "model": "bert", "data"
 
 def step(number, **values):
     line = {"step": number, "loss": 1 / number, "time": 1000.0 + number, "workers": 2, "lr": 0.1, "grad_norm": 1.0}
-    return line | {"tokens": 10} | values
+    return events.StepMetrics(**line | {"tokens": 10} | values)
 
 
-def opened(folder):
-    return closing(RunWriter(JOB, folder, 100_000, Recorder()))
+def opened(folder, callback=None):
+    return closing(RunWriter(JOB, folder, 100_000, callback or Recorder()))
 
 
 def save(run_writer, folder, number):
@@ -44,9 +44,9 @@ def save(run_writer, folder, number):
 def as_released(folder, steps):
     """The files of the first release, whose events carry no totals. Every tenth step followed a pause of 0.5 s."""
     made = (step(n, **({} if n % 10 else {"paused": 0.5, "workers": 1})) for n in range(1, steps + 1))
-    (folder / "metrics.jsonl").write("".join(json.dumps(line) + "\n" for line in made).encode())
-    events = [{"event": "lost", "step": 5}, {"event": "saved", "step": steps - 20}]
-    (folder / "events.jsonl").write("".join(json.dumps(line) + "\n" for line in events).encode())
+    (folder / "metrics.jsonl").write("".join(json.dumps(line.to_json()) + "\n" for line in made).encode())
+    lines = [{"event": "lost", "step": 5}, {"event": "saved", "step": steps - 20}]
+    (folder / "events.jsonl").write("".join(json.dumps(line) + "\n" for line in lines).encode())
     stored = steps - 15
     (folder / "status.json").write_json({"step": stored, "goodput": 1 - 0.5 * (stored // 10) / (stored - 1)})
 
@@ -70,22 +70,23 @@ def test_both_directions_find_the_same_whole_lines_at_any_block_boundary(tmp_pat
 
 
 def test_a_new_driver_counts_what_the_last_one_did(folder):
-    with opened(folder) as run_writer:
+    recorder = Recorder()
+    with opened(folder, recorder) as run_writer:
         for number in range(1, 21):
             if number in (5, 15):
-                run_writer.record({"event": "hung" if number == 5 else "lost"})
-                run_writer.record({})
+                run_writer.record(events.WorkerHung() if number == 5 else events.WorkerLost())
+                run_writer.record(events.GroupChanged())
             run_writer.record(step(number))
             if number == 10:
-                run_writer.record({"event": "evaluated", "metrics": {"f1": 0.5}})
+                run_writer.record(events.Evaluated(metrics={"f1": 0.5}))
                 save(run_writer, folder, 10)
         for kind in ("spike", "diverged", "dropped", "cannot_connect", "audit_failed"):
-            run_writer.record({"event": kind, "detail": 1})
-            assert run_writer.callback.events[-1]["event"] == kind
-        run_writer.record({"event": "resumed", "step": 10, "damaged": {}})  # while the run goes on
+            run_writer.record(events.parse_event({"event": kind, "detail": 1}))
+            assert recorder.events[-1]["event"] == kind
+        run_writer.record(events.Resumed(step=10))  # while the run goes on
         for number in (11, 12):
             run_writer.record(step(number, time=1020.0 + number, loss=7.0))
-        run_writer.record({"event": "left"})
+        run_writer.record(events.WorkerLeft())
         run_writer.abandon("stopped", "")
         before = run_writer.status
     assert (before.preemptions, before.steps_redone, before.checkpoint_step) == (3, 10, 10)
@@ -113,7 +114,7 @@ def test_a_resume_reads_no_more_of_a_long_log_than_of_a_short_one(folder, monkey
     for _ in ("as the release left it", "with totals"):
         moved = []
         with opened(folder) as run_writer:
-            run_writer.record({"event": "resumed", "step": 44_980, "damaged": {}})
+            run_writer.record(events.Resumed(step=44_980))
             assert run_writer.status.goodput == pytest.approx(1 - 0.5 * 4_498 / 44_979, abs=1e-9)
             assert (run_writer.status.step, run_writer.status.preemptions, run_writer.status.steps_redone) == (
                 44_980,
@@ -128,14 +129,14 @@ def test_a_resume_reads_no_more_of_a_long_log_than_of_a_short_one(folder, monkey
 def test_a_report_holds_a_few_blocks_of_the_log_and_keeps_what_stands_out(tmp_path, monkeypatch):
     monkeypatch.setattr(jsonl, "_BLOCK_BYTES", 1 << 16)
     as_released(folder := locate(tmp_path), 12_000)
-    with (tmp_path / "events.jsonl").open("a") as events:
+    with (tmp_path / "events.jsonl").open("a") as log:
         for kind, number in [
             ("hung", 70),
             ("diverged", 900),
             ("spike", 950),
             *(("evaluated", n) for n in range(3_000)),
         ]:
-            print(json.dumps({"event": kind, "step": number, "metrics": {"f1": number}}), file=events)
+            print(json.dumps({"event": kind, "step": number, "metrics": {"f1": number}}), file=log)
     tracemalloc.start()
     history = history_of(folder, "f1")
     peak = tracemalloc.get_traced_memory()[1]
@@ -158,7 +159,7 @@ def test_the_logs_are_on_the_disk_before_the_manifest(tmp_path, monkeypatch):
 
     synced = {}
     with opened(locate(tmp_path)) as run_writer:
-        run_writer.record({"event": "joined"})
+        run_writer.record(events.WorkerJoined())
         run_writer.record(step(1))
         logs = [*tmp_path.glob("*.jsonl"), *tmp_path.glob("tensorboard/*"), tmp_path]
         expected = {file.stat().st_ino: file.stat().st_size for file in logs[:-1]}
