@@ -1,1 +1,1 @@
-"""Arguments in, Rich output out."""
+"""The command line: its arguments, and what it prints."""

@@ -34,6 +34,7 @@ def address() -> None:
 
 
 def token() -> None:
+    """Print a new token for the allocation's Ray cluster."""
     print(secrets.token_hex(32))
 
 
@@ -47,36 +48,43 @@ def head(*arguments: str) -> None:
     from raytrain.cluster.local.cluster import LocalCluster
 
     os.environ["RAY_ADDRESS"] = os.environ["RAYTRAIN_HEAD"]
-    stop, before = StopSignal(), _progress(arguments)
+    stop = StopSignal()
+    progress_before = _progress(arguments)
     job_output = os.fdopen(os.dup(sys.stderr.fileno()), "w")  # a run points stderr itself at its ray.log
     threading.Thread(target=_stop_when_too_small, args=[stop, job_output], daemon=True).start()
     try:
-        with stop.handled(at_once=True), LocalCluster(*_allotted(), address=os.environ["RAY_ADDRESS"]):
+        with stop.handled(at_once=True), LocalCluster(*_allotted_cpus_and_gpus(), address=os.environ["RAY_ADDRESS"]):
             main(["run", *arguments], stopped_status=RESUMABLE)
     except Stopped:
         status = RESUMABLE
     except SystemExit as ending:
         status = int(ending.code or 0)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    sys.exit(_status_after_a_stop(advanced=_progress(arguments) != before) if status == RESUMABLE else status)
+    if status == RESUMABLE:
+        status = _status_after_a_stop(advanced=_progress(arguments) != progress_before)
+    sys.exit(status)
 
 
 def node() -> None:
     """Lend this node to the head, and requeue the job if the head's node is lost, since the script is lost with it."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the notice is for the driver, which needs this node to save
-    while not (job := scontrol.allocation()) or job.state != "COMPLETING":
+    while True:
+        job = scontrol.allocation()
+        if _is_ending(job):
+            return
         try:
             if job and job.state == "RUNNING" and job.batch_host not in job.nodes:
                 scontrol.requeue()
                 return
-            if _answers(_HEAD_GONE_SECONDS):
+            if _head_answers(_HEAD_GONE_SECONDS):
                 _serve_the_head()
         except RaytrainError as error:
-            _say(f"{os.environ['SLURMD_NODENAME']}: {error}")
+            _print_error(f"{os.environ['SLURMD_NODENAME']}: {error}")
             time.sleep(_HEAD_GONE_SECONDS)
 
 
 def requeue() -> None:
+    """Put the job back in the queue, unless it has been cancelled or is there already."""
     if not _is_ending(scontrol.allocation()):
         scontrol.requeue()
 
@@ -96,7 +104,7 @@ def _own_address_towards(node: str) -> str:
 
 
 def _progress(arguments: Sequence[str]) -> object:
-    """A value that changes when the run has saved more. A mistake in the job is left for the run to report."""
+    """Return a value that changes when the run has saved more. A mistake in the job is left for the run to report."""
     from raytrain.config.stages import jobs_from
     from raytrain.runs.status import read_status
     from raytrain.storage import locate
@@ -111,11 +119,12 @@ def _progress(arguments: Sequence[str]) -> object:
 
 
 def _status_after_a_stop(advanced: bool) -> int:
+    """Return the exit status of a run that was told to stop. `advanced` says whether it has saved any progress."""
     job = scontrol.allocation()
     if _is_ending(job):
         return 1
     if job and job.is_near_its_limit and not advanced:
-        _say(
+        _print_error(
             f"Error: The time limit of {job.seconds_allowed / 60:.0f} min is too short: the notice to stop came after "
             f"{job.seconds_used:.0f} s, before the run had saved a step. It is not requeued, as that would happen "
             "again. Submit it with a longer --time; what it has prepared is kept."
@@ -125,7 +134,7 @@ def _status_after_a_stop(advanced: bool) -> int:
 
 
 def _is_ending(job: scontrol.Allocation | None) -> bool:
-    """Then it was cancelled, or Slurm has requeued it. `scontrol requeue` would bring a cancelled job back."""
+    """Return whether the job was cancelled or requeued by Slurm. `scontrol requeue` would revive a cancelled one."""
     return job is not None and job.state == "COMPLETING"
 
 
@@ -134,7 +143,8 @@ def _stop_when_too_small(stop: StopSignal, job_output: TextIO) -> None:
     least = int(os.environ.get("RAYTRAIN_LEAST_NODES", 1))
     while least > 1:
         time.sleep(_COUNT_NODES_SECONDS)
-        if (job := scontrol.allocation()) and len(job.nodes) < least:
+        job = scontrol.allocation()
+        if job and len(job.nodes) < least:
             message = f"The run needs {least} nodes and has {len(job.nodes)} left. It saves and goes back in the queue."
             print(message, file=job_output, flush=True)
             stop.send()
@@ -144,17 +154,17 @@ def _stop_when_too_small(stop: StopSignal, job_output: TextIO) -> None:
 def _serve_the_head() -> None:
     from raytrain.cluster.local.cluster import LocalCluster
 
-    with LocalCluster(*_allotted(), address=os.environ["RAYTRAIN_HEAD"], head=False):
-        while _answers(_HEAD_GONE_SECONDS):
+    with LocalCluster(*_allotted_cpus_and_gpus(), address=os.environ["RAYTRAIN_HEAD"], head=False):
+        while _head_answers(_HEAD_GONE_SECONDS):
             time.sleep(1)
 
 
-def _allotted() -> tuple[int, int]:
+def _allotted_cpus_and_gpus() -> tuple[int, int]:
     """Left to count for itself, Ray would find the whole host's CPUs and GPUs."""
     return int(os.environ["SLURM_CPUS_PER_TASK"]), int(os.environ.get("SLURM_GPUS_ON_NODE", 0))
 
 
-def _answers(within: float) -> bool:
+def _head_answers(within: float) -> bool:
     host, _, port = os.environ["RAYTRAIN_HEAD"].rpartition(":")
     deadline = time.monotonic() + within
     while time.monotonic() < deadline:
@@ -167,7 +177,7 @@ def _answers(within: float) -> bool:
     return False
 
 
-def _say(message: str) -> None:
+def _print_error(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 

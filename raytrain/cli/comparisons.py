@@ -1,4 +1,4 @@
-"""What `compare` shows."""
+"""What `raytrain compare` prints."""
 
 from raytrain.cli.terminal import console, counted, mean_and_spread, print_line, table
 from raytrain.report.comparison import Cell, Comparison
@@ -12,9 +12,11 @@ def show_comparison(comparison: Comparison) -> None:
         for row in dict.fromkeys(cell.row for cell in comparison.cells)
     )
     console().print(table([", ".join(comparison.rows), *columns.values()], rows))
-    legend = ["± is the standard deviation over seeds."] * any(cell.spread is not None for cell in comparison.cells)
-    legend += ["In brackets is the 95% interval of the difference."] * any(cell.verdict for cell in comparison.cells)
-    for note in (*legend, *comparison.notes):
+    if any(cell.spread is not None for cell in comparison.cells):
+        print_line("± is the standard deviation over seeds.", "dim")
+    if any(cell.verdict for cell in comparison.cells):
+        print_line("In brackets is the 95% interval of the difference.", "dim")
+    for note in comparison.notes:
         print_line(note, "dim")
 
 
@@ -22,4 +24,6 @@ def _cell(cell: Cell) -> str:
     text = f"{mean_and_spread(cell.mean, cell.spread)} ({counted(cell.seeds, 'seed')})"
     if cell.difference is not None:
         text += f"\n{cell.difference:+.4f} [{cell.low:+.4f}, {cell.high:+.4f}]"
-    return text + f"\n{cell.verdict}" * bool(cell.verdict)
+    if cell.verdict:
+        text += f"\n{cell.verdict}"
+    return text

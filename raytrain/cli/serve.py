@@ -1,4 +1,4 @@
-"""`raytrain serve` in a terminal."""
+"""The terminal's side of `raytrain serve`."""
 
 import json
 import os
@@ -19,23 +19,25 @@ _LABELS_SHOWN = 3
 
 
 def run_service(models: list[str], settings: dict[str, Any], ask: str | None) -> None:
-    service = service_from({"models": _named(models)} | settings)
-    if not (service.host.startswith("127.") or service.host in ("::1", "localhost") or os.environ.get(TOKEN_VARIABLE)):
+    """Serve until Ctrl-C, and say when a model changes. With `ask`, send that text to each model and then stop."""
+    service = service_from({"models": _models_by_name(models)} | settings)
+    token = os.environ.get(TOKEN_VARIABLE)
+    on_loopback = service.host.startswith("127.") or service.host in ("::1", "localhost")
+    if not on_loopback and not token:
         console().print(warning(f"Anyone who can reach {service.host} can use the models. Set {TOKEN_VARIABLE}."))
     with suppress(Stopped), StopSignal().handled(at_once=True), requests.Session() as session:
         print_line("Loading the models and starting Ray Serve", "dim")
         from raytrain.serving.service import serving
 
         session.trust_env = False  # no proxy
-        session.headers.update(
-            {"Authorization": f"Bearer {token}"} if (token := os.environ.get(TOKEN_VARIABLE)) else {}
-        )
+        if token:
+            session.headers["Authorization"] = f"Bearer {token}"
         with serving(service) as url:
             known = _show_changes(session, url, {})
             if ask is not None:
                 for name, model in known.items():
-                    many = len(model["labels"]) > _LABELS_SHOWN and "top_k" in model["parameters"]
-                    _ask(session, f"{url}/models/{name}", ask, many)
+                    top_labels_only = len(model["labels"]) > _LABELS_SHOWN and "top_k" in model["parameters"]
+                    _ask(session, f"{url}/models/{name}", ask, top_labels_only)
                 return
             print_line(f"Try: {_curl(f'{url}/models/{next(iter(known))}', {'inputs': 'A text'})}")
             print_line(f"The API is at {url}/docs. Ctrl-C stops.")
@@ -45,7 +47,7 @@ def run_service(models: list[str], settings: dict[str, Any], ask: str | None) ->
                     known = _show_changes(session, url, known)
 
 
-def _named(arguments: list[str]) -> dict[str, str]:
+def _models_by_name(arguments: list[str]) -> dict[str, str]:
     models: dict[str, str] = {}
     for argument in arguments:
         name, equals, source = argument.partition("=")
@@ -69,8 +71,8 @@ def _show_changes(session: requests.Session, url: str, known: dict[str, Any]) ->
     return models
 
 
-def _ask(session: requests.Session, url: str, text: str, many: bool) -> None:
-    body = {"inputs": text} | ({"parameters": {"top_k": _LABELS_SHOWN}} if many else {})
+def _ask(session: requests.Session, url: str, text: str, top_labels_only: bool) -> None:
+    body = {"inputs": text} | ({"parameters": {"top_k": _LABELS_SHOWN}} if top_labels_only else {})
     print_line(f"$ {_curl(url, body)}")
     reply = session.post(url, json=body, timeout=600)
     if not reply.ok:
@@ -79,5 +81,5 @@ def _ask(session: requests.Session, url: str, text: str, many: bool) -> None:
 
 
 def _curl(url: str, body: Any) -> str:
-    token = f' -H "Authorization: Bearer ${TOKEN_VARIABLE}"' * bool(os.environ.get(TOKEN_VARIABLE))
+    token = f' -H "Authorization: Bearer ${TOKEN_VARIABLE}"' if os.environ.get(TOKEN_VARIABLE) else ""
     return f"curl {shlex.quote(url)}{token} -d {shlex.quote(json.dumps(body))}"

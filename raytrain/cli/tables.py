@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from raytrain.cli.terminal import console, counted, duration, number, print_line, table, warning
@@ -22,11 +22,12 @@ _FAULTS = {
     "slow": "workers slowed",
     "corrupt": "workers corrupted",
 }
+_LENGTH_ROWS = {"tokens": "total", "median length": "median", "95th percentile": "p95", "longest": "longest"}
 _LABELS_SHOWN = 20
 
 
 def show_result(result: "Result") -> None:
-    """Of a job with stages, only the last has its labels listed."""
+    """Print the result of a run or of each of its stages. Only the last stage has its labels listed."""
     stages = list(result.stages.values()) or [result]
     for stage in stages:
         _show_stage(stage)
@@ -65,7 +66,7 @@ def _show_corpus(result: "Result") -> None:
     counts = result.corpus["documents"].items()
     _table([result.name, "documents"], ([name.replace("_", " "), f"{count:,}"] for name, count in counts))
     if topics := result.corpus["topics"]:
-        rows = ([" ".join(each["words"]), f"{each['share']:.0%}", "kept" * each["kept"]] for each in topics)
+        rows = ([" ".join(each["words"]), f"{each['share']:.0%}", "kept" if each["kept"] else ""] for each in topics)
         _table(["Topic", "share", ""], rows)
 
 
@@ -86,16 +87,21 @@ def _show_comparison(result: "Result") -> None:
 
 
 def _show_stage(result: "Result") -> None:
-    trained = counted(result.steps, "step") + " (stopped early)" * result.stopped_early
-    chores = {
-        "merged": result.sources,
-        "exported": result.comparison,
-        "learnt": result.vocabulary,
-        "cleaned": result.corpus,
-    }
-    facts = [trained] if result.steps else [name for name, found in chores.items() if found]
-    facts += [f"the best model is from step {result.best_step:,}"] * (result.best_step != result.steps)
-    facts += [f"{result.steps_skipped:,} skipped as not finite"] * bool(result.steps_skipped)
+    facts = []
+    if result.steps:
+        facts.append(counted(result.steps, "step") + (" (stopped early)" if result.stopped_early else ""))
+    else:
+        outputs = {
+            "merged": result.sources,
+            "exported": result.comparison,
+            "learnt": result.vocabulary,
+            "cleaned": result.corpus,
+        }
+        facts += [verb for verb, output in outputs.items() if output]
+    if result.best_step != result.steps:
+        facts.append(f"the best model is from step {result.best_step:,}")
+    if result.steps_skipped:
+        facts.append(f"{result.steps_skipped:,} skipped as not finite")
     if result.preemptions or result.steps_redone:
         facts += [counted(result.preemptions, "preemption"), f"{counted(result.steps_redone, 'step')} redone"]
     print_line(f"\n{result.name} finished: {', '.join(facts)}", "bold")
@@ -117,12 +123,11 @@ def show_index(index: "Index") -> None:
 
 
 def show_check(check: "Check") -> None:
-    """Data and warnings that an earlier stage has shown are not shown again."""
+    """Print what `check` found. Data and warnings that were shown for an earlier stage are not shown again."""
     shown: list[Check] = []
     for stage in list(check.stages.values()) or [check]:
-        if stage.lengths and all(
-            (stage.examples, stage.label_counts) != (other.examples, other.label_counts) for other in shown
-        ):
+        data = (stage.examples, stage.label_counts)
+        if stage.lengths and all(data != (other.examples, other.label_counts) for other in shown):
             _show_data(stage)
         _warn(text for text in stage.warnings if all(text not in other.warnings for other in shown))
         _show_readiness(stage)
@@ -132,16 +137,13 @@ def show_check(check: "Check") -> None:
 def _show_data(check: "Check") -> None:
     splits = list(check.lengths)
     rows: dict[str, Mapping[str, int]] = {"records": check.examples}
-    for name, key in {
-        "tokens": "total",
-        "median length": "median",
-        "95th percentile": "p95",
-        "longest": "longest",
-    }.items():
+    for name, key in _LENGTH_ROWS.items():
         rows[name] = {split: check.lengths[split][key] for split in splits}
     rows[f"cut to {check.max_length}"] = check.truncated
-    rows |= {"in several examples": check.windowed} if any(check.windowed.values()) else {}
-    rows |= {"also in train": check.overlap} if check.overlap else {}
+    if any(check.windowed.values()):
+        rows["in several examples"] = check.windowed
+    if check.overlap:
+        rows["also in train"] = check.overlap
     _table(["", *splits], ([name, *(f"{row[s]:,}" if s in row else "" for s in splits)] for name, row in rows.items()))
     if check.labels:
         labels = check.labels
@@ -154,8 +156,9 @@ def _show_data(check: "Check") -> None:
 
 def _show_readiness(check: "Check") -> None:
     if not check.steps:
-        size = f" of {check.parameters / 1e6:,.1f}M parameters" * bool(check.parameters)
-        return print_line(f"{check.name} is ready: the {check.kind}{size}.", "bold")
+        size = f" of {check.parameters / 1e6:,.1f}M parameters" if check.parameters else ""
+        print_line(f"{check.name} is ready: the {check.kind}{size}.", "bold")
+        return
     if pool := check.pool:
         print_line(
             f"The pool adds {counted(pool['kept'], 'text')}. Left out: {pool['held_out']:,} that are in dev or test, "
@@ -167,33 +170,40 @@ def _show_readiness(check: "Check") -> None:
         + (f" at length {each['max_length']}" if check.phases else "")
         for each in check.phases or [vars(check)]
     )
-    print_line(
-        f"{check.name} is ready: {check.task}, {check.parameters / 1e6:,.1f}M parameters, "
-        f"{steps}, on {f'{least} to ' * (least < most)}{counted(most, 'worker')}.",
-        "bold",
-    )
+    workers = f"{least} to {counted(most, 'worker')}" if least < most else counted(most, "worker")
+    size = f"{check.parameters / 1e6:,.1f}M parameters"
+    print_line(f"{check.name} is ready: {check.task}, {size}, {steps}, on {workers}.", "bold")
 
 
 def show_status(status: "Status") -> None:
     print_line(f"{status.name}: {status.state}" + (f": {status.message}" if status.message else ""), "bold")
-    training, total = status.state == "training", status.total_steps
-    rows = {
-        "stages": ", ".join(f"{name} {state}" for name, state in status.stages.items()),
-        "step": f"{status.step:,} of {total:,} ({status.step / total:.0%})" if total else status.step,
-        "loss": status.step and number(status.loss),
-        "dev": ", ".join(f"{name} {number(value)}" for name, value in status.dev.items()),
-        "tokens/s": training and status.tokens_per_second and f"{status.tokens_per_second:,.0f}",
-        "time left": training and status.seconds_left and duration(status.seconds_left),
-        "workers": str(status.workers),
-        "preemptions": f"{status.preemptions:,}",
-        "steps redone": f"{status.steps_redone:,}",
-        "goodput": status.goodput is not None and f"{status.goodput:.1%}",
-        "checkpoint": f"step {status.checkpoint_step:,}" if status.checkpoint_step else "none yet",
-        "updated": status.updated and f"{duration(max(time.time() - status.updated, 0))} ago",
-    }
-    for name, value in rows.items():
-        if value:
-            print_line(f"  {name:<14}{value}")
+    for name, value in _status_rows(status):
+        print_line(f"  {name:<14}{value}")
+
+
+def _status_rows(status: "Status") -> Iterator[tuple[str, str]]:
+    if status.stages:
+        yield "stages", ", ".join(f"{name} {state}" for name, state in status.stages.items())
+    if status.total_steps:
+        yield "step", f"{status.step:,} of {status.total_steps:,} ({status.step / status.total_steps:.0%})"
+    elif status.step:
+        yield "step", str(status.step)
+    if status.step:
+        yield "loss", number(status.loss)
+    if status.dev:
+        yield "dev", ", ".join(f"{name} {number(value)}" for name, value in status.dev.items())
+    if status.state == "training" and status.tokens_per_second:
+        yield "tokens/s", f"{status.tokens_per_second:,.0f}"
+    if status.state == "training" and status.seconds_left:
+        yield "time left", duration(status.seconds_left)
+    yield "workers", str(status.workers)
+    yield "preemptions", f"{status.preemptions:,}"
+    yield "steps redone", f"{status.steps_redone:,}"
+    if status.goodput is not None:
+        yield "goodput", f"{status.goodput:.1%}"
+    yield "checkpoint", f"step {status.checkpoint_step:,}" if status.checkpoint_step else "none yet"
+    if status.updated:
+        yield "updated", f"{duration(max(time.time() - status.updated, 0))} ago"
 
 
 def show_drill(drill: "Drill") -> None:

@@ -1,5 +1,6 @@
-"""Where output goes, and how values are written."""
+"""Printing to the terminal, and formatting values for it."""
 
+import math
 import re
 import sys
 from collections.abc import Iterable
@@ -17,15 +18,15 @@ _PIPE_WIDTH = 160
 
 
 def console(file: IO[str] | None = None, stderr: bool = False) -> Console:
-    """Labels and paths are users' text, so nothing printed is read as markup."""
-    made = Console(file=file, stderr=stderr, markup=False, highlight=False, emoji=False)
-    if not made.is_terminal:
-        made.width = _PIPE_WIDTH
-    return made
+    """Return a console that reads nothing as markup, since labels and paths are users' text."""
+    result = Console(file=file, stderr=stderr, markup=False, highlight=False, emoji=False)
+    if not result.is_terminal:
+        result.width = _PIPE_WIDTH
+    return result
 
 
 def plain(text: str, style: str = "") -> Text:
-    """Control characters are shown, not obeyed."""
+    """Return the text with its control characters escaped, so that the terminal shows them and does not obey them."""
     return Text(_CONTROL.sub(lambda sign: repr(sign[0])[1:-1], text), style)
 
 
@@ -34,7 +35,7 @@ def print_line(text: str, style: str = "") -> None:
 
 
 def print_data(parts: Iterable[str]) -> None:
-    """A pipe or a file gets them exactly, in UTF-8. A terminal is shown their control characters."""
+    """Print data exactly, in UTF-8, to a pipe or a file. On a terminal, escape its control characters."""
     for part in parts:
         if sys.stdout.isatty():
             cells = re.sub(r"\r\n\Z", "\n", part).split("\t")
@@ -45,12 +46,12 @@ def print_data(parts: Iterable[str]) -> None:
 
 
 def table(headings: list[str], rows: Iterable[list[str]]) -> Table:
-    made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for position, heading in enumerate(headings):
-        made.add_column(plain(heading), justify="right" if position else "left", overflow="fold")
+        result.add_column(plain(heading), justify="right" if position else "left", overflow="fold")
     for row in rows:
-        made.add_row(*map(plain, row))
-    return made
+        result.add_row(*map(plain, row))
+    return result
 
 
 def show_error(error: RaytrainError) -> None:
@@ -63,11 +64,14 @@ def warning(text: str) -> Text:
 
 
 def number(value: float | None) -> str:
-    return "NaN" if value is None or value != value else f"{value:.4f}" if abs(value) < 100 else f"{value:,.1f}"
+    if value is None or math.isnan(value):
+        return "NaN"
+    return f"{value:.4f}" if abs(value) < 100 else f"{value:,.1f}"
 
 
 def duration(seconds: float) -> str:
-    minutes, hours = seconds / 60, seconds / 3600
+    minutes = seconds / 60
+    hours = seconds / 3600
     if hours >= 48:
         return f"{hours // 24:.0f} d {hours % 24 // 1:.0f} h"
     if hours >= 1:
@@ -76,8 +80,11 @@ def duration(seconds: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    """Return the count with its noun, as in "1 step" and "2 steps"."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def mean_and_spread(mean: float | None, spread: float | None) -> str:
-    return "" if mean is None else number(mean) + ("" if spread is None else f" ± {number(spread)}")
+    if mean is None:
+        return ""
+    return number(mean) if spread is None else f"{number(mean)} ± {number(spread)}"

@@ -1,1 +1,1 @@
-"""Results side by side, and as a page. All of it comes from storage."""
+"""Comparisons of runs, and the HTML report. Both are made from storage alone."""

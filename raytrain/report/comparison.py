@@ -1,4 +1,4 @@
-"""Runs in a table: the mean and spread over seeds, and the difference from a baseline."""
+"""Comparing runs in a table, with the mean and spread over seeds and the difference from a baseline."""
 
 import csv
 import dataclasses
@@ -19,9 +19,13 @@ from raytrain.report.runs import StoredRun, find_run, runs_in, shown
 
 NO_DIFFERENCE = "no clear difference"
 
+_MOST_ROW_KEYS = 4
+
 
 @dataclass(frozen=True)
 class Cell:
+    """The score of one setting in a comparison."""
+
     row: str
     column: str
     metric: str
@@ -32,7 +36,7 @@ class Cell:
     runs: list[str]
     lower_is_better: bool
     difference: float | None = None
-    """From the baseline of its column."""
+    """This mean minus that of the baseline in its column."""
     low: float | None = None
     high: float | None = None
     """The ends of that difference's 95% interval."""
@@ -42,15 +46,16 @@ class Cell:
 
 @dataclass(frozen=True)
 class Comparison:
+    """A table of runs. `rows` and `columns` are the keys whose values name its rows and its columns."""
+
     rows: list[str]
     columns: list[str]
-    """The keys that name them."""
     split: str
     cells: list[Cell]
     notes: list[str] = field(default_factory=list)
 
     def csv(self) -> str:
-        """One line for each cell. A text that a spreadsheet would run as a formula gets an apostrophe."""
+        """Return a line for each cell. A text that a spreadsheet would run as a formula gets an apostrophe."""
         names = [each.name for each in dataclasses.fields(Cell) if each.name != "runs"]
         text = io.StringIO()
         writer = csv.writer(text)
@@ -68,19 +73,17 @@ def compare(
     split: str | None = None,
     baseline: str | None = None,
 ) -> Comparison:
-    """Runs, jobs with stages and sweeps, side by side. `baseline` is the name of a row."""
+    """Put runs, jobs with stages and sweeps side by side. `baseline` is the name of a row."""
     found = list({str(run.folder): run for each in runs for run in runs_in(find_run(each))}.values())
     finished = [run for run in found if run.result and run.result.metrics]
     if not finished:
         raise InputError("None of these runs has finished with a score on dev or test.")
-    notes = [f"{len(found) - len(finished)} that did not finish, or have no scores, are left out."] * (
-        found != finished
-    )
-    split = split or ("test" if all(run.result and "test" in run.result.metrics for run in finished) else "dev")
-    columns = list(columns) or ["variant"] * ("variant" not in rows and _variants_differ_in_data(finished))
-    rows = list(rows) or [key for key in _differing(finished) if key not in columns] or ["name"] * (not columns)
-    _refuse_unknown_keys([*rows, *columns], finished)
-    rows = ["name"] if len(rows) > 4 and len({_setting(run) for run in finished}) == len(finished) else rows
+    notes = []
+    if len(finished) < len(found):
+        notes.append(f"{len(found) - len(finished)} that did not finish, or have no scores, are left out.")
+    if not split:
+        split = "test" if all(run.result and "test" in run.result.metrics for run in finished) else "dev"
+    rows, columns = _choose_keys(finished, list(rows), list(columns))
     cells = []
     for column, members in _grouped(finished, lambda run: _label(run, columns)).items():
         cells += _column(column, _grouped(members, lambda run: _label(run, rows)), metric, split, baseline, notes)
@@ -88,6 +91,20 @@ def compare(
         names = list(dict.fromkeys(cell.row for cell in cells))
         raise InputError(f"No row is called {baseline!r}. The rows are: {'; '.join(names)}.")
     return Comparison(rows, columns, split, cells, list(dict.fromkeys(notes)))
+
+
+def _choose_keys(runs: list[StoredRun], rows: list[str], columns: list[str]) -> tuple[list[str], list[str]]:
+    """Return the keys of the rows and of the columns, with defaults for those that were not given."""
+    if not columns and "variant" not in rows and _variants_differ_in_data(runs):
+        columns = ["variant"]
+    if not rows:
+        rows = [key for key in _differing_keys(runs) if key not in columns]
+    if not rows and not columns:
+        rows = ["name"]
+    _refuse_unknown_keys([*rows, *columns], runs)
+    if len(rows) > _MOST_ROW_KEYS and len({_setting(run) for run in runs}) == len(runs):
+        rows = ["name"]
+    return rows, columns
 
 
 def _column(
@@ -98,6 +115,7 @@ def _column(
     baseline: str | None,
     notes: list[str],
 ) -> list[Cell]:
+    """Return the cells of one column, and add what the reader should know of them to `notes`."""
     runs = [run for members in rows.values() for run in members]
     metrics = {metric or str(run.job.train.metric) for run in runs}
     if len(metrics) > 1:
@@ -111,7 +129,8 @@ def _column(
             "amount of text in each. Compare the models on a task, or part them with --columns model."
         )
     (metric,) = metrics
-    chosen = {row: seeds for row, members in rows.items() if (seeds := _best_on_dev(members, metric, split, notes))}
+    best = {row: _best_on_dev(members, metric, split, notes) for row, members in rows.items()}
+    chosen = {row: seeds for row, seeds in best.items() if seeds}
     stored = {str(run.folder): Outcomes.of(run, split) for seeds in chosen.values() for run in seeds}
     if len({each.records for each in stored.values() if each}) > 1:
         advice = f"These runs were scored on different {split} records. Part them with --columns, such as data.{split}."
@@ -128,30 +147,32 @@ def _column(
         notes.append("With one seed, an interval covers the choice of records but not the luck of training.")
 
     def sample(row: str) -> Sample:
-        resampled = [each.resampled(metric) for run in chosen[row] if (each := stored[str(run.folder)])]
+        outcomes = [stored[str(run.folder)] for run in chosen[row]]
+        resampled = [each.resampled(metric) for each in outcomes if each]
         return Sample([_score(run, split, metric) for run in chosen[row]], np.mean(resampled, axis=0))
 
     theirs = sample(base)
     return [
         dataclasses.replace(cell, verdict="baseline")
         if row == base
-        else _judged(cell, cells[base], sample(row), theirs)
+        else _with_verdict(cell, cells[base], sample(row), theirs)
         for row, cell in cells.items()
     ]
 
 
 def _best_on_dev(runs: list[StoredRun], metric: str, split: str, notes: list[str]) -> list[StoredRun]:
-    """The seeds of one setting. Test has no say in which."""
-    sound = [run for run in runs if not np.isnan(_score(run, split, metric))]
-    notes += [f"{run.name} scored NaN, and is left out." for run in runs if run not in sound]
+    """Return the seeds of the best setting among these runs. Only dev scores decide which that is."""
+    scored = [run for run in runs if not np.isnan(_score(run, split, metric))]
+    notes += [f"{run.name} scored NaN, and is left out." for run in runs if run not in scored]
     settings = []
-    for members in _grouped(sound, _setting).values():
+    for members in _grouped(scored, _setting).values():
         settings.append([same[0] for same in _grouped(members, lambda run: str(run.job.train.seed)).values()])
-        notes += ["Runs with the same job and seed count once."] * (len(settings[-1]) < len(members))
+        if len(settings[-1]) < len(members):
+            notes.append("Runs with the same job and seed count once.")
     if len(settings) < 2:
         return settings[0] if settings else []
     notes.append("Where a cell covers several settings, it shows the one with the best mean on dev.")
-    sign = -1 if _should_fall(metric, sound[0]) else 1
+    sign = -1 if _lower_is_better(metric, scored[0]) else 1
     return max(
         settings, key=lambda seeds: (len(seeds), sign * statistics.fmean(_score(s, "dev", metric) for s in seeds))
     )
@@ -162,15 +183,15 @@ def _cell(row: str, column: str, seeds: list[StoredRun], metric: str, split: str
     spread = statistics.stdev(scores) if len(scores) > 1 else None
     names = [run.name for run in seeds]
     return Cell(
-        row, column, metric, statistics.fmean(scores), spread, len(scores), names, _should_fall(metric, seeds[0])
+        row, column, metric, statistics.fmean(scores), spread, len(scores), names, _lower_is_better(metric, seeds[0])
     )
 
 
-def _should_fall(metric: str, run: StoredRun) -> bool:
+def _lower_is_better(metric: str, run: StoredRun) -> bool:
     return run.result is not None and metric in run.result.lower_is_better
 
 
-def _judged(cell: Cell, base: Cell, ours: Sample, theirs: Sample) -> Cell:
+def _with_verdict(cell: Cell, base: Cell, ours: Sample, theirs: Sample) -> Cell:
     low, high = interval(ours, theirs)
     clear = "better" if (low > 0) != cell.lower_is_better else "worse"
     verdict = clear if low > 0 or high < 0 else NO_DIFFERENCE
@@ -187,16 +208,16 @@ def _score(run: StoredRun, split: str, metric: str) -> float:
     return np.nan if None in scores.values() else float(scores[metric] or 0)
 
 
-def _differing(runs: list[StoredRun]) -> list[str]:
+def _differing_keys(runs: list[StoredRun]) -> list[str]:
     keys = dict.fromkeys(key for run in runs for key in run.setting)
     differing = [key for key in keys if len({shown(run.keys.get(key)) for run in runs}) > 1]
-    named = "stage" in differing and len({_setting(run) for run in runs}) == len({run.job.stage for run in runs})
-    return ["stage"] if named else differing
+    one_setting_per_stage = len({_setting(run) for run in runs}) == len({run.job.stage for run in runs})
+    return ["stage"] if "stage" in differing and one_setting_per_stage else differing
 
 
 def _variants_differ_in_data(runs: list[StoredRun]) -> bool:
     data = {(run.job.task, run.job.data.root, run.job.data.dev or run.job.data.train) for run in runs}
-    return "variant" in _differing(runs) and len(data) > 1
+    return "variant" in _differing_keys(runs) and len(data) > 1
 
 
 def _refuse_unknown_keys(keys: list[str], runs: list[StoredRun]) -> None:

@@ -12,14 +12,19 @@ from raytrain.report.history import MARKS, History
 from raytrain.report.runs import shown
 from raytrain.sweep.state import Setting
 
-BLUE, ORANGE, RED, GREY, GREEN = "#2563a8", "#d9822b", "#c23030", "#9aa5b1", "#2b8a57"
+BLUE = "#2563a8"
+ORANGE = "#d9822b"
+RED = "#c23030"
+GREY = "#9aa5b1"
+GREEN = "#2b8a57"
 _LABELS = 20
-_STYLES = {"finished": BLUE, "running": GREEN, "failed": RED}
+_COLOURS = {"best": ORANGE, "finished": BLUE, "running": GREEN, "failed": RED}
 
 
 def progress(history: History, metric: str) -> go.Figure:
-    """Loss, the dev score and the workers, over one axis of steps, with a line through all three at each preemption."""
-    dev, workers = history.dev, history.workers
+    """Plot the loss, the dev score and the workers by step, with a line through all three at each preemption."""
+    dev = history.dev
+    workers = history.workers
     titles = ["training loss", f"dev {metric}", "workers"] if dev else ["training loss", "workers"]
     figure = make_subplots(
         len(titles), shared_xaxes=True, vertical_spacing=0.04, row_heights=[3] * (len(titles) - 1) + [1]
@@ -29,35 +34,40 @@ def progress(history: History, metric: str) -> go.Figure:
     figure.add_scatter(x=list(history.loss), y=list(history.loss.values()), **style)
     if dev:
         style = {"mode": "lines+markers", "line_color": ORANGE, "row": 2, "col": 1}
-        figure.add_scatter(x=list(dev), y=list(dev.values()), name=f"dev {_text(metric)}", **style)
+        figure.add_scatter(x=list(dev), y=list(dev.values()), name=f"dev {_escaped(metric)}", **style)
     style = {"mode": "lines", "line": {"shape": "hv", "color": GREY}, "fill": "tozeroy", "row": len(titles), "col": 1}
     figure.add_scatter(x=list(workers), y=list(workers.values()), name="workers", **style)
     if marks := history.marks:
         style = {"mode": "markers", "marker": {"symbol": "x", "color": RED}, "row": len(titles), "col": 1}
-        steps, texts = [step for step, _ in marks], [MARKS[kind] for _, kind in marks]
+        steps = [step for step, _ in marks]
+        texts = [MARKS[kind] for _, kind in marks]
         figure.add_scatter(x=steps, y=[0] * len(marks), text=texts, name="preemption or resume", **style)
         line = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "line": {"color": RED, "width": 1, "dash": "dot"}}
         figure.update_layout(shapes=[line | {"x0": step, "x1": step} for step in steps[:200]])
     for row, title in enumerate(titles, start=1):
-        figure.update_yaxes(title_text=_text(title), row=row)
+        figure.update_yaxes(title_text=_escaped(title), row=row)
     figure.update_yaxes(tickvals=sorted({0, *workers.values()}), row=len(titles))
     figure.update_xaxes(title_text="step", row=len(titles))
     return _styled(figure, 470, legend=True)
 
 
 def confusions(counted: list[list[Any]]) -> go.Figure:
-    """With many labels, those that take part in the most mistakes. A colour is a share of its row."""
+    """Plot the confusions among the labels that take part in the most mistakes. A colour is a share of its row."""
     counts = {
         ("(none)" if gold is None else gold, "(none)" if given is None else given): n for gold, given, n in counted
     }
-    mistakes, totals = Counter[str](), Counter[str]()
+    mistakes = Counter[str]()
+    totals = Counter[str]()
     for (gold, given), count in counts.items():
-        mistakes.update(dict.fromkeys((gold, given), count * (gold != given)))
+        wrong = 0 if gold == given else count
+        mistakes[gold] += wrong
+        mistakes[given] += wrong
         totals[gold] += count
     labels = sorted(label for label, _ in mistakes.most_common(_LABELS))
     grid = [[counts.get((gold, given), 0) for given in labels] for gold in labels]
     shares = [[count / max(totals[gold], 1) for count in row] for gold, row in zip(labels, grid, strict=True)]
-    names, texts = list(map(_text, labels)), [[str(count or "") for count in row] for row in grid]
+    names = list(map(_escaped, labels))
+    texts = [[str(count or "") for count in row] for row in grid]
     hover = "%{y} taken for %{x}: %{text}<extra></extra>"
     style = {"texttemplate": "%{text}", "hovertemplate": hover, "colorscale": ["white", BLUE], "showscale": False}
     figure = go.Figure(go.Heatmap(x=names, y=names, z=shares, text=texts, zmin=0, zmax=1, xgap=1, ygap=1, **style))
@@ -67,8 +77,10 @@ def confusions(counted: list[list[Any]]) -> go.Figure:
 
 
 def trade_off(comparison: dict[str, dict[str, Any]]) -> go.Figure:
-    rows, first = list(comparison.values()), next(iter(comparison.values()))
-    texts = [f"{_text(role)}, {row['megabytes']:,.0f} MB" for role, row in comparison.items()]
+    """Plot the score of an export, and of the models that it came from, against their latency."""
+    rows = list(comparison.values())
+    first = rows[0]
+    texts = [f"{_escaped(role)}, {row['megabytes']:,.0f} MB" for role, row in comparison.items()]
     style = {
         "mode": "markers+text",
         "textposition": "top center",
@@ -79,15 +91,16 @@ def trade_off(comparison: dict[str, dict[str, Any]]) -> go.Figure:
         go.Scatter(x=[row["latency_ms"] for row in rows], y=[row["score"] for row in rows], text=texts, **style)
     )
     figure.update_xaxes(title_text="milliseconds for one text", type="log", dtick="D2", minorloglabels="complete")
-    figure.update_yaxes(title_text=_text(f"{first['split']} {first['metric']}"))
+    figure.update_yaxes(title_text=_escaped(f"{first['split']} {first['metric']}"))
     return _styled(figure, 320)
 
 
 def curves(trials: Sequence[tuple[str, str, dict[int, float | None]]], metric: str, best: Sequence[str]) -> go.Figure:
-    """Each trial's name, status and evaluations."""
-    figure, seen = go.Figure(), set()
+    """Plot the dev curves of a sweep's trials, each given as its name, its status and its scores by step."""
+    figure = go.Figure()
+    seen = set()
     for name, status, dev in sorted(trials, key=lambda trial: trial[0] in best):
-        group, colour = ("best", ORANGE) if name in best else (status, _STYLES.get(status, GREY))
+        group = "best" if name in best else status
         figure.add_scatter(
             x=list(dev),
             y=list(dev.values()),
@@ -96,30 +109,31 @@ def curves(trials: Sequence[tuple[str, str, dict[int, float | None]]], metric: s
             showlegend=group not in seen,
             mode="lines+markers",
             marker_size=5,
-            line={"color": colour, "width": 2.5 if name in best else 1.2},
+            line={"color": _COLOURS.get(group, GREY), "width": 2.5 if name in best else 1.2},
             hovertemplate=f"{name}: %{{y:.4f}}<extra></extra>",
         )
         seen.add(group)
-    figure.update_xaxes(title_text="step").update_yaxes(title_text=f"dev {_text(metric)}")
+    figure.update_xaxes(title_text="step").update_yaxes(title_text=f"dev {_escaped(metric)}")
     return _styled(figure, 340, legend=True)
 
 
 def effect(name: str, settings: Sequence[Setting], metric: str, numeric: bool, log: bool) -> go.Figure:
-    """Dev scores against one parameter. A pruned trial's is from where it stopped, so it is drawn hollow."""
+    """Plot dev scores against one parameter. A pruned trial's is from where it stopped, so it is drawn hollow."""
     figure = go.Figure()
     for status, marker in {"pruned": {"color": GREY, "symbol": "circle-open"}, "finished": {"color": BLUE}}.items():
         points = [(each.values[name], trial) for each in settings for trial in each.trials if trial.status == status]
         figure.add_scatter(
-            x=[value if numeric else _text(shown(value)) for value, _ in points],
+            x=[value if numeric else _escaped(shown(value)) for value, _ in points],
             y=[trial.dev for _, trial in points],
             text=[trial.name for _, trial in points],
             name=status,
             mode="markers",
             marker=marker | {"size": 9, "opacity": 0.8},
         )
-    kind = "log" if log else "linear" if numeric else "category"
-    figure.update_xaxes(title_text=_text(name), type=kind, **({"tickformat": "~g", "nticks": 5} if log else {}))
-    figure.update_yaxes(title_text=f"dev {_text(metric)}")
+    figure.update_xaxes(title_text=_escaped(name), type="linear" if numeric else "category")
+    if log:
+        figure.update_xaxes(type="log", tickformat="~g", nticks=5)
+    figure.update_yaxes(title_text=f"dev {_escaped(metric)}")
     return _styled(figure, 270)
 
 
@@ -139,5 +153,5 @@ def _styled(figure: go.Figure, height: int, legend: bool = False) -> go.Figure:
     )
 
 
-def _text(text: str) -> str:
+def _escaped(text: str) -> str:
     return html.escape(text, quote=False)

@@ -1,6 +1,6 @@
 """Whether a difference between two settings is more than noise.
 
-There are two sources of it: which records were held out, and the seed. The first is a paired bootstrap: every run is
+Noise has two sources: which records were held out, and the seed. The first is a paired bootstrap: every run is
 scored on the same resamples. Resampling three seeds would understate the second, so it is drawn from Student's t, with
 Welch's degrees of freedom.
 """
@@ -22,6 +22,8 @@ LEVEL = 0.95
 
 @dataclass(frozen=True)
 class Outcomes:
+    """A run's `outcomes/SPLIT.json`, from which any sample of that split's records can be scored with no model."""
+
     stored: dict[str, Any]
 
     @classmethod
@@ -31,23 +33,30 @@ class Outcomes:
 
     @property
     def records(self) -> str:
+        """A digest of the records that were scored."""
         return str(self.stored["records"])
 
     def resampled(self, metric: str) -> np.ndarray:
+        """Return the score on each bootstrap resample. The resamples are the same for every run."""
         from raytrain.tasks import task_class
 
-        kind, no_tokenizer = task_class(self.stored["task"]), None
+        kind = task_class(self.stored["task"])
+        no_tokenizer = None
         task = kind(no_tokenizer, kind.Options.model_validate(self.stored["options"]))  # type: ignore[arg-type]
-        task = task.with_outputs(self.stored["outputs"]) if self.stored["outputs"] else task
-        outcomes, draws = self.stored["outcomes"], np.random.default_rng(0)
+        if self.stored["outputs"]:
+            task = task.with_outputs(self.stored["outputs"])
+        outcomes = self.stored["outcomes"]
+        draws = np.random.default_rng(0)
         picks = (draws.integers(len(outcomes), size=len(outcomes)).tolist() for _ in range(RESAMPLES))
         return np.array([task.score([outcomes[n] for n in pick]).metrics.get(metric, np.nan) for pick in picks])
 
 
 @dataclass(frozen=True)
 class Sample:
+    """The scores of one setting."""
+
     scores: Sequence[float]
-    """One for each seed."""
+    """The score of each seed."""
     resampled: np.ndarray
     """The mean over the seeds, on each resample of the records."""
 
@@ -57,7 +66,7 @@ class Sample:
 
 
 def interval(ours: Sample, baseline: Sample) -> tuple[float, float]:
-    """Of `ours` less `baseline`."""
+    """Return the ends of the 95% interval of `ours` minus `baseline`."""
     differences = ours.resampled - baseline.resampled
     if variance := ours.variance_of_the_mean + baseline.variance_of_the_mean:
         parts = (each.variance_of_the_mean**2 / max(len(each.scores) - 1, 1) for each in (ours, baseline))

@@ -1,4 +1,4 @@
-"""The runs that a folder holds: itself, its stages or its trials."""
+"""Finding a run's folder, and reading the runs in it: the run itself, its stages or its trials."""
 
 import json
 import os
@@ -22,19 +22,22 @@ _INCIDENTAL = ("name", "storage", "cluster.", "checkpoint.", "train.seed")
 
 @dataclass(frozen=True)
 class StoredRun:
+    """A run as its folder describes it. It has no `result` until it has finished."""
+
     name: str
     folder: Location
     job: Job
     result: Result | None
     setting: dict[str, Any]
-    """What sets it apart, but for its seed. A trial's is its values, and any other run's is its job."""
+    """The keys that set it apart, other than its seed: a trial's values, or any other run's whole job."""
     keys: dict[str, Any]
-    """All that it can be grouped by."""
+    """All the keys that it can be grouped by."""
 
 
 def find_run(run: str | os.PathLike[str]) -> Location:
-    """From a folder, a job or sweep file, or a name in the default storage."""
-    text, location = os.fspath(run), locate(run)
+    """Return the folder of a run that is given as a folder, a job or sweep file, or a name in the default storage."""
+    text = os.fspath(run)
+    location = locate(run)
     if text.lower().endswith((".yaml", ".yml")) and location.path and location.is_file():
         if not {"task", "stages", *CHORES} & set(read_yaml(location.path, "job")):
             from raytrain.sweep.trial_jobs import TrialJobs
@@ -48,34 +51,40 @@ def find_run(run: str | os.PathLike[str]) -> Location:
 
 
 def runs_in(folder: Location) -> list[StoredRun]:
-    """Those that have begun."""
-    if record := SweepState.read(folder):
+    """Return the runs in a folder that have begun."""
+    if sweep := SweepState.read(folder):
         found = []
-        for setting, trial in record.trials():
+        for setting, trial in sweep.trials():
             values = ({"variant": setting.variant} if setting.variant else {}) | setting.values
-            found.append(_run(trial.name, folder / TRIALS / trial.name, values | {"sweep": record.name}))
+            found.append(_read_run(trial.name, folder / TRIALS / trial.name, values | {"sweep": sweep.name}))
     elif stages := stages_in(folder):
-        found = [_run(f"{folder.name}/{stage}", folder / stage) for stage in stages]
+        found = [_read_run(f"{folder.name}/{stage}", folder / stage) for stage in stages]
     elif (folder / JOB).is_file():
-        found = [_run(folder.name, folder)]
+        found = [_read_run(folder.name, folder)]
     else:
         raise InputError(f"There is no run or sweep at {folder}.")
     return [run for run in found if run]
 
 
 def shown(value: Any) -> str:
-    return value if isinstance(value, str) else f"{value:g}" if isinstance(value, float) else json.dumps(value)
+    """Return the value of a key as a table shows it."""
+    if isinstance(value, str):
+        return value
+    return f"{value:g}" if isinstance(value, float) else json.dumps(value)
 
 
-def _run(name: str, folder: Location, values: dict[str, Any] | None = None) -> StoredRun | None:
-    if (content := (folder / JOB).read()) is None:
+def _read_run(name: str, folder: Location, values: dict[str, Any] | None = None) -> StoredRun | None:
+    content = (folder / JOB).read()
+    if content is None:
         return None
     if b"\0" in content or not content.endswith(b"\n"):
         warn(f"{folder / JOB} is damaged, so that run is left out. Repeating its command writes the file again.")
         return None
-    job, own = parse_job(content.decode(), str(folder / JOB)), {}
+    job = parse_job(content.decode(), str(folder / JOB))
+    home = f"{job.storage}/{job.name}/"
+    own = {}
     for key, value in dotted(job.model_dump(mode="json")):
-        if isinstance(value, str) and value.startswith(home := f"{job.storage}/{job.name}/"):
+        if isinstance(value, str) and value.startswith(home):  # it names an earlier stage
             value = "@" + value.removeprefix(home).removesuffix("/model")
         own[key] = value[0] if isinstance(value, list) and len(value) == 1 else value
     setting = values or {key: value for key, value in own.items() if not key.startswith(_INCIDENTAL)}

@@ -1,4 +1,4 @@
-"""One live driver for each run.
+"""The lease, which lets only one driver at a time write to a run.
 
 A holder creates `lease/<n>` and rewrites it every few seconds. A contender never compares clocks: it watches the
 highest file, is refused if that changes, and otherwise creates `<n + 1>`, which only one contender can do.
@@ -23,21 +23,26 @@ _RELEASED = b'{"released": true}'
 
 
 class Lease:
+    """Holds a run for the length of a `with` block. Entering raises `InputError` if a live driver has the run."""
+
     def __init__(
         self, run: Location, expiry: float = EXPIRY_SECONDS, on_wait: Callable[[str], None] = lambda message: None
     ) -> None:
-        self._run, self._folder, self._expiry, self._on_wait = run, run / "lease", expiry, on_wait
+        self._run = run
+        self._folder = run / "lease"
+        self._expiry = expiry
+        self._on_wait = on_wait
         self._holder = {"id": uuid.uuid4().hex} | this_process()
         self._number = 0
         self._renewed = 0.0
         self._lost = False
         self._released = threading.Event()
-        self._renewer = threading.Thread(target=self._keep, daemon=True, name="lease")
+        self._renewer = threading.Thread(target=self._keep_renewing, daemon=True, name="lease")
 
     def __enter__(self) -> Self:
         last = _highest(self._folder)
         if last:
-            self._outwait(self._folder / str(last))
+            self._wait_for_expiry(self._folder / str(last))
         self._number = last + 1
         if not (self._folder / str(self._number)).create(self._content()):
             raise InputError(f"Another driver has just started {self._run}. Let it run, or choose another name.")
@@ -59,7 +64,7 @@ class Lease:
                     stream.truncate()
 
     def check(self) -> None:
-        """Call before writing. Raises if another driver has taken over, as it may while this one is frozen."""
+        """Raise if another driver has taken over, as it may while this one is frozen. Call this before writing."""
         if not self._lost and time.monotonic() - self._renewed > self._expiry / 2:
             self._renew()
         if self._lost:
@@ -74,7 +79,7 @@ class Lease:
 
         return retrying_while(still_held)
 
-    def _keep(self) -> None:
+    def _keep_renewing(self) -> None:
         while not self._released.wait(self._expiry / 7) and not self._lost:
             with briefly(self._expiry / 7), suppress(StorageError):  # `check` reports it if it lasts
                 self._renew()
@@ -88,7 +93,7 @@ class Lease:
     def _content(self) -> bytes:
         return json.dumps(self._holder | {"time": time.time()}).encode()
 
-    def _outwait(self, file: Location) -> None:
+    def _wait_for_expiry(self, file: Location) -> None:
         first = file.read()
         holder = parsed(first) or {}
         if first == _RELEASED or is_alive(holder) is False:
@@ -100,16 +105,22 @@ class Lease:
         deadline = time.monotonic() + self._expiry
         while time.monotonic() < deadline:
             time.sleep(self._expiry / 30)
-            if (content := file.read()) == _RELEASED:
+            content = file.read()
+            if content == _RELEASED:
                 return
             if content != first:
                 raise InputError(f"{self._run} is being run by {who}. Stop that driver, or choose another name.")
 
 
 def seconds_since_renewal(run: Location) -> float | None:
-    """None if no driver holds the run. This compares two machines' clocks, so no decision may rest on it."""
+    """Return the age of the lease, or None if no driver holds the run.
+
+    This compares two machines' clocks, so no decision may rest on it.
+    """
     holder = parsed((run / "lease" / str(_highest(run / "lease"))).read()) or {}
-    return None if "time" not in holder or is_alive(holder) is False else time.time() - float(holder["time"])
+    if "time" not in holder or is_alive(holder) is False:
+        return None
+    return time.time() - float(holder["time"])
 
 
 def _highest(folder: Location) -> int:

@@ -21,17 +21,17 @@ _FOLDER = re.compile(r"step-(\d+)-[0-9a-f]+")
 
 
 class Damaged(Exception):
-    """Why a checkpoint cannot be used."""
+    """A checkpoint cannot be used. The message says why."""
 
 
 @dataclass(frozen=True)
 class PendingCheckpoint:
-    """A folder whose files are all written."""
+    """A checkpoint folder whose files are all written, but which has no manifest yet."""
 
     folder: str
     step: int
     files: dict[str, str]
-    """The SHA-256 of each."""
+    """The SHA-256 of each file, by its name."""
     seconds: float = 0.0
     """How long writing took."""
     held_seconds: float = 0.0
@@ -47,24 +47,27 @@ def step_of(folder: str) -> int:
 
 
 def list_checkpoints(checkpoints: Location) -> dict[str, bool]:
-    """Each folder, newest first, and whether it has a manifest."""
+    """Return each checkpoint folder, newest first, and whether it has a manifest."""
     files = set(checkpoints.files())
     folders = {name.partition("/")[0] for name in files}
     return {name: f"{name}/{MANIFEST}" in files for name in sorted(folders, reverse=True) if _FOLDER.fullmatch(name)}
 
 
 def newest_step(checkpoints: Location) -> int:
-    """That of the newest folder that has a manifest, or 0."""
+    """Return the step of the newest folder that has a manifest, or 0."""
     return next((step_of(name) for name, whole in list_checkpoints(checkpoints).items() if whole), 0)
 
 
-def publish(checkpoints: Location, draft: PendingCheckpoint) -> None:
-    manifest = {"format_version": FORMAT_VERSION, "step": draft.step, "files": draft.files}
-    (checkpoints / draft.folder / MANIFEST).write_json(manifest)
+def publish(checkpoints: Location, pending: PendingCheckpoint) -> None:
+    manifest = {"format_version": FORMAT_VERSION, "step": pending.step, "files": pending.files}
+    (checkpoints / pending.folder / MANIFEST).write_json(manifest)
 
 
 def superseded(folders: dict[str, bool], newest: str, keep: int, damaged: Collection[str]) -> list[str]:
-    """What may go now that `newest` is published. An unfinished folder of a later step may still be in the writing."""
+    """Return the folders to remove now that `newest` is published.
+
+    An unfinished folder of a later step stays, because a worker may still be writing it.
+    """
     step = step_of(newest)
     older = [name for name, whole in folders.items() if whole and step_of(name) < step and name not in damaged]
     kept = {newest, *older[: keep - 1]}
@@ -76,10 +79,11 @@ def superseded(folders: dict[str, bool], newest: str, keep: int, damaged: Collec
 
 
 def verify(folder: Path) -> list[str]:
-    """The checkpoint's files, if each is what the manifest says."""
+    """Return the names of the checkpoint's files. Raise `Damaged` unless each is what the manifest says."""
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
-        version, files = manifest["format_version"], dict(manifest["files"])
+        version = manifest["format_version"]
+        files = dict(manifest["files"])
     except FileNotFoundError:
         raise Damaged("it has no manifest, so its save did not finish") from None
     except (ValueError, KeyError, TypeError):

@@ -22,14 +22,18 @@ _CONSEQUENCES = {
 
 
 def discard_damaged_records(run: Location) -> list[str]:
-    """Return the names of the files that were damaged. A finished run's result has copies of its job and its inputs."""
+    """Remove the run's damaged records, and return their names.
+
+    A finished run's result has copies of its job and its inputs, from which those two files are written again.
+    """
     found = {name: (run / name).version() for name in _CONSEQUENCES}
     damaged = [name for name, version in found.items() if version and not looks_whole(run / name, version.size)]
     copies = (parsed((run / RESULT).read()) or {}).get("provenance") if damaged else None
     for name in damaged:
         if copies and name in (JOB, INPUTS):
             warn(f"{run / name} is damaged. It is written again from {RESULT}.")
-            (run / name).write((dump_tree(copies["job"]) if name == JOB else json.dumps(copies["inputs"])).encode())
+            text = dump_tree(copies["job"]) if name == JOB else json.dumps(copies["inputs"])
+            (run / name).write(text.encode())
         else:
             warn(f"{run / name} is damaged. {_CONSEQUENCES[name]}")
             (run / name).delete()
@@ -37,48 +41,54 @@ def discard_damaged_records(run: Location) -> list[str]:
 
 
 def discard_damaged_labels(labelled: Location) -> None:
-    """A teacher's block is a shard, and a note that says that the shard is whole."""
+    """Have a teacher label its damaged blocks again. A block is a shard, and a marker that says it is complete."""
     sizes = {name: version.size for name, version in labelled.versions().items()}
-    for note in (name for name in sizes if re.fullmatch(r"\d+\.json", name)):
-        files = [note, f"{note.removesuffix('.json')}-00000.arrow"]
-        if not all(_is_whole(labelled, name, sizes) for name in files):
-            warn(f"The teacher's labels in {labelled / files[1]} are damaged or gone, and are made again.")
-            (labelled / note).delete()
+    for marker in (name for name in sizes if re.fullmatch(r"\d+\.json", name)):
+        shard = f"{marker.removesuffix('.json')}-00000.arrow"
+        if not (_is_whole(labelled, marker, sizes) and _is_whole(labelled, shard, sizes)):
+            warn(f"The teacher's labels in {labelled / shard} are damaged or gone, and are made again.")
+            (labelled / marker).delete()
 
 
 def discard_damaged_notes(notes: Location) -> None:
-    """A corpus stage's notes rest on one another, so one that is damaged makes the stage start over."""
+    """Make a corpus stage start over if any of its working files is damaged, since they depend on one another."""
     sizes = {name: version.size for name, version in notes.versions().items()}
 
     def is_sound(name: str) -> bool:
-        piece, _, ending = name.rpartition(".")
-        if ending == "hashes":  # there is one of 8 bytes for each mark in the piece's `firsts`
-            size = 8 * sizes.get(f"{piece}.firsts", sizes[name] // 8)
-            return sizes[name] == size and (not size or not notes.path or all(map(any, ends_of(notes / name, size))))
-        if ending == "firsts" and notes.path:  # NULs would say that the piece holds only repeats
-            return any((notes / name).read() or b"") or _holds_only_repeats(notes, int(piece))
+        partition, _, ending = name.rpartition(".")
+        if ending == "hashes":  # there is one of 8 bytes for each mark in the partition's `firsts`
+            size = 8 * sizes.get(f"{partition}.firsts", sizes[name] // 8)
+            if sizes[name] != size:
+                return False
+            if not size or not notes.path:
+                return True
+            return all(any(end) for end in ends_of(notes / name, size))  # neither end is all NULs
+        if ending == "firsts" and notes.path:  # NULs would say that the partition holds only repeats
+            return any((notes / name).read() or b"") or _holds_only_repeats(notes, int(partition))
         return ending not in ("json", "jsonl") or _is_whole(notes, name, sizes)
 
-    if damaged := next((name for name in sorted(sizes, key=_hashes_first) if not is_sound(name)), None):
-        warn(f"{notes / damaged} is damaged, so the corpus stage starts over.")
-        notes.delete()
+    for name in sorted(sizes, key=_hashes_first):
+        if not is_sound(name):
+            warn(f"{notes / name} is damaged, so the corpus stage starts over.")
+            notes.delete()
+            return
 
 
 def _hashes_first(name: str) -> bool:
     return not name.endswith(".hashes")
 
 
-def _holds_only_repeats(notes: Location, piece: int) -> bool:
+def _holds_only_repeats(notes: Location, partition: int) -> bool:
     def hashes(number: int) -> np.ndarray:
         return np.frombuffer((notes / f"{number}.hashes").read() or b"", "<i8")
 
-    unseen = hashes(piece)
-    for earlier in range(piece):
+    unseen = hashes(partition)
+    for earlier in range(partition):
         if unseen.size:
             unseen = np.setdiff1d(unseen, hashes(earlier))
     return not unseen.size
 
 
 def _is_whole(folder: Location, name: str, sizes: dict[str, int]) -> bool:
-    """S3 stores a file whole or not at all."""
+    """Only a file on a disk needs a look, because an object store keeps a file whole or not at all."""
     return name in sizes and (folder.path is None or looks_whole(folder / name, sizes[name]))
