@@ -1,46 +1,61 @@
-"""Ray's own callback and the real MLflow client, on a folder."""
-
-from types import SimpleNamespace
+"""A sweep's trackers, with the real MLflow client on a folder."""
 
 import pytest
 
-from raytrain import InputError
-from raytrain.config.sweep import Sweep
+from raytrain import InputError, Stopped
+from raytrain.config.sweep import sweep_from
 from raytrain.sweep.tune.trackers import trackers_of
-from tests.rigs.sweeps import sweep_of, tune
+from tests.rigs.sweeps import stopping_after, sweep_of, tune
+from tests.rigs.trackers import MlflowStore
+
+SPACE = {"train.lr": {"grid": [1e-3, 1e-2]}}
 
 
-class TuneTrial(SimpleNamespace):
-    __hash__ = object.__hash__
-
-    def __str__(self):
-        return self.trial_id
+@pytest.fixture
+def store(project, monkeypatch):
+    return MlflowStore(project.folder / "mlruns", monkeypatch)
 
 
-def test_mlflow_gets_each_trials_values_and_scores_and_no_files(project, monkeypatch):
-    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
-    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
-    from mlflow import MlflowClient
+def tracked(sweep, on_report=lambda controller, report: None):
+    """Runs the sweep in this process, and calls its trackers as the listener on Ray Tune does."""
+    (tracker,), specs = trackers_of(sweep_from(sweep)[0]), {}
 
-    store = (project.folder / "mlruns").as_uri()
-    sweep = sweep_of(project, project.job(train__eval_every=4), space={"train.lr": {"grid": [1e-3, 1e-2]}})
-    (tracker,) = trackers_of(Sweep(**sweep, trackers={"mlflow": {"tracking_uri": store}}))
-    orders, trials = {}, {}
+    def listen(controller, report):
+        specs.update(controller.out)
+        tracker.hear(None, specs[report.name], report)
+        on_report(controller, report)
 
-    def on_report(controller, report):
-        orders.update(controller.out)
-        trial = trials.setdefault(report.name, TuneTrial(trial_id=report.name, config={"parcel": "secret"}))
-        tracker.hear(trial, orders[report.name], report)
+    try:
+        return tune(sweep, on_report=listen)
+    finally:
+        tracker.close([])
 
-    result, client = tune(sweep, on_report=on_report), MlflowClient(store)
-    runs = client.search_runs([client.get_experiment_by_name("sweep").experiment_id], order_by=["start_time"])
+
+def test_mlflow_gets_each_trials_values_and_scores_in_one_run_across_a_resume(project, store):
+    settings = {"tracking_uri": store.uri, "log_params_on_trial_end": False, "tags": {"team": "law"}}
+    sweep = sweep_of(project, project.job(train__eval_every=4), space=SPACE, trackers={"mlflow": settings})
+    with pytest.raises(Stopped):
+        tracked(sweep, stopping_after(1))
+    before = store.runs("sweep")
+    assert [run.info.status for run in before] == ["FINISHED", "KILLED"]
+    result, runs = tracked(sweep), store.runs("sweep")
+    assert [run.info.run_id for run in runs] == [run.info.run_id for run in before]
     assert [run.data.params for run in runs] == [{"train.lr": rate, "seed": "0"} for rate in ("0.001", "0.01")]
     for run, trial in zip(runs, result.trials, strict=True):
-        history = client.get_metric_history(run.info.run_id, "dev/accuracy")
-        assert {point.step for point in history} == {4, 8, 12} and history[-1].value == trial["dev"]
-        assert run.info.status == "FINISHED" and not client.list_artifacts(run.info.run_id)
+        assert store.steps(run, "dev/accuracy") == [4, 8, 12] and store.steps(run) == list(range(1, 13))
+        assert run.data.metrics["final/dev/accuracy"] == trial["dev"] and run.data.tags["team"] == "law"
+        assert run.info.status == "FINISHED" and not store.client.list_artifacts(run.info.run_id)
+
+
+def test_a_finished_sweep_fills_in_a_tracker_that_its_job_has_gained(project, store):
+    job = project.job(train__steps=2).model_dump(mode="json", exclude_unset=True)
+    tune(sweep_of(project, job, space=SPACE))
+    for _ in range(2):
+        tune(sweep_of(project, job | {"trackers": {"mlflow": {"tracking_uri": store.uri}}}, space=SPACE))
+        found = [(run.info.run_name, run.info.status, store.steps(run)) for run in store.runs("sweep")]
+        assert found == [("001-s0", "FINISHED", [1, 2]), ("002-s0", "FINISHED", [1, 2])]
 
 
 def test_an_argument_that_the_callback_lacks_is_refused():
-    with pytest.raises(InputError, match=r"trackers\.mlflow: .*tracking_url"):
-        trackers_of(Sweep(job="job.yaml", trackers={"mlflow": {"tracking_url": "x"}}))
+    with pytest.raises(InputError, match=r"unknown key trackers\.mlflow\.tracking_url.*tracking_uri"):
+        trackers_of(sweep_from({"job": "job.yaml", "trackers": {"mlflow": {"tracking_url": "x"}}})[0])
