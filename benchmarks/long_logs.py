@@ -10,6 +10,7 @@ import typer
 
 from benchmarks.rig import apart, scratch
 from raytrain.config.loading import dump_job, job_from
+from raytrain.runs.events import Resumed, StepMetrics
 from raytrain.runs.writer import Callback, RunWriter
 from raytrain.storage import Location, locate
 
@@ -46,8 +47,8 @@ def seconds_to_resume(address: str) -> float:
     run.is_file()
     began = time.perf_counter()
     with closing(RunWriter(job, run, 10**7, Callback())) as run_writer:
-        run_writer.record({"event": "resumed", "step": run_writer.status.step - REDONE, "damaged": {}})
-        run_writer.record(step(run_writer.status.step + 1))
+        run_writer.record(Resumed(step=run_writer.status.step - REDONE))
+        run_writer.record(StepMetrics(**step(run_writer.status.step + 1)))
         run_writer.abandon("stopped", "")
     return time.perf_counter() - began
 

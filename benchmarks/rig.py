@@ -64,7 +64,7 @@ class Observed(Callback):
     def __init__(self, job: Job) -> None:
         self.job, self.latest = job, Status(job.name, 0)
 
-    def status(self, status: Status) -> None:
+    def on_status(self, status: Status) -> None:
         self.latest = status
 
     def workers(self) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from raytrain.cluster.compat import core as ray_compat
+from raytrain.runs.events import Entry, Evaluated, OutputReady, StepMetrics
 
 _STEP_SECONDS = 30.0
 
@@ -24,17 +25,15 @@ class Titles:
     def __init__(self, run: str) -> None:
         self._run, self._step_shown = run, -_STEP_SECONDS
 
-    def of(self, lines: Iterable[dict[str, Any]], now: float) -> list[str]:
+    def of(self, lines: Iterable[Entry], now: float) -> list[str]:
         titles = []
         for line in lines:
-            if line.get("event") == "evaluated":
-                scores = ", ".join(
-                    f"{name} {value:.4g}" for name, value in line["metrics"].items() if value is not None
-                )
-                titles.append(f"{self._run}: step {line['step']}, dev {scores}")
-            elif line.get("event") == "finished":
-                titles.append(f"{self._run}: finished at step {line['step']}")
-            elif "event" not in line and line.get("loss") is not None and now - self._step_shown >= _STEP_SECONDS:
+            if isinstance(line, Evaluated):
+                scores = ", ".join(f"{name} {value:.4g}" for name, value in line.metrics.items() if value is not None)
+                titles.append(f"{self._run}: step {line.step}, dev {scores}")
+            elif isinstance(line, OutputReady):
+                titles.append(f"{self._run}: finished at step {line.step}")
+            elif isinstance(line, StepMetrics) and line.loss is not None and now - self._step_shown >= _STEP_SECONDS:
                 self._step_shown = now
-                titles.append(f"{self._run}: step {line['step']}, loss {line['loss']:.4g}, workers {line['workers']}")
+                titles.append(f"{self._run}: step {line.step}, loss {line.loss:.4g}, workers {line.workers}")
         return titles

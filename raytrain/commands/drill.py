@@ -1,5 +1,6 @@
 """A rehearsal on this machine: one job run undisturbed, and again while its nodes are killed and its workers fail."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,8 +11,8 @@ from raytrain.config.loading import job_from
 from raytrain.config.validation import suggest
 from raytrain.errors import InputError
 from raytrain.pipeline.runner import Train, in_this_process, run_job
-from raytrain.runs.jsonl import each_line
-from raytrain.runs.logs import METRICS
+from raytrain.runs.events import FaultInjected, NodeKilled
+from raytrain.runs.logs import read_steps
 from raytrain.runs.result import Result
 from raytrain.runs.writer import Callback, RunWriter
 from raytrain.storage import locate
@@ -66,8 +67,8 @@ class Preempting:
                 for fault in preemptor.faults[len(recorded) :]:
                     measure_the_last()
                     recorded.append(fault)
-                    event = {"event": "killed"} if fault.kind == "kill" else {"event": "injected", "fault": fault.kind}
-                    run_writer.record(event | {"time": fault.time})
+                    event = NodeKilled() if fault.kind == "kill" else FaultInjected(fault=fault.kind)
+                    run_writer.record(dataclasses.replace(event, time=fault.time))
                 return stopping()
 
             def workers() -> int:
@@ -122,7 +123,7 @@ def run_drill(
 
 def stalls_after(kills: list[float], run: str) -> list[float]:
     """A step that the old group finished just after a kill does not end the stall; the new group's first does."""
-    restarts = [line["time"] for line in each_line(locate(run) / METRICS) if "paused" in line]
+    restarts = [metrics.time for metrics in read_steps(locate(run)) if metrics.paused is not None]
     return [min(later) - kill for kill in kills if (later := [time for time in restarts if time > kill])]
 
 

@@ -18,6 +18,7 @@ from pydantic import (
 from raytrain.config.data import Data
 from raytrain.config.section import Fraction, Section, Strings
 from raytrain.config.texts import Corpus, Vocabulary
+from raytrain.config.trackers import Trackers
 from raytrain.config.train import Train
 
 MAX_WORKERS = 1024
@@ -210,6 +211,8 @@ class Job(Section):
     train: Train = Train()
     cluster: Cluster = Cluster()
     checkpoint: Checkpoint = Checkpoint()
+    trackers: Trackers = {}
+    """Experiment trackers, each with its settings. No dump of a job has this key."""
 
     @field_validator("name")
     @classmethod

@@ -37,7 +37,7 @@ def job_from(source: JobSource, overrides: Overrides = ()) -> Job:
 def read_tree(source: JobSource, overrides: Overrides) -> tuple[dict[str, Any], str, Path, Starts]:
     """The keys, what to call them in a message, the folder that their paths start at, and the exceptions to that."""
     if isinstance(source, Job):
-        source = source.model_dump(mode="json", exclude_unset=True)
+        source = source.model_dump(mode="json", exclude_unset=True) | {"trackers": source.trackers}
     if isinstance(source, Mapping):
         tree, origin, folder = copy_of(source), "The job", Path.cwd()
     else:

@@ -15,6 +15,7 @@ from raytrain.config.overrides import Overrides, parse_overrides, set_key
 from raytrain.config.paths import Starts
 from raytrain.config.section import Section
 from raytrain.config.stages import dotted
+from raytrain.config.trackers import Trackers
 from raytrain.config.validation import suggest, validate
 from raytrain.errors import InputError
 
@@ -115,7 +116,7 @@ class Sweep(Section):
     time: str | None = None
     seeds: tuple[NonNegativeInt, ...] = Field(default=(0,), min_length=1)
     parallel: PositiveInt | None = None
-    trackers: dict[Literal["mlflow", "wandb"], Keys | None] = Field(default_factory=dict)
+    trackers: Trackers = Field(default_factory=dict)
 
     @field_validator("name")
     @classmethod

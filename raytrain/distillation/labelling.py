@@ -18,6 +18,7 @@ from raytrain.inference.batching import outputs_for
 from raytrain.inference.saved_model import SavedModel
 from raytrain.models.frozen import PRECISIONS, round_frozen_matrices
 from raytrain.models.spec import open_task
+from raytrain.runs.events import Labelled
 from raytrain.runs.writer import RunWriter
 from raytrain.tasks.core.task import Objective, Task
 from raytrain.training.device import set_up_process, speed_up_on_cpu, tune_passes
@@ -71,7 +72,7 @@ def label_texts(run_spec: RunSpec, run_writer: RunWriter, stopping: Callable[[],
             run_writer.update("labelling", 0, f"{done} of {total} blocks")
             if stopping():
                 raise Stopped
-    run_writer.record({"event": "labelled", "blocks": len(left), "reused": total - len(left)})
+    run_writer.record(Labelled(blocks=len(left), reused=total - len(left)))
 
 
 def _blocks(chunks: int) -> list[range]:

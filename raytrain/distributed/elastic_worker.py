@@ -18,6 +18,7 @@ from raytrain.distributed.messages import NO_STATE, Divergence, Report, View
 from raytrain.distributed.pass_timer import PassTimer
 from raytrain.distributed.process_group import AbortableProcessGroup, CollectiveAborted
 from raytrain.distributed.rendezvous import RendezvousStore
+from raytrain.runs.events import Entry, StepMetrics, parse_entry
 from raytrain.runs.manifest import PendingCheckpoint
 from raytrain.training.group import Activity, Diverged, Group, MembershipChanged
 from raytrain.training.loop import Trainer
@@ -92,7 +93,9 @@ class ElasticWorker(Group):
             )
             self._link.timeout = timedelta(seconds=max(COLLECTIVE_SECONDS, 20 * self._worker_state.now.step_seconds))
             self._link.connect(view.address, view.generation, self.rank, self.size)
-        outbox = self.from_rank_zero(lambda: self._restore(view)) if view.restore else list(self._worker_state.outbox)
+        outbox = list(self._worker_state.outbox)
+        if view.restore:
+            outbox = _from_json(self.from_rank_zero(lambda: _to_json(self._restore(view))))
         if self._link:
             outbox = self._share_state(self._link, outbox, view)
         with self._heartbeat.changing(urgent=True) as worker_state:
@@ -109,12 +112,13 @@ class ElasticWorker(Group):
     def _share_state(self, link: AbortableProcessGroup, outbox: list[Report], view: View) -> list[Report]:
         """Even workers that are level take rank 0's progress: a save may have been noted by some and not by others."""
         kinds = list(self._state.tensors())
-        about = [dataclasses.asdict(self._state.progress), kinds, outbox, self._finished] if self.rank == 0 else None
+        sent = _to_json(outbox)
+        about = [dataclasses.asdict(self._state.progress), kinds, sent, self._finished] if self.rank == 0 else None
         progress, kinds, reports, finished = link.gather(about)[0]
         if view.behind:
             self._transfer(link, kinds, Progress(**progress), needed=self._worker_state.now.member in view.behind)
         self._state.progress, self._finished = Progress(**progress), finished
-        return [((generation, count), line) for (generation, count), line in reports]
+        return _from_json(reports)
 
     def _transfer(self, link: AbortableProcessGroup, kinds: list[str], progress: Progress, needed: bool) -> None:
         """A worker that holds an earlier state keeps it until all has arrived, since rank 0 may die meanwhile."""
@@ -192,9 +196,9 @@ class ElasticWorker(Group):
     def wants_change(self) -> bool:
         return bool(self._worker_state.directive.end)
 
-    def report(self, line: dict[str, Any]) -> None:
+    def report(self, line: Entry) -> None:
         now = time.monotonic()
-        if self._last_report and "event" not in line:
+        if self._last_report and isinstance(line, StepMetrics):
             self._step_seconds.append(now - self._last_report)
         self._last_report = now
         self._passes.end_a_pass()
@@ -205,3 +209,11 @@ class ElasticWorker(Group):
     def submit(self, draft: PendingCheckpoint) -> None:
         with self._heartbeat.changing(urgent=True) as worker_state:
             worker_state.submit(draft)
+
+
+def _to_json(reports: list[Report]) -> list[Any]:
+    return [(version, entry.to_json()) for version, entry in reports]
+
+
+def _from_json(reports: list[Any]) -> list[Report]:
+    return [((generation, count), parse_entry(line)) for (generation, count), line in reports]

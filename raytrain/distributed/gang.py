@@ -4,12 +4,11 @@ Ray Train decides who is in a gang. What is left to do here is to pass rank 0's 
 boundary when a worker has notice, and to tell a real error from the one that every rank raises when a peer dies.
 """
 
-from typing import Any
-
 from raytrain.distributed.commit_log import CommitLog
 from raytrain.distributed.failure_detector import UNHURRIED_SECONDS
 from raytrain.distributed.messages import Heartbeat, HeartbeatReply, PollReply, PollRequest, RunState
 from raytrain.distributed.retry_policy import RetryPolicy
+from raytrain.runs.events import Event, GroupRestarted, WorkerEvent, WorkerFailed, WorkerHung, WorkerLeft, WorkerLost
 
 SILENCE_SECONDS = 30.0
 HUNG_SECONDS = 120.0
@@ -28,12 +27,12 @@ class GangMembership:
         self._over, self._patience = False, 1.0
         self._hung: set[str] = set()
         self._poll = PollRequest()
-        self._events: list[dict[str, Any]] = []
+        self._events: list[Event] = []
         self._ledger, self._faults = CommitLog(), RetryPolicy()
 
     def hear(self, beat: Heartbeat, now: float) -> None:
         if beat.view > self._generation:
-            self._end("restarted" if beat.size > len(self._beats) else "lost")
+            self._end(GroupRestarted if beat.size > len(self._beats) else WorkerLost)
             self._generation, self._beats, self._failed_at, self._over = beat.view, {}, None, False
         if beat.view < self._generation or self._over:
             return
@@ -55,15 +54,15 @@ class GangMembership:
         quietest = min(heard for _, heard in self._beats.values())
         if self._failed_at is not None and quietest > self._failed_at + _ALIVE_AFTER_SECONDS:  # so nobody died
             self._faults.raised(next(beat.failure for beat in beats if beat.failure))
-            self._end("error")
+            self._end(WorkerFailed)
         elif all(beat.saved for beat in beats) and self._ledger.empty:
-            self._end(None if self._poll.stopping else "left")
+            self._end(None if self._poll.stopping else WorkerLeft)
         elif now - quietest > SILENCE_SECONDS:
-            self._end("lost")
+            self._end(WorkerLost)
         elif self._is_hung(beats):
             self._hung.update(self._beats)
             self._patience *= 2  # it may be the job that is so slow
-            self._end("hung")
+            self._end(WorkerHung)
 
     def _is_hung(self, beats: list[Heartbeat]) -> bool:
         """DeepSpeed's collectives are inside the passes, so those who wait look just like the one that hangs."""
@@ -94,12 +93,12 @@ class GangMembership:
         ending = self._poll.stopping or any(beat.leaving or beat.node in self._poll.draining for beat in beats)
         return HeartbeatReply(end="boundary" if ending else "", taken=self._ledger.taken, interval=0.25)
 
-    def _end(self, event: str | None) -> None:
+    def _end(self, event: type[WorkerEvent] | None) -> None:
         if self._over or not self._beats:
             return
         self._over = True
-        if event in ("lost", "hung"):
+        if event in (WorkerLost, WorkerHung):
             for beat, _ in self._beats.values():
-                self._faults.vanished(beat.member, beat.node, hung=event == "hung")
+                self._faults.vanished(beat.member, beat.node, hung=event is WorkerHung)
         if event:
-            self._events.append({"event": event, "workers": len(self._beats)})
+            self._events.append(event(workers=len(self._beats)))

@@ -14,6 +14,7 @@ from raytrain.distributed.heartbeat import HeartbeatSender
 from raytrain.distributed.pass_timer import PassTimer
 from raytrain.distributed.process_group import gather_by_sum
 from raytrain.distributed.rendezvous import open_store
+from raytrain.runs.events import Entry
 from raytrain.runs.manifest import PendingCheckpoint
 from raytrain.training.group import Activity, Group, MembershipChanged
 from raytrain.training.loop import Trainer
@@ -40,12 +41,12 @@ class GangWorker(Group):
         self._passes = PassTimer(compiled=bool(run_spec.job.train.compile))
         self._heartbeat.vitals = self._passes.vitals
         resumed = trainer.state.restore(self)
-        if len(set(self.gather(resumed["step"]))) > 1:
+        if len(set(self.gather(resumed.step))) > 1:
             raise RuntimeError("The workers read different checkpoints.")  # one was published meanwhile
         with self._heartbeat.changing(urgent=True) as worker_state:
-            worker_state.set(phase="working", step=resumed["step"])
+            worker_state.set(phase="working", step=resumed.step)
             if self.rank == 0:
-                worker_state.synced([((worker_state.now.view, -1), resumed)], resumed["step"])
+                worker_state.synced([((worker_state.now.view, -1), resumed)], resumed.step)
         try:
             trainer.join(self)
             trainer.run(self)
@@ -85,10 +86,10 @@ class GangWorker(Group):
     def wants_change(self) -> bool:
         return bool(self._heartbeat.worker_state.directive.end)
 
-    def report(self, line: dict[str, Any]) -> None:
+    def report(self, line: Entry) -> None:
         self._passes.end_a_pass()
         with self._heartbeat.changing() as worker_state:
-            worker_state.report(line) if self.rank == 0 else worker_state.set(step=line["step"])
+            worker_state.report(line) if self.rank == 0 else worker_state.set(step=line.step)
 
     def submit(self, draft: PendingCheckpoint) -> None:
         with self._heartbeat.changing(urgent=True) as worker_state:

@@ -1,11 +1,11 @@
 """What the driver tells the user when a run goes on, but not as it should."""
 
 from collections.abc import Callable
-from typing import Any
 
 from raytrain.distributed.connectivity import CURE
 from raytrain.distributed.messages import PollReply
 from raytrain.distributed.retry_policy import AVOID_SECONDS
+from raytrain.runs.events import CannotConnect, Event, NodeAvoided, WorkerDropped, WorkersDiverged
 from raytrain.runs.writer import STALLED
 
 _REPEAT_AFTER_SECONDS = 600.0
@@ -39,7 +39,7 @@ class HealthWarnings:
         self._warn = warn
         self._given: dict[str, float] = {}
 
-    def about(self, event: dict[str, Any], now: float) -> None:
+    def about(self, event: Event, now: float) -> None:
         """A fault that keeps coming back is in `events.jsonl` each time, and is warned of now and then."""
         text = _warning(event)
         if text and now - self._given.get(text, float("-inf")) > _REPEAT_AFTER_SECONDS:
@@ -47,25 +47,23 @@ class HealthWarnings:
             self._warn(text)
 
 
-def _warning(event: dict[str, Any]) -> str | None:
-    match event["event"]:
-        case "dropped":
-            return f"A new worker on node {event['node'][:8]} could not join: {event['error'].splitlines()[0]}"
-        case "avoided":
+def _warning(event: Event) -> str | None:
+    match event:
+        case WorkerDropped(node=str(node)):
+            return f"A new worker on node {node[:8]} could not join: {event.error.splitlines()[0]}"
+        case NodeAvoided():
             minutes = AVOID_SECONDS / 60
-            return f"Node {event['node'][:8]} gets no new worker for {minutes:.0f} minutes, since {event['reason']}."
-        case "cannot_connect":
-            return f"The workers cannot connect to each other, so fewer are tried: {event['reason']}\n{CURE}"
-        case "diverged":
+            return f"Node {event.node[:8]} gets no new worker for {minutes:.0f} minutes, since {event.reason}."
+        case CannotConnect():
+            return f"The workers cannot connect to each other, so fewer are tried: {event.reason}\n{CURE}"
+        case WorkersDiverged():
             return _divergence(event)
     return None
 
 
-def _divergence(event: dict[str, Any]) -> str:
-    nodes = ", ".join(node[:8] for node in event["nodes"])
-    what = "hold different weights" if event["cause"] == "weights" else "got different gradients for one micro-batch"
-    who = f"The one on node {nodes} was outvoted" if event["outvoted"] else f"There is no majority among nodes {nodes}"
-    then = (
-        "New workers go back to the last checkpoint" if event["went_back"] else "It is replaced, and nothing is redone"
-    )
+def _divergence(event: WorkersDiverged) -> str:
+    nodes = ", ".join(node[:8] for node in event.nodes)
+    what = "hold different weights" if event.cause == "weights" else "got different gradients for one micro-batch"
+    who = f"The one on node {nodes} was outvoted" if event.outvoted else f"There is no majority among nodes {nodes}"
+    then = "New workers go back to the last checkpoint" if event.went_back else "It is replaced, and nothing is redone"
     return f"The workers {what}. {who}. {then}."

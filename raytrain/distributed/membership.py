@@ -6,8 +6,9 @@ worker holds. So a step whose exchange succeeded on one survivor is adopted by a
 done again by all. Everything here is rebuilt from beats, so losing it costs one change of view.
 """
 
+import dataclasses
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from raytrain.distributed.commit_log import CommitLog
 from raytrain.distributed.connectivity import CURE, Connectivity
@@ -25,6 +26,7 @@ from raytrain.distributed.messages import (
     View,
 )
 from raytrain.distributed.retry_policy import BadNodes, RetryPolicy
+from raytrain.runs import events
 
 SETTLE_SECONDS = 1.0
 """After a start or restart, to hear from everyone who is there."""
@@ -62,7 +64,7 @@ class Membership:
         self._state_lost: float | None = None
         self._first_ready: float | None = None
         self._has_stepped = False
-        self._events: list[dict[str, Any]] = []
+        self._events: list[events.Event] = []
         self._ledger, self._faults, self._liveness = CommitLog(), RetryPolicy(), FailureDetector(lone=most == 1)
         self._connectivity, self._bad_nodes = Connectivity(least, first_generation), BadNodes()
 
@@ -98,7 +100,7 @@ class Membership:
         self._stopping, self._draining, self._driver_heard = poll.stopping, poll.draining, True
         reports, drafts = self._ledger.take(poll)
         self._driver_is_current = not reports and not drafts
-        events, self._events = self._events, []
+        happened, self._events = self._events, []
         staying = [member for member in self._members.values() if self._stays(member)]
         state: RunState
         if self._view and not self._view.hold:
@@ -113,7 +115,7 @@ class Membership:
             state = "stopping" if self._view or self._holders() else "stopped"
         evaluating = any(member.beat.activity == "evaluation" for member in staying)
         return PollReply(
-            *(reports, events, drafts, state, workers, len(staying), self._faults.verdict, self._liveness.interval),
+            *(reports, happened, drafts, state, workers, len(staying), self._faults.verdict, self._liveness.interval),
             message=message,
             evaluating=evaluating,
             avoided=self._bad_nodes.avoided(self._now),
@@ -177,7 +179,7 @@ class Membership:
                 self._faults.vanished(name, member.beat.node)
                 if member.beat.stamp != NO_STATE:
                     self._state_lost = self._now
-                self._remove(name, "lost" if name in inside else None)
+                self._remove(name, events.WorkerLost() if name in inside else None)
                 if member.beat.phase == "loading":
                     self._strike(member.beat.node, "its workers keep dying while they load")
 
@@ -187,7 +189,7 @@ class Membership:
         for beat in beats:
             if beat.phase == "working" and self._liveness.is_hung(beat, beats, left_behind=beat.member not in inside):
                 self._faults.vanished(beat.member, beat.node, hung=True)
-                self._expel(beat.member, "hung", kill=True, seconds=round(beat.computing))
+                self._expel(beat.member, events.WorkerHung(seconds=round(beat.computing)), kill=True)
                 self._strike(beat.node, "its workers keep hanging")
 
     def _watch(self, view: View) -> None:
@@ -219,7 +221,7 @@ class Membership:
         ready, holders = ([each.beat.member for each in members] for members in (self._ready(), self._holders()))
         connectivity.failed([each.beat.reason for each in present], ready, holders, self._now)
         if connectivity.failures == 2:
-            self._events.append({"event": "cannot_connect", "workers": len(present), "reason": connectivity.reason})
+            self._events.append(events.CannotConnect(workers=len(present), reason=connectivity.reason))
         if connectivity.is_hopeless(len(ready)) and not self._has_stepped:  # later, it may be a cut that will heal
             message = f"The workers cannot connect to each other: {connectivity.reason}\n{CURE}"
             self._faults.verdict = self._faults.verdict or Failure("TrainingError", message, self._ledger.step)
@@ -241,11 +243,11 @@ class Membership:
         if beat.phase == "loading" or (beat.stamp == NO_STATE and others_hold):
             loaded = any(other.phase != "loading" for other in others)
             self._faults.failed_to_join(failure, others_loaded=loaded, others_loading=bool(others))
-            self._expel(beat.member, "dropped", error=error)
+            self._expel(beat.member, events.WorkerDropped(error=error))
             self._strike(beat.node, "a worker could not join there", at_once=True)
         else:
             self._faults.raised(failure)
-            self._expel(beat.member, "error", error=error)
+            self._expel(beat.member, events.WorkerFailed(error=error))
             self._strike(beat.node, "its workers keep raising errors")
 
     def _diverged(self, found: Divergence) -> None:
@@ -255,8 +257,11 @@ class Membership:
             return
         took_part = [each.beat for each in self._members.values() if each.beat.view == found.generation]
         nodes = sorted({beat.node[:12] for beat in suspects or took_part})
-        details = {"cause": found.cause, "nodes": nodes, "outvoted": bool(suspects), "went_back": found.go_back}
-        self._events.append({"event": "diverged", "step": self._ledger.step} | details)
+        self._events.append(
+            events.WorkersDiverged(
+                step=self._ledger.step, cause=found.cause, nodes=nodes, outvoted=bool(suspects), went_back=found.go_back
+            )
+        )
         for beat in suspects:
             self._expel(beat.member, kill=True)
             audit = found.cause == "audit"
@@ -268,10 +273,10 @@ class Membership:
                 if member.beat.stamp != NO_STATE or member.beat.phase == "working":
                     self._expel(name, kill=True)
 
-    def _expel(self, name: str, event: str | None = None, kill: bool = False, **details: Any) -> None:
+    def _expel(self, name: str, event: events.WorkerEvent | None = None, kill: bool = False) -> None:
         replica = self._members[name].beat.replica
         self._expelled[name] = replica, kill
-        self._release(name, event, **details)
+        self._release(name, event)
         for member in self._members.values():
             member.evicted |= member.beat.replica == replica
 
@@ -279,7 +284,7 @@ class Membership:
         """A node is avoided only while the run has workers elsewhere and none there: it may be the only one."""
         elsewhere = [member.beat.node != node for member in self._members.values() if not member.evicted]
         if elsewhere and all(elsewhere) and self._bad_nodes.strike(node, self._now, at_once):
-            self._events.append({"event": "avoided", "node": node[:12], "reason": reason})
+            self._events.append(events.NodeAvoided(node=node[:12], reason=reason))
 
     # Forming a view
 
@@ -308,7 +313,8 @@ class Membership:
                 self._open(chosen, restore=True)
         for name, member in list(self._members.items()):
             if not self._stays(member) and not (self._view and name in self._view.members):
-                self._release(name, "left" if name in held and not (self._stopping or member.evicted) else None)
+                on_notice = name in held and not (self._stopping or member.evicted)
+                self._release(name, events.WorkerLeft() if on_notice else None)
 
     def _may_restore(self, count: int) -> bool:
         self._ledger.abandon_later_drafts()
@@ -328,7 +334,7 @@ class Membership:
         for member in members:
             if (member.beat.stamp[0] < first.stamp[0] or restore) and member.announced != member.beat.stamp:
                 member.announced = member.beat.stamp
-                self._note("joined", member, workers=len(members), founding=restore)
+                self._note(events.WorkerJoined(workers=len(members), founding=restore), member)
 
     # Questions about members
 
@@ -355,14 +361,14 @@ class Membership:
             return []
         return sorted((member for member in ready if member.beat.stamp == latest), key=self._stays, reverse=True)
 
-    def _release(self, name: str, event: str | None = None, **details: Any) -> None:
+    def _release(self, name: str, event: events.WorkerEvent | None = None) -> None:
         self._released.add(name)
-        self._remove(name, event, **details)
+        self._remove(name, event)
 
-    def _remove(self, name: str, event: str | None, **details: Any) -> None:
+    def _remove(self, name: str, event: events.WorkerEvent | None) -> None:
         member = self._members.pop(name)
         if event:
-            self._note(event, member, **details)
+            self._note(event, member)
 
-    def _note(self, event: str, member: _Member, **details: Any) -> None:
-        self._events.append({"event": event, "worker": member.beat.member, "node": member.beat.node[:12], **details})
+    def _note(self, event: events.WorkerEvent, member: _Member) -> None:
+        self._events.append(dataclasses.replace(event, worker=member.beat.member, node=member.beat.node[:12]))

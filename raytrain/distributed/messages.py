@@ -1,8 +1,9 @@
 """What workers, the coordinator and the driver tell each other."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
+from raytrain.runs.events import Entry, Event
 from raytrain.runs.manifest import PendingCheckpoint
 from raytrain.training.group import Activity
 
@@ -13,7 +14,7 @@ Workers with equal stamps hold the same state, and a larger stamp is a later one
 """
 NO_STATE: StateVersion = (0, 0)
 
-Report = tuple[StateVersion, dict[str, Any]]
+Report = tuple[StateVersion, Entry]
 RunState = Literal["starting", "training", "waiting", "stopping", "stopped"]
 
 
@@ -133,7 +134,7 @@ class PollReply:
     """What the driver hears."""
 
     reports: list[Report] = field(default_factory=list)
-    events: list[dict[str, Any]] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
     drafts: list[PendingCheckpoint] = field(default_factory=list)
     state: RunState = "starting"
     workers: int = 0

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from raytrain.distributed.messages import NO_STATE, Divergence, Heartbeat, HeartbeatReply, Report, View
+from raytrain.runs.events import Entry, GroupChanged
 from raytrain.runs.manifest import PendingCheckpoint
 
 _DRAFTS_REPEATED = 8
@@ -47,11 +48,11 @@ class WorkerState:
         """This worker now holds rank 0's state, which the view stamps as its own."""
         self.outbox = outbox
         self.set(stamp=(self.now.view, 0), step=step, saved=False)
-        self.outbox.append((self.now.stamp, {}))
+        self.outbox.append((self.now.stamp, GroupChanged()))
 
-    def report(self, line: dict[str, Any]) -> None:
+    def report(self, line: Entry) -> None:
         generation, count = self.now.stamp
-        self.set(stamp=(generation, count + 1), step=line["step"], saved=False)
+        self.set(stamp=(generation, count + 1), step=line.step, saved=False)
         self.outbox.append((self.now.stamp, line))
 
     def submit(self, draft: PendingCheckpoint) -> None:

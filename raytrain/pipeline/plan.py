@@ -23,6 +23,7 @@ from raytrain.pipeline.data_warnings import about_data, differences_in_reading
 from raytrain.pipeline.stages import export, merge
 from raytrain.pipeline.stages.text_plan import TextPlan, plan_text
 from raytrain.pipeline.working_dir import refuse_temporary_storage
+from raytrain.runs.tracking.callback import check_trackers
 from raytrain.storage import Location, locate
 from raytrain.tasks.core.hooks import unused_hooks
 from raytrain.tasks.core.sequence import SequenceTask
@@ -52,6 +53,7 @@ def plan_for(
 ) -> Plan | TextPlan:
     """`run` is the job's folder, if that is not the usual one. A run that is already there keeps its defaults."""
     refuse_temporary_storage(job)
+    check_trackers(job.trackers)
     if not (job.vocabulary or job.corpus):
         return make_plan(job, prepare_options, run)
     with hub.pinned(fingerprints.commits_for(job, run)):

@@ -17,6 +17,7 @@ from raytrain.pipeline.signals import StopSignal
 from raytrain.runs import repair
 from raytrain.runs.lease import Lease
 from raytrain.runs.result import Result, read_result
+from raytrain.runs.tracking.callback import track_finished_run, with_trackers
 from raytrain.runs.writer import Callback, RunWriter
 from raytrain.storage import locate
 from raytrain.storage.notices import warnings_to
@@ -91,17 +92,18 @@ def run_job(job: Job, callback: Callback, launcher: Launcher = on_ray) -> Result
         fingerprints.refuse_another_job(run_spec.run, run_spec.job, inputs)
         if result := read_result(run_spec.run):
             callback.note(f"{job.path} has already finished")
+            track_finished_run(run_spec.job, run_spec.run, callback)
             return result
         for warning in plan.warnings:
             callback.warn(warning)
-        return execute_run(run_spec, inputs, callback, launcher, stop)
+        return execute_run(run_spec, inputs, with_trackers(job, callback), launcher, stop)
 
 
 def execute_run(
     run_spec: RunSpec, inputs: dict[str, Any], callback: Callback, launcher: Launcher, stop: StopSignal
 ) -> Result:
     """The part of a run that needs only the storage."""
-    job, run = run_spec.job, run_spec.run
+    job, run = run_spec.job.model_copy(update={"trackers": {}}), run_spec.run  # no secret travels to a worker
     steps, launcher = (total_steps(job, run_spec.data), launcher) if job.trains else (0, _with_no_workers)
     with (
         outages.explaining_a_full_disk(run if job.trains else None),
@@ -114,7 +116,7 @@ def execute_run(
             return result
         with closing(RunWriter(job, run, steps, callback, lease.check)) as run_writer, _recording_failure(run_writer):
             fingerprints.remember(run, job, inputs)
-            run_writer.update("starting", 0)
+            run_writer.start()
             if run_spec.teacher and run_spec.teacher.labelled:
                 repair.discard_damaged_labels(run_spec.teacher.labelled)
             with launcher(job, callback.divert(run_writer.ray_log)) as (fitted, train), stop.handled(at_once=False):

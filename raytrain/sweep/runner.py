@@ -50,6 +50,7 @@ def run_sweep(
         from raytrain.sweep.controller import SweepController
         from raytrain.sweep.trial_planner import HALTS, TrialPlanner
         from raytrain.sweep.tune.analysis import publish
+        from raytrain.sweep.tune.trackers import SweepTrackers
 
         _record_of(recipes)  # a different sweep is refused without waiting for the lease
         with (
@@ -76,6 +77,8 @@ def run_sweep(
                 (folder / RESULT).delete()
                 with stop.handled(at_once=False):
                     pool(recipes, controller, callback, stopping)
+            else:
+                SweepTrackers(recipes.sweep).catch_up(folder, recipes.chain(*recipes.probes()[0], 0)[-1].trackers)
             (folder / HALTS).delete()
             publish(record, folder)
             callback.trials(record, {})

@@ -5,12 +5,12 @@ import queue
 import threading
 import traceback
 from dataclasses import dataclass
-from typing import Any
 
 from raytrain.errors import RaytrainError, Stopped, StorageError
 from raytrain.pipeline import outages
 from raytrain.pipeline.runner import Launcher, execute_run
 from raytrain.pipeline.signals import StopSignal
+from raytrain.runs.events import Evaluated, Event
 from raytrain.runs.status import Status
 from raytrain.runs.writer import Callback
 from raytrain.sweep.trial_planner import TrialSpec
@@ -54,13 +54,13 @@ class TrialRunner(Callback):
         self._owed = report.dev is not None
         return dataclasses.replace(report, status=self._status)
 
-    def status(self, status: Status) -> None:
+    def on_status(self, status: Status) -> None:
         self._status = status
 
-    def event(self, line: dict[str, Any]) -> None:
+    def on_event(self, event: Event) -> None:
         """A raced run waits for the verdict on each evaluation, so that where it stops does not depend on timing."""
-        if line["event"] == "evaluated":
-            self._reports.put(TrialReport(self._order.name, step=line["step"], dev=line["metrics"]))
+        if isinstance(event, Evaluated):
+            self._reports.put(TrialReport(self._order.name, step=event.step, dev=event.metrics))
             if self._order.raced:
                 self._heard.acquire()
 

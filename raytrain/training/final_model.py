@@ -17,7 +17,7 @@ from raytrain.models.hf import save_model
 from raytrain.models.lora import fold_adapters
 from raytrain.models.spec import build_model
 from raytrain.runs.layout import OUTCOMES, new_draft
-from raytrain.runs.writer import RESULT_FORMAT
+from raytrain.runs.result import RESULT_FORMAT, FinalScores
 from raytrain.storage.location import without_nan
 from raytrain.tasks.core.task import Scores, Task
 from raytrain.training.run_spec import RunSpec
@@ -62,16 +62,14 @@ def leave_outcomes(
         (run_spec.run / f"{draft}-{OUTCOMES}" / f"{split}.json").write(json.dumps(stored).encode())
 
 
-def reported(scores: Mapping[str, Scores], outcomes: Mapping[str, list[Any]], task: Task) -> dict[str, Any]:
+def reported(scores: Mapping[str, Scores], outcomes: Mapping[str, list[Any]], task: Task) -> FinalScores:
     """Scores by split, as `result.json` holds them."""
     confusions = {split: Counter(task.confusions(found)).most_common() for split, found in outcomes.items()}
-    return {
-        "confusions": {
-            split: [[*pair, count] for pair, count in found] for split, found in confusions.items() if found
-        },
-        "scale": task.scale,
-        "lower_is_better": [name for name in task.metrics if name in task.lower_is_better],
-        "metrics": {split: found.metrics for split, found in scores.items()},
-        "per_label": {split: found.per_label for split, found in scores.items() if found.per_label},
-        "scoring": task.scoring,
-    }
+    return FinalScores(
+        confusions={split: [[*pair, count] for pair, count in found] for split, found in confusions.items() if found},
+        scale=task.scale,
+        lower_is_better=[name for name in task.metrics if name in task.lower_is_better],
+        metrics={split: found.metrics for split, found in scores.items()},
+        per_label={split: found.per_label for split, found in scores.items() if found.per_label},
+        scoring=task.scoring,
+    )

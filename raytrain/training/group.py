@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 if TYPE_CHECKING:
     import torch
 
+    from raytrain.runs.events import Entry
     from raytrain.runs.manifest import PendingCheckpoint
 
 Activity = Literal["step", "evaluation", "storage"]
@@ -70,7 +71,7 @@ class Group(Protocol):
     def wants_change(self) -> bool:
         """Whether this worker has heard that the group should end at a step boundary."""
 
-    def report(self, line: dict[str, Any]) -> None:
+    def report(self, line: "Entry") -> None:
         """Record a step or an event. Every worker reports it, so that it outlives any of them."""
 
     def submit(self, draft: "PendingCheckpoint") -> None:

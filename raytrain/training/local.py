@@ -9,6 +9,7 @@ import torch
 from raytrain.data.executor import map_serially
 from raytrain.distillation.labelling import label_texts
 from raytrain.errors import Stopped
+from raytrain.runs.events import Entry
 from raytrain.runs.manifest import PendingCheckpoint
 from raytrain.runs.writer import RunWriter
 from raytrain.training.group import Group, MembershipChanged
@@ -38,7 +39,7 @@ class LocalGroup(Group):
     def wants_change(self) -> bool:
         return self._stopping()
 
-    def report(self, line: dict[str, Any]) -> None:
+    def report(self, line: Entry) -> None:
         self.publish()
         self._run_writer.record(line)
         self._run_writer.update("training", 1)

@@ -20,6 +20,8 @@ from raytrain.distillation.labelling import objective_of, training_examples
 from raytrain.errors import TrainingError
 from raytrain.models.buffers import BufferGuard
 from raytrain.models.spec import build_model, open_task
+from raytrain.runs.events import Evaluated, LossSpike, OutputReady, StepMetrics
+from raytrain.runs.result import RunSummary
 from raytrain.tasks.core.batch import Batch
 from raytrain.tasks.core.grad_cache import GradCacheObjective
 from raytrain.tasks.core.task import Objective, Scores
@@ -142,19 +144,27 @@ class Trainer:
         if update.finite:
             state.progress = state.progress.after_loss(update.loss, spike, skipped_spike)
         step = state.progress.step
-        line = {"step": step, "loss": update.loss, "time": time.time(), "workers": group.size}
-        line |= {"lr": learning_rate(self._train, step, self._total), "grad_norm": update.grad_norm}
-        line |= {"epoch": batch.epoch, "examples": batch.examples, "tokens": batch.tokens}
-        if skipped_spike or not update.finite:
-            line["skipped"] = True
+        ideal_seconds = None
         if self._peak_flops:
             flops = self._arithmetic.flops(batch.examples, batch.tokens, update.targets)
-            line["ideal_seconds"] = flops / (self._peak_flops * group.size)
-        group.report(line)
-        if spike:
-            group.report(
-                {"event": "spike", "step": step, "loss": update.loss, "usual": usual_loss, "skipped": skipped_spike}
+            ideal_seconds = flops / (self._peak_flops * group.size)
+        group.report(
+            StepMetrics(
+                step=step,
+                loss=update.loss,
+                time=time.time(),
+                workers=group.size,
+                lr=learning_rate(self._train, step, self._total),
+                grad_norm=update.grad_norm,
+                epoch=batch.epoch,
+                examples=batch.examples,
+                tokens=batch.tokens,
+                skipped=skipped_spike or not update.finite,
+                ideal_seconds=ideal_seconds,
             )
+        )
+        if spike:
+            group.report(LossSpike(step=step, loss=update.loss, usual=usual_loss, skipped=skipped_spike))
         state.saver.raise_if_failed()
         if state.progress.skipped_in_a_row >= min(MAX_SKIPPED_IN_A_ROW, self._total):
             raise TrainingError(
@@ -226,7 +236,7 @@ class Trainer:
         best = state.progress.best_step == step
         if best and self._train.keep_best and step < self._total:
             state.remember_as_best(group)
-        group.report({"event": "evaluated", "step": step, "metrics": scores.metrics, "best": best})
+        group.report(Evaluated(step=step, metrics=scores.metrics, best=best))
 
     def _finish(self, group: Group) -> None:
         state = self.state
@@ -251,14 +261,14 @@ class Trainer:
                 return folder
 
             folder = group.from_rank_zero(write_the_model)
-        result: dict[str, Any] = {
-            "steps": progress.step,
-            "best_step": step,
-            "stopped_early": progress.step < self._total,
-            "steps_skipped": progress.skipped,
-            **reported(scores, outcomes, self._task),
-        }
-        group.report({"event": "finished", "step": progress.step, "model": folder, "result": result})
+        summary = RunSummary(
+            steps=progress.step,
+            best_step=step,
+            stopped_early=progress.step < self._total,
+            steps_skipped=progress.skipped,
+            scores=reported(scores, outcomes, self._task),
+        )
+        group.report(OutputReady(step=progress.step, draft=folder, summary=summary))
 
     def warm_up(self) -> None:
         """One forward and backward pass that is thrown away, so that no group waits for this worker's first."""

@@ -3,10 +3,10 @@
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 
+from raytrain.runs.events import Resumed
 from raytrain.storage import Location
 from raytrain.training.checkpoints import AsyncCheckpointer, Named, Snapshot, read_newest
 from raytrain.training.engines.replicated import MOMENTS, Engine, Tensors
@@ -33,7 +33,7 @@ class State:
         kinds: dict[str, Named] = {kind: self.engine.tensors(kind) for kind in ("weights", *MOMENTS)}
         return kinds | ({"best": sorted(self._best.items())} if self._best else {})
 
-    def restore(self, group: Group) -> dict[str, Any]:
+    def restore(self, group: Group) -> Resumed:
         """Load the newest whole checkpoint, unless this worker is further on. Returns the event to report."""
         with group.busy_with("storage"):
             snapshot, damaged = read_newest(self._run)
@@ -41,7 +41,7 @@ class State:
                 self._load(snapshot, with_best=self._keeps_best(group))
             elif self._torn:
                 self._start_again()
-        return {"event": "resumed", "step": self.progress.step, "damaged": damaged}
+        return Resumed(step=self.progress.step, damaged=damaged)
 
     @contextmanager
     def receiving(self, progress: Progress, in_place: bool) -> Iterator[Callable[[str, str, torch.Tensor], None]]:

@@ -14,6 +14,7 @@ from raytrain.cluster.dashboard import Titles
 from raytrain.cluster.devices import worker_device
 from raytrain.commands.predict import sized_for
 from raytrain.config.job import Cluster
+from raytrain.runs.events import Evaluated, GroupChanged, StepMetrics
 from raytrain.sweep.tune.resources import ResourceBudget
 from tests.rigs.card import simulated_card
 
@@ -135,7 +136,8 @@ def test_a_worker_takes_its_own_card_and_never_the_cpu_instead(monkeypatch):
 
 
 def test_the_dashboard_shows_each_evaluation_and_a_step_now_and_then():
-    titles, step = Titles("demo"), {"step": 7, "loss": 0.25, "workers": 2}
-    scored = {"event": "evaluated", "step": 8, "metrics": {"f1": 0.5, "loss": None}}
-    assert titles.of([{}, step, step, scored], 0) == ["demo: step 7, loss 0.25, workers 2", "demo: step 8, dev f1 0.5"]
+    titles, step = Titles("demo"), StepMetrics(step=7, loss=0.25, workers=2)
+    scored = Evaluated(step=8, metrics={"f1": 0.5, "loss": None})
+    lines = [GroupChanged(), step, step, scored]
+    assert titles.of(lines, 0) == ["demo: step 7, loss 0.25, workers 2", "demo: step 8, dev f1 0.5"]
     assert [len(titles.of([step], now)) for now in (10, 40)] == [0, 1]

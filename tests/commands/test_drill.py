@@ -5,7 +5,7 @@ import pytest
 
 from raytrain import InputError
 from raytrain.commands.drill import kinds_from
-from raytrain.runs.logs import read_lines
+from raytrain.runs.jsonl import each_line
 from raytrain.storage import locate
 from tests.rigs.background import Command
 from tests.rigs.scripted import scripted
@@ -48,7 +48,7 @@ def test_a_storm_of_fifty_faults_of_every_kind(project):
     output = drill(project, "--faults=all", "--count=50", "--nodes=3", steps=3000, until=all_were_caused_and_overcome)
     for what in ("nodes killed", "workers frozen", "workers hung", "workers slowed", "workers corrupted"):
         assert re.search(rf"{what} +0 +10\b", output)
-    assert_each_was_found_and_cost_no_step(read_lines(locate(project.folder / "runs/run-drill-1/events.jsonl")))
+    assert_each_was_found_and_cost_no_step(list(each_line(locate(project.folder / "runs/run-drill-1/events.jsonl"))))
 
 
 def assert_each_was_found_and_cost_no_step(events):

@@ -24,7 +24,7 @@ class Waits(Callback):
     def __init__(self, card):
         self._card, self._after = card, {}
 
-    def status(self, status):
+    def on_status(self, status):
         self._after.setdefault(status.step, self._card())
 
     def in_each_step(self):

@@ -67,7 +67,7 @@ def test_repeats_and_lengths_across_pieces_and_across_a_stop(project):
     job = cleaning(project, [*texts, "loan", "", *map(str.upper, texts[:9]), "loan " * 13], min_words=2, max_words=12)
 
     class Stopping(Callback):
-        def status(self, status):
+        def on_status(self, status):
             if status.message.startswith("choosing documents: 3"):
                 raise Stopped
 

@@ -105,7 +105,7 @@ def test_a_gang_that_makes_no_pass_is_killed_and_restarted():
         for name in "ab":
             gang.hear(Heartbeat(name, view=1, size=2, phase="working", computing=computing, longest_passes=passes), 1)
         gang.tick(1)
-    assert gang.direct("a").kill and [event["event"] for event in gang.poll(PollRequest()).events] == ["hung"]
+    assert gang.direct("a").kill and [event.kind for event in gang.poll(PollRequest()).events] == ["hung"]
 
 
 def test_the_status_says_when_no_step_has_come():

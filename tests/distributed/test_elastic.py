@@ -108,8 +108,8 @@ def test_when_all_have_notice_a_newcomer_goes_on_from_their_save(job):
             each.give_notice()
 
     class Replacing(Callback):
-        def event(self, line):
-            if line["event"] == "left" and len(cluster.workers) == 2:
+        def on_event(self, event):
+            if event.kind == "left" and len(cluster.workers) == 2:
                 cluster.add()
 
     cluster = ThreadCluster(2, once("work", notice_to_all, step=1), pace=0.05)
@@ -122,7 +122,7 @@ def test_below_the_minimum_the_run_saves_waits_and_says_why(job):
     job, seen = changed(job, cluster__workers=[2, 4]), []
 
     class Waiting(Callback):
-        def status(self, status):
+        def on_status(self, status):
             if status.state == "waiting" and status.checkpoint_step and not seen:
                 seen.extend([status, raytrain.status(folder_of(job))])
                 cluster.add()

@@ -21,7 +21,7 @@ def test_the_error_of_a_peers_death_is_retried_without_limit():
         for later in (1, 3, 5):
             beat(gang, now + later, f"a{view}", view, failure=PEER_GONE)
     news = gang.poll(PollRequest())
-    assert news.failure is None and [line["event"] for line in news.events] == ["lost"] * 18
+    assert news.failure is None and [line.kind for line in news.events] == ["lost"] * 18
 
 
 def test_an_error_with_everyone_alive_stops_the_run_the_second_time():
@@ -42,7 +42,7 @@ def test_notice_to_one_ends_the_gang_once_all_have_saved():
     assert beat(gang, 1, "a").end == "boundary"
     assert not beat(gang, 2, "a", saved=True).release
     assert beat(gang, 2, "b", saved=True).release
-    assert [line["event"] for line in gang.poll(PollRequest()).events] == ["left"]
+    assert [line.kind for line in gang.poll(PollRequest()).events] == ["left"]
 
 
 def test_a_worker_of_an_old_gang_cannot_report():

@@ -29,7 +29,7 @@ class RayRun(Callback):
         self.stopping = True
         self._pool.shutdown()
 
-    def status(self, status):
+    def on_status(self, status):
         self.latest = status
 
     def until(self, condition):

@@ -90,7 +90,7 @@ class Killer(Callback):
     def __init__(self, step):
         self._step = step
 
-    def status(self, status):
+    def on_status(self, status):
         if status.step == self._step and status.state == "training":
             raise Killed
 
@@ -98,7 +98,10 @@ class Killer(Callback):
 class Recorder(Callback):
     def __init__(self):
         self.warnings, self.events, self.statuses = [], [], []
-        self.warn, self.event, self.status = self.warnings.append, self.events.append, self.statuses.append
+        self.warn, self.on_status = self.warnings.append, self.statuses.append
+
+    def on_event(self, event):
+        self.events.append(event.to_json())
 
 
 def folder_of(job):

@@ -9,12 +9,14 @@ import itertools
 import random
 from collections import Counter
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 from raytrain.distributed.elastic_worker import UNANSWERED_SECONDS
 from raytrain.distributed.membership import Membership
 from raytrain.distributed.messages import NO_STATE, Divergence, Failure, Heartbeat, PollRequest
 from raytrain.distributed.pass_timer import PassTimer
 from raytrain.distributed.worker_state import WorkerState
+from raytrain.runs.events import GroupChanged
 from raytrain.runs.manifest import PendingCheckpoint
 from raytrain.training.group import Diverged
 from raytrain.training.integrity import outvoted
@@ -125,7 +127,7 @@ class Worker:
             if self.world.checkpoint[0] >= self.step:
                 (self.step, self.state), self.flaw = self.world.checkpoint, None
                 self.saved_step = self.step
-            outbox = [((view.generation, -1), {"event": "resumed", "step": self.step, "state": self.state})]
+            outbox = [((view.generation, -1), SimpleNamespace(event="resumed", step=self.step, state=self.state))]
         if view.behind:
             shared = yield from self._gather((self.step, self.state, self.saved_step, self.flaw, outbox))
             *state, outbox = shared[view.members[0]]
@@ -146,7 +148,7 @@ class Worker:
                 raise Diverged("weights", suspects, go_back=not suspects)
             self.step, parent, self.state = self.step + 1, self.state, f"{self.step + 1}@{self._view.generation}"
             line = {"step": self.step, "state": self.state, "parent": parent, "workers": len(shares), "flaw": flaws[0]}
-            self.worker_state.report(line)
+            self.worker_state.report(SimpleNamespace(**line))
             self.worker_state.set(step_seconds=2 * TICK)
             if any(changes):
                 return
@@ -310,8 +312,9 @@ class World:
     def _drive(self):
         self.news = self.machine.poll(PollRequest(self.taken, self.checkpoint[0], self.stopping, step=len(self.log)))
         assert self.may_fail or not self.news.failure
-        self.events += self.news.events
-        for self.taken, line in self.news.reports:  # noqa: B020
+        self.events += [event.to_json() for event in self.news.events]
+        for self.taken, report in self.news.reports:  # noqa: B020
+            line = {} if isinstance(report, GroupChanged) else vars(report)
             if line.get("event") == "resumed":
                 assert line["step"] <= len(self.log), "the run went on from a step that was never committed"
                 self.redone += len(self.log) - line["step"]

@@ -9,7 +9,7 @@ import pytest
 
 import raytrain
 from raytrain import StorageError
-from raytrain.cli.live import ConsoleCallback, watching
+from raytrain.cli.live import ConsoleCallback, live_console
 from raytrain.runs.lease import Lease
 from raytrain.storage import locate
 from tests.rigs.project import Recorder, changed, folder_of, lines, losses, run, weights
@@ -40,7 +40,7 @@ def running_out_of_room(match):
 class Filler(Recorder):
     def __init__(self, when, size):
         super().__init__()
-        self.status = lambda status: when(status) and limit_files_to(size)
+        self.on_status = lambda status: when(status) and limit_files_to(size)
 
 
 def test_a_run_that_runs_out_of_room_again_and_again_ends_as_if_unbroken(project):
@@ -86,7 +86,7 @@ def test_no_room_for_the_curves_is_an_error_and_not_a_hang(project, monkeypatch)
 
 def test_no_room_for_what_is_printed_does_not_hide_the_error(project, monkeypatch, capfd):
     class Chatty(ConsoleCallback):
-        def event(self, line):
+        def on_event(self, event):
             print("a worker's chatter")
             print("and more of it", flush=True)
 
@@ -96,7 +96,7 @@ def test_no_room_for_what_is_printed_does_not_hide_the_error(project, monkeypatc
     with open(1, "w", closefd=False) as buffered, monkeypatch.context() as patch:
         for name in ("stdout", "__stdout__"):
             patch.setattr(sys, name, buffered)
-        with pytest.raises(StorageError, match=r"left on device\.\nThere is no"), watching(Chatty) as callback:
+        with pytest.raises(StorageError, match=r"left on device\.\nThere is no"), live_console(Chatty) as callback:
             run(job, callback)
     os.write(1, b"the terminal is back")
     assert capfd.readouterr().out.endswith("starting, step 0/12, 0 workers\nthe terminal is back")

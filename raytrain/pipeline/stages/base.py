@@ -4,6 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from raytrain.errors import Stopped
+from raytrain.runs.events import OutputReady
+from raytrain.runs.result import FinalScores, RunSummary
 from raytrain.runs.writer import RunWriter
 
 
@@ -19,7 +21,5 @@ def at_work(run_writer: RunWriter, stopping: Callable[[], bool], state: str, wha
     return between
 
 
-def finish(run_writer: RunWriter, draft: str, **result: Any) -> None:
-    nothing = {"steps": 0, "best_step": 0, "stopped_early": False, "steps_skipped": 0}
-    unscored: dict[str, Any] = {"metrics": {}, "per_label": {}, "scoring": None}
-    run_writer.record({"event": "finished", "model": draft, "result": nothing | unscored | result})
+def finish(run_writer: RunWriter, draft: str, scores: FinalScores | None = None, **details: Any) -> None:
+    run_writer.record(OutputReady(draft=draft, summary=RunSummary(scores=scores, details=details)))

@@ -109,7 +109,7 @@ def export_here(run_spec: RunSpec, run_writer: RunWriter, stopping: Callable[[],
             comparison[role] = row | entrant.costs(data[shown], between)
         (folder / "README.md").write_text(model_card(job, source.task, 0, scores), encoding="utf-8")
     leave_outcomes(run_spec, draft, source.task, outcomes)
-    finish(run_writer, draft, comparison=comparison, **reported(scores, outcomes, source.task))
+    finish(run_writer, draft, comparison=comparison, scores=reported(scores, outcomes, source.task))
 
 
 def _write_export(source: SavedModel, folder: Path, int8: bool) -> int:

@@ -83,7 +83,7 @@ def merge_here(run_spec: RunSpec, run_writer: RunWriter, stopping: Callable[[], 
         first.description.model_copy(update={"onnx": None}).write(folder)
         (folder / "README.md").write_text(model_card(job, task, 0, scores), encoding="utf-8")
     leave_outcomes(run_spec, draft, task, outcomes, [record for records in devs for record in records])
-    finish(run_writer, draft, sources=rows, **reported(scores, outcomes, task))
+    finish(run_writer, draft, sources=rows, scores=reported(scores, outcomes, task))
 
 
 def _statistics(

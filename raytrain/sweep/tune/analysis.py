@@ -9,9 +9,9 @@ import json
 from ray.tune.experiment import Trial as TuneTrial
 
 from raytrain.cluster.compat.core import make_tune_trial
-from raytrain.runs.jsonl import each_line
+from raytrain.runs.events import Evaluated
 from raytrain.runs.layout import RESULT
-from raytrain.runs.logs import EVENTS
+from raytrain.runs.logs import read_events
 from raytrain.storage import Location
 from raytrain.storage.local import scratch_folder
 from raytrain.sweep.state import TRIALS, Setting, SweepState, Trial
@@ -29,9 +29,7 @@ def _for_tune(record: SweepState, setting: Setting, trial: Trial, folder: Locati
     config = setting.values | {"seed": trial.seed} | ({"variant": setting.variant} if setting.variant else {})
     shown = make_tune_trial(trial.name, config, record.name, scratch)
     run = folder / TRIALS / trial.name
-    results = [
-        line["metrics"] | {"step": line["step"]} for line in each_line(run / EVENTS) if line["event"] == "evaluated"
-    ]
+    results = [event.metrics | {"step": event.step} for event in read_events(run) if isinstance(event, Evaluated)]
     if trial.status == "finished" and (final := (run / RESULT).read_json()):
         results.append(final["metrics"]["dev"] | {"step": trial.step})  # so that Tune's "last" is the model's score
     for number, result in enumerate(results, start=1):
