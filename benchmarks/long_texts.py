@@ -8,7 +8,7 @@ from benchmarks.rig import BERT_TINY, scratch
 from raytrain.config.loading import job_from
 from raytrain.pipeline.launchers import in_this_process
 from raytrain.pipeline.runner import run_job
-from raytrain.runs.writer import Callback
+from raytrain.runs.callbacks import Callback
 
 
 def main(file: Path, group: str = "family", seeds: int = 3, max_length: int = 128, model: str = BERT_TINY) -> None:

@@ -10,7 +10,7 @@ from raytrain import Result
 from raytrain.config.loading import job_from
 from raytrain.pipeline.launchers import in_this_process
 from raytrain.pipeline.runner import run_job
-from raytrain.runs.writer import Callback
+from raytrain.runs.callbacks import Callback
 
 SIZE = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
 ENCODER = SIZE | {"intermediate_size": 256}

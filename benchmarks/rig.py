@@ -17,7 +17,7 @@ from raytrain.config.loading import job_from
 from raytrain.pipeline.launchers import Launcher, TrainFunction, in_this_process, on_ray
 from raytrain.pipeline.runner import run_job
 from raytrain.process import use_large_pages
-from raytrain.runs.writer import Callback
+from raytrain.runs.callbacks import Callback
 
 BERT_TINY = "google/bert_uncased_L-2_H-128_A-2"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -65,7 +65,7 @@ class Observed(Callback):
     def __init__(self, job: Job) -> None:
         self.job, self.latest = job, Status(job.name, 0)
 
-    def status(self, status: Status) -> None:
+    def on_status(self, status: Status) -> None:
         self.latest = status
 
     def workers(self) -> int:

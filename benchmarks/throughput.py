@@ -14,7 +14,7 @@ from raytrain import Job
 from raytrain.config.loading import job_from
 from raytrain.pipeline.launchers import Launcher, in_this_process, on_ray
 from raytrain.pipeline.runner import run_job
-from raytrain.runs.writer import Callback
+from raytrain.runs.callbacks import Callback
 
 BERT_BASE = "google-bert/bert-base-uncased"
 PEERS = {"defaults": trainers_pace, "tuned": tuned_pace}

@@ -1,5 +1,6 @@
 """A rehearsal on this machine: one job run undisturbed, and again while its nodes are killed and its workers fail."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,10 +12,11 @@ from raytrain.config.validation import suggest
 from raytrain.errors import InputError
 from raytrain.pipeline.launchers import TrainFunction, in_this_process
 from raytrain.pipeline.runner import run_job
-from raytrain.runs.jsonl import each_line
-from raytrain.runs.logs import METRICS
+from raytrain.runs.callbacks import Callback
+from raytrain.runs.events import FaultInjected, NodeKilled
+from raytrain.runs.logs import read_steps
 from raytrain.runs.result import Result
-from raytrain.runs.writer import Callback, RunWriter
+from raytrain.runs.writer import RunWriter
 from raytrain.storage import locate
 from raytrain.storage.location import file_digest
 from raytrain.training.run_spec import RunSpec
@@ -70,8 +72,8 @@ class FaultyLauncher:
                 for fault in injector.faults[len(recorded) :]:
                     measure_last_stall()
                     recorded.append(fault)
-                    event = {"event": "killed"} if fault.kind == "kill" else {"event": "injected", "fault": fault.kind}
-                    run_writer.record(event | {"time": fault.time})
+                    event = NodeKilled() if fault.kind == "kill" else FaultInjected(fault=fault.kind)
+                    run_writer.record(dataclasses.replace(event, time=fault.time))
                 return stop_requested()
 
             def training_workers() -> int:
@@ -132,7 +134,7 @@ def stalls_after(kills: list[float], run: str) -> list[float]:
 
     A step that the old group finished just after a kill does not end the stall; the new group's first does.
     """
-    restarts = [line["time"] for line in each_line(locate(run) / METRICS) if "paused" in line]
+    restarts = [metrics.time for metrics in read_steps(locate(run)) if metrics.paused is not None]
     stalls = []
     for kill in kills:
         later = [time for time in restarts if time > kill]

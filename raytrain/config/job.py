@@ -22,6 +22,7 @@ from raytrain.config.data import Data
 from raytrain.config.section import Fraction, Section, Strings
 from raytrain.config.stage_kinds import StageSection, section_kinds, stage_class
 from raytrain.config.stage_sections import Corpus, Export, Merge, Vocabulary
+from raytrain.config.trackers import Trackers
 from raytrain.config.train import Train
 
 MAX_WORKERS = 1024
@@ -217,6 +218,8 @@ class Job(Section):
     train: Train = Train()
     cluster: Cluster = Cluster()
     checkpoint: Checkpoint = Checkpoint()
+    trackers: Trackers = {}
+    """Experiment trackers, each with its settings. No dump of a job has this key."""
 
     @field_validator("name")
     @classmethod

@@ -45,7 +45,7 @@ def job_from(source: JobSource, overrides: Overrides = ()) -> Job:
 def read_tree(source: JobSource, overrides: Overrides) -> JobTree:
     """Read a job's keys from a file, a mapping or a `Job`, and apply the overrides."""
     if isinstance(source, Job):
-        source = source.model_dump(mode="json", exclude_unset=True)
+        source = source.model_dump(mode="json", exclude_unset=True) | {"trackers": source.trackers}
     if isinstance(source, Mapping):
         tree = copy_of(source)
         origin = "The job"

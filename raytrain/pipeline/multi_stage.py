@@ -19,9 +19,9 @@ from raytrain.pipeline.signals import StopSignal
 from raytrain.pipeline.stages.base import Plan, stage_for
 from raytrain.pipeline.stored_run import run_folder
 from raytrain.runs import layout, repair
-from raytrain.runs.result import Result, read_result
+from raytrain.runs.callbacks import Callback
+from raytrain.runs.result import RESULT_FORMAT, Result, read_result
 from raytrain.runs.status import FORMAT_VERSION
-from raytrain.runs.writer import RESULT_FORMAT, Callback
 from raytrain.storage import Location, locate
 from raytrain.storage.local import scratch_folder
 from raytrain.storage.notices import warnings_to

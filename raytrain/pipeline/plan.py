@@ -4,11 +4,13 @@ import dataclasses
 
 from raytrain.config.job import Job
 from raytrain.data.corpus.prepare import PrepareOptions
+from raytrain.data.io.formats import check_formats
 from raytrain.models import hub
 from raytrain.pipeline.stages.base import Plan, stage_for
 from raytrain.pipeline.stored_run import COMMITS, Inputs, commits_for, run_folder
 from raytrain.pipeline.task_plan import TaskPlan
 from raytrain.pipeline.working_dir import refuse_temporary_storage
+from raytrain.runs.tracking.callback import check_trackers
 from raytrain.storage import Location
 from raytrain.training.run_spec import RunSpec
 
@@ -19,6 +21,8 @@ def plan_for(job: Job, prepare_options: PrepareOptions = PrepareOptions(), run: 
     `run` is the job's folder, if that is not the usual one. A run that is already there keeps its defaults.
     """
     refuse_temporary_storage(job)
+    check_formats(job.data)
+    check_trackers(job.trackers)
     run = run or run_folder(job)
     with hub.pinned(commits_for(job, run)) as commits:
         plan = stage_for(job).plan(prepare_options, run)

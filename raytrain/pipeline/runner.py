@@ -16,9 +16,11 @@ from raytrain.pipeline.signals import StopSignal
 from raytrain.pipeline.stages.base import StageContext, stage_for
 from raytrain.pipeline.stored_run import Inputs, run_folder, write_record
 from raytrain.runs import repair
+from raytrain.runs.callbacks import Callback
 from raytrain.runs.lease import Lease
 from raytrain.runs.result import Result, read_result
-from raytrain.runs.writer import Callback, RunWriter
+from raytrain.runs.tracking.callback import track_finished_run, with_trackers
+from raytrain.runs.writer import RunWriter
 from raytrain.storage.notices import warnings_to
 from raytrain.storage.retries import briefly
 from raytrain.training.run_spec import RunSpec, total_steps
@@ -42,15 +44,17 @@ def run_job(job: Job, callback: Callback, launcher: Launcher = on_ray) -> Result
         refuse_another_job(run, run_spec.job, inputs)
         if result := read_result(run):
             callback.note(f"{job.path} has already finished")
+            track_finished_run(run_spec.job, run_spec.run, callback)
             return result
         for warning in plan.warnings:
             callback.warn(warning)
-        return execute_run(run_spec, inputs, callback, launcher, stop)
+        return execute_run(run_spec, inputs, with_trackers(job, callback), launcher, stop)
 
 
 def execute_run(run_spec: RunSpec, inputs: Inputs, callback: Callback, launcher: Launcher, stop: StopSignal) -> Result:
     """Run a job that has been materialized, under its folder's lease. A sweep's actors begin here."""
-    job = run_spec.job
+    job = run_spec.job.model_copy(update={"trackers": {}})  # their secrets must not travel to a worker
+    run_spec = dataclasses.replace(run_spec, job=job)
     run = run_spec.run
     steps = total_steps(job, run_spec.data) if job.trains else 0
     with (
@@ -64,7 +68,7 @@ def execute_run(run_spec: RunSpec, inputs: Inputs, callback: Callback, launcher:
             return result
         with closing(RunWriter(job, run, steps, callback, lease.check)) as run_writer, _recording_failure(run_writer):
             write_record(run, job, inputs)
-            run_writer.update("starting", 0)
+            run_writer.start()
             show_worker_output = callback.divert(run_writer.ray_log)
             _run_stage(run_spec, inputs, run_writer, _launch(job, launcher, show_worker_output), stop)
     result = read_result(run)

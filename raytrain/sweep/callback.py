@@ -1,7 +1,7 @@
 """The interface through which a terminal, or a program, follows a sweep."""
 
+from raytrain.runs.callbacks import Callback
 from raytrain.runs.status import Status
-from raytrain.runs.writer import Callback
 from raytrain.sweep.state import SweepState
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from raytrain.sweep.callback import SweepCallback
 from raytrain.sweep.controller import SweepController
+from raytrain.sweep.trackers import SweepTrackers
 from raytrain.sweep.trial_jobs import TrialJobs
 from raytrain.sweep.trial_planner import TrialSpec
 from raytrain.sweep.trial_runner import TrialReport
@@ -22,6 +23,7 @@ class SweepDriver:
     jobs: TrialJobs
     controller: SweepController
     experiment: TuneExperiment
+    trackers: SweepTrackers
     callback: SweepCallback
     stop_requested: Callable[[], bool]
 
@@ -33,8 +35,10 @@ class SweepDriver:
         return spec
 
     def on_report(self, report: TrialReport) -> None:
+        spec = self.controller.running[report.name]
         self.controller.on_report(report)
         self.experiment.on_report(report)
+        self.trackers.on_report(spec, report)
 
     def on_actor_lost(self, name: str) -> None:
         self.callback.warn(f"{name} lost its process, and will go on from its last checkpoint.")

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from raytrain.config.loading import dump_tree, parse_job
 from raytrain.runs.layout import JOB, PROVENANCE, RESULT
-from raytrain.runs.result import read_result
-from raytrain.runs.writer import RESULT_FORMAT
+from raytrain.runs.result import RESULT_FORMAT, read_result
 from raytrain.storage import Location, locate
 from raytrain.sweep.state import TRIALS, Setting, SweepState
 from raytrain.sweep.trial_jobs import TrialJobs

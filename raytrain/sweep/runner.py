@@ -1,6 +1,7 @@
 """One sweep, from its file to its winners, whether it is new, interrupted, grown or already finished."""
 
 from collections.abc import Callable, Iterable
+from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 from raytrain.config.sweep import Sweep
@@ -50,11 +51,13 @@ def run_sweep(
         callback.note(f"{jobs.sweep.name}: reading the models and the data")
         from raytrain.sweep.controller import SweepController  # these bring torch and Ray in, which takes seconds
         from raytrain.sweep.driver import SweepDriver
+        from raytrain.sweep.trackers import SweepTrackers
         from raytrain.sweep.trial_planner import STOP_FILES, TrialPlanner
         from raytrain.sweep.tune.callbacks import TuneCallbacks
         from raytrain.sweep.tune.experiment import TuneExperiment
 
         callbacks = TuneCallbacks(jobs.sweep.callbacks, tune_callbacks)
+        trackers = SweepTrackers(jobs.sweep)
         _open_state(jobs)  # a different sweep is refused without waiting for the lease
         with (
             outages.giving_up_after_a_stop(stop.received),
@@ -73,8 +76,11 @@ def run_sweep(
             experiment = TuneExperiment(state, folder, callbacks, scratch, lease.check)
             if not controller.finished:
                 (folder / RESULT).delete()
-                with stop.handled(at_once=False):
-                    pool(SweepDriver(jobs, controller, experiment, callback, stop.received))
+                with closing(trackers), stop.handled(at_once=False):
+                    pool(SweepDriver(jobs, controller, experiment, trackers, callback, stop.received))
+            else:
+                variant, values = jobs.probes()[0]
+                trackers.catch_up(folder, jobs.chain(variant, values, 0)[-1].trackers)
             (folder / STOP_FILES).delete()
             experiment.flush()
             callback.trials(state, {})

@@ -5,15 +5,15 @@ import queue
 import threading
 import traceback
 from dataclasses import dataclass
-from typing import Any
 
 from raytrain.errors import RaytrainError, Stopped, StorageError
 from raytrain.pipeline import outages
 from raytrain.pipeline.launchers import Launcher
 from raytrain.pipeline.runner import execute_run
 from raytrain.pipeline.signals import StopSignal
+from raytrain.runs.callbacks import Callback
+from raytrain.runs.events import Evaluated, Event
 from raytrain.runs.status import Status
-from raytrain.runs.writer import Callback
 from raytrain.sweep.trial_planner import TrialSpec
 
 
@@ -62,13 +62,13 @@ class TrialRunner(Callback):
         self._last_had_scores = report.dev is not None
         return dataclasses.replace(report, status=self._status)
 
-    def status(self, status: Status) -> None:
+    def on_status(self, status: Status) -> None:
         self._status = status
 
-    def event(self, line: dict[str, Any]) -> None:
+    def on_event(self, event: Event) -> None:
         """Report an evaluation. A scheduled run waits for the decision, so that timing cannot move where it stops."""
-        if line["event"] == "evaluated":
-            self._reports.put(TrialReport(self._spec.name, step=line["step"], dev=line["metrics"]))
+        if isinstance(event, Evaluated):
+            self._reports.put(TrialReport(self._spec.name, step=event.step, dev=event.metrics))
             if self._spec.scheduled:
                 self._acknowledged.acquire()
 

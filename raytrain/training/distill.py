@@ -12,6 +12,7 @@ from raytrain.distillation.labelling import Labeller, blocks_of, missing_blocks,
 from raytrain.errors import Stopped
 from raytrain.inference.saved_model import SavedModel
 from raytrain.models.frozen import PRECISIONS, round_frozen_matrices
+from raytrain.runs.events import Labelled
 from raytrain.runs.writer import RunWriter
 from raytrain.tasks.core.distillation import distillation_for
 from raytrain.tasks.core.loading import open_task
@@ -62,7 +63,7 @@ def label_texts(run_spec: RunSpec, run_writer: RunWriter, stopping: Callable[[],
             run_writer.update("labelling", 0, f"{done} of {total} blocks")
             if stopping():
                 raise Stopped
-    run_writer.record({"event": "labelled", "blocks": len(left), "reused": total - len(left)})
+    run_writer.record(Labelled(blocks=len(left), reused=total - len(left)))
 
 
 def _open_labeller(run_spec: RunSpec) -> Labeller:

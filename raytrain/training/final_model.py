@@ -16,7 +16,7 @@ from raytrain.models.frozen import stored_dtype
 from raytrain.models.hf import save_model
 from raytrain.models.lora import fold_adapters
 from raytrain.runs.layout import OUTCOMES, new_draft
-from raytrain.runs.writer import RESULT_FORMAT
+from raytrain.runs.result import RESULT_FORMAT, FinalScores
 from raytrain.storage.location import without_nan
 from raytrain.tasks.core import capabilities
 from raytrain.tasks.core.loading import build_model
@@ -68,18 +68,16 @@ def leave_outcomes(
         (run_spec.run / f"{draft}-{OUTCOMES}" / f"{split}.json").write(json.dumps(stored).encode())
 
 
-def reported(scores: Mapping[str, Scores], outcomes: Mapping[str, list[Any]], task: Task) -> dict[str, Any]:
-    """Return the entries of `result.json` that hold the scores of each split."""
+def reported(scores: Mapping[str, Scores], outcomes: Mapping[str, list[Any]], task: Task) -> FinalScores:
+    """Return the scores of each split, as `result.json` holds them."""
     confusions = {
         split: Counter(capabilities.confusions(task, found)).most_common() for split, found in outcomes.items()
     }
-    return {
-        "confusions": {
-            split: [[*pair, count] for pair, count in found] for split, found in confusions.items() if found
-        },
-        "scale": capabilities.scale(task),
-        "lower_is_better": [name for name in task.metrics if name in task.lower_is_better],
-        "metrics": {split: found.metrics for split, found in scores.items()},
-        "per_label": {split: found.per_label for split, found in scores.items() if found.per_label},
-        "scoring": task.properties.scoring,
-    }
+    return FinalScores(
+        confusions={split: [[*pair, count] for pair, count in found] for split, found in confusions.items() if found},
+        scale=capabilities.scale(task),
+        lower_is_better=[name for name in task.metrics if name in task.lower_is_better],
+        metrics={split: found.metrics for split, found in scores.items()},
+        per_label={split: found.per_label for split, found in scores.items() if found.per_label},
+        scoring=task.properties.scoring,
+    )

@@ -1,7 +1,7 @@
 """What follows the last step: scoring the final weights, writing the model and reporting the result."""
 
-from typing import Any
-
+from raytrain.runs.events import OutputReady
+from raytrain.runs.result import RunSummary
 from raytrain.tasks.core.task import Scores, Task
 from raytrain.training.evaluation import Evaluator
 from raytrain.training.final_model import leave_outcomes, reported, save_final_model
@@ -34,11 +34,11 @@ def finish_run(
             return folder
 
         folder = group.from_rank_zero(write_the_model)
-    result: dict[str, Any] = {
-        "steps": progress.step,
-        "best_step": step,
-        "stopped_early": progress.step < total_steps(run_spec.job, run_spec.data),
-        "steps_skipped": progress.skipped,
-        **reported(scores, outcomes, task),
-    }
-    group.report({"event": "finished", "step": progress.step, "model": folder, "result": result})
+    summary = RunSummary(
+        steps=progress.step,
+        best_step=step,
+        stopped_early=progress.step < total_steps(run_spec.job, run_spec.data),
+        steps_skipped=progress.skipped,
+        scores=reported(scores, outcomes, task),
+    )
+    group.report(OutputReady(step=progress.step, draft=folder, summary=summary))

@@ -14,6 +14,7 @@ import torch
 from raytrain.data.samplers import derive_seed
 from raytrain.errors import TrainingError
 from raytrain.models.buffers import BufferGuard
+from raytrain.runs.events import Evaluated, LossSpike, StepMetrics
 from raytrain.tasks.core.grad_cache import GradCacheObjective
 from raytrain.tasks.core.loading import build_model, open_task
 from raytrain.tasks.mlm import MaskedLanguageModel
@@ -181,19 +182,27 @@ class Trainer:
         if update.finite:
             state.progress = state.progress.after_loss(update.loss, spike, skipped_spike)
         step = state.progress.step
-        line = {"step": step, "loss": update.loss, "time": time.time(), "workers": group.size}
-        line |= {"lr": learning_rate(self._train, step, self._total), "grad_norm": update.grad_norm}
-        line |= {"epoch": batch.epoch, "examples": batch.examples, "tokens": batch.tokens}
-        if skipped_spike or not update.finite:
-            line["skipped"] = True
+        ideal_seconds = None
         if self._peak_flops:
             flops = self._flop_counter.flops(batch.examples, batch.tokens, update.targets)
-            line["ideal_seconds"] = flops / (self._peak_flops * group.size)
-        group.report(line)
-        if spike:
-            group.report(
-                {"event": "spike", "step": step, "loss": update.loss, "usual": usual_loss, "skipped": skipped_spike}
+            ideal_seconds = flops / (self._peak_flops * group.size)
+        group.report(
+            StepMetrics(
+                step=step,
+                loss=update.loss,
+                time=time.time(),
+                workers=group.size,
+                lr=learning_rate(self._train, step, self._total),
+                grad_norm=update.grad_norm,
+                epoch=batch.epoch,
+                examples=batch.examples,
+                tokens=batch.tokens,
+                skipped=skipped_spike or not update.finite,
+                ideal_seconds=ideal_seconds,
             )
+        )
+        if spike:
+            group.report(LossSpike(step=step, loss=update.loss, usual=usual_loss, skipped=skipped_spike))
         state.saver.raise_if_failed()
         if state.progress.skipped_in_a_row >= min(MAX_SKIPPED_IN_A_ROW, self._total):
             raise TrainingError(
@@ -218,4 +227,4 @@ class Trainer:
         best = state.progress.best_step == step
         if best and self._train.keep_best and step < self._total:
             state.remember_as_best(group)
-        group.report({"event": "evaluated", "step": step, "metrics": scores.metrics, "best": best})
+        group.report(Evaluated(step=step, metrics=scores.metrics, best=best))

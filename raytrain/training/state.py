@@ -3,11 +3,11 @@
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 
 from raytrain.errors import InputError
+from raytrain.runs.events import Resumed
 from raytrain.storage import Location
 from raytrain.training.checkpoints import AsyncCheckpointer, NamedTensors, Snapshot, read_newest
 from raytrain.training.engines.base import Engine, Tensors
@@ -44,7 +44,7 @@ class State:
             kinds["best"] = sorted(self._best.items())
         return kinds
 
-    def restore(self, group: Group) -> dict[str, Any]:
+    def restore(self, group: Group) -> Resumed:
         """Load the newest whole checkpoint, unless this worker is further on, and return the event to report."""
         with group.busy_with("storage"):
             snapshot, damaged = read_newest(self._run)
@@ -52,7 +52,7 @@ class State:
                 self._load(snapshot, with_best=self._keeps_best(group))
             elif self._half_received:
                 self._start_again()
-        return {"event": "resumed", "step": self.progress.step, "damaged": damaged}
+        return Resumed(step=self.progress.step, damaged=damaged)
 
     @contextmanager
     def receiving(self, progress: Progress, in_place: bool) -> Iterator[Callable[[str, str, torch.Tensor], None]]:

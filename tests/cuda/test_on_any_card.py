@@ -11,7 +11,7 @@ import transformers
 import raytrain
 from raytrain import Stopped
 from raytrain.inference.saved_model import SavedModel
-from raytrain.runs.writer import Callback
+from raytrain.runs.callbacks import Callback
 from tests.rigs import corpora
 from tests.rigs.card import simulated_card
 from tests.rigs.project import assert_undisturbed, changed, lines, losses, run, stopping_when
@@ -24,7 +24,7 @@ class Waits(Callback):
     def __init__(self, card):
         self._card, self._after = card, {}
 
-    def status(self, status):
+    def on_status(self, status):
         self._after.setdefault(status.step, self._card())
 
     def in_each_step(self):

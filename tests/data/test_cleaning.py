@@ -11,7 +11,7 @@ from raytrain.config.stages import jobs_from
 from raytrain.data.corpus.tldr import post_and_summary
 from raytrain.pipeline.launchers import in_this_process
 from raytrain.pipeline.multi_stage import run_jobs
-from raytrain.runs.writer import Callback
+from raytrain.runs.callbacks import Callback
 from tests.rigs import corpora
 from tests.rigs.project import Recorder, changed, run
 
@@ -67,7 +67,7 @@ def test_repeats_and_lengths_across_partitions_and_across_a_stop(project):
     job = cleaning(project, [*texts, "loan", "", *map(str.upper, texts[:9]), "loan " * 13], min_words=2, max_words=12)
 
     class Stopping(Callback):
-        def status(self, status):
+        def on_status(self, status):
             if status.message.startswith("choosing documents: 3"):
                 raise Stopped
 

@@ -14,7 +14,7 @@ from raytrain.pipeline.multi_stage import run_jobs
 from raytrain.pipeline.plan import materialize, plan_for
 from raytrain.pipeline.runner import execute_run
 from raytrain.pipeline.signals import StopSignal
-from raytrain.runs.writer import Callback
+from raytrain.runs.callbacks import Callback
 from tests.rigs import corpora
 from tests.rigs.project import changed, run
 

@@ -13,7 +13,7 @@ from raytrain import Stopped
 from raytrain.config.stages import jobs_from
 from raytrain.pipeline.launchers import in_this_process
 from raytrain.pipeline.multi_stage import run_jobs
-from raytrain.runs.writer import Callback
+from raytrain.runs.callbacks import Callback
 from tests.rigs import corpora
 from tests.rigs.project import folder_of, run
 from tests.rigs.sweeps import stopping_after, sweep_of, tune

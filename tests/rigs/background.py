@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import psutil
 
 from raytrain.pipeline.launchers import on_ray
-from raytrain.runs.writer import Callback
+from raytrain.runs.callbacks import Callback
 from tests.rigs.project import run
 from tests.rigs.servers import wait_for
 
@@ -29,7 +29,7 @@ class RayRun(Callback):
         self.stopping = True
         self._pool.shutdown()
 
-    def status(self, status):
+    def on_status(self, status):
         self.latest = status
 
     def until(self, condition):

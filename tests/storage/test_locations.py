@@ -10,7 +10,7 @@ from raytrain.config.stages import jobs_from
 from raytrain.data.io.sources import find_sources
 from raytrain.pipeline.launchers import in_this_process
 from raytrain.pipeline.multi_stage import run_jobs
-from raytrain.runs.writer import Callback
+from raytrain.runs.callbacks import Callback
 from raytrain.storage import locate
 from raytrain.storage.cache import cached
 

@@ -71,7 +71,9 @@ from raytrain.data.prepared import Prepared
 from raytrain.errors import Stopped
 from raytrain.pipeline.launchers import TrainFunction
 from raytrain.pipeline.stored_run import INPUTS_FORMAT, Inputs, run_folder
+from raytrain.runs.events import OutputReady
 from raytrain.runs.layout import new_draft
+from raytrain.runs.result import FinalScores, RunSummary
 from raytrain.runs.writer import RunWriter
 from raytrain.storage import Location, locate
 from raytrain.storage.location import digest, file_digest, without_nan
@@ -126,8 +128,10 @@ class StageResult:
     """A few words to print after "NAME finished:"."""
     report: dict[str, Any] = field(default_factory=dict)
     """Any JSON values. They become `Result.report`, and are printed as a table."""
+    scores: FinalScores | None = None
+    """The scores of the stage's model, if it has any."""
     fields: dict[str, Any] = field(default_factory=dict)
-    """Values for other fields of `Result`, such as `metrics`."""
+    """Values for fields of `Result` that belong to one built-in kind, such as `comparison`."""
 
 
 class StageContext:
@@ -188,8 +192,7 @@ class StageContext:
         draft = self.run_spec.run / self.draft
         if not draft.files():  # an object store has no empty folders
             (draft / "report.json").write_json(without_nan(result.report))
-        fields: dict[str, Any] = {"steps": 0, "best_step": 0, "stopped_early": False, "steps_skipped": 0}
-        fields |= {"metrics": {}, "per_label": {}, "scoring": None} | result.fields
+        fields = dict(result.fields)
         if result.summary:
             fields["summary"] = result.summary
         if result.report:
@@ -197,7 +200,7 @@ class StageContext:
         output = self.run_spec.job.output
         if output != "model" and "corpus" not in fields:  # `Result` tells these two without being told
             fields["output_name"] = output
-        self._run_writer.record({"event": "finished", "model": self.draft, "result": fields})
+        self._run_writer.record(OutputReady(draft=self.draft, summary=RunSummary(scores=result.scores, details=fields)))
 
 
 class Stage(ABC, Generic[OptionsT]):

@@ -78,7 +78,7 @@ class ExportStage(TaskStage[Export]):
             card = model_card(job, source.task, 0, scores, onnx=True)
             (folder / "README.md").write_text(card, encoding="utf-8")
         leave_outcomes(context.run_spec, context.draft, source.task, outcomes)
-        return StageResult(fields={"comparison": comparison} | reported(scores, outcomes, source.task))
+        return StageResult(scores=reported(scores, outcomes, source.task), fields={"comparison": comparison})
 
     def _refuse_a_drop(self, task: Task, before: Scores, after: Scores) -> None:
         metric = str(self.job.train.metric)

@@ -126,7 +126,7 @@ class MergeStage(TaskStage[Merge]):
             (folder / "README.md").write_text(model_card(job, task, 0, scores), encoding="utf-8")
         scored_records = [record for records in dev_sets for record in records]
         leave_outcomes(context.run_spec, context.draft, task, outcomes, scored_records)
-        return StageResult(fields={"sources": rows} | reported(scores, outcomes, task))
+        return StageResult(scores=reported(scores, outcomes, task), fields={"sources": rows})
 
     def parents(self, run_spec: RunSpec, inputs: Inputs) -> dict[str, Any]:
         merged = zip(self.options.models, inputs["merged"], strict=True)

@@ -9,9 +9,9 @@ from ray.tune.experiment import Trial as TuneTrial
 from raytrain.cluster.compat.tune import TrialSnapshot, TuneTrialFactory
 from raytrain.errors import InputError
 from raytrain.runs import manifest
-from raytrain.runs.jsonl import each_line
+from raytrain.runs.events import Evaluated
 from raytrain.runs.layout import PROVENANCE, RESULT
-from raytrain.runs.logs import EVENTS
+from raytrain.runs.logs import read_events
 from raytrain.storage import Location
 from raytrain.storage.location import without_nan
 from raytrain.storage.retries import in_parallel
@@ -53,9 +53,9 @@ class TrialHistory:
 
     def reload(self) -> None:
         self._evaluations = {}
-        for line in each_line(self.run / EVENTS):
-            if line["event"] == "evaluated":
-                self.add_evaluation(line["step"], line["metrics"])
+        for event in read_events(self.run):
+            if isinstance(event, Evaluated):
+                self.add_evaluation(event.step, event.metrics)
         result = (self.run / RESULT).read_json() if self.trial.status == "finished" else None
         self._final = result["metrics"].get("dev") if result else None
         self.find_checkpoint()

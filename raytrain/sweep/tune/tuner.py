@@ -30,7 +30,6 @@ from raytrain.sweep.trial_runner import TrialReport
 from raytrain.sweep.tune.actor import ActorConfig, TrialActor
 from raytrain.sweep.tune.callbacks import CALLBACKS_VARIABLE
 from raytrain.sweep.tune.resources import ResourceBudget, budget_for
-from raytrain.sweep.tune.trackers import Tracker, trackers_of
 
 _TUNE_SETTINGS = {
     "RAY_AIR_NEW_OUTPUT": "0",  # the new one prints every result, whatever `verbose` says
@@ -49,7 +48,6 @@ _REPORT = TypeAdapter(TrialReport)
 def run_trials(driver: SweepDriver) -> None:
     """Start or join a cluster, and execute the sweep's runs on it until the controller is finished."""
     sweep, folder, callback = driver.jobs.sweep, driver.jobs.folder, driver.callback
-    trackers = trackers_of(sweep)
     jobs = [job for variant, values in driver.jobs.probes() for job in driver.jobs.chain(variant, values, 0)]
     callback.note("Starting the cluster")
     with scratch_folder() as scratch, _tune_environment(), _ray_log(folder, scratch) as log:
@@ -58,7 +56,7 @@ def run_trials(driver: SweepDriver) -> None:
             own_task = any(job.has_users_code or job.distill for job in jobs)
             worker_env = WorkerEnv.reaching(str(folder), own_task, leave_marker(folder / STOP_FILES))
             callback.links(dashboard_link(), str(folder / TRIALS))
-            listener = _Listener(driver, trackers)
+            listener = _Listener(driver)
             with driver.experiment.running():
                 driver.tick()  # Ctrl-C may have come meanwhile, or a callback's setup may have failed
                 if not driver.controller.finished:
@@ -107,9 +105,8 @@ class _Searcher(_Unsaved, Searcher):
 class _Listener(_Unsaved, tune.Callback):
     """Passes the actors' reports to the driver, and fails a run whose actors keep dying."""
 
-    def __init__(self, driver: SweepDriver, trackers: list[Tracker]) -> None:
+    def __init__(self, driver: SweepDriver) -> None:
         self._driver = driver
-        self._trackers = trackers
         self._nodes: dict[str, str] = {}
         """The node of each run whose actor is alive."""
         self.error: RaytrainError | None = None
@@ -122,7 +119,6 @@ class _Listener(_Unsaved, tune.Callback):
 
     def on_trial_result(self, iteration: int, trials: Any, trial: Any, result: dict[str, Any], **info: Any) -> None:
         report = _REPORT.validate_python(result["report"])
-        spec = self._driver.controller.running[report.name]
         faults = self._faults[report.name]
         if report.name not in self._nodes:
             self._nodes[report.name] = result["node"]
@@ -134,8 +130,6 @@ class _Listener(_Unsaved, tune.Callback):
             del self._nodes[report.name]
         with self._keeping_errors():
             self._driver.on_report(report)
-        for tracker in self._trackers:
-            tracker.hear(trial, spec, report)
 
     def on_trial_recover(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
         spec = trial.config["actor"].spec
@@ -150,10 +144,6 @@ class _Listener(_Unsaved, tune.Callback):
     def on_step_end(self, iteration: int, trials: Any, **info: Any) -> None:
         with self._keeping_errors():
             self._driver.tick()
-
-    def on_experiment_end(self, trials: Any, **info: Any) -> None:
-        for tracker in self._trackers:
-            tracker.close(trials)
 
     @contextmanager
     def _keeping_errors(self) -> Iterator[None]:
