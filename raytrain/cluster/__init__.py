@@ -1,1 +1,1 @@
-"""Workers on Ray: who is in the group, how they talk, and where they run."""
+"""Everything that runs on Ray: joining a cluster, launching workers on it, and driving a run."""

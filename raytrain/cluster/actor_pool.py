@@ -1,10 +1,10 @@
-"""Independent pieces of work, shared among as many workers as the cluster has room for at the moment."""
+"""A map over independent items, shared among as many Ray actors as the cluster has room for at the moment."""
 
 import heapq
 import uuid
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 
@@ -14,119 +14,139 @@ from raytrain.config.job import Cluster
 from raytrain.distributed.retry_policy import RetryPolicy
 from raytrain.errors import RaytrainError
 
-Make = Callable[[], Callable[[Any], Any]]
+MakeFunction = Callable[[], Callable[[Any], Any]]
+"""A function that does an actor's set-up, such as loading a model, and returns the function to call on each item."""
 
-_GLANCE_SECONDS = 0.25
-_AHEAD_FOR_EACH_WORKER = 8
+_POLL_SECONDS = 0.25
+_READ_AHEAD_FOR_EACH_WORKER = 8
 
 
 def map_on_actors(
-    cluster: Cluster, worker_env: WorkerEnv, make: Make, items: Iterable[Any]
+    cluster: Cluster, worker_env: WorkerEnv, make: MakeFunction, items: Iterable[Any]
 ) -> Generator[Any, None, None]:
-    """Each worker calls `make` once, and what that returns on its items. Yields results in order, and None in a wait.
+    """Yield the result of each item in order. While it waits it yields None, so that the caller can do other things.
 
-    Only a worker that has started is given an item, so none waits on a node that may never come. The item of a worker
-    that is lost goes to another. No more workers are asked for than there are items, as each may cost a node.
+    Only an actor that has started is given an item, so no item waits for a node that may never come. The item of an
+    actor that is lost goes to another. No more actors are asked for than there are items, as each may cost a node.
     """
-    hands, fresh = _Hands(cluster, worker_env, make), enumerate(items)
-    taken = given = 0
+    pool = _ActorPool(cluster, worker_env, make)
+    max_workers = cluster.workers[1]
+    tasks = (_Task(number, item) for number, item in enumerate(items))
+    submitted = 0
+    yielded = 0
     exhausted = False
     try:
-        while not exhausted or given < taken:
-            hungry = not hands.waiting or hands.unfinished < cluster.workers[1]
-            if hungry and not exhausted and taken - given < _AHEAD_FOR_EACH_WORKER * cluster.workers[1]:
-                if piece := next(fresh, None):
-                    heapq.heappush(hands.waiting, piece)
-                    taken += 1
-                exhausted = piece is None
-            elif given in hands.results:
-                yield hands.results.pop(given)
-                given += 1
-            elif not hands.move_on():
+        while not exhausted or yielded < submitted:
+            needs_work = not pool.queue or pool.unfinished < max_workers
+            if needs_work and not exhausted and submitted - yielded < _READ_AHEAD_FOR_EACH_WORKER * max_workers:
+                task = next(tasks, None)
+                if task is None:
+                    exhausted = True
+                else:
+                    heapq.heappush(pool.queue, task)
+                    submitted += 1
+            elif yielded in pool.results:
+                yield pool.results.pop(yielded)
+                yielded += 1
+            elif not pool.advance():
                 yield None
     finally:
-        hands.dismiss()
+        pool.close()
+
+
+class _Task(NamedTuple):
+    number: int
+    item: Any
 
 
 class _Worker:
+    """The actor. It is asked for its node, then to start, and then to process one item after another."""
+
     def node(self) -> str:
         return str(ray.get_runtime_context().get_node_id())
 
     def start(self, worker_env: WorkerEnv, make: bytes, gpus: float) -> None:
-        worker_env.adopt()  # unpickling `make` may need the import paths
-        self._work = ray.cloudpickle.loads(make)()
+        worker_env.apply()  # unpickling `make` may need the import paths
+        self._function = ray.cloudpickle.loads(make)()
         if gpus and (reason := missing_gpu()):
             raise RaytrainError(reason)
 
-    def do(self, item: Any) -> Any:
-        return self._work(item)
+    def process(self, item: Any) -> Any:
+        return self._function(item)
 
 
 @dataclass
-class _Hand:
+class _WorkerHandle:
     actor: Any
     name: str = field(default_factory=lambda: uuid.uuid4().hex)
     node: str | None = None
-    piece: tuple[int, Any] | None = None
+    task: _Task | None = None
 
 
-class _Hands:
-    def __init__(self, cluster: Cluster, worker_env: WorkerEnv, make: Make) -> None:
-        self.waiting: list[tuple[int, Any]] = []
+class _ActorPool:
+    """The actors, each of which is either idle or has one call under way."""
+
+    def __init__(self, cluster: Cluster, worker_env: WorkerEnv, make: MakeFunction) -> None:
+        self.queue: list[_Task] = []
+        """A heap of the tasks that no actor has, so that the earliest is given out first."""
         self.results: dict[int, Any] = {}
-        self._actor = ray.remote(num_cpus=cluster.cpus, num_gpus=cluster.gpus)(_Worker)
-        self._start, self._most = (worker_env, ray.cloudpickle.dumps(make), cluster.gpus), cluster.workers[1]
-        self._calls: dict[Any, _Hand] = {}
-        self._idle: list[_Hand] = []
-        self._faults, self._done = RetryPolicy(), 0
+        """The results that have yet to be yielded, by their task's number."""
+        self._actor_class = ray.remote(num_cpus=cluster.cpus, num_gpus=cluster.gpus)(_Worker)
+        self._start_arguments = (worker_env, ray.cloudpickle.dumps(make), cluster.gpus)
+        self._max_workers = cluster.workers[1]
+        self._calls: dict[Any, _WorkerHandle] = {}
+        self._idle: list[_WorkerHandle] = []
+        self._retry_policy = RetryPolicy()
+        self._finished = 0
 
     @property
     def unfinished(self) -> int:
-        return len(self.waiting) + sum(hand.piece is not None for hand in self._calls.values())
+        return len(self.queue) + sum(worker.task is not None for worker in self._calls.values())
 
-    def move_on(self) -> bool:
-        """Give an item out or take an answer in. False if there was neither to do for a while."""
-        while len(self._calls) + len(self._idle) < min(self._most, self.unfinished):
-            hand = _Hand(self._actor.remote())
-            self._calls[hand.actor.node.remote()] = hand
-        if self.waiting and self._idle:
-            hand = self._idle.pop()
-            hand.piece = heapq.heappop(self.waiting)
-            self._calls[hand.actor.do.remote(hand.piece[1])] = hand
+    def advance(self) -> bool:
+        """Give a task out or take an answer in. Return False if there was neither to do for a while."""
+        while len(self._calls) + len(self._idle) < min(self._max_workers, self.unfinished):
+            worker = _WorkerHandle(self._actor_class.remote())
+            self._calls[worker.actor.node.remote()] = worker
+        if self.queue and self._idle:
+            worker = self._idle.pop()
+            worker.task = heapq.heappop(self.queue)
+            self._calls[worker.actor.process.remote(worker.task.item)] = worker
             return True
-        answered = ray.wait(list(self._calls), timeout=_GLANCE_SECONDS)[0]
+        answered, _ = ray.wait(list(self._calls), timeout=_POLL_SECONDS)
         for call in answered:
             try:
                 result = ray.get(call)
             except ray.exceptions.RayTaskError as error:
                 raise error.cause if isinstance(error.cause, RaytrainError) else error from None
             except ray.exceptions.RayError:
-                self._lose(self._calls.pop(call))
+                self._on_lost(self._calls.pop(call))
             else:
-                self._take(self._calls.pop(call), result)
+                self._on_answer(self._calls.pop(call), result)
         return bool(answered)
 
-    def dismiss(self) -> None:
-        for hand in [*self._idle, *self._calls.values()]:
-            ray.kill(hand.actor)
+    def close(self) -> None:
+        for worker in [*self._idle, *self._calls.values()]:
+            ray.kill(worker.actor)
 
-    def _take(self, hand: _Hand, result: Any) -> None:
-        if hand.node is None:
-            hand.node = result
-            self._faults.arrived(hand.name, result)
-            self._calls[hand.actor.start.remote(*self._start)] = hand
+    def _on_answer(self, worker: _WorkerHandle, result: Any) -> None:
+        if worker.node is None:
+            worker.node = result
+            self._retry_policy.on_worker_started(worker.name, result)
+            self._calls[worker.actor.start.remote(*self._start_arguments)] = worker
             return
-        if hand.piece:
-            self.results[hand.piece[0]], hand.piece = result, None
-            self._done += 1
-            self._faults.reached(self._done)
-        self._idle.append(hand)
+        if worker.task is not None:
+            self.results[worker.task.number] = result
+            worker.task = None
+            self._finished += 1
+            self._retry_policy.on_progress(self._finished)
+        self._idle.append(worker)
 
-    def _lose(self, hand: _Hand) -> None:
-        ray.kill(hand.actor)
-        if hand.piece:
-            heapq.heappush(self.waiting, hand.piece)
-        if hand.node:
-            self._faults.vanished(hand.name, hand.node)
-        if self._faults.verdict:
+    def _on_lost(self, worker: _WorkerHandle) -> None:
+        ray.kill(worker.actor)
+        if worker.task is not None:
+            heapq.heappush(self.queue, worker.task)
+        if worker.node:
+            self._retry_policy.on_worker_lost(worker.name, worker.node)
+        if self._retry_policy.fatal:
             raise RaytrainError("Workers keep dying on a node that stays up. The usual cause is lack of memory.")

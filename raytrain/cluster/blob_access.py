@@ -1,4 +1,4 @@
-"""How the driver reaches an object store, for nodes that have not been told themselves."""
+"""The driver's access to Google Cloud Storage or Azure, which it lends to nodes that have none of their own."""
 
 import os
 from dataclasses import dataclass, field
@@ -25,15 +25,21 @@ _SECRETS = {
         "AZURE_SKIP_SIGNATURE",
     ),
 }
-"""Any one of these lets a node in, or says that the bucket is public."""
+"""Any one of these variables gives access to the store, or says that the bucket is public."""
 _WITH_A_SECRET = {
     GCS: (),
     AZURE: (
         *_AZURE_CLIENT,
-        *("AZURE_TENANT_ID", "AZURE_STORAGE_TENANT_ID", "AZURE_AUTHORITY_ID", "AZURE_STORAGE_AUTHORITY_ID"),
-        *("AZURE_AUTHORITY_HOST", "AZURE_STORAGE_AUTHORITY_HOST", "AZURE_CREDENTIAL_TYPE"),
+        "AZURE_TENANT_ID",
+        "AZURE_STORAGE_TENANT_ID",
+        "AZURE_AUTHORITY_ID",
+        "AZURE_STORAGE_AUTHORITY_ID",
+        "AZURE_AUTHORITY_HOST",
+        "AZURE_STORAGE_AUTHORITY_HOST",
+        "AZURE_CREDENTIAL_TYPE",
     ),
 }
+"""These variables belong to a secret, and are lent only with one."""
 _SETTINGS: dict[Store, list[tuple[str, ...]]] = {
     GCS: [(GCS.endpoint,), (GCS.retry_seconds,)],
     AZURE: [
@@ -42,33 +48,39 @@ _SETTINGS: dict[Store, list[tuple[str, ...]]] = {
         (AZURE.retry_seconds,),
     ],
 }
-"""Each is given by any of several variables."""
+"""The settings that are no secret. Each tuple has the variables that can give one setting."""
 
 
 @dataclass(frozen=True)
 class BlobAccess:
+    """The environment variables with which the driver reaches one store."""
+
     store: Store
     settings: list[dict[str, str]]
     credentials: dict[str, str] = field(repr=False)
 
     @classmethod
-    def here(cls, store: Store) -> "BlobAccess":
-        secrets = (_google_key_from_a_file() if store == GCS else {}) | _values_of(_SECRETS[store])
-        credentials = secrets | _values_of(_WITH_A_SECRET[store]) if secrets else {}
+    def capture(cls, store: Store) -> "BlobAccess":
+        credentials = _google_key_from_a_file() if store == GCS else {}
+        credentials |= _values_of(_SECRETS[store])
+        if credentials:
+            credentials |= _values_of(_WITH_A_SECRET[store])
         return cls(store, [_values_of(names) for names in _SETTINGS[store]], credentials)
 
     @property
     def expires(self) -> bool:
+        """Whether the credentials are temporary."""
         return any(name in self.credentials for name in self.store.temporary)
 
-    def adopt(self) -> bool:
-        """Take whatever this node has no value of its own for. Returns whether it took the driver's credentials."""
+    def apply(self) -> bool:
+        """Take whatever this node has no value of its own for. Return whether it took the driver's credentials."""
         for names, values in zip(_SETTINGS[self.store], self.settings, strict=True):
             if not _values_of(names):
                 os.environ.update(values)
         if not self.credentials or _has_credentials(self.store):
             return False
-        for name in _GOOGLE_FILES if self.store == GCS else _WITH_A_SECRET[AZURE]:  # they would spoil what is lent
+        conflicting = _GOOGLE_FILES if self.store == GCS else _WITH_A_SECRET[AZURE]
+        for name in conflicting:
             os.environ.pop(name, None)
         os.environ.update(self.credentials)
         return True
@@ -78,11 +90,15 @@ Access = S3Access | BlobAccess
 
 
 def access_to(store: Store) -> Access:
-    return S3Access.here() if store == S3 else BlobAccess.here(store)
+    """Capture this process's access to a store, to be sent to other nodes."""
+    return S3Access.capture() if store == S3 else BlobAccess.capture(store)
 
 
 def _has_credentials(store: Store) -> bool:
-    """The identity that a machine gets from its cloud does not count: most have one, with no right to the bucket."""
+    """Return whether this node has credentials of its own.
+
+    The identity that a machine gets from its cloud does not count, since most have one with no right to the bucket.
+    """
     if store == AZURE:
         return bool(_values_of((*_SECRETS[AZURE], *_AZURE_IDENTITY)))
     files = [*_values_of(_GOOGLE_FILES).values(), _GCLOUD_LOGIN]  # a job's variables can name a file of another node
@@ -90,7 +106,10 @@ def _has_credentials(store: Store) -> bool:
 
 
 def _google_key_from_a_file() -> dict[str, str]:
-    """The file's path means nothing on another node. A person's login is not lent, only a service account's key."""
+    """Return the content of the key file as a variable, since the file's path means nothing on another node.
+
+    Only a service account's key is lent, and never a person's login.
+    """
     for file in map(Path, _values_of(_GOOGLE_FILES).values()):
         if file.is_file():
             content = file.read_bytes()

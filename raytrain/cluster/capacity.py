@@ -16,63 +16,72 @@ Resources = Mapping[str, float]
 
 _ROUNDING = 1e-6
 _GRAIN = 1 / 64
-_GLANCE_SECONDS = 1.0
+_POLL_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
 class NodeType:
+    """A kind of node, of which the cluster can have up to `max_nodes`."""
+
     resources: Resources
-    most: float
+    max_nodes: float
 
     def holds(self, each: Resources) -> int:
-        """How many times one such node has the resources `each`."""
+        """Return how many times the resources `each` fit on one such node."""
         shares = (self.resources.get(name, 0) / amount for name, amount in each.items() if amount)
         return math.floor(min(shares) + _ROUNDING)
 
 
 @dataclass(frozen=True)
 class Capacity:
+    """The largest cluster that is known to be possible."""
+
     growth: Literal["limited", "none", "unknown"]
-    """With `none` there is no autoscaler, though someone may still add a node."""
-    standing: tuple[NodeType, ...]
-    """The nodes that are up, less those that `launchable` covers."""
+    """Whether an autoscaler can add nodes. With `none` there is no autoscaler, though someone may still add a node."""
+    fixed: tuple[NodeType, ...]
+    """The nodes that are up, apart from those that `launchable` already counts."""
     launchable: tuple[NodeType, ...] = ()
-    most_launched: float = math.inf
+    max_launched: float = math.inf
+    """The autoscaler's limit on its nodes of all types together."""
 
     @property
     def has_gpus(self) -> bool | None:
-        """Whether it has, or can start, a node with a GPU. None if that cannot be told."""
+        """Whether the cluster has, or can start, a node with a GPU. This is None if that cannot be told."""
         if self.room_for({"GPU": 1}):
             return True
         return None if self.growth == "unknown" or self.is_empty else False
 
     @property
     def is_empty(self) -> bool:
-        """It has no autoscaler, and none of its worker nodes has joined yet."""
+        """Whether the cluster has no autoscaler, and none of its worker nodes has joined yet."""
         return self.growth == "none" and not self.total("CPU")
 
     def total(self, resource: str) -> float:
+        """Return how much of a resource, such as `CPU`, the largest cluster has."""
         return self.room_for({resource: _GRAIN}) * _GRAIN
 
     def room_for(self, each: Resources) -> float:
-        """How many times the resources `each` fit, on one node each time, in the largest cluster that is known."""
-        count, left = sum(kind.holds(each) * kind.most for kind in self.standing), self.most_launched
+        """Return how many times the resources `each` fit in the largest cluster, on one node each time."""
+        count = sum(kind.holds(each) * kind.max_nodes for kind in self.fixed)
+        left = self.max_launched
         for kind in sorted(self.launchable, key=lambda kind: kind.holds(each), reverse=True):
-            if (nodes := min(kind.most, left)) and kind.holds(each):
+            nodes = min(kind.max_nodes, left)
+            if nodes and kind.holds(each):
                 count += nodes * kind.holds(each)
-                left = left if math.isinf(left) else left - nodes
+                if not math.isinf(left):
+                    left -= nodes
         return count
 
-    def refuse_the_impossible(self, cluster: Cluster, who: str) -> None:
-        """Refuse workers that would never all be placed. `cluster.gpus` is a number by now."""
-        least = cluster.workers[0]
+    def check_fits(self, cluster: Cluster, who: str) -> None:
+        """Raise `InputError` if the fewest workers could never all be placed. `cluster.gpus` must be a number."""
+        min_workers = cluster.workers[0]
         has = "can grow to" if self.growth == "limited" else "has"
         more = "raise the autoscaler's max_workers" if self.growth == "limited" else "add nodes"
-        cure = f"Lower cluster.workers, cluster.cpus or cluster.gpus, or {more}."
-        for name, amount in demand(cluster, least).items():
+        advice = f"Lower cluster.workers, cluster.cpus or cluster.gpus, or {more}."
+        for name, amount in demand(cluster, min_workers).items():
             if amount > self.total(name) + _ROUNDING:
                 raise InputError(
-                    f"{who} needs {amount:g} {name}s, and the cluster {has} only {self.total(name):g}. {cure}"
+                    f"{who} needs {amount:g} {name}s, and the cluster {has} only {self.total(name):g}. {advice}"
                 )
         together = demand(cluster, cluster.replica)
         room = self.room_for(together) * cluster.replica
@@ -81,41 +90,45 @@ class Capacity:
             raise InputError(
                 f"{who} needs {wanted} on one node, and no node has them. Lower cluster.replica or cluster.cpus."
             )
-        if room < least:
+        if room < min_workers:
             raise InputError(
-                f"{who} needs {least} workers, and the nodes that the cluster {has} hold only {room:g}. {cure}"
+                f"{who} needs {min_workers} workers, and the nodes that the cluster {has} hold only {room:g}. {advice}"
             )
 
 
 def demand(cluster: Cluster, workers: int) -> dict[str, float]:
+    """Return the resources that this many workers reserve together."""
     return {"CPU": workers * cluster.cpus, "GPU": workers * float(cluster.gpus)}
 
 
 def capacity_of(config: Mapping[str, Any] | None, nodes: Sequence[LiveNode]) -> Capacity:
-    """`config` is the autoscaler's. It is empty if the cluster has none, and None if it cannot be read."""
+    """Work out the capacity from the autoscaler's config, which is empty if there is none and None if unreadable."""
     present = tuple(NodeType(node.resources, 1) for node in nodes)
     if not config:
         return Capacity("unknown" if config is None else "none", present)
     launchable = {}
     for name, declared in config.get("available_node_types", {}).items():
-        most = declared.get("max_workers", 0 if name == config.get("head_node_type") else math.inf)
+        max_nodes = declared.get("max_workers", 0 if name == config.get("head_node_type") else math.inf)
         # A node that is up knows better: Ray counts the cores and the cards that the config leaves out.
         seen = [node.resources for node in nodes if node.node_type == name and not node.is_head]
         resources = seen[0] if seen else declared.get("resources") or {}
-        if most and "CPU" not in resources and not seen:
+        if max_nodes and "CPU" not in resources and not seen:
             return Capacity("unknown", present)
-        launchable[name] = NodeType(resources, most)
-    standing = tuple(NodeType(node.resources, 1) for node in nodes if node.is_head or node.node_type not in launchable)
-    return Capacity("limited", standing, tuple(launchable.values()), config.get("max_workers", math.inf))
+        launchable[name] = NodeType(resources, max_nodes)
+    fixed = tuple(NodeType(node.resources, 1) for node in nodes if node.is_head or node.node_type not in launchable)
+    return Capacity("limited", fixed, tuple(launchable.values()), config.get("max_workers", math.inf))
 
 
 def cluster_capacity(await_a_worker: bool = False) -> Capacity:
-    """Of the cluster that this process has joined. One with no autoscaler shows its hardware only once a node is up."""
+    """Return the capacity of the cluster that this process has joined.
+
+    One with no autoscaler shows its hardware only once a worker node is up, and `await_a_worker` waits for that.
+    """
     config = ray_compat.autoscaler_config()
     capacity = capacity_of(config, ray_compat.live_nodes())
     if await_a_worker and capacity.is_empty:
         logging.getLogger("raytrain").warning("No node offers a CPU yet. Waiting for one, to see whether it has a GPU.")
         while capacity.is_empty:
-            time.sleep(_GLANCE_SECONDS)
+            time.sleep(_POLL_SECONDS)
             capacity = capacity_of(config, ray_compat.live_nodes())
     return capacity

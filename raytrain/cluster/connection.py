@@ -1,4 +1,4 @@
-"""Which cluster a run uses, and the settings that only the cluster can fill in."""
+"""Joining or starting the Ray cluster that a run uses, and filling in the settings that depend on it."""
 
 import logging
 import math
@@ -22,9 +22,10 @@ from raytrain.process import cluster_address
 def connect(
     cluster: Cluster, show_worker_output: bool, exact: bool = False, embedded: Callable[[], LocalCluster] | None = None
 ) -> Iterator[Cluster]:
-    """Join the cluster that this process is in or that `RAY_ADDRESS` names, or else an embedded one.
+    """Join a Ray cluster for the length of the block, and yield `cluster` with its defaults filled in.
 
-    Unless `embedded` gives that, it runs for the length of the block.
+    That is the cluster that this process is in, or the one that `RAY_ADDRESS` names, or else one on this machine. The
+    last comes from `embedded` if that is given, and is otherwise started for this block alone.
     """
     with ExitStack() as stack:
         if has_a_cluster():
@@ -38,33 +39,39 @@ def connect(
 
 
 def embedded_for(clusters: list[Cluster]) -> LocalCluster:
-    """With room for any one of these."""
+    """Return a cluster on this machine, not yet started, that has room for any one of these."""
     cpus = max(math.ceil(each.workers[1] * each.cpus) for each in clusters)
     return LocalCluster(cpus, gpus=None if any(each.gpus for each in clusters) else 0)
 
 
 def has_a_cluster() -> bool:
+    """Return whether this process is in a Ray cluster, or has been given the address of one."""
     return ray.is_initialized() or bool(cluster_address())
 
 
 def joined(show_worker_output: bool) -> AbstractContextManager[None]:
+    """Return a block in which this process is in the cluster that `has_a_cluster` found."""
     return nullcontext() if ray.is_initialized() else attached(os.environ["RAY_ADDRESS"], show_worker_output)
 
 
 def cores_here() -> int:
+    """Return the number of cores that this process may use."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else math.inf
     return int(min(ray_compat.usable_cores(), allowed))
 
 
 @contextmanager
 def attached(address: str, show_worker_output: bool = False, setup_hook: str | None = None) -> Iterator[None]:
+    """Be a driver of the cluster at `address` for the length of the block."""
     if "://" in address:
         raise InputError(
             f"RAY_ADDRESS is {address}, which takes jobs but not drivers. Use `ray job submit -- python -m raytrain "
             "run ...`, or, on a node of the cluster, set RAY_ADDRESS to the head's host:port."
         )
     host, _, port = address.rpartition(":")
-    added = {name: value for name, value in LOOPBACK.items() if host == "127.0.0.1" and name not in os.environ}
+    added = {}
+    if host == "127.0.0.1":
+        added = {name: value for name, value in LOOPBACK.items() if name not in os.environ}
     on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
         if port.isdecimal():  # Ray would go on trying for minutes
@@ -88,36 +95,44 @@ def attached(address: str, show_worker_output: bool = False, setup_hook: str | N
 
 
 def fitted_to_machine(cluster: Cluster, exact: bool, runs: int = 1) -> Cluster:
-    """For one of `runs` that share it."""
+    """Fill in the GPUs, threads and backend of a job on this machine, which is shared by `runs` such jobs."""
     import torch
 
-    most, cards = cluster.workers[1] * runs, torch.cuda.device_count()
+    workers = cluster.workers[1] * runs
+    gpu_count = torch.cuda.device_count()
     if cluster.gpus == "auto":
-        gpus = math.floor(100 / math.ceil(most / cards)) / 100 if cards else 0
-    elif cluster.gpus and math.ceil(cluster.workers[0] / math.floor(1 / cluster.gpus)) > cards:
-        raise InputError(f"cluster.gpus is {cluster.gpus:g} for each worker, but this machine has {cards} in all.")
+        gpus = math.floor(100 / math.ceil(workers / gpu_count)) / 100 if gpu_count else 0
+    elif cluster.gpus and math.ceil(cluster.workers[0] / math.floor(1 / cluster.gpus)) > gpu_count:
+        raise InputError(f"cluster.gpus is {cluster.gpus:g} for each worker, but this machine has {gpu_count} in all.")
     else:
         gpus = cluster.gpus
-    return _filled_in(cluster, gpus, threads=1 if exact else cores_here() // most)
+    return _filled_in(cluster, gpus, threads=1 if exact else cores_here() // workers)
 
 
 def fitted_to_cluster(cluster: Cluster, exact: bool, capacity: Capacity | None = None) -> Cluster:
-    """Where someone may add nodes by hand, or the autoscaler's limits are unknown, no number of workers is refused."""
+    """Fill in the GPUs, threads and backend of a job on the joined cluster, and refuse workers that can never fit.
+
+    Where someone may add nodes by hand, or the autoscaler's limits are unknown, no number of workers is refused.
+    """
     capacity = capacity or cluster_capacity(await_a_worker=cluster.gpus == "auto")
     if cluster.gpus == "auto" and capacity.has_gpus is None:
         raise InputError(
             "cluster.gpus is auto, but no node with a GPU is up, and the autoscaler's config cannot be read to see "
             "whether it can start one. Set cluster.gpus=1 to ask for GPUs, or cluster.gpus=0 to train on CPUs."
         )
-    gpus = int(bool(capacity.has_gpus)) if cluster.gpus == "auto" else cluster.gpus
+    gpus = cluster.gpus
+    if gpus == "auto":
+        gpus = 1 if capacity.has_gpus else 0
     fitted = _filled_in(cluster, gpus, threads=1 if exact else int(cluster.cpus))
     if capacity.growth == "limited":
-        capacity.refuse_the_impossible(fitted, "The run")
+        capacity.check_fits(fitted, "The run")
     return fitted
 
 
 def _filled_in(cluster: Cluster, gpus: float, threads: int) -> Cluster:
     if cluster.backend == "nccl" and gpus < 1:
         raise InputError("cluster.backend: nccl needs a whole GPU for each worker. Use gloo, or fewer workers.")
-    backend = ("nccl" if gpus == 1 else "gloo") if cluster.backend == "auto" else cluster.backend
+    backend = cluster.backend
+    if backend == "auto":
+        backend = "nccl" if gpus == 1 else "gloo"
     return cluster.model_copy(update={"gpus": gpus, "threads": cluster.threads or max(threads, 1), "backend": backend})

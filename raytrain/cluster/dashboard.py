@@ -1,4 +1,4 @@
-"""A run's progress in Ray's dashboard. That lists tasks by name, so each line is the name of an empty task."""
+"""A run's progress in Ray's dashboard. The dashboard lists tasks by name, so each line is the name of an empty task."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -9,22 +9,26 @@ _STEP_SECONDS = 30.0
 
 
 def dashboard_link() -> str | None:
-    """Its address, and where to find the token if it asks for one."""
-    address, token = ray_compat.dashboard_address(), ray_compat.token_whereabouts()
+    """Return the dashboard's address, with where to find the token if it asks for one."""
+    address = ray_compat.dashboard_address()
+    token = ray_compat.token_location()
     return f"{address} (it asks for the token in {token})" if address and token else address
 
 
 def announce(actor: Any, title: str) -> Any:
+    """Show a line in the dashboard by running an empty task of that name on the actor, and return the call."""
     return actor.__ray_call__.options(name=title, enable_task_events=True).remote(lambda _: None)
 
 
 class Titles:
-    """Which lines of a run's log are shown: each evaluation, the end, and a step now and then."""
+    """The choice of what the dashboard shows of a run's log: each evaluation, the end, and a step now and then."""
 
     def __init__(self, run: str) -> None:
-        self._run, self._step_shown = run, -_STEP_SECONDS
+        self._run = run
+        self._step_shown = -_STEP_SECONDS
 
     def of(self, lines: Iterable[dict[str, Any]], now: float) -> list[str]:
+        """Return the titles of the tasks that stand for these new lines."""
         titles = []
         for line in lines:
             if line.get("event") == "evaluated":

@@ -1,4 +1,4 @@
-"""The driver's part in a run on Ray: it hears what was committed, and writes it down."""
+"""The driver's part in a run on Ray: it polls the coordinator for what was committed, and records that."""
 
 import functools
 import random
@@ -13,21 +13,26 @@ from raytrain.config.job import is_users_own
 from raytrain.distillation.labelling import label_texts
 from raytrain.distributed.health_warnings import HealthWarnings, StallDetector
 from raytrain.distributed.messages import NO_STATE, Failure, PollReply, PollRequest
-from raytrain.distributed.retry_policy import EXPLAINED
+from raytrain.distributed.retry_policy import FATAL_KINDS
 from raytrain.runs.layout import DRAFTS
 from raytrain.runs.writer import RunWriter
 from raytrain.training.run_spec import RunSpec
 
 _DRAIN_POLL_SECONDS = 0.5
 _STARVED_SECONDS = (10, 25)
-"""How long a run holds too few slots before it gives them to another. Random, so that two runs do not both give."""
+"""How long a run holds too few slots before it gives them to another, and for how long it then stays away.
+
+Each time is drawn from this range, so that two runs do not both give way.
+"""
 _STARTING_SECONDS = 45
+"""How long a run with too few workers is shown as starting before it is shown as waiting."""
 
 
 def drive(run_spec: RunSpec, run_writer: RunWriter, stopping: Callable[[], bool]) -> None:
-    """Train until the journal has the finished model, or save and raise `Stopped`."""
-    job, marker = run_spec.job, leave_marker(run_spec.run / DRAFTS)
-    worker_env = WorkerEnv.reaching(str(marker), is_users_own(job.task) or bool(job.distill), marker)
+    """Train on the cluster until the run is finished. If `stopping` becomes true first, save and raise `Stopped`."""
+    job = run_spec.job
+    marker = leave_marker(run_spec.run / DRAFTS)
+    worker_env = WorkerEnv.capture(str(marker), is_users_own(job.task) or bool(job.distill), marker)
     label_texts(run_spec, run_writer, stopping, functools.partial(map_on_actors, job.cluster, worker_env))
     while not stopping():
         with WorkerGroup(run_spec, worker_env) as worker_group:
@@ -41,52 +46,66 @@ def drive(run_spec: RunSpec, run_writer: RunWriter, stopping: Callable[[], bool]
     raise errors.Stopped("Stopped.")
 
 
-def follow(worker_group: WorkerGroup, least: int, run_writer: RunWriter, stopping: Callable[[], bool]) -> None:
-    """Until the run is finished, or has saved and let its workers go."""
-    taken, draining, giving_way, pause = NO_STATE, frozenset[str](), False, PollReply.interval
-    began = drains_seen = time.monotonic()
+def follow(worker_group: WorkerGroup, min_workers: int, run_writer: RunWriter, stopping: Callable[[], bool]) -> None:
+    """Record what the workers commit, until the run is finished or has saved and let its workers go."""
+    began = time.monotonic()
+    recorded = NO_STATE
+    interval = PollReply.interval
+    draining: frozenset[str] = frozenset()
+    drains_read_at = began
+    avoided: frozenset[str] = frozenset()
+    giving_way = False
     give_way_at = began + random.uniform(*_STARVED_SECONDS)
-    avoided, stall, warnings = frozenset[str](), StallDetector(began), HealthWarnings(run_writer.callback.warn)
+    stall_detector = StallDetector(began)
+    warnings = HealthWarnings(run_writer.callback.warn)
+
     while not run_writer.finished:
-        time.sleep(pause)
+        time.sleep(interval)
         now = time.monotonic()
-        if now - drains_seen > _DRAIN_POLL_SECONDS:
-            draining, drains_seen = worker_group.draining_nodes(), now
+        if now - drains_read_at > _DRAIN_POLL_SECONDS:
+            draining = worker_group.draining_nodes()
+            drains_read_at = now
         status = run_writer.status
-        news = worker_group.poll(
-            PollRequest(taken, status.checkpoint_step, stopping() or giving_way, draining, status.step)
-        )
-        if news is None:
+        request = PollRequest(recorded, status.checkpoint_step, stopping() or giving_way, draining, status.step)
+        reply = worker_group.poll(request)
+        if reply is None:
             continue
-        pause = news.interval
-        for event in news.events:
+        interval = reply.interval
+
+        for event in reply.events:
             run_writer.record(event)
-            warnings.about(event, now)
-        if news.avoided != avoided:
-            worker_group.avoid(avoided := news.avoided)
-        for taken, line in news.reports:  # noqa: B007 - the next poll sends the last stamp
-            run_writer.record(line)
-        for draft in news.drafts:
-            run_writer.publish(draft)
-        if news.failure and not run_writer.finished:
-            raise _as_error(news.failure)
-        if news.state == "stopped":
+            warnings.on_event(event, now)
+        if reply.avoided != avoided:
+            avoided = reply.avoided
+            worker_group.avoid(avoided)
+        for report in reply.reports:
+            run_writer.record(report.line)
+            recorded = report.version
+        for checkpoint in reply.checkpoints:
+            run_writer.publish(checkpoint)
+        if reply.failure and not run_writer.finished:
+            raise _as_error(reply.failure)
+        if reply.state == "stopped":
             return
-        stalled = stall.describe(run_writer.status.step, news, now)
-        run_writer.update(*_describe(news, least, stalled, slow=now - began > _STARTING_SECONDS))
-        if not 0 < news.placed < least or now > give_way_at:
-            giving_way |= 0 < news.placed < least and worker_group.another_run_is_starved()
+
+        stalled = stall_detector.describe(run_writer.status.step, reply, now)
+        _show_status(run_writer, reply, min_workers, stalled, slow_start=now - began > _STARTING_SECONDS)
+        holds_too_few = 0 < reply.placed < min_workers
+        if not holds_too_few or now > give_way_at:
+            if holds_too_few and worker_group.another_run_is_starved():
+                giving_way = True
             give_way_at = now + random.uniform(*_STARVED_SECONDS)
 
 
-def _describe(news: PollReply, least: int, stalled: str, slow: bool) -> tuple[str, int, str]:
-    if news.state == "waiting" or (news.state == "starting" and slow and news.placed < least):
-        return "waiting", news.workers, news.message or f"need {least}, have {news.placed}"
-    return news.state, news.workers, stalled or news.message
+def _show_status(run_writer: RunWriter, reply: PollReply, min_workers: int, stalled: str, slow_start: bool) -> None:
+    if reply.state == "waiting" or (reply.state == "starting" and slow_start and reply.placed < min_workers):
+        run_writer.update("waiting", reply.workers, reply.message or f"need {min_workers}, have {reply.placed}")
+    else:
+        run_writer.update(reply.state, reply.workers, stalled or reply.message)
 
 
 def _as_error(failure: Failure) -> errors.RaytrainError:
-    if failure.kind in EXPLAINED:
+    if failure.kind in FATAL_KINDS:
         error: errors.RaytrainError = getattr(errors, failure.kind)(failure.message)
         return error
     return errors.TrainingError(

@@ -1,4 +1,8 @@
-"""The actor that owns a run's Ray Train runs, and tells their controllers which nodes to avoid and when to end."""
+"""The actor that starts and owns the Ray Train runs in which a job's workers live.
+
+Each Ray Train run has a *controller* actor, which places, watches and replaces its workers. A controller asks the
+launcher which nodes to avoid and whether to end. Killing the launcher ends them all, even those that are still pending.
+"""
 
 import functools
 import queue
@@ -10,79 +14,90 @@ from typing import Any
 import ray
 
 from raytrain.cluster.compat import core as ray_compat
-from raytrain.cluster.worker import Assignment, work
+from raytrain.cluster.worker import Assignment, run_worker
+from raytrain.distributed.strategies.base import Scaling
 
 _RELAUNCH_SECONDS = 0.5
-_GLANCE_SECONDS = 0.1
-_REPORT_MILLISECONDS = 200
+_POLL_SECONDS = 0.1
+_TASK_REPORT_MILLISECONDS = 200
 _STRAGGLER_SECONDS = 30.0
 """For this long after a change, a controller that had not heard of it may still ask for a placement group."""
 
 
-def train_settings(gang: bool) -> dict[str, str]:
-    """The owner's environment, which Ray Train passes on to its controllers and workers."""
+def train_settings(scaling: Scaling) -> dict[str, str]:
+    """Return the launcher's environment variables, which Ray Train passes on to its controllers and workers."""
     return {
         "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "1",
         "RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S": "120",  # how long a frozen worker keeps its slot
-        # After a loss, Ray Train first tries a gang of the old size, and waits this long for it.
-        "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "5" if gang else "600",
+        "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": str(scaling.placement_seconds),
         "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # the driver watches for all replicas at once
         "RAY_TRAIN_ENABLE_STATE_TRACKING": "0",
         "RAY_TRAIN_METRICS_ENABLED": "0",
         "RAY_CHDIR_TO_TRIAL_DIR": "0",
         # A task counts as failed unless its caller has reported its end within a second of its actor's exit.
-        "RAY_task_events_report_interval_ms": str(_REPORT_MILLISECONDS),
+        "RAY_task_events_report_interval_ms": str(_TASK_REPORT_MILLISECONDS),
     }
 
 
 @dataclass(frozen=True)
 class Instructions:
-    """What a controller asks for before each of its decisions."""
+    """What a controller asks the launcher for before each of its decisions."""
 
     avoided: frozenset[str]
     closing: bool
 
     @property
     def label_selector(self) -> dict[str, str]:
-        return {"ray.io/node-id": f"!in({','.join(sorted(self.avoided))})"} if self.avoided else {}
+        """The selector that keeps a placement group off the avoided nodes."""
+        if not self.avoided:
+            return {}
+        return {"ray.io/node-id": f"!in({','.join(sorted(self.avoided))})"}
 
 
 class ReplicaLauncher:
-    def __init__(self, assignment: Assignment, avoided: frozenset[str]) -> None:
-        self._assignment, self._avoided = assignment, avoided
-        self._closing, self._serial, self._changed = False, 0, -_STRAGGLER_SECONDS
+    """An actor with one thread for each Ray Train run that the strategy's `Scaling` asks for."""
+
+    def __init__(self, assignment: Assignment, scaling: Scaling, avoided: frozenset[str]) -> None:
+        self._assignment = assignment
+        self._scaling = scaling
+        self._avoided = avoided
+        self._avoided_serial = 0
+        self._avoided_changed_at = -_STRAGGLER_SECONDS
+        self._closing = False
         self._threads: list[threading.Thread] = []
         self._controllers: dict[str, Any] = {}
-        """By Ray Train's run id, those that may have asked the cluster for something."""
-        self._launching, self._changing = threading.Lock(), threading.Lock()
+        """The controllers that may have asked the cluster for something, by Ray Train's run id."""
+        self._launch_lock = threading.Lock()
+        self._state_lock = threading.Lock()
         self._errors: queue.SimpleQueue[str] = queue.SimpleQueue()
 
-    def keep(self) -> str | None:
-        """Keep every replica running or pending. Returns early only if Ray Train gives up on one, with its reason."""
-        job = self._assignment.run_spec.job
-        ray_compat.start_taking_demand()
-        for _ in range(1 if job.train.zero else job.cluster.workers[1] // job.cluster.replica):
-            thread = threading.Thread(target=self._keep_one, daemon=True)
+    def run(self) -> str | None:
+        """Keep every Ray Train run going or pending until `close`. If Ray Train gives up on one, return its reason."""
+        ray_compat.start_autoscaling_coordinator()
+        for _ in range(self._scaling.runs):
+            thread = threading.Thread(target=self._fit_until_closed, daemon=True)
             thread.start()
             self._threads.append(thread)
         while not self._closing:
             try:
                 return self._errors.get(timeout=1)
             except queue.Empty:
-                if time.monotonic() - self._changed < _STRAGGLER_SECONDS:
+                if time.monotonic() - self._avoided_changed_at < _STRAGGLER_SECONDS:
                     self._cancel_outdated_groups()
         return None
 
     def avoid(self, nodes: frozenset[str], serial: int) -> None:
-        """Calls may overtake each other, so they are numbered."""
-        with self._changing:
-            if serial > self._serial:
-                self._avoided, self._serial, self._changed = nodes, serial, time.monotonic()
+        """Place no new worker on these nodes. Calls may overtake each other, so the highest `serial` counts."""
+        with self._state_lock:
+            if serial > self._avoided_serial:
+                self._avoided = nodes
+                self._avoided_serial = serial
+                self._avoided_changed_at = time.monotonic()
         self._cancel_outdated_groups()
 
-    def enrol(self, run_id: str, controller: Any) -> bool:
-        """A controller's first question is whether it is still wanted."""
-        with self._changing:
+    def register(self, run_id: str, controller: Any) -> bool:
+        """Take note of a controller that has just started, and return whether it is still wanted."""
+        with self._state_lock:
             if not self._closing:
                 self._controllers[run_id] = controller
             return not self._closing
@@ -90,33 +105,33 @@ class ReplicaLauncher:
     def instructions(self) -> Instructions:
         return Instructions(self._avoided, self._closing)
 
-    def close(self, seconds: float, unhurried: bool) -> dict[str, Any]:
-        """Let the controllers end by themselves for that long, and return those that have not.
+    def close(self, seconds: float, graceful: bool) -> dict[str, Any]:
+        """Give the controllers this long to end by themselves, and return those that have not.
 
-        One that is still starting holds nothing, and is waited for only if `unhurried`.
+        One that is still starting holds nothing, so it is waited for only if the end is `graceful`.
         """
-        with self._changing:
+        with self._state_lock:
             self._closing = True
         deadline = time.monotonic() + seconds
-        while self._controllers or (unhurried and any(thread.is_alive() for thread in self._threads)):
+        while self._controllers or (graceful and any(thread.is_alive() for thread in self._threads)):
             self._cancel_outdated_groups()
             if time.monotonic() > deadline:
                 break
-            time.sleep(_GLANCE_SECONDS)
-        if unhurried:
-            time.sleep(2 * _REPORT_MILLISECONDS / 1000)  # this actor is killed next, and its last report would be lost
+            time.sleep(_POLL_SECONDS)
+        if graceful:  # this actor is killed next, and its last report of tasks would be lost
+            time.sleep(2 * _TASK_REPORT_MILLISECONDS / 1000)
         return dict(self._controllers)
 
     def _cancel_outdated_groups(self) -> None:
         """A controller hears nothing while it waits for a placement group, but asks again once that is removed."""
-        now = self.instructions()
+        instructions = self.instructions()
         for group, selector in ray_compat.pending_groups(list(self._controllers.values())):
-            if now.closing or selector != now.label_selector:
+            if instructions.closing or selector != instructions.label_selector:
                 ray.util.remove_placement_group(group)
 
-    def _keep_one(self) -> None:
+    def _fit_until_closed(self) -> None:
         try:
-            while not self._closing:  # a replica that left on notice counts as a success, and is not replaced
+            while not self._closing:  # Ray Train counts workers that left on notice as a success, and starts no others
                 self._fit()
                 if not self._closing:
                     time.sleep(_RELAUNCH_SECONDS)
@@ -125,18 +140,20 @@ class ReplicaLauncher:
                 self._errors.put(str(error))
 
     def _fit(self) -> None:
-        myself, job = ray.get_runtime_context().current_actor, self._assignment.run_spec.job
-        with self._launching:
+        """Start one Ray Train run, and wait for its end."""
+        launcher = ray.get_runtime_context().current_actor
+        job = self._assignment.run_spec.job
+        with self._launch_lock:
             from raytrain.cluster.compat.train import make_trainer
 
-            loop = functools.partial(work, self._assignment)
-            trainer = make_trainer(job.name, loop, job.cluster, job.train.zero > 0, owner=myself)
+            work = functools.partial(run_worker, self._assignment)
+            trainer = make_trainer(job.name, work, job.cluster, self._scaling, launcher)
         run_id = trainer.train_run_context.run_id
         try:
             if not self._closing:
                 trainer.fit()
         except ray.exceptions.RayActorError:  # its controller was killed
             ray_compat.withdraw_demand([run_id])
-            ray_compat.release_orphaned_groups(myself, wait=False)
+            ray_compat.release_orphaned_groups(launcher, wait=False)
         finally:
             self._controllers.pop(run_id, None)

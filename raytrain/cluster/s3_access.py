@@ -1,4 +1,4 @@
-"""How the driver reaches S3, for nodes that have not been told themselves."""
+"""The driver's access to S3, which it lends to nodes that have none of their own."""
 
 import hashlib
 import os
@@ -10,17 +10,28 @@ from raytrain.storage.location import node_cache
 from raytrain.storage.stores import S3
 
 _CREDENTIALS = (
-    *("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_SECURITY_TOKEN"),
-    *("AWS_CREDENTIAL_EXPIRATION", "AWS_ACCOUNT_ID"),
+    "AWS_ACCESS_KEY_ID",
+    "AWS_SECRET_ACCESS_KEY",
+    "AWS_SESSION_TOKEN",
+    "AWS_SECURITY_TOKEN",
+    "AWS_CREDENTIAL_EXPIRATION",
+    "AWS_ACCOUNT_ID",
 )
 _SETTINGS = (
-    *("AWS_REGION", "AWS_DEFAULT_REGION", "AWS_MAX_ATTEMPTS", "AWS_EC2_METADATA_DISABLED"),
-    *("AWS_REQUEST_CHECKSUM_CALCULATION", "AWS_RESPONSE_CHECKSUM_VALIDATION", "RAYTRAIN_S3_RETRY_SECONDS"),
+    "AWS_REGION",
+    "AWS_DEFAULT_REGION",
+    "AWS_MAX_ATTEMPTS",
+    "AWS_EC2_METADATA_DISABLED",
+    "AWS_REQUEST_CHECKSUM_CALCULATION",
+    "AWS_RESPONSE_CHECKSUM_VALIDATION",
+    "RAYTRAIN_S3_RETRY_SECONDS",
 )
 
 
 @dataclass(frozen=True)
 class S3Access:
+    """The settings and credentials with which the driver reaches S3."""
+
     settings: dict[str, str]
     endpoint: str | None
     certificates: bytes | None = field(repr=False)
@@ -28,7 +39,7 @@ class S3Access:
     credentials: dict[str, str] = field(repr=False)
 
     @classmethod
-    def here(cls) -> "S3Access":
+    def capture(cls) -> "S3Access":
         bundle = os.environ.get("AWS_CA_BUNDLE") or os.environ.get("REQUESTS_CA_BUNDLE")
         certificates = Path(bundle).read_bytes() if bundle and Path(bundle).is_file() else None
         credentials = _values_of(_CREDENTIALS) if os.environ.get("AWS_ACCESS_KEY_ID") else {}
@@ -36,10 +47,11 @@ class S3Access:
 
     @property
     def expires(self) -> bool:
+        """Whether the credentials are temporary."""
         return any(name in self.credentials for name in S3.temporary)
 
-    def adopt(self) -> bool:
-        """Take whatever this node has no value of its own for. Returns whether it took the driver's credentials."""
+    def apply(self) -> bool:
+        """Take whatever this node has no value of its own for. Return whether it took the driver's credentials."""
         for name, value in self.settings.items():
             os.environ.setdefault(name, value)
         if self.endpoint and not _endpoint():
@@ -65,7 +77,7 @@ def _endpoint() -> str | None:
 
 
 def _has_credentials() -> bool:
-    """From any of boto3's sources: the environment, a profile, or the role of a container or an instance."""
+    """Return whether boto3 finds any: in the environment, a profile, or the role of a container or an instance."""
     import boto3
     from botocore.exceptions import BotoCoreError, ClientError
 

@@ -22,10 +22,12 @@ _ANSWER_SECONDS = 2
 
 
 def seconds_left(metadata: str) -> float | None:
-    """Asks the instance metadata service at `metadata` (IMDSv2) once. None while there is no notice."""
-    token = _ask(f"{metadata}/latest/api/token", "PUT", {"X-aws-ec2-metadata-token-ttl-seconds": "60"})
+    """Ask the instance metadata service at `metadata` (IMDSv2) once. Return None if there is no notice."""
+    token = _request(f"{metadata}/latest/api/token", "PUT", {"X-aws-ec2-metadata-token-ttl-seconds": "60"})
     try:
-        notice = _ask(f"{metadata}/latest/meta-data/spot/instance-action", "GET", {"X-aws-ec2-metadata-token": token})
+        notice = _request(
+            f"{metadata}/latest/meta-data/spot/instance-action", "GET", {"X-aws-ec2-metadata-token": token}
+        )
     except urllib.error.HTTPError as error:
         if error.code == http.client.NOT_FOUND:
             return None
@@ -36,18 +38,19 @@ def seconds_left(metadata: str) -> float | None:
         return _NOTICE_SECONDS
 
 
-def _ask(url: str, method: str, headers: dict[str, str]) -> str:
+def _request(url: str, method: str, headers: dict[str, str]) -> str:
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # a proxy would answer for its own machine
     with direct.open(urllib.request.Request(url, headers=headers, method=method), timeout=_ANSWER_SECONDS) as answer:
         return str(answer.read().decode(errors="replace"))
 
 
 def wait_for_notice(metadata: str, every: float) -> float:
-    """Returns the seconds that are left. A service that fails is asked again, and each new failure is logged once."""
+    """Wait for a notice, and return the seconds that are left. Each new failure of the service is logged once."""
     last_failure = ""
     while True:
         try:
-            if (seconds := seconds_left(metadata)) is not None:
+            seconds = seconds_left(metadata)
+            if seconds is not None:
                 return seconds
             last_failure = ""
         except (OSError, http.client.HTTPException) as error:
@@ -58,7 +61,7 @@ def wait_for_notice(metadata: str, every: float) -> float:
 
 
 def drain(address: str, seconds: float, node_id: str | None) -> bool:
-    """Workers on a drained node leave at a step boundary, and no new one is placed there."""
+    """Drain the node, and return whether that worked. Its workers leave at a step boundary, and it gets no others."""
     command = [sys.executable, "-m", "ray.scripts.scripts", "drain-node", f"--address={address}"]
     command += ["--reason=DRAIN_NODE_REASON_PREEMPTION", "--reason-message=spot notice"]
     command += [f"--deadline-remaining-seconds={seconds:.0f}"]
@@ -78,11 +81,11 @@ def parse(arguments: list[str]) -> argparse.Namespace:
 
 
 def main() -> None:
-    given = parse(sys.argv[1:])
+    options = parse(sys.argv[1:])
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
-    while not drain(given.address, wait_for_notice(given.metadata.rstrip("/"), given.every), given.node_id):
+    while not drain(options.address, wait_for_notice(options.metadata.rstrip("/"), options.every), options.node_id):
         log.warning("The node was not drained. Trying again.")
-        time.sleep(given.every)
+        time.sleep(options.every)
     log.info("The node has had its notice, and is drained.")
 
 

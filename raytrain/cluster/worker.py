@@ -4,137 +4,131 @@ import faulthandler
 import os
 import signal
 import sys
-import time
-import traceback
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ray
 
 from raytrain.cluster.devices import worker_device
 from raytrain.cluster.worker_env import WorkerEnv
+from raytrain.config.job import Cluster
 from raytrain.distributed.heartbeat import HeartbeatSender
-from raytrain.distributed.messages import Failure, Heartbeat, HeartbeatReply
+from raytrain.distributed.messages import Heartbeat, HeartbeatReply
+from raytrain.distributed.protocols import WorkerContext
+from raytrain.distributed.strategies.base import Strategy
 from raytrain.process import DRILL_FOLDER
 from raytrain.training.run_spec import RunSpec
 
-_ANSWER_SECONDS = 1.0
-_LAST_WORD_SECONDS = 30.0
+if TYPE_CHECKING:
+    import torch
+
+_REPLY_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
 class Assignment:
+    """All that a worker is given when it starts."""
+
     run_spec: RunSpec
+    strategy: Strategy
     coordinator: Any
+    """The handle of the coordinator actor."""
     worker_env: WorkerEnv
 
 
-def work(assignment: Assignment) -> None:
-    """Beats start before torch is imported, so that the run knows of this worker while it loads."""
-    context = ray.get_runtime_context()
-    first = Heartbeat(uuid.uuid4().hex[:8], context.get_node_id(), context.get_placement_group_id())
-    gang = assignment.run_spec.job.train.zero > 0
-    heartbeat = HeartbeatSender(
-        _numbered(first) if gang else first, _Line(assignment.coordinator).send, _end_the_process
-    )
-    _Running.heartbeat = heartbeat
-    with reporting_failure(heartbeat):
+def run_worker(assignment: Assignment) -> None:
+    """Serve the run until released. Heartbeats start before torch is imported, so the run sees this worker load."""
+    strategy = assignment.strategy
+    runtime = ray.get_runtime_context()
+    context = _RayTrainContext(assignment.run_spec.job.cluster)
+    first = Heartbeat(uuid.uuid4().hex[:8], runtime.get_node_id(), runtime.get_placement_group_id())
+    client = _CoordinatorClient(assignment.coordinator)
+    heartbeat = HeartbeatSender(strategy.first_heartbeat(first, context), client.send, _kill_this_process)
+    _ThisProcess.heartbeat = heartbeat
+    with heartbeat.reporting_failure():
         # Only an actor's main thread may set a signal handler, and that is not this one.
-        context.current_actor.__ray_call__.remote(_leave_on_sigterm)
-        assignment.worker_env.adopt()
-        (_serve_gang if gang else _serve_replica)(assignment.run_spec, heartbeat)
+        runtime.current_actor.__ray_call__.remote(_leave_on_sigterm)
+        assignment.worker_env.apply()
+        drill_folder = os.environ.get(DRILL_FOLDER)
+        if drill_folder and strategy.drill_faults:
+            from raytrain.cluster.local.worker_faults import install_fault_hook
+
+            install_fault_hook(Path(drill_folder))
+        strategy.make_worker(assignment.run_spec, heartbeat, context).serve()
 
 
-@contextmanager
-def reporting_failure(heartbeat: HeartbeatSender) -> Iterator[None]:
-    """The coordinator hears of an exception before Ray Train does, and decides whether the run goes on."""
-    try:
-        yield
-    except Exception as error:
-        with heartbeat.changing(urgent=True) as worker_state:
-            worker_state.set(
-                failure=Failure(type(error).__name__, str(error), worker_state.now.step, traceback.format_exc())
-            )
-        heartbeat.wait_until(lambda worker_state: worker_state.directive.release, _LAST_WORD_SECONDS)
-        raise
-    finally:
-        heartbeat.close()
+class _RayTrainContext(WorkerContext):
+    """The place of a worker that Ray Train has started."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+
+    @property
+    def host(self) -> str:
+        return str(ray.util.get_node_ip_address())
+
+    @property
+    def rank(self) -> int:
+        from ray.train import get_context
+
+        return int(get_context().get_world_rank())
+
+    @property
+    def size(self) -> int:
+        from ray.train import get_context
+
+        return int(get_context().get_world_size())
+
+    def device(self) -> "torch.device":
+        return worker_device(self._cluster)
+
+    def broadcast(self, value: Any) -> Any:
+        from ray.train.collective import broadcast_from_rank_zero
+
+        return broadcast_from_rank_zero(value)
 
 
-def _serve_replica(run_spec: RunSpec, heartbeat: HeartbeatSender) -> None:
-    from raytrain.distributed.elastic_worker import ElasticWorker
-    from raytrain.training.loop import Trainer
-
-    if folder := os.environ.get(DRILL_FOLDER):
-        from raytrain.cluster.local.worker_faults import obey_the_drill
-
-        obey_the_drill(Path(folder))
-    trainer = Trainer(run_spec, worker_device(run_spec.job.cluster))
-    trainer.warm_up()
-    job = run_spec.job
-    ElasticWorker(
-        trainer, heartbeat, ray.util.get_node_ip_address(), job.cluster.backend, bool(job.train.compile)
-    ).serve()
-
-
-def _serve_gang(run_spec: RunSpec, heartbeat: HeartbeatSender) -> None:
-    from ray.train.collective import broadcast_from_rank_zero
-
-    from raytrain.distributed.gang_worker import GangWorker, join_gang
-    from raytrain.distributed.rendezvous import RendezvousStore
-
-    context, meeting = ray.train.get_context(), RendezvousStore(ray.util.get_node_ip_address())
-    address = broadcast_from_rank_zero(meeting.address)
-    store = join_gang(run_spec.job.cluster.backend, address, context.get_world_rank(), context.get_world_size())
-    GangWorker(heartbeat, worker_device(run_spec.job.cluster), store).serve(run_spec)
-
-
-def _end_the_process() -> None:
-    """Nothing gentler can stop a thread that is hung. Ray Train then starts a new worker."""
-    print("The coordinator has given this worker up. Its threads were here:", file=sys.stderr, flush=True)
-    faulthandler.dump_traceback(2)
-    os._exit(1)
-
-
-def _numbered(first: Heartbeat) -> Heartbeat:
-    from ray.train.collective import broadcast_from_rank_zero
-
-    generation = broadcast_from_rank_zero(time.time_ns() // 1_000_000)
-    size = ray.train.get_context().get_world_size()
-    return Heartbeat(first.member, first.node, first.replica, view=generation, size=size)
-
-
-class _Running:
-    heartbeat: HeartbeatSender
-
-
-def _leave_on_sigterm(_actor: Any) -> None:
-    def leave(*_: object) -> None:
-        with _Running.heartbeat.changing(urgent=True) as worker_state:
-            worker_state.set(leaving=True)
-
-    signal.signal(signal.SIGTERM, leave)
-
-
-class _Line:
-    """One beat at a time, so that none pile up behind a cut."""
+class _CoordinatorClient:
+    """A sender that has at most one heartbeat under way, so that none pile up while the network is cut."""
 
     def __init__(self, coordinator: Any) -> None:
         self._coordinator = coordinator
         self._unanswered: Any = None
 
-    def send(self, beat: Heartbeat) -> HeartbeatReply | None:
+    def send(self, heartbeat: Heartbeat) -> HeartbeatReply | None:
         stale = self._unanswered is not None
-        call, self._unanswered = self._unanswered or self._coordinator.beat.remote(beat), None
+        call = self._unanswered if stale else self._coordinator.heartbeat.remote(heartbeat)
+        self._unanswered = None
         try:
-            directive: HeartbeatReply = ray.get(call, timeout=_ANSWER_SECONDS)
+            reply: HeartbeatReply = ray.get(call, timeout=_REPLY_SECONDS)
         except ray.exceptions.GetTimeoutError:
             self._unanswered = call
             return None
         except ray.exceptions.RayActorError:  # it is being restarted
             return None
-        return self.send(beat) if stale else directive
+        if stale:  # that was the reply to an earlier heartbeat
+            return self.send(heartbeat)
+        return reply
+
+
+class _ThisProcess:
+    """Where the actor's main thread finds the heartbeat sender, which cannot be passed to it through Ray."""
+
+    heartbeat: HeartbeatSender
+
+
+def _leave_on_sigterm(_actor: Any) -> None:
+    def leave(*_: object) -> None:
+        with _ThisProcess.heartbeat.updating(urgent=True) as worker_state:
+            worker_state.set(leaving=True)
+
+    signal.signal(signal.SIGTERM, leave)
+
+
+def _kill_this_process() -> None:
+    """Exit at once, since nothing gentler can stop a thread that is hung. Ray Train then starts a new worker."""
+    print("The coordinator has given this worker up. Its threads were here:", file=sys.stderr, flush=True)
+    faulthandler.dump_traceback(2)
+    os._exit(1)

@@ -1,16 +1,15 @@
-"""What every node needs from the driver. Above all it must see the storage: its own disk would die with it."""
+"""What a process on another node needs from the driver, and the check that its node can see the run's storage."""
 
 import os
 import socket
 import sys
 import uuid
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raytrain.cluster.blob_access import Access, access_to
-from raytrain.cluster.s3_access import S3Access
 from raytrain.errors import InputError
 from raytrain.process import collect_less_often, use_large_pages
 from raytrain.storage import Location
@@ -21,56 +20,69 @@ _PROBE_SECONDS = 30
 
 @dataclass(frozen=True)
 class WorkerEnv:
+    """The part of the driver's environment that is sent to workers. The driver captures it, and each applies it."""
+
     marker: Location | None
-    """A file that the driver has just written to the storage."""
+    """A file that the driver has just written to the storage, and that the worker must be able to see."""
     stores: list[Access]
     import_paths: list[str]
 
     @classmethod
-    def here(cls, own_task: bool, uses_s3: bool, marker: Location | None = None) -> "WorkerEnv":
+    def capture(cls, addresses: str, own_task: bool, marker: Location | None = None) -> "WorkerEnv":
+        """Capture this process's access to each object store that the text `addresses` names, and to no other.
+
+        With `own_task`, also capture the import paths, through which a worker finds the user's own modules.
+        """
         import_paths = [path for path in sys.path if path] if own_task else []
-        return cls(marker, [S3Access.here()] if uses_s3 else [], import_paths)
+        return cls(marker, [access_to(store) for store in stores_in(addresses)], import_paths)
 
-    @classmethod
-    def reaching(cls, addresses: str, own_task: bool, marker: Location | None = None) -> "WorkerEnv":
-        """With the driver's access to each store that the text `addresses` names, and to no other."""
-        return replace(cls.here(own_task, False, marker), stores=[access_to(store) for store in stores_in(addresses)])
-
-    def adopt(self) -> None:
+    def apply(self) -> None:
+        """Set this process up as a worker. Raise `InputError` if it cannot see the marker."""
         collect_less_often()
         use_large_pages()
         if home := os.environ.get("RAYTRAIN_HOME"):  # a local cluster runs in a home of its own
             os.environ["HOME"] = home
         for access in self.stores:
-            access.adopt()
+            access.apply()
         sys.path.extend(path for path in self.import_paths if path not in sys.path)
         if self.marker:
-            refuse_if_unseen(self.marker)
+            check_marker(self.marker)
 
 
 def leave_marker(folder: Location) -> Location:
-    """Write a new file, and refuse the storage if a node that could take a worker cannot see it."""
+    """Write a new file in the folder and return it. Raise `InputError` if a node that has CPUs cannot see it.
+
+    Storage on a node's own disk would be lost with that node.
+    """
     marker = folder / f"marker-{uuid.uuid4().hex}"
     marker.write(b"")
     if marker.path is not None:
-        here = ray.get_runtime_context().get_node_id()
-        nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
-        probe = ray.remote(num_cpus=0, max_retries=0, max_calls=1)(refuse_if_unseen)
-        places = [NodeAffinitySchedulingStrategy(node, soft=False) for node in nodes if node != here]
-        probes = [probe.options(scheduling_strategy=place).remote(marker) for place in places]
-        for answer in ray.wait(probes, num_returns=len(probes), timeout=_PROBE_SECONDS)[0] if probes else ():
-            try:
-                ray.get(answer)
-            except InputError as error:
-                raise InputError(str(getattr(error, "cause", error))) from None
-            except ray.exceptions.RayError:  # the node was preempted; each worker looks again anyway
-                continue
+        _check_on_other_nodes(marker)
     return marker
 
 
-def refuse_if_unseen(marker: Location) -> None:
+def check_marker(marker: Location) -> None:
+    """Raise `InputError` if this node cannot see the file that the driver wrote."""
     if not marker.is_file():
         raise InputError(
             f"The node {socket.gethostname()} cannot see {str(marker).rsplit('/', 2)[0]}, so that storage is local to "
             "each node. Set `storage` to a shared file system or to s3://bucket/prefix (or gs:// or az://)."
         )
+
+
+def _check_on_other_nodes(marker: Location) -> None:
+    this_node = ray.get_runtime_context().get_node_id()
+    nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+    check = ray.remote(num_cpus=0, max_retries=0, max_calls=1)(check_marker)
+    places = [NodeAffinitySchedulingStrategy(node, soft=False) for node in nodes if node != this_node]
+    calls = [check.options(scheduling_strategy=place).remote(marker) for place in places]
+    if not calls:
+        return
+    answered, _ = ray.wait(calls, num_returns=len(calls), timeout=_PROBE_SECONDS)
+    for call in answered:
+        try:
+            ray.get(call)
+        except InputError as error:
+            raise InputError(str(getattr(error, "cause", error))) from None
+        except ray.exceptions.RayError:  # the node was preempted; each worker checks again anyway
+            continue

@@ -1,4 +1,4 @@
-"""A run's actors on the cluster, from their start to the release of all that they held."""
+"""The actors of one run on the cluster, from their start to the release of all that they held."""
 
 import time
 import uuid
@@ -15,57 +15,68 @@ from raytrain.cluster.launcher import ReplicaLauncher, train_settings
 from raytrain.cluster.worker import Assignment
 from raytrain.cluster.worker_env import WorkerEnv
 from raytrain.distributed.messages import PollReply, PollRequest
+from raytrain.distributed.strategies import strategy_for
 from raytrain.errors import TrainingError
 from raytrain.training.run_spec import RunSpec
 
-_OWNER_DEATHS_IN_A_MINUTE = 3
-_HURRIED_SECONDS, _UNHURRIED_SECONDS = 2, 20
-"""How long controllers have to end by themselves, after a stop or a failure and after a success."""
+_MAX_LAUNCHER_DEATHS_IN_A_MINUTE = 3
+_CLOSE_SECONDS = 2
+"""How long the controllers have to end by themselves after a stop or a failure."""
+_GRACEFUL_CLOSE_SECONDS = 20
+"""How long they have after a success."""
 
 
 class WorkerGroup:
+    """The driver's handle on a run's coordinator and launcher, which live on its node for the length of a block."""
+
     def __init__(self, run_spec: RunSpec, worker_env: WorkerEnv) -> None:
         self.name = f"{run_spec.job.name}-{uuid.uuid4().hex[:8]}"
-        self._run_spec, self._worker_env, self._gang = run_spec, worker_env, run_spec.job.train.zero > 0
-        self._here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        self._unanswered: Any = None
-        self._owner_deaths: list[float] = []
-        self._avoided, self._serial, self._stopping = frozenset[str](), 0, False
+        self._run_spec = run_spec
+        self._worker_env = worker_env
+        self._strategy = strategy_for(run_spec.job)
+        self._on_this_node = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        self._unanswered_poll: Any = None
+        self._launcher_deaths: list[float] = []
+        self._avoided: frozenset[str] = frozenset()
+        self._avoided_serial = 0
+        self._stopping = False
         self._titles = Titles(run_spec.job.path)
-        self._announced: list[Any] = []
+        self._last_announcement: list[Any] = []
 
     def __enter__(self) -> Self:
-        options = {"name": self.name, "namespace": NAMESPACE, "scheduling_strategy": self._here}
+        options = {"name": self.name, "namespace": NAMESPACE, "scheduling_strategy": self._on_this_node}
         actor = ray.remote(num_cpus=0, max_restarts=-1, enable_task_events=False, **options)(Coordinator)
-        self._coordinator = actor.remote(*self._run_spec.job.cluster.workers, self._gang)
-        self._launch()
+        self._coordinator = actor.remote(self._strategy, *self._run_spec.job.cluster.workers)
+        self._start_launcher()
         return self
 
     def __exit__(self, error: object, *_: object) -> None:
-        self._dismiss(unhurried=not (error or self._stopping))
-        ray.wait(self._announced, timeout=1)  # or the dashboard would show the last one as failed
+        self._stop_launcher(graceful=not (error or self._stopping))
+        ray.wait(self._last_announcement, timeout=1)  # or the dashboard would show it as failed
         ray.kill(self._coordinator)
 
-    def poll(self, poll: PollRequest) -> PollReply | None:
-        """None while the coordinator is starting or restarting."""
-        self._watch_owner()
-        self._stopping = poll.stopping
-        call, self._unanswered = self._unanswered or self._coordinator.poll.remote(poll), None
+    def poll(self, request: PollRequest) -> PollReply | None:
+        """Poll the coordinator. Return None while it is starting or restarting."""
+        self._check_launcher()
+        self._stopping = request.stopping
+        call = self._unanswered_poll or self._coordinator.poll.remote(request)
+        self._unanswered_poll = None
         try:
-            news: PollReply = ray.get(call, timeout=0.5)
+            reply: PollReply = ray.get(call, timeout=0.5)
         except ray.exceptions.GetTimeoutError:
-            self._unanswered = call
+            self._unanswered_poll = call
             return None
         except ray.exceptions.RayActorError:
             return None
-        for title in self._titles.of((line for _, line in news.reports), time.monotonic()):
-            self._announced = [announce(self._coordinator, title)]
-        return news
+        for title in self._titles.of((report.line for report in reply.reports), time.monotonic()):
+            self._last_announcement = [announce(self._coordinator, title)]
+        return reply
 
     def avoid(self, nodes: frozenset[str]) -> None:
         """Place no new worker on these nodes, until the next call. Workers that are there already stay."""
-        self._avoided, self._serial = nodes, self._serial + 1
-        self._owner.avoid.remote(nodes, self._serial)
+        self._avoided = nodes
+        self._avoided_serial += 1
+        self._launcher.avoid.remote(nodes, self._avoided_serial)
 
     def draining_nodes(self) -> frozenset[str]:
         return ray_compat.draining_nodes()
@@ -73,35 +84,44 @@ class WorkerGroup:
     def another_run_is_starved(self) -> bool:
         return another_run_is_starved(self.name)
 
-    def _launch(self) -> None:
-        runtime = {"env_vars": train_settings(self._gang)}
-        options = {"scheduling_strategy": self._here, "runtime_env": runtime, "enable_task_events": False}
+    def _start_launcher(self) -> None:
+        scaling = self._strategy.scaling(self._run_spec.job.cluster)
+        runtime = {"env_vars": train_settings(scaling)}
+        options = {"scheduling_strategy": self._on_this_node, "runtime_env": runtime, "enable_task_events": False}
         actor = ray.remote(num_cpus=0, max_concurrency=4, **options)(ReplicaLauncher)
-        self._owner = actor.remote(Assignment(self._run_spec, self._coordinator, self._worker_env), self._avoided)
-        self._keeping = self._owner.keep.remote()
+        assignment = Assignment(self._run_spec, self._strategy, self._coordinator, self._worker_env)
+        self._launcher = actor.remote(assignment, scaling, self._avoided)
+        self._launcher_result = self._launcher.run.remote()
 
-    def _watch_owner(self) -> None:
-        if not ray.wait([self._keeping], timeout=0)[0]:
+    def _check_launcher(self) -> None:
+        """Raise if Ray Train has given up, and start a new launcher if the last has died."""
+        finished, _ = ray.wait([self._launcher_result], timeout=0)
+        if not finished:
             return
         try:
-            raise TrainingError(f"Ray Train cannot start the workers: {ray.get(self._keeping)}")
+            reason = ray.get(self._launcher_result)
         except ray.exceptions.RayActorError as error:
             now = time.monotonic()
-            self._owner_deaths = [then for then in self._owner_deaths if now - then < 60] + [now]
-            if len(self._owner_deaths) >= _OWNER_DEATHS_IN_A_MINUTE:
+            self._launcher_deaths = [then for then in self._launcher_deaths if now - then < 60] + [now]
+            if len(self._launcher_deaths) >= _MAX_LAUNCHER_DEATHS_IN_A_MINUTE:
                 raise TrainingError(f"Cannot keep an actor alive on the driver's node: {error}") from None
-            self._dismiss(unhurried=False)
-            self._launch()
+            self._stop_launcher(graceful=False)
+            self._start_launcher()
+        else:
+            raise TrainingError(f"Ray Train cannot start the workers: {reason}")
 
-    def _dismiss(self, unhurried: bool) -> None:
+    def _stop_launcher(self, graceful: bool) -> None:
         """A controller that ends by itself gives back all that it holds. For one that is killed, that is done here."""
-        seconds, left = _UNHURRIED_SECONDS if unhurried else _HURRIED_SECONDS, None
+        seconds = _GRACEFUL_CLOSE_SECONDS if graceful else _CLOSE_SECONDS
+        controllers: dict[str, Any] = {}
+        answered = False
         with suppress(ray.exceptions.RayError):
-            left = ray.get(self._owner.close.remote(seconds, unhurried), timeout=seconds + 3)
-        for controller in (left or {}).values():
+            controllers = ray.get(self._launcher.close.remote(seconds, graceful), timeout=seconds + 3)
+            answered = True
+        for controller in controllers.values():
             ray.kill(controller)
-        ray.kill(self._owner)
-        if left:
-            ray_compat.withdraw_demand(list(left))
-        if left or left is None:
-            ray_compat.release_orphaned_groups(self._owner, wait=True)
+        ray.kill(self._launcher)
+        if controllers:
+            ray_compat.withdraw_demand(list(controllers))
+        if controllers or not answered:
+            ray_compat.release_orphaned_groups(self._launcher, wait=True)

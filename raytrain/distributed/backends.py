@@ -1,4 +1,4 @@
-"""The life of one gloo or NCCL communicator, from its connection to its end."""
+"""One gloo or NCCL communicator, from its connection to its shutdown or abort."""
 
 import os
 import threading
@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 GLOO_CONNECT_SECONDS = 20.0
-"""And half a second for each worker, since every pair connects."""
+"""Half a second is added to this for each worker, since every pair connects."""
 NCCL_CONNECT_SECONDS = 180.0
 """NCCL looks at the whole machine when it starts, which is reported to take up to a minute."""
 
@@ -21,10 +21,13 @@ _WATCH_SECONDS = 0.1
 
 
 class Backend(ABC):
-    """Collectives are called from one thread. `after_pending_work`, `card_is_behind` and `abort` come from others."""
+    """A communicator.
+
+    One thread calls the collectives. Other threads may call `after_pending_work`, `gpu_is_behind` and `abort`.
+    """
 
     device: torch.device
-    """Where a tensor must be for a collective."""
+    """The device on which a tensor must be for a collective."""
 
     def __init__(self) -> None:
         self._group: Any = None
@@ -32,7 +35,7 @@ class Backend(ABC):
         self._callers_work: Any = None
 
     @abstractmethod
-    def connect_limit(self, size: int) -> timedelta: ...
+    def connect_timeout(self, size: int) -> timedelta: ...
 
     @abstractmethod
     def connect(self, store: Any, rank: int, size: int) -> None: ...
@@ -44,7 +47,7 @@ class Backend(ABC):
     def shut_down(self) -> None: ...
 
     def all_reduce(self, tensor: torch.Tensor, timeout: timedelta) -> None:
-        """On a card this only queues the sum: `wait` orders the streams, and does not hold the host."""
+        """Sum a tensor in place. On a GPU this only queues the sum: `wait` orders the streams, and returns at once."""
         self._group.allreduce(tensor, dist.ReduceOp.SUM, timeout).wait()
 
     def broadcast(self, tensor: torch.Tensor, timeout: timedelta) -> None:
@@ -60,18 +63,18 @@ class Backend(ABC):
             self.synchronize()
 
     def after_pending_work(self, tensor: torch.Tensor) -> AbstractContextManager[None]:
-        """A block to enter later, whose kernels run on a side stream once the caller's present ones are done."""
-        card = tensor.device if tensor.is_cuda else self.device
-        if card.type != "cuda":
+        """Return a block to enter later, whose kernels run on a side stream after those that the caller has queued."""
+        gpu = tensor.device if tensor.is_cuda else self.device
+        if gpu.type != "cuda":
             return nullcontext()
-        self._stream = self._stream or torch.cuda.Stream(card)
+        self._stream = self._stream or torch.cuda.Stream(gpu)
         if tensor.is_cuda:
             tensor.record_stream(self._stream)  # or its memory could be given out again while the sum still runs
-        self._callers_work = torch.cuda.current_stream(card).record_event()
+        self._callers_work = torch.cuda.current_stream(gpu).record_event()
         return self._on_the_side_stream(self._callers_work)
 
-    def card_is_behind(self) -> bool:
-        """Whether this worker's card has yet to reach the last collective that was asked for."""
+    def gpu_is_behind(self) -> bool:
+        """Return whether this worker's GPU has yet to reach the last collective that was asked for."""
         return self._callers_work is not None and not self._callers_work.query()
 
     @contextmanager
@@ -82,13 +85,15 @@ class Backend(ABC):
 
 
 class Gloo(Backend):
+    """A gloo communicator, which sends tensors from the host's memory."""
+
     device = torch.device("cpu")
 
     def __init__(self, host: str) -> None:
         super().__init__()
         self._host = host
 
-    def connect_limit(self, size: int) -> timedelta:
+    def connect_timeout(self, size: int) -> timedelta:
         return timedelta(seconds=GLOO_CONNECT_SECONDS + size / 2)
 
     def connect(self, store: Any, rank: int, size: int) -> None:
@@ -97,31 +102,33 @@ class Gloo(Backend):
         interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
         where = {"interface": interface} if interface else {"hostname": self._host}
         options._devices = [gloo.create_device(**where)]
-        options._timeout = self.connect_limit(size)
+        options._timeout = self.connect_timeout(size)
         self._group = gloo(store, rank, size, options)
 
     def abort(self) -> None:
-        """Gloo has no way to. Its peers find out when the sockets close."""
+        """Do nothing, since gloo cannot abort. The peers find out when the sockets close."""
 
     def shut_down(self) -> None:
         self._group = None
 
 
 class Nccl(Backend):
-    """NCCL's kernels wait for a lost peer for ever, and only a communicator that is nonblocking may be aborted.
+    """An NCCL communicator. It is nonblocking so that it may be aborted, as its kernels wait for a lost peer for ever.
 
     The life cycle is torchft's. One difference is that a thread of its own aborts when the view ends, since the worker
     may by then be inside a CUDA call that waits for such a kernel.
     """
 
-    def __init__(self, device: torch.device, is_given_up: Callable[[], bool]) -> None:
+    def __init__(self, device: torch.device, should_abort: Callable[[], bool]) -> None:
         super().__init__()
-        self.device, self._is_given_up = device, is_given_up
+        self.device = device
+        self._should_abort = should_abort
         self._stream = torch.cuda.Stream(device)
-        self._aborted, self._lock = False, threading.Lock()
+        self._aborted = False
+        self._lock = threading.Lock()
         self._ending = threading.Event()
 
-    def connect_limit(self, size: int) -> timedelta:
+    def connect_timeout(self, size: int) -> timedelta:
         return timedelta(seconds=NCCL_CONNECT_SECONDS)
 
     def connect(self, store: Any, rank: int, size: int) -> None:
@@ -136,14 +143,15 @@ class Nccl(Backend):
             self._group = dist.ProcessGroupNCCL(store, rank, size, options)
         threading.Thread(target=self._watch, daemon=True, name="nccl-abort").start()
         with torch.cuda.stream(self._stream):  # NCCL connects at its first collective
-            self.all_reduce(torch.zeros(1, device=self.device), self.connect_limit(size))
+            self.all_reduce(torch.zeros(1, device=self.device), self.connect_timeout(size))
         self.synchronize()
 
     def synchronize(self) -> None:
-        """An abort ends the kernels early, and the stream then reports success."""
+        """Also check for an abort, which ends the kernels early, after which the stream reports success."""
         super().synchronize()
         self._raise_if_aborted()
-        if (error := self._group.get_error()).name != "SUCCESS":
+        error = self._group.get_error()
+        if error.name != "SUCCESS":
             raise RuntimeError(f"NCCL failed with {error.name}")
 
     def abort(self) -> None:
@@ -151,7 +159,7 @@ class Nccl(Backend):
         torch.cuda.current_stream(self.device).wait_stream(self._stream)  # so the gradient's buffer can be used again
 
     def shut_down(self) -> None:
-        """A clean shutdown needs the peers, so it is aborted if they do not come."""
+        """Shut down cleanly, which needs the peers, or abort if they do not come."""
         self._ending.set()
         if self._group is not None and not self._aborted:
             deadline = threading.Timer(_SHUTDOWN_SECONDS, self._abort_once)
@@ -166,7 +174,8 @@ class Nccl(Backend):
 
     def _abort_once(self) -> None:
         with self._lock:
-            already, self._aborted = self._aborted, True
+            already = self._aborted
+            self._aborted = True
             if self._group is not None and not already:
                 self._group.abort()
 
@@ -176,6 +185,6 @@ class Nccl(Backend):
 
     def _watch(self) -> None:
         while not self._ending.wait(_WATCH_SECONDS):
-            if self._is_given_up():
+            if self._should_abort():
                 self._abort_once()
                 return

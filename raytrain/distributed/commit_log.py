@@ -1,4 +1,4 @@
-"""Reports and checkpoints on their way from workers to the driver."""
+"""Reports and checkpoints on their way from the workers to the driver."""
 
 from collections.abc import Iterable
 
@@ -7,51 +7,69 @@ from raytrain.runs.manifest import PendingCheckpoint
 
 
 class CommitLog:
-    """A report is committed once every member of the view holds the state that it describes."""
+    """The coordinator's queue, which gives the driver only what has been committed.
+
+    A report is first *received* from some worker. It is *committed* once every member of the view holds the state that
+    it describes, and *recorded* once the driver has written it down. An attribute holds the latest version of each.
+    """
 
     def __init__(self) -> None:
-        self.committed = self.received = self.taken = NO_STATE
-        self.step = self.saved_step = 0
+        self.received = NO_STATE
+        self.committed = NO_STATE
+        self.recorded = NO_STATE
+        self.step = 0
+        """The step of the committed state."""
+        self.saved_step = 0
+        """The step of the newest checkpoint that has been written, whether or not it has been published."""
         self._reports: list[Report] = []
-        self._drafts: list[PendingCheckpoint] = []
-        self._seen_drafts: set[str] = set()
+        self._checkpoints: list[PendingCheckpoint] = []
+        self._seen_folders: set[str] = set()
 
     @property
-    def empty(self) -> bool:
-        return not self._drafts and self.taken >= self.committed
+    def is_drained(self) -> bool:
+        """Whether the driver has taken every checkpoint and recorded every committed report."""
+        return not self._checkpoints and self.recorded >= self.committed
 
-    def receive(self, reports: Iterable[Report]) -> None:
+    def add_reports(self, reports: Iterable[Report]) -> None:
+        """Add those that are new. Every member sends the same reports, and may send them more than once."""
         for report in reports:
-            if report[0] > self.received:
+            if report.version > self.received:
                 self._reports.append(report)
-                self.received = report[0]
+                self.received = report.version
 
-    def offer(self, drafts: Iterable[PendingCheckpoint]) -> None:
-        for draft in drafts:
-            if draft.folder not in self._seen_drafts:
-                self._seen_drafts.add(draft.folder)
-                self._drafts.append(draft)
-                self.saved_step = max(self.saved_step, draft.step)
+    def add_checkpoints(self, checkpoints: Iterable[PendingCheckpoint]) -> None:
+        """Add those that are new."""
+        for checkpoint in checkpoints:
+            if checkpoint.folder not in self._seen_folders:
+                self._seen_folders.add(checkpoint.folder)
+                self._checkpoints.append(checkpoint)
+                self.saved_step = max(self.saved_step, checkpoint.step)
 
-    def commit(self, stamp: StateVersion, step: int) -> None:
-        if self.committed < stamp <= self.received:
-            self.committed, self.step = stamp, step
+    def commit(self, version: StateVersion, step: int) -> None:
+        """Commit the reports up to `version`, provided that they have all been received."""
+        if self.committed < version <= self.received:
+            self.committed = version
+            self.step = step
 
     def forget_uncommitted(self) -> None:
-        """The next view may not descend from them. If it does, its members send them again."""
-        self._reports = [report for report in self._reports if report[0] <= self.committed]
+        """Drop the reports that the next view may not descend from. If it does, its members send them again."""
+        self._reports = [report for report in self._reports if report.version <= self.committed]
         self.received = self.committed
 
-    def take(self, poll: PollRequest) -> tuple[list[Report], list[PendingCheckpoint]]:
-        """What is new to the driver. A checkpoint waits for its step to commit."""
-        self.taken = taken = poll.taken
-        self.saved_step, self.received = max(self.saved_step, poll.saved_step), max(self.received, taken)
-        if taken >= self.committed:  # after a restart, only the driver knows
-            self.committed, self.step = taken, poll.step
-        self._reports = [report for report in self._reports if report[0] > taken]
-        drafts = [draft for draft in self._drafts if draft.step <= self.step]
-        self._drafts = [draft for draft in self._drafts if draft.step > self.step]
-        return [report for report in self._reports if report[0] <= self.committed], drafts
+    def drop_uncommitted_checkpoints(self) -> None:
+        """Drop the checkpoints of steps that will never be committed, since no worker holds them any more."""
+        self._checkpoints = [checkpoint for checkpoint in self._checkpoints if checkpoint.step <= self.step]
 
-    def abandon_later_drafts(self) -> None:
-        self._drafts = [draft for draft in self._drafts if draft.step <= self.step]
+    def take(self, request: PollRequest) -> tuple[list[Report], list[PendingCheckpoint]]:
+        """Return what is committed and new to the driver. A checkpoint waits until its step is committed."""
+        self.recorded = request.recorded
+        self.received = max(self.received, request.recorded)
+        self.saved_step = max(self.saved_step, request.saved_step)
+        if request.recorded >= self.committed:  # after a restart of the coordinator, only the driver knows
+            self.committed = request.recorded
+            self.step = request.step
+        self._reports = [report for report in self._reports if report.version > request.recorded]
+        reports = [report for report in self._reports if report.version <= self.committed]
+        checkpoints = [checkpoint for checkpoint in self._checkpoints if checkpoint.step <= self.step]
+        self._checkpoints = [checkpoint for checkpoint in self._checkpoints if checkpoint.step > self.step]
+        return reports, checkpoints

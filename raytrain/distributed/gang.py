@@ -1,105 +1,130 @@
-"""The coordinator's state machine for a ZeRO run, whose workers start, fail and restart together.
+"""The coordinator's state machine for a *gang*: workers that start, fail and restart together, as under ZeRO.
 
-Ray Train decides who is in a gang. What is left to do here is to pass rank 0's reports on, to end a gang at a step
-boundary when a worker has notice, and to tell a real error from the one that every rank raises when a peer dies.
+Ray Train decides who is in a gang. This state machine passes rank 0's reports on, ends a gang at a step boundary when a
+worker has had notice, and tells a real error from the one that every rank raises when a peer dies.
 """
 
 from typing import Any
 
 from raytrain.distributed.commit_log import CommitLog
-from raytrain.distributed.failure_detector import UNHURRIED_SECONDS
+from raytrain.distributed.failure_detector import LONG_HUNG_SECONDS
 from raytrain.distributed.messages import Heartbeat, HeartbeatReply, PollReply, PollRequest, RunState
+from raytrain.distributed.protocols import StateMachine
 from raytrain.distributed.retry_policy import RetryPolicy
 
 SILENCE_SECONDS = 30.0
 HUNG_SECONDS = 120.0
-"""The least time for which no worker must have finished a pass for the gang to count as hung."""
+"""A gang counts as hung only if no worker has finished a pass for at least this long."""
 _ALIVE_AFTER_SECONDS = 1.0
+"""If every worker is heard from this long after an error, the error was not caused by a death."""
 
 
-class GangMembership:
-    """A beat's `view` is the gang's generation, which grows with each restart."""
+class GangMembership(StateMachine):
+    """The state machine that follows the newest gang. Each restart makes a gang with a higher generation."""
 
-    def __init__(self, least: int, now: float) -> None:
-        self._least, self._now = least, now
+    def __init__(self) -> None:
         self._generation = 0
-        self._beats: dict[str, tuple[Heartbeat, float]] = {}
+        self._heartbeats: dict[str, Heartbeat] = {}
+        self._heard_at: dict[str, float] = {}
         self._failed_at: float | None = None
-        self._over, self._patience = False, 1.0
+        self._ended = False
+        self._leniency = 1.0
         self._hung: set[str] = set()
-        self._poll = PollRequest()
+        self._last_poll = PollRequest()
         self._events: list[dict[str, Any]] = []
-        self._ledger, self._faults = CommitLog(), RetryPolicy()
+        self._commit_log = CommitLog()
+        self._retry_policy = RetryPolicy()
 
-    def hear(self, beat: Heartbeat, now: float) -> None:
-        if beat.view > self._generation:
-            self._end("restarted" if beat.size > len(self._beats) else "lost")
-            self._generation, self._beats, self._failed_at, self._over = beat.view, {}, None, False
-        if beat.view < self._generation or self._over:
+    def on_heartbeat(self, heartbeat: Heartbeat, now: float) -> None:
+        if heartbeat.generation > self._generation:
+            self._end_gang("restarted" if heartbeat.gang_size > len(self._heartbeats) else "lost")
+            self._begin_gang(heartbeat.generation)
+        if heartbeat.generation < self._generation or self._ended:
             return
-        if beat.member not in self._beats:
-            self._faults.arrived(beat.member, beat.node)
-        self._beats[beat.member] = (beat, now)
-        self._ledger.receive(beat.reports)
-        self._ledger.offer(beat.drafts)
-        self._ledger.commit(beat.stamp, beat.step)
-        self._faults.reached(beat.step)
-        if beat.failure and self._failed_at is None:
+        if heartbeat.member not in self._heartbeats:
+            self._retry_policy.on_worker_started(heartbeat.member, heartbeat.node)
+        self._heartbeats[heartbeat.member] = heartbeat
+        self._heard_at[heartbeat.member] = now
+        self._commit_log.add_reports(heartbeat.reports)
+        self._commit_log.add_checkpoints(heartbeat.checkpoints)
+        self._commit_log.commit(heartbeat.version, heartbeat.step)
+        self._retry_policy.on_progress(heartbeat.step)
+        if heartbeat.failure and self._failed_at is None:
             self._failed_at = now
 
-    def tick(self, now: float) -> None:
-        self._now = now
-        beats = [beat for beat, _ in self._beats.values()]
-        if self._over or not beats:
-            return
-        quietest = min(heard for _, heard in self._beats.values())
-        if self._failed_at is not None and quietest > self._failed_at + _ALIVE_AFTER_SECONDS:  # so nobody died
-            self._faults.raised(next(beat.failure for beat in beats if beat.failure))
-            self._end("error")
-        elif all(beat.saved for beat in beats) and self._ledger.empty:
-            self._end(None if self._poll.stopping else "left")
-        elif now - quietest > SILENCE_SECONDS:
-            self._end("lost")
-        elif self._is_hung(beats):
-            self._hung.update(self._beats)
-            self._patience *= 2  # it may be the job that is so slow
-            self._end("hung")
+    def reply_for(self, name: str) -> HeartbeatReply:
+        if self._ended or name not in self._heartbeats:
+            return HeartbeatReply(release=True, kill=name in self._hung)
+        draining = self._last_poll.draining
+        has_notice = any(heartbeat.leaving or heartbeat.node in draining for heartbeat in self._heartbeats.values())
+        ending = self._last_poll.stopping or has_notice
+        return HeartbeatReply(end="boundary" if ending else "", recorded=self._commit_log.recorded, interval=0.25)
 
-    def _is_hung(self, beats: list[Heartbeat]) -> bool:
-        """DeepSpeed's collectives are inside the passes, so those who wait look just like the one that hangs."""
-        longest = max((seconds for beat in beats for seconds in beat.longest_passes.values()), default=0.0)
-        limit = max(HUNG_SECONDS, 10 * longest)
-        if any(beat.activity == "storage" or beat.activity not in beat.longest_passes for beat in beats):
-            limit = max(limit, UNHURRIED_SECONDS)
-        return all(beat.phase == "working" and beat.computing > limit * self._patience for beat in beats)
-
-    def poll(self, poll: PollRequest) -> PollReply:
-        self._poll = poll
-        reports, drafts = self._ledger.take(poll)
-        events, self._events = self._events, []
-        beats = [] if self._over else [beat for beat, _ in self._beats.values()]
-        working = sum(beat.phase == "working" and not beat.failure for beat in beats)
-        state: RunState = "training" if working else "waiting" if self._generation and not beats else "starting"
-        if poll.stopping:
+    def poll(self, request: PollRequest) -> PollReply:
+        self._last_poll = request
+        reports, checkpoints = self._commit_log.take(request)
+        events = self._events
+        self._events = []
+        heartbeats = [] if self._ended else list(self._heartbeats.values())
+        working = sum(heartbeat.phase == "working" and not heartbeat.failure for heartbeat in heartbeats)
+        state: RunState
+        if request.stopping:
             state = "stopping" if working else "stopped"
-        evaluating = any(beat.activity == "evaluation" for beat in beats)
+        elif working:
+            state = "training"
+        elif self._generation and not heartbeats:
+            state = "waiting"
+        else:
+            state = "starting"
         return PollReply(
-            reports, events, drafts, state, working, len(beats), self._faults.verdict, evaluating=evaluating
+            reports=reports,
+            events=events,
+            checkpoints=checkpoints,
+            state=state,
+            workers=working,
+            placed=len(heartbeats),
+            failure=self._retry_policy.fatal,
+            evaluating=any(heartbeat.activity == "evaluation" for heartbeat in heartbeats),
         )
 
-    def direct(self, name: str) -> HeartbeatReply:
-        if self._over or name not in self._beats:
-            return HeartbeatReply(release=True, kill=name in self._hung)
-        beats = (beat for beat, _ in self._beats.values())
-        ending = self._poll.stopping or any(beat.leaving or beat.node in self._poll.draining for beat in beats)
-        return HeartbeatReply(end="boundary" if ending else "", taken=self._ledger.taken, interval=0.25)
-
-    def _end(self, event: str | None) -> None:
-        if self._over or not self._beats:
+    def tick(self, now: float) -> None:
+        heartbeats = list(self._heartbeats.values())
+        if self._ended or not heartbeats:
             return
-        self._over = True
+        all_heard_at = min(self._heard_at.values())
+        if self._failed_at is not None and all_heard_at > self._failed_at + _ALIVE_AFTER_SECONDS:
+            self._retry_policy.on_error(next(heartbeat.failure for heartbeat in heartbeats if heartbeat.failure))
+            self._end_gang("error")
+        elif all(heartbeat.saved for heartbeat in heartbeats) and self._commit_log.is_drained:
+            self._end_gang(None if self._last_poll.stopping else "left")
+        elif now - all_heard_at > SILENCE_SECONDS:
+            self._end_gang("lost")
+        elif self._is_hung(heartbeats):
+            self._hung.update(self._heartbeats)
+            self._leniency *= 2  # it may be the job that is so slow
+            self._end_gang("hung")
+
+    def _is_hung(self, heartbeats: list[Heartbeat]) -> bool:
+        """DeepSpeed's collectives are inside the passes, so the workers that wait look just like the one that hangs."""
+        longest = max((seconds for each in heartbeats for seconds in each.longest_passes.values()), default=0.0)
+        limit = max(HUNG_SECONDS, 10 * longest)
+        if any(each.activity == "storage" or each.activity not in each.longest_passes for each in heartbeats):
+            limit = max(limit, LONG_HUNG_SECONDS)
+        return all(each.phase == "working" and each.computing > limit * self._leniency for each in heartbeats)
+
+    def _begin_gang(self, generation: int) -> None:
+        self._generation = generation
+        self._heartbeats = {}
+        self._heard_at = {}
+        self._failed_at = None
+        self._ended = False
+
+    def _end_gang(self, event: str | None) -> None:
+        if self._ended or not self._heartbeats:
+            return
+        self._ended = True
         if event in ("lost", "hung"):
-            for beat, _ in self._beats.values():
-                self._faults.vanished(beat.member, beat.node, hung=event == "hung")
+            for heartbeat in self._heartbeats.values():
+                self._retry_policy.on_worker_lost(heartbeat.member, heartbeat.node, hung=event == "hung")
         if event:
-            self._events.append({"event": event, "workers": len(self._beats)})
+            self._events.append({"event": event, "workers": len(self._heartbeats)})

@@ -1,49 +1,64 @@
-"""What the driver tells the user when a run goes on, but not as it should."""
+"""The warnings that the driver gives when a run goes on, but not as it should."""
 
 from collections.abc import Callable
 from typing import Any
 
-from raytrain.distributed.connectivity import CURE
+from raytrain.distributed.connectivity import CONNECTION_ADVICE
 from raytrain.distributed.messages import PollReply
 from raytrain.distributed.retry_policy import AVOID_SECONDS
 from raytrain.runs.writer import STALLED
 
 _REPEAT_AFTER_SECONDS = 600.0
-_LEAST_STALL_SECONDS = 5.0
+_MIN_STALL_SECONDS = 5.0
 _FIRST_STEP_SECONDS = 60.0
 
 
 class StallDetector:
-    """Notices that steps have stopped coming."""
+    """A detector of pauses that are long beside the usual time between steps."""
 
     def __init__(self, now: float) -> None:
         self._step: int | None = None
-        self._since, self._limit = now, _FIRST_STEP_SECONDS
+        self._since = now
+        self._limit = _FIRST_STEP_SECONDS
 
-    def describe(self, step: int, news: PollReply, now: float) -> str:
-        """Call at each poll. Returns nothing while the last step is recent."""
-        if step != self._step or news.state not in ("training", "stopping"):
+    def describe(self, step: int, reply: PollReply, now: float) -> str:
+        """Return the status message for a stall, or "" if the last step is recent. Call this after each poll."""
+        if step != self._step or reply.state not in ("training", "stopping"):
             if self._step is not None and step > self._step:
                 usual = min(now - self._since, self._limit)  # one stall should not hide the next
-                self._limit = max(_LEAST_STALL_SECONDS, 3 * usual)
-            self._step, self._since = step, now
+                self._limit = max(_MIN_STALL_SECONDS, 3 * usual)
+            self._step = step
+            self._since = now
         seconds = now - self._since
         if seconds < self._limit:
             return ""
-        unit = 5 if seconds < 30 else 30 if seconds < 300 else 300  # each new message is a new line in a log
-        return f"{STALLED} {seconds // unit * unit:.0f} s" + (", evaluating" if news.evaluating else "")
+        message = f"{STALLED} {_rounded_down(seconds):.0f} s"
+        return f"{message}, evaluating" if reply.evaluating else message
+
+
+def _rounded_down(seconds: float) -> float:
+    """Round ever more coarsely, since each new message is a new line in a log."""
+    if seconds < 30:
+        unit = 5
+    elif seconds < 300:
+        unit = 30
+    else:
+        unit = 300
+    return seconds // unit * unit
 
 
 class HealthWarnings:
+    """The warnings that the coordinator's events call for."""
+
     def __init__(self, warn: Callable[[str], None]) -> None:
         self._warn = warn
-        self._given: dict[str, float] = {}
+        self._warned_at: dict[str, float] = {}
 
-    def about(self, event: dict[str, Any], now: float) -> None:
-        """A fault that keeps coming back is in `events.jsonl` each time, and is warned of now and then."""
+    def on_event(self, event: dict[str, Any], now: float) -> None:
+        """Warn of an event, unless the same warning was given recently. `events.jsonl` has every repetition."""
         text = _warning(event)
-        if text and now - self._given.get(text, float("-inf")) > _REPEAT_AFTER_SECONDS:
-            self._given[text] = now
+        if text and now - self._warned_at.get(text, float("-inf")) > _REPEAT_AFTER_SECONDS:
+            self._warned_at[text] = now
             self._warn(text)
 
 
@@ -55,7 +70,9 @@ def _warning(event: dict[str, Any]) -> str | None:
             minutes = AVOID_SECONDS / 60
             return f"Node {event['node'][:8]} gets no new worker for {minutes:.0f} minutes, since {event['reason']}."
         case "cannot_connect":
-            return f"The workers cannot connect to each other, so fewer are tried: {event['reason']}\n{CURE}"
+            return (
+                f"The workers cannot connect to each other, so fewer are tried: {event['reason']}\n{CONNECTION_ADVICE}"
+            )
         case "diverged":
             return _divergence(event)
     return None

@@ -1,40 +1,57 @@
-"""What workers, the coordinator and the driver tell each other."""
+"""The messages between workers, the coordinator and the driver. `membership.py` explains the protocol."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from raytrain.runs.manifest import PendingCheckpoint
 from raytrain.training.group import Activity
 
-StateVersion = tuple[int, int]
-"""The view in which a state last changed, and how many reports that view had made by then.
 
-Workers with equal stamps hold the same state, and a larger stamp is a later one.
-"""
-NO_STATE: StateVersion = (0, 0)
+class StateVersion(NamedTuple):
+    """The version of a training state. Workers with equal versions hold the same state, and a larger one is later."""
 
-Report = tuple[StateVersion, dict[str, Any]]
+    generation: int
+    """The generation of the view in which the state last changed."""
+    sequence: int
+    """The number of reports that this view had made by then."""
+
+
+NO_STATE = StateVersion(0, 0)
+
+
+class Report(NamedTuple):
+    """A line for the run's log, which is a step or an event, and the version of the state that it describes."""
+
+    version: StateVersion
+    line: dict[str, Any]
+
+
 RunState = Literal["starting", "training", "waiting", "stopping", "stopped"]
+ViewEnd = Literal["", "boundary", "now"]
+"""When a view should end: not yet, at the next step boundary, or at once."""
 
 
 @dataclass(frozen=True)
 class View:
-    """One group of workers. Rank 0 holds the state that the others take."""
+    """A numbered group of workers that train together. Rank 0 holds the state that the others copy."""
 
     generation: int
     members: tuple[str, ...]
+    """The workers' names, in the order of their ranks."""
     address: str
-    """Where rank 0 listens for the others."""
+    """The address of rank 0's rendezvous store."""
     restore: bool
-    """Nobody holds the committed state, so rank 0 first looks in storage."""
+    """Whether rank 0 must first load the newest checkpoint, because no worker holds the committed state."""
     behind: tuple[str, ...]
-    """The members that need rank 0's state."""
-    hold: bool = False
-    """Formed only to save the state, not to train."""
+    """The members that need a copy of rank 0's state."""
+    save_only: bool = False
+    """Whether the view was formed only to save the state, and not to train."""
 
 
 @dataclass(frozen=True)
 class Failure:
+    """An exception that a worker raised, or another reason to stop the run. `kind` names the exception's class."""
+
     kind: str
     message: str
     step: int
@@ -43,13 +60,13 @@ class Failure:
 
 @dataclass(frozen=True)
 class Divergence:
-    """The members of a view have found that they disagree."""
+    """The finding of a view's members that their weights or gradients disagree."""
 
     cause: Literal["weights", "audit"]
     suspects: tuple[str, ...]
-    """Those that were outvoted. With no majority there are none."""
+    """The members that were outvoted. There are none if there was no majority."""
     go_back: bool
-    """No state of that view can be trusted, so the run must go back to its checkpoint."""
+    """Whether the run must go back to its checkpoint, because no state of that view can be trusted."""
     generation: int
 
 
@@ -58,92 +75,97 @@ class Heartbeat:
     """All that the coordinator knows about a worker. Each replaces the last, so any may be lost or repeated."""
 
     member: str
+    """The worker's name."""
     node: str = ""
     replica: str = ""
     address: str = ""
+    """The address of its rendezvous store."""
     phase: Literal["loading", "ready", "working"] = "loading"
-    view: int = 0
-    """The last view that it was given."""
-    size: int = 0
-    """In a ZeRO run, how many workers its gang has."""
-    broke: bool = False
-    """That view ended for it other than at an agreed step boundary."""
+    """It is `ready` between views, and `working` inside one."""
+    generation: int = 0
+    """The generation of the last view that it entered, or of its gang."""
+    gang_size: int = 0
+    """The number of workers in its gang, if it is in one."""
+    aborted: bool = False
+    """Whether it left that view anywhere but at an agreed step boundary."""
     reason: str = ""
-    """Why it did, if the worker saw that for itself."""
-    stamp: StateVersion = NO_STATE
+    """Why it aborted, if it saw the cause for itself."""
+    version: StateVersion = NO_STATE
     step: int = 0
     saved: bool = False
-    """The state that it holds has been written to storage."""
+    """Whether the state that it holds has been written to storage."""
     leaving: bool = False
+    """Whether it has had a SIGTERM."""
     step_seconds: float = 0.0
-    """Its recent step time, or 0 before its first."""
+    """Its recent step time, or 0 before its first step."""
     waiting: float = 0.0
-    """How long it has waited for the others, in one collective or to connect."""
+    """The seconds for which it has waited for the others, in one collective or to connect."""
     connecting: bool = False
     computing: float = 0.0
-    """How long it has been at its own work since it last finished a pass or a collective."""
+    """The seconds that it has spent on its own work since it last finished a pass or a collective."""
     activity: Activity = "step"
     longest_passes: dict[Activity, float] = field(default_factory=dict)
     """The longest recent pass of each activity, in seconds."""
     reports: tuple[Report, ...] = ()
-    drafts: tuple[PendingCheckpoint, ...] = ()
+    checkpoints: tuple[PendingCheckpoint, ...] = ()
+    """The last few checkpoints that it has written, for the driver to publish."""
     failure: Failure | None = None
     divergence: Divergence | None = None
 
 
 @dataclass(frozen=True)
 class HeartbeatReply:
-    """The answer to a beat."""
+    """The coordinator's instructions to a worker."""
 
     view: View | None = None
     """The current view, if this worker is in it."""
-    end: Literal["", "boundary", "now"] = ""
-    """When that view should end."""
+    end: ViewEnd = ""
     leave: bool = False
+    """Whether this worker will be in no further view that trains."""
     release: bool = False
-    """This worker is no longer needed, and should exit."""
+    """Whether this worker is no longer needed, and should exit."""
     kill: bool = False
-    """It is hung or cannot be trusted, so its process must end whatever it is doing."""
+    """Whether its process must end whatever it is doing, because it is hung or cannot be trusted."""
     received: StateVersion = NO_STATE
-    """Reports up to here need not be sent again, for now."""
-    taken: StateVersion = NO_STATE
-    """Reports up to here have reached the driver, and can be forgotten."""
+    """The coordinator has the reports up to this version, so they need not be sent again during this view."""
+    recorded: StateVersion = NO_STATE
+    """The driver has recorded the reports up to this version, so they can be forgotten."""
     saved_step: int = 0
     interval: float = 0.1
-    """Seconds until the next beat."""
+    """The seconds until the next heartbeat."""
 
 
 @dataclass(frozen=True)
 class PollRequest:
-    """What the driver says."""
+    """What the driver tells the coordinator."""
 
-    taken: StateVersion = NO_STATE
-    """The last report that it has recorded."""
+    recorded: StateVersion = NO_STATE
+    """The version of the last report that the driver has recorded."""
     saved_step: int = 0
-    """The step of the newest checkpoint."""
+    """The step of the newest published checkpoint."""
     stopping: bool = False
     draining: frozenset[str] = frozenset()
-    """Nodes that have been given notice."""
+    """The nodes that have had a notice of preemption."""
     step: int = 0
-    """The last step that it has recorded."""
+    """The last step that the driver has recorded."""
 
 
 @dataclass(frozen=True)
 class PollReply:
-    """What the driver hears."""
+    """What the coordinator tells the driver. Its reports and checkpoints are all committed."""
 
     reports: list[Report] = field(default_factory=list)
     events: list[dict[str, Any]] = field(default_factory=list)
-    drafts: list[PendingCheckpoint] = field(default_factory=list)
+    checkpoints: list[PendingCheckpoint] = field(default_factory=list)
     state: RunState = "starting"
     workers: int = 0
     placed: int = 0
-    """Workers that hold a slot, those still loading included."""
+    """The number of workers that hold a slot in the cluster, including those that are still loading."""
     failure: Failure | None = None
     interval: float = 0.1
-    """Until the next poll."""
+    """The seconds until the next poll."""
     message: str = ""
     """What holds the run up, or why it has fewer workers than it could."""
     evaluating: bool = False
     avoided: frozenset[str] = frozenset()
-    """Nodes on which no new worker should be placed."""
+    """The nodes on which no new worker should be placed."""

@@ -1,4 +1,4 @@
-"""A worker's account of what it is doing, from which the coordinator tells a hung worker from a busy one."""
+"""The timing of a worker's passes through the model, from which the coordinator tells a hung worker from a busy one."""
 
 import math
 import time
@@ -8,58 +8,65 @@ from typing import Any
 
 from raytrain.training.group import Activity
 
-_FORGETTING = 0.99
-"""What is left of the longest pass after each later one."""
+_DECAY = 0.99
+"""The factor by which the record of the longest pass shrinks with each later pass."""
 _COMPILED_PASS_SECONDS = 24.0
 """A compiled model may stop to compile again at any new shape, so its passes never count as shorter than this."""
 _FREEZE_SECONDS = 5.0
-"""If the heartbeat has not looked for this long, the whole process has stood still."""
+"""If the heartbeat's thread has not read the timer for this long, the whole process was frozen."""
 
 
 class PassTimer:
-    """The worker's own thread tells it of each pass, and the heartbeat's thread reads it."""
+    """A timer that the training thread tells of each pass, and that the heartbeat's thread reads."""
 
     def __init__(self, compiled: bool, clock: Callable[[], float] = time.monotonic) -> None:
-        self._clock, self._least = clock, _COMPILED_PASS_SECONDS if compiled else 0.0
+        self._clock = clock
+        self._min_seconds = _COMPILED_PASS_SECONDS if compiled else 0.0
         self._activity: Activity = "step"
-        self._since, self._in_a_pass = clock(), False
+        self._since = clock()
+        self._in_pass = False
         self._longest: dict[Activity, float] = {}
-        self._looked = math.inf
+        self._read_at = math.inf
 
-    def begin_a_pass(self) -> None:
-        self.end_a_pass()
-        self._in_a_pass = True
+    def begin_pass(self) -> None:
+        self.end_pass()
+        self._in_pass = True
 
-    def end_a_pass(self) -> None:
-        """Also call this on any other sign of progress, such as the end of a collective."""
-        now = self._after_any_freeze()
-        if self._in_a_pass:
-            longest = max(now - self._since, self._longest.get(self._activity, 0) * _FORGETTING, self._least)
-            self._longest = self._longest | {self._activity: longest}
-        self._since, self._in_a_pass = now, False
+    def end_pass(self) -> None:
+        """End the current pass, if there is one. Also call this on any other sign of progress, such as a collective."""
+        now = self._now()
+        if self._in_pass:
+            longest = max(now - self._since, self._longest.get(self._activity, 0) * _DECAY, self._min_seconds)
+            self._longest = self._longest | {self._activity: longest}  # a copy, since a heartbeat may hold the old one
+        self._since = now
+        self._in_pass = False
 
     @contextmanager
     def busy_with(self, activity: Activity) -> Iterator[None]:
-        self.end_a_pass()
-        before, self._activity = self._activity, activity
+        """Count the passes inside the block as those of `activity`."""
+        self.end_pass()
+        before = self._activity
+        self._activity = activity
         try:
             yield
         finally:
-            self.end_a_pass()
+            self.end_pass()
             self._activity = before
 
-    def vitals(self, waiting: float = 0.0) -> dict[str, Any]:
-        """The fields of a beat. `waiting` is how long the worker has been waiting for others."""
-        activity, now = self._activity, self._after_any_freeze()
-        self._looked = now
+    def heartbeat_fields(self, waiting: float = 0.0) -> dict[str, Any]:
+        """Return the timer's fields of a heartbeat. `waiting` is how long the worker has been waiting for others."""
+        activity = self._activity
+        now = self._now()
+        self._read_at = now
         if waiting:
             self._since = now
         computing = max(now - self._since, 0.0)
         return {"waiting": waiting, "computing": computing, "activity": activity, "longest_passes": self._longest}
 
-    def _after_any_freeze(self) -> float:
-        """The time now. A pass is timed anew after a freeze, or a worker that wakes would count as hung."""
+    def _now(self) -> float:
+        """Return the time. After a freeze the pass is timed anew, or a worker that wakes up would count as hung."""
         now = self._clock()
-        if now - self._looked > _FREEZE_SECONDS:
-            self._since = self._looked = now
+        if now - self._read_at > _FREEZE_SECONDS:
+            self._since = now
+            self._read_at = now
         return now

@@ -1,4 +1,4 @@
-"""Collectives among the members of one view, over gloo or NCCL, that can be given up at any instant."""
+"""Collectives among the members of one view, over gloo or NCCL, that can be aborted at any instant."""
 
 import json
 import queue
@@ -16,77 +16,82 @@ from raytrain.distributed.backends import Backend, Gloo, Nccl
 from raytrain.distributed.rendezvous import open_store
 from raytrain.training.group import MembershipChanged
 
-_GLANCE_SECONDS = 0.02
+_POLL_SECONDS = 0.02
 
 
 class CollectiveAborted(MembershipChanged):
-    """The view ended other than at a step boundary that its members agreed on."""
+    """The view has ended somewhere other than at a step boundary that its members agreed on."""
 
 
-def gather_by_sum(value: Any, rank: int, size: int, sum_: Callable[[torch.Tensor], None]) -> list[Any]:
-    """Each rank writes its JSON into its own part of a buffer of zeros, so that a sum gathers them."""
+def gather_by_all_reduce(value: Any, rank: int, size: int, all_reduce: Callable[[torch.Tensor], None]) -> list[Any]:
+    """Return every rank's value. Each writes its JSON into its own part of a buffer of zeros, which is then summed."""
     content = bytearray(json.dumps(value).encode())
     lengths = torch.zeros(size, dtype=torch.int64)
     lengths[rank] = len(content)
-    sum_(lengths)
+    all_reduce(lengths)
     buffer = torch.zeros(int(lengths.sum()), dtype=torch.uint8)
     parts = buffer.split(lengths.tolist())
     parts[rank].copy_(torch.frombuffer(content, dtype=torch.uint8))
-    sum_(buffer)
+    all_reduce(buffer)
     return [json.loads(part.numpy().tobytes()) for part in parts]
 
 
 class AbortableProcessGroup:
-    """Blocking calls run in a thread of the link's own, while the caller watches for the end of the view.
+    """A process group whose blocking calls run in a thread of its own, while the caller watches for the view's end.
 
     A gloo call that waits on a frozen peer cannot be cancelled. It is left behind with its thread until it times out.
     """
 
     def __init__(self, backend: str, device: torch.device, host: str, check: Callable[[], None]) -> None:
-        """`check` is called while waiting, from any thread, and raises `CollectiveAborted` to give up."""
-        self._backend: Backend = Nccl(device, self._is_given_up) if backend == "nccl" else Gloo(host)
+        """`check` is called while waiting, from any thread, and raises `CollectiveAborted` to abort."""
+        self._backend: Backend = Nccl(device, self._should_abort) if backend == "nccl" else Gloo(host)
         self.device = self._backend.device
         self.timeout = timedelta(minutes=10)
         self.connecting = False
         self._check = check
         self._store: Any = None
         self._waiting_since: float | None = None
-        self._size = self._rank = self._messages = 0
-        self._over = False
-        self._writing = threading.Lock()
-        self._harmless: set[Future[None]] = set()
-        """Calls that can be made to write nothing more. The others have handed the caller's tensor to gloo."""
+        self._rank = 0
+        self._size = 0
+        self._messages = 0
+        self._closed = False
+        self._write_lock = threading.Lock()
+        self._cancellable: set[Future[None]] = set()
+        """The calls that can still be stopped from writing. The others have handed the caller's tensor to gloo."""
         self._calls: queue.SimpleQueue[tuple[Callable[[], None], Future[None]] | None] = queue.SimpleQueue()
-        threading.Thread(target=self._serve, daemon=True, name="collectives").start()
+        threading.Thread(target=self._run_calls, daemon=True, name="collectives").start()
 
     @property
     def waiting(self) -> float:
-        """For how long the caller has waited for other workers. While its own card is behind, it waits for none."""
+        """The seconds for which the caller has waited for other workers, which is 0 while its own GPU is behind."""
         since = self._waiting_since
-        return 0.0 if since is None or self._backend.card_is_behind() else time.monotonic() - since
+        return 0.0 if since is None or self._backend.gpu_is_behind() else time.monotonic() - since
 
     def connect(self, address: str, generation: int, rank: int, size: int) -> None:
-        self._rank, self._size = rank, size
-        limit = self._backend.connect_limit(size)
+        """Meet the other members at the rendezvous store at `address`."""
+        self._rank = rank
+        self._size = size
+        limit = self._backend.connect_timeout(size)
 
-        def meet() -> None:
+        def rendezvous() -> None:
             self._store = dist.PrefixStore(str(generation), open_store(address, limit))
             self._backend.connect(self._store, rank, size)
 
         self.connecting = True
         try:
-            self._wait([self._start(meet)], limit, f"the workers did not connect in {limit.total_seconds():.0f} s")
+            message = f"the workers did not connect in {limit.total_seconds():.0f} s"
+            self._wait([self._start(rendezvous)], limit, message)
         finally:
             self.connecting = False
 
-    def sum(self, tensor: torch.Tensor) -> None:
+    def all_reduce(self, tensor: torch.Tensor) -> None:
         self.wait_for([self.all_reduce_async(tensor)])
 
     def all_reduce_async(self, tensor: torch.Tensor, wire: torch.dtype | None = None) -> Future[None]:
-        """On a card it has a stream of its own, or the kernels that the caller goes on to launch would wait for it."""
+        """Start an all-reduce. On a GPU it has its own stream, so that the caller's next kernels do not wait for it."""
         after_the_caller = self._backend.after_pending_work(tensor)
 
-        def add_up() -> None:
+        def reduce() -> None:
             with after_the_caller:
                 staged = tensor.to(wire or tensor.dtype).to(self.device)
                 if staged is tensor and not tensor.is_cuda:
@@ -94,19 +99,19 @@ class AbortableProcessGroup:
                 self._backend.all_reduce(staged, self.timeout)
                 if staged is not tensor:
                     self._backend.finish_before_the_host_reads(tensor)
-                    with self._writing:
-                        self._raise_if_over()
+                    with self._write_lock:
+                        self._raise_if_closed()
                         tensor.copy_(staged)
 
         call: Future[None] = Future()
-        return self._start(add_up, call)
+        return self._start(reduce, call)
 
     def wait_for(self, calls: Sequence[Future[None]]) -> None:
-        """On a card the calls were only queued, and this is the one wait for all of them."""
+        """Wait until these calls have finished. On a GPU they were only queued, and this is the one wait for all."""
         self._wait([*calls, self._start(self._backend.synchronize)], self.timeout, "a collective timed out")
 
     def broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Rank 0's tensor, on the link's device. The others pass one of the same shape, which may be overwritten."""
+        """Return rank 0's tensor on this group's device. The others pass one of its shape, which may be overwritten."""
         staged = tensor.to(self.device).contiguous()
         after_the_caller = self._backend.after_pending_work(staged)
 
@@ -117,46 +122,49 @@ class AbortableProcessGroup:
         self.wait_for([self._start(send)])
         return staged
 
-    def gather(self, value: Any) -> list[Any]:
-        return gather_by_sum(value, self._rank, self._size, self.sum)
+    def all_gather_object(self, value: Any) -> list[Any]:
+        return gather_by_all_reduce(value, self._rank, self._size, self.all_reduce)
 
     def from_rank_zero(self, work: Callable[[], Any]) -> Any:
-        """The value goes through the store, where the others can look for it for as long as it takes."""
+        """Return the value of `work` on rank 0. It goes through the store, so the others can wait for any time."""
         self._messages += 1
-        key, found = f"message-{self._messages}", []
+        key = f"message-{self._messages}"
+        value = None
 
-        def look() -> None:
+        def receive() -> None:
+            nonlocal value
             while not self._store.check([key]):
-                self._raise_if_over()
-                time.sleep(2 * _GLANCE_SECONDS)
-            found.append(json.loads(self._store.get(key)))
+                self._raise_if_closed()
+                time.sleep(2 * _POLL_SECONDS)
+            value = json.loads(self._store.get(key))
 
         if self._rank == 0:
-            found.append(work())
-            self._store.set(key, json.dumps(found[0]))
+            value = work()
+            self._store.set(key, json.dumps(value))
         else:
-            self._wait([self._start(look)], timedelta.max, "")
-        return found[0]
+            self._wait([self._start(receive)], timedelta.max, "")
+        return value
 
-    def close(self, broken: bool = False) -> None:
-        """After this, a sum that is done writes no more."""
-        with self._writing:
-            self._over = True
-            for call in self._harmless:
-                call.set_exception(RuntimeError("the link is closed"))
-            self._harmless.clear()
-        if broken:
+    def close(self, aborted: bool = False) -> None:
+        """End the group. From now on, an all-reduce whose future is done no longer writes to its tensor."""
+        with self._write_lock:
+            self._closed = True
+            for call in self._cancellable:
+                call.set_exception(RuntimeError("the process group is closed"))
+            self._cancellable.clear()
+        if aborted:
             self._backend.abort()
         self._calls.put(None)
 
-    def _wait(self, calls: Sequence[Future[None]], limit: timedelta, too_late: str) -> None:
+    def _wait(self, calls: Sequence[Future[None]], limit: timedelta, timeout_message: str) -> None:
         try:
             for call in calls:
-                self._waiting_since = began = time.monotonic()
-                while wait([call], _GLANCE_SECONDS).not_done:
+                began = time.monotonic()
+                self._waiting_since = began
+                while wait([call], _POLL_SECONDS).not_done:
                     self._check()
                     if time.monotonic() - began > limit.total_seconds():
-                        raise CollectiveAborted(too_late)
+                        raise CollectiveAborted(timeout_message)
                 call.result()
         except torch.OutOfMemoryError:
             raise
@@ -165,45 +173,47 @@ class AbortableProcessGroup:
         finally:
             self._waiting_since = None
 
-    def _is_given_up(self) -> bool:
+    def _should_abort(self) -> bool:
         try:
             self._check()
         except CollectiveAborted:
             return True
         return False
 
-    def _raise_if_over(self) -> None:
-        if self._over:
-            raise RuntimeError("the link is closed")
+    def _raise_if_closed(self) -> None:
+        if self._closed:
+            raise RuntimeError("the process group is closed")
 
     def _hand_over(self, call: Future[None]) -> None:
-        with self._writing:
-            self._raise_if_over()
-            self._harmless.remove(call)
+        """Note that gloo is about to write to the caller's own tensor, which closing the group cannot stop."""
+        with self._write_lock:
+            self._raise_if_closed()
+            self._cancellable.remove(call)
 
     def _start(self, function: Callable[[], None], call: Future[None] | None = None) -> Future[None]:
         call = call or Future()
-        with self._writing:
-            self._harmless.add(call)
+        with self._write_lock:
+            self._cancellable.add(call)
         self._calls.put((function, call))
         return call
 
-    def _serve(self) -> None:
-        """Once a call has failed, none is made: the peers would take it for the one that they still wait for."""
+    def _run_calls(self) -> None:
+        """Run the calls in order. None is run after a failure, as the peers would take it for the one that failed."""
         while queued := self._calls.get():
-            self._make(*queued)
+            self._run_call(*queued)
             del queued  # it holds a tensor
         self._backend.shut_down()  # this can block, so it happens here
 
-    def _make(self, function: Callable[[], None], call: Future[None]) -> None:
+    def _run_call(self, function: Callable[[], None], call: Future[None]) -> None:
         failure = None
         try:
-            self._raise_if_over()
+            self._raise_if_closed()
             function()
         except Exception as error:  # noqa: BLE001 - raised again in the caller's thread
-            self._over, failure = True, error.with_traceback(None)
-        with self._writing:
-            self._harmless.discard(call)
+            self._closed = True
+            failure = error.with_traceback(None)
+        with self._write_lock:
+            self._cancellable.discard(call)
             if call.done():
                 return
             if failure:

@@ -1,4 +1,4 @@
-"""Where the workers of a new group find each other."""
+"""The rendezvous, at which the workers of a new process group find each other."""
 
 import os
 import socket
@@ -12,7 +12,7 @@ _FILE = "file://"
 
 
 class RendezvousStore:
-    """Every worker keeps one, since any of them may be rank 0 of the next view."""
+    """The server of a torch key-value store. Every worker keeps one, since any may be rank 0 of the next view."""
 
     def __init__(self, host: str) -> None:
         self.host = host
@@ -30,6 +30,7 @@ class RendezvousStore:
 
 
 def open_store(address: str, timeout: timedelta) -> dist.Store:
+    """Connect to the `RendezvousStore` that has this address."""
     if address.startswith(_FILE):
         store = dist.FileStore(address.removeprefix(_FILE))
         store.set_timeout(timeout)

@@ -1,71 +1,85 @@
-"""Telling a preemption, which is retried for ever, from a bad node, which is avoided, and from a fault of the job."""
+"""What follows a failure: a preemption is retried for ever, a bad node is avoided, and a fault of the job stops it."""
 
 from collections import Counter
 
 from raytrain.distributed.messages import Failure
 
-CRASHES_IN_A_ROW = 5
-RETURNS_TO_ONE_CHECKPOINT = 5
+MAX_CRASHES_IN_A_ROW = 5
+MAX_ROLLBACKS_TO_ONE_CHECKPOINT = 5
 AVOID_SECONDS = 600.0
-"""How long a bad node is left alone, and how long a first strike against one is remembered."""
-EXPLAINED = ("InputError", "StorageError", "TrainingError")
-"""Failures that have had their retries, or that no retry can mend."""
+"""How long a bad node is avoided, and how long a first fault on a node is remembered."""
+FATAL_KINDS = ("InputError", "StorageError", "TrainingError")
+"""The exceptions that stop a run the first time, because they have had their retries or no retry can mend them."""
 
-_FAILURES_WITH_NOBODY_LOADED = 3
+_MAX_JOIN_FAILURES = 3
+"""How many workers may fail to load while none has succeeded."""
 
 
 class RetryPolicy:
-    """Decides when a run must stop."""
+    """A count of the failures since the run last made progress, which decides when the run must stop."""
 
     def __init__(self) -> None:
-        self.verdict: Failure | None = None
-        self._step = self._failed_to_join = 0
-        self._raised: Counter[tuple[str, int]] = Counter()
-        self._returns: Counter[int] = Counter()
-        self._crashes: dict[str, int] = {}
-        self._crashes_before: dict[str, int] = {}
+        self.fatal: Failure | None = None
+        """The failure that stops the run, once there is one."""
+        self._step = 0
+        self._join_failures = 0
+        self._errors: Counter[tuple[str, int]] = Counter()  # by kind and step
+        self._rollbacks: Counter[int] = Counter()  # by the checkpoint's step
+        self._crashes_on_node: dict[str, int] = {}
+        self._crashes_before_worker: dict[str, int] = {}  # how many its node had seen when each worker started
 
-    def reached(self, step: int) -> None:
-        if step > self._step:
-            self._step, self._failed_to_join = step, 0
-            self._raised = Counter({key: count for key, count in self._raised.items() if key[1] >= step})
-            self._crashes.clear()
-            self._crashes_before.clear()
+    def give_up(self, failure: Failure) -> None:
+        """Stop the run with this failure, unless an earlier one has stopped it."""
+        if self.fatal is None:
+            self.fatal = failure
 
-    def raised(self, failure: Failure) -> None:
-        """Once may be a bad card. The same exception at the same step twice is the job's own."""
-        self._raised[failure.kind, failure.step] += 1
-        if failure.kind in EXPLAINED or self._raised[failure.kind, failure.step] > 1:
-            self.verdict = self.verdict or failure
+    def on_progress(self, step: int) -> None:
+        """Forget the failures that the run has got past."""
+        if step <= self._step:
+            return
+        self._step = step
+        self._join_failures = 0
+        self._errors = Counter({(kind, at): count for (kind, at), count in self._errors.items() if at >= step})
+        self._crashes_on_node.clear()
+        self._crashes_before_worker.clear()
 
-    def failed_to_join(self, failure: Failure, others_loaded: bool, others_loading: bool) -> None:
-        """That another worker has loaded shows that the job can be loaded, so the fault is this one's alone."""
+    def on_error(self, failure: Failure) -> None:
+        """Count an exception. One may come from a bad card, but the same twice at one step is the job's own."""
+        self._errors[failure.kind, failure.step] += 1
+        if failure.kind in FATAL_KINDS or self._errors[failure.kind, failure.step] > 1:
+            self.give_up(failure)
+
+    def on_join_failure(self, failure: Failure, others_loaded: bool, others_loading: bool) -> None:
+        """Count a worker that could not load. If another has loaded, the fault is this worker's and not the job's."""
         if others_loaded:
             return
-        self._failed_to_join += 1
-        last_chance = not others_loading and (failure.kind in EXPLAINED or self._failed_to_join > 1)
-        if last_chance or self._failed_to_join >= _FAILURES_WITH_NOBODY_LOADED:
-            self.verdict = self.verdict or failure
+        self._join_failures += 1
+        last_chance = not others_loading and (failure.kind in FATAL_KINDS or self._join_failures > 1)
+        if last_chance or self._join_failures >= _MAX_JOIN_FAILURES:
+            self.give_up(failure)
 
-    def went_back(self, saved_step: int, nodes: list[str]) -> None:
-        """The workers on these nodes disagreed, and the run returns to its checkpoint at `saved_step`."""
-        self._returns[saved_step] += 1
-        if self._returns[saved_step] >= RETURNS_TO_ONE_CHECKPOINT:
+    def on_rollback(self, saved_step: int, nodes: list[str]) -> None:
+        """Count a return to the checkpoint at `saved_step`, after the workers on these nodes disagreed."""
+        self._rollbacks[saved_step] += 1
+        if self._rollbacks[saved_step] >= MAX_ROLLBACKS_TO_ONE_CHECKPOINT:
             message = (
-                f"The workers disagreed {self._returns[saved_step]} times without reaching a checkpoint after step "
+                f"The workers disagreed {self._rollbacks[saved_step]} times without reaching a checkpoint after step "
                 f"{saved_step}. One of these nodes computes wrongly: {', '.join(nodes)}. Run on three or more workers, "
                 "so that it is outvoted, or take it out of the cluster."
             )
-            self.verdict = self.verdict or Failure("TrainingError", message, self._step)
+            self.give_up(Failure("TrainingError", message, self._step))
 
-    def arrived(self, member: str, node: str) -> None:
-        self._crashes_before[member] = self._crashes.get(node, 0)
+    def on_worker_started(self, worker: str, node: str) -> None:
+        self._crashes_before_worker[worker] = self._crashes_on_node.get(node, 0)
 
-    def vanished(self, member: str, node: str, hung: bool = False) -> None:
-        """A preempted node does not come back under its old id. One that keeps losing new workers is killing them."""
-        count = self._crashes_before.pop(member, 0) + 1
-        self._crashes[node] = max(self._crashes.get(node, 0), count)
-        if count < CRASHES_IN_A_ROW:
+    def on_worker_lost(self, worker: str, node: str, hung: bool = False) -> None:
+        """Count a worker that died or hung.
+
+        A preempted node does not come back under its old id, so a node that keeps losing new workers is killing them.
+        """
+        count = self._crashes_before_worker.pop(worker, 0) + 1
+        self._crashes_on_node[node] = max(self._crashes_on_node.get(node, 0), count)
+        if count < MAX_CRASHES_IN_A_ROW:
             return
         if hung:
             message = (
@@ -77,28 +91,31 @@ class RetryPolicy:
                 f"A worker died {count} times in a row after step {self._step}, on a node that stayed up. The usual "
                 "cause is lack of memory: lower train.micro_batch, or set train.activation_checkpointing."
             )
-        self.verdict = self.verdict or Failure("TrainingError", message, self._step)
+        self.give_up(Failure("TrainingError", message, self._step))
 
 
 class BadNodes:
     """The nodes on which no new worker should be placed for a while."""
 
     def __init__(self) -> None:
-        self._struck: dict[str, float] = {}
-        self._avoided: dict[str, float] = {}
+        self._blamed_at: dict[str, float] = {}
+        self._avoided_at: dict[str, float] = {}
 
-    def strike(self, node: str, now: float, at_once: bool = False) -> bool:
-        """A second strike within `AVOID_SECONDS` has the node avoided. Returns whether this one did."""
-        again = now - self._struck.get(node, float("-inf")) < AVOID_SECONDS
-        self._struck[node] = now
+    def blame(self, node: str, now: float, at_once: bool = False) -> bool:
+        """Count a fault on a node, and return whether the node is avoided because of it.
+
+        That takes two faults within `AVOID_SECONDS`, or one with `at_once`.
+        """
+        again = now - self._blamed_at.get(node, float("-inf")) < AVOID_SECONDS
+        self._blamed_at[node] = now
         if (again or at_once) and node not in self.avoided(now):
-            self._avoided[node] = now
+            self._avoided_at[node] = now
             return True
         return False
 
     def avoided(self, now: float) -> frozenset[str]:
-        return frozenset(node for node, since in self._avoided.items() if now - since < AVOID_SECONDS)
+        return frozenset(node for node, since in self._avoided_at.items() if now - since < AVOID_SECONDS)
 
-    def pardon(self) -> None:
-        """With no worker left, a node that failed before is better than none."""
-        self._avoided.clear()
+    def clear(self) -> None:
+        """Stop avoiding any node. When no worker is left, a node that failed before is better than none."""
+        self._avoided_at.clear()

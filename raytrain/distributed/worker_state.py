@@ -1,73 +1,86 @@
-"""A worker's side of the protocol, as pure as the coordinator's."""
+"""A worker's side of the protocol. Like the coordinator's, it has no clock, thread or socket."""
 
 import dataclasses
 from typing import Any
 
-from raytrain.distributed.messages import NO_STATE, Divergence, Heartbeat, HeartbeatReply, Report, View
+from raytrain.distributed.messages import NO_STATE, Divergence, Heartbeat, HeartbeatReply, Report, StateVersion, View
 from raytrain.runs.manifest import PendingCheckpoint
 
-_DRAFTS_REPEATED = 8
+_CHECKPOINTS_REPEATED = 8
 
 
 class WorkerState:
-    """Not thread-safe."""
+    """What a worker has to tell the coordinator, and what it was last told. This class is not thread-safe."""
 
-    def __init__(self, beat: Heartbeat) -> None:
-        self.now = beat
-        """The next beat, less its reports."""
-        self.directive = HeartbeatReply()
+    def __init__(self, first: Heartbeat) -> None:
+        self.current = first
+        """The next heartbeat, without its reports."""
+        self.reply = HeartbeatReply()
+        """The coordinator's latest reply."""
         self.outbox: list[Report] = []
-        """Reports that have yet to reach the driver. They are part of the state, and travel with it."""
+        """The reports that the driver has yet to record. They are part of the state, and are copied with it."""
 
-    def beat(self) -> Heartbeat:
-        received = self.directive.received if self._in_current_view else self.directive.taken
-        return dataclasses.replace(self.now, reports=tuple(report for report in self.outbox if report[0] > received))
+    def next_heartbeat(self) -> Heartbeat:
+        """Return a heartbeat with the reports that the coordinator may lack."""
+        received = self.reply.received if self._in_current_view else self.reply.recorded
+        reports = tuple(report for report in self.outbox if report.version > received)
+        return dataclasses.replace(self.current, reports=reports)
 
-    def obey(self, directive: HeartbeatReply) -> None:
-        self.directive = directive
-        self.outbox = [report for report in self.outbox if report[0] > directive.taken]
+    def apply(self, reply: HeartbeatReply) -> None:
+        """Take in the coordinator's reply."""
+        self.reply = reply
+        self.outbox = [report for report in self.outbox if report.version > reply.recorded]
 
     def set(self, **values: Any) -> None:
-        self.now = dataclasses.replace(self.now, **values)
+        """Change fields of the next heartbeat."""
+        self.current = dataclasses.replace(self.current, **values)
 
-    def enter(self) -> View | None:
-        """Take up a new view, if there is one."""
-        view = self.directive.view
+    def enter_view(self) -> View | None:
+        """Enter the new view and return it, if there is one."""
+        view = self.reply.view
         if view is None or not self.has_new_view:
             return None
-        self.set(phase="working", view=view.generation, broke=False, reason="")
+        self.set(phase="working", generation=view.generation, aborted=False, reason="")
         return view
 
-    def forget_state(self) -> None:
-        """Call before going back to storage: whatever this worker held is not part of the run any more."""
-        self.outbox = []
-        self.set(stamp=NO_STATE, drafts=())
+    def exit_view(self, aborted: bool, reason: str = "", divergence: Divergence | None = None) -> None:
+        self.set(phase="ready", aborted=aborted, reason=reason, divergence=divergence, waiting=0.0, connecting=False)
 
-    def synced(self, outbox: list[Report], step: int) -> None:
-        """This worker now holds rank 0's state, which the view stamps as its own."""
+    def forget_state(self) -> None:
+        """Call this before restoring a checkpoint, since whatever this worker held is no longer part of the run."""
+        self.outbox = []
+        self.set(version=NO_STATE, checkpoints=())
+
+    def restore_report(self, line: dict[str, Any]) -> Report:
+        """Return the report of a restored checkpoint, which comes before every other report of this view."""
+        return Report(StateVersion(self.current.generation, -1), line)
+
+    def mark_synced(self, outbox: list[Report], step: int) -> None:
+        """Note that this worker now holds rank 0's state, which becomes the first version of this view."""
         self.outbox = outbox
-        self.set(stamp=(self.now.view, 0), step=step, saved=False)
-        self.outbox.append((self.now.stamp, {}))
+        self.set(version=StateVersion(self.current.generation, 0), step=step, saved=False)
+        self.outbox.append(Report(self.current.version, {}))
 
     def report(self, line: dict[str, Any]) -> None:
-        generation, count = self.now.stamp
-        self.set(stamp=(generation, count + 1), step=line["step"], saved=False)
-        self.outbox.append((self.now.stamp, line))
+        """Queue a step or an event for the driver, under the next version."""
+        generation, sequence = self.current.version
+        self.set(version=StateVersion(generation, sequence + 1), step=line["step"], saved=False)
+        self.outbox.append(Report(self.current.version, line))
 
-    def submit(self, draft: PendingCheckpoint) -> None:
-        self.set(drafts=(*self.now.drafts, draft)[-_DRAFTS_REPEATED:])
-
-    def exit(self, broke: bool, reason: str = "", divergence: Divergence | None = None) -> None:
-        self.set(phase="ready", broke=broke, reason=reason, divergence=divergence, waiting=0.0, connecting=False)
+    def submit(self, checkpoint: PendingCheckpoint) -> None:
+        """Queue a checkpoint to be published. Every heartbeat repeats the last few, since any may be lost."""
+        checkpoints = (*self.current.checkpoints, checkpoint)
+        self.set(checkpoints=checkpoints[-_CHECKPOINTS_REPEATED:])
 
     @property
     def has_new_view(self) -> bool:
-        return self.directive.view is not None and self.directive.view.generation > self.now.view
+        return self.reply.view is not None and self.reply.view.generation > self.current.generation
 
     @property
     def must_abort(self) -> bool:
-        return not self._in_current_view or self.directive.end == "now"
+        """Whether the view that this worker entered has to end at once, or is already over."""
+        return not self._in_current_view or self.reply.end == "now"
 
     @property
     def _in_current_view(self) -> bool:
-        return self.directive.view is not None and self.directive.view.generation == self.now.view
+        return self.reply.view is not None and self.reply.view.generation == self.current.generation

@@ -1,4 +1,7 @@
-"""What the loop needs from the workers around it."""
+"""What the training loop needs from the worker that runs it, and from the other workers.
+
+`Group` is the collectives. `WorkerControl` is everything else that the loop tells or asks its own worker.
+"""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -15,63 +18,77 @@ Activity = Literal["step", "evaluation", "storage"]
 
 
 class MembershipChanged(Exception):
-    """The group is over. The worker's state is whole, as of its last finished step or evaluation."""
+    """The group has ended. The worker's state is intact, as of its last finished step or evaluation."""
 
 
 class Diverged(Exception):
-    """Workers that should agree do not. Every worker that took part in the comparison raises the same one."""
+    """Workers that should agree do not. Every worker that took part in the comparison raises the same error."""
 
     def __init__(self, cause: Literal["weights", "audit"], suspects: Sequence[int], go_back: bool) -> None:
         """`suspects` are the ranks that were outvoted. With `go_back`, no live state can be trusted."""
         super().__init__(cause)
-        self.cause, self.suspects, self.go_back = cause, suspects, go_back
+        self.cause = cause
+        self.suspects = suspects
+        self.go_back = go_back
 
 
 class Group(Protocol):
+    """The collectives of the workers that train together. Every worker must call the same ones in the same order."""
+
     rank: int
     size: int
 
-    def sum(self, tensor: "torch.Tensor") -> None:
-        """Sum over all workers, in place. Drop the tensor after `MembershipChanged`: it may still change."""
+    def all_reduce(self, tensor: "torch.Tensor") -> None:
+        """Sum a tensor over all workers, in place. Drop it after `MembershipChanged`, since it may still change."""
 
     def all_reduce_async(self, tensor: "torch.Tensor", wire: "torch.dtype | None" = None) -> Future[None]:
-        """The same, rounded to `wire` on the way. A group may leave it to the background, in the order of the calls.
+        """Start an all-reduce whose values are rounded to the type `wire` on the way.
 
-        When the group is over, a sum that is done writes no more.
+        A group may run these in the background, in the order of the calls. Once the group has ended, an all-reduce
+        whose future is done no longer writes to its tensor.
         """
         staged = tensor.to(wire or tensor.dtype)
-        self.sum(staged)
+        self.all_reduce(staged)
         tensor.copy_(staged)
         done: Future[None] = Future()
         done.set_result(None)
         return done
 
-    def wait_for(self, sums: Sequence[Future[None]]) -> None:
-        for each in sums:
-            each.result()
+    def wait_for(self, futures: Sequence[Future[None]]) -> None:
+        """Wait until these calls of `all_reduce_async` have finished."""
+        for future in futures:
+            future.result()
 
-    def gather(self, value: Any) -> list[Any]:
-        """Every worker's JSON value, by rank."""
+    def all_gather_object(self, value: Any) -> list[Any]:
+        """Return every worker's value, in the order of their ranks. The value must be serialisable as JSON."""
 
     def from_rank_zero(self, work: Callable[[], Any]) -> Any:
-        """Rank 0 calls `work`, and all get its JSON value. Unlike a collective, this may take any time."""
+        """Call `work` on rank 0 and return its JSON value on every rank. Unlike the others, this has no time limit."""
         return work()
 
-    def busy_with(self, activity: Activity) -> AbstractContextManager[None]:
-        """Outside such a block, a worker is taken to be in a step."""
-        return nullcontext()
+
+class WorkerControl(Protocol):
+    """How the loop reports its progress to its worker, and learns from it that training must be interrupted."""
+
+    def report(self, line: dict[str, Any]) -> None:
+        """Record a step or an event. Every worker reports it, so that the record survives the loss of any one."""
+
+    def submit(self, draft: "PendingCheckpoint") -> None:
+        """Hand over a written checkpoint to be published. The thread that saves it makes this call."""
 
     def check(self, urgent_only: bool = True) -> None:
-        """Call before each pass.
+        """Note that a pass begins, and raise `MembershipChanged` if another worker has been lost.
 
-        Raises `MembershipChanged` if a worker is gone or, unless `urgent_only`, this one must leave.
+        Unless `urgent_only` is set, also raise it if this worker has been asked to leave.
         """
 
     def wants_change(self) -> bool:
-        """Whether this worker has heard that the group should end at a step boundary."""
+        """Return whether this worker has been told that the group should end at a step boundary."""
 
-    def report(self, line: dict[str, Any]) -> None:
-        """Record a step or an event. Every worker reports it, so that it outlives any of them."""
+    def busy_with(self, activity: Activity) -> AbstractContextManager[None]:
+        """Return a block in which the worker does `activity`. Outside such a block, it is taken to be in a step."""
+        return nullcontext()
 
-    def submit(self, draft: "PendingCheckpoint") -> None:
-        """Hand a written checkpoint over to be published. Called from the saving thread."""
+
+class GroupMember(Group, WorkerControl, Protocol):
+    """A worker as the loop sees it, which is one object that implements both protocols."""

@@ -106,15 +106,18 @@ def test_a_gpu_that_torch_cannot_see_is_never_swapped_for_the_cpu(project, clust
 @pytest.mark.trial
 @pytest.mark.parametrize("zero", [0, 1])
 def test_an_avoided_node_is_shut_down_and_replaced(project, cluster, slow, zero, monkeypatch):
-    crews = []
-    monkeypatch.setattr("raytrain.cluster.driver.Crew", lambda *given: crews.append(WorkerGroup(*given)) or crews[-1])
+    worker_groups = []
+    monkeypatch.setattr(
+        "raytrain.cluster.driver.WorkerGroup",
+        lambda *given: worker_groups.append(WorkerGroup(*given)) or worker_groups[-1],
+    )
     keys = {"train__steps": 2000, "train__zero": zero, "cluster__workers": [1, 2], "cluster__gpus": 0}
     with from_zero(cluster, cards=False), RayRun(scripted(project.job(**keys), slow_while=str(slow))) as running:
         running.steps_on(2)
         before = worker_nodes()
         actors = ray._private.state.actors(actor_state_name="ALIVE").values()
         doomed = next(actor for actor in actors if actor["ActorClassName"] == "RayTrainWorker")
-        crews[0].avoid(frozenset({doomed["Address"]["NodeID"]}))
+        worker_groups[0].avoid(frozenset({doomed["Address"]["NodeID"]}))
         running.steps_on(2)
         os.kill(doomed["Pid"], signal.SIGKILL)
         running.until(lambda _: worker_nodes() - before)

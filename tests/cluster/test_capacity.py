@@ -59,7 +59,7 @@ def test_with_no_autoscaler_auto_waits_for_the_first_node(monkeypatch, caplog):
     seen = iter([[HEAD_NODE], [HEAD_NODE], [HEAD_NODE, LiveNode(GPU)]])
     monkeypatch.setattr(ray_compat, "autoscaler_config", dict)
     monkeypatch.setattr(ray_compat, "live_nodes", lambda: next(seen))
-    monkeypatch.setattr("raytrain.cluster.capacity._GLANCE_SECONDS", 0)
+    monkeypatch.setattr("raytrain.cluster.capacity._POLL_SECONDS", 0)
     assert cluster_capacity(await_a_worker=True).has_gpus and "Waiting for one" in caplog.text
 
 

@@ -54,7 +54,7 @@ def head():
 
 @pytest.fixture
 def cluster(head):
-    """With two nodes of one CPU. Whatever a test does, its runs must give everything back."""
+    """The cluster, with two nodes of one CPU. Whatever a test does, its runs must give everything back."""
     for node in [head.add_node() for _ in range(2 - len(living(head)))]:
         node.wait_until_up()
     wait_for(lambda: ray.cluster_resources().get("CPU") == 2)
@@ -68,10 +68,12 @@ def slow(project):
 
 
 @pytest.fixture
-def crews(monkeypatch):
-    """Those that drivers in this process make."""
+def worker_groups(monkeypatch):
+    """The list of the worker groups that drivers in this process have made."""
     made = []
-    monkeypatch.setattr("raytrain.cluster.driver.Crew", lambda *given: made.append(WorkerGroup(*given)) or made[-1])
+    monkeypatch.setattr(
+        "raytrain.cluster.driver.WorkerGroup", lambda *given: made.append(WorkerGroup(*given)) or made[-1]
+    )
     return made
 
 
@@ -95,7 +97,7 @@ def node_id(node):
 
 
 def drain(cluster, node, folder):
-    """As on AWS, by a spot notice."""
+    """Drain a node as on AWS, by a spot notice."""
     watch = [sys.executable, "-m", spot_notice.__name__, f"--address={cluster.address}", f"--node-id={node_id(node)}"]
     with (
         metadata_service(["notice"]) as (url, _),
@@ -137,7 +139,9 @@ def test_a_kill_a_sigterm_a_drain_and_the_loss_of_the_coordinator(project, clust
     assert_undisturbed(job, result)
 
 
-def test_new_workers_keep_off_avoided_nodes_and_a_success_leaves_a_clean_dashboard(project, cluster, slow, crews):
+def test_new_workers_keep_off_avoided_nodes_and_a_success_leaves_a_clean_dashboard(
+    project, cluster, slow, worker_groups
+):
     def pending():
         table = state.list_placement_groups(cluster.dashboard, filters=[("state", "=", "PENDING")], detail=True)
         return [group.bundles[0].get("label_selector") or {} for group in table]
@@ -148,7 +152,7 @@ def test_new_workers_keep_off_avoided_nodes_and_a_success_leaves_a_clean_dashboa
     with RayRun(job) as running:
         running.steps_on(2)
         healthy, doomed = worker_on(good), worker_on(bad)
-        crews[0].avoid(frozenset({node_id(good), node_id(bad)}))
+        worker_groups[0].avoid(frozenset({node_id(good), node_id(bad)}))
         running.until(lambda _: [set(each) for each in pending()] == [{"ray.io/node-id"}])
         running.steps_on(2)
         assert healthy.is_running() and doomed.is_running()
@@ -158,7 +162,7 @@ def test_new_workers_keep_off_avoided_nodes_and_a_success_leaves_a_clean_dashboa
         running.steps_on(1)
         assert ray.available_resources().get("CPU") == 1, "the node has room, and is not used"
 
-        crews[0].avoid(frozenset({node_id(good)}))
+        worker_groups[0].avoid(frozenset({node_id(good)}))
         running.steps_on(2)
         assert healthy.is_running() and worker_on(bad) != doomed
         disturbed = time.time() * 1000

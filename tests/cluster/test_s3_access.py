@@ -36,9 +36,9 @@ def sends(s3_server):
         file = locate(s3_server.new_prefix()) / "file"
         with mock.patch.dict(os.environ, s3_server.environment | driver):
             del os.environ["AWS_EC2_METADATA_DISABLED"]  # each worker has it, or an address on loopback
-            parcel = pickle.dumps(WorkerEnv.here(own_task=False, uses_s3=True))
+            payload = pickle.dumps(WorkerEnv.capture("s3://bucket", own_task=False))
         with mock.patch.dict(os.environ, worker):
-            pickle.loads(parcel).adopt()
+            pickle.loads(payload).apply()
             file.write(b"sent")
         with mock.patch.dict(os.environ, s3_server.environment):
             assert file.read() == b"sent"
@@ -132,4 +132,4 @@ def test_certificates_and_checksum_settings_reach_a_worker(sends, s3_server, key
 
 
 def test_secrets_stay_out_of_what_may_be_logged(bucket, keys):
-    assert keys["AWS_SECRET_ACCESS_KEY"] not in repr(WorkerEnv.here(own_task=False, uses_s3=True))
+    assert keys["AWS_SECRET_ACCESS_KEY"] not in repr(WorkerEnv.capture("s3://bucket", own_task=False))

@@ -1,4 +1,4 @@
-"""Real members, gloo groups and models, in threads, with a worker that hangs, lags, lies or cannot join."""
+"""Real workers, gloo groups and models, in threads, with a worker that hangs, lags, lies or cannot join."""
 
 import threading
 import time
@@ -38,7 +38,7 @@ def until_saved(step):
 def test_a_hung_worker_is_replaced_and_the_status_says_so(job, point, rank, monkeypatch):
     monkeypatch.setattr("raytrain.training.engines.gradients.BUCKET_VALUES", 5000)
     monkeypatch.setattr("raytrain.distributed.failure_detector.HUNG_SECONDS", 3.0)
-    monkeypatch.setattr("raytrain.distributed.health_warnings._LEAST_STALL_SECONDS", 1.0)
+    monkeypatch.setattr("raytrain.distributed.health_warnings._MIN_STALL_SECONDS", 1.0)
     callback = Recorder()
     result = run(job, callback, ThreadCluster(2, once(point, Worker.hang, rank, step=9)))
     assert len(events(job, "hung")) == 1 and result.preemptions == 1
@@ -181,7 +181,7 @@ def test_a_run_that_can_do_with_one_worker_warns_and_goes_on(job):
 
 
 def test_an_export_may_outlast_the_limit_of_a_collective(job, monkeypatch):
-    exports, export, waited, all_reduce = [], loop.export, [], Gloo.all_reduce
+    exports, export, waited, all_reduce = [], loop.save_final_model, [], Gloo.all_reduce
 
     def slowly(*given):
         exports.append(time.monotonic())
@@ -193,7 +193,7 @@ def test_an_export_may_outlast_the_limit_of_a_collective(job, monkeypatch):
         all_reduce(*given)
         waited.append((began, time.monotonic()))
 
-    monkeypatch.setattr(loop, "export", slowly)
+    monkeypatch.setattr(loop, "save_final_model", slowly)
     monkeypatch.setattr(Gloo, "all_reduce", timed)
     run(changed(job, train__steps=2), launcher=ThreadCluster(2))
     (began,) = exports

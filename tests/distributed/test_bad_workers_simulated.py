@@ -33,7 +33,7 @@ def test_a_storm_of_every_fault_on_replicas_of_any_size(seed):
     world.fault_rate = 0
     world.run(45)
     assert steps_on(world, most, within=600), "it is stuck"
-    assert len(world.struck.keys() & set(DIRTY_FAULTS)) > 1 and not any(line["flaw"] for line in world.log)
+    assert len(world.injected.keys() & set(DIRTY_FAULTS)) > 1 and not any(line["flaw"] for line in world.log)
     assert world.redone == 0 or any(event["went_back"] for event in world.events_of("diverged"))
 
 
@@ -49,17 +49,17 @@ def test_a_hung_worker_is_replaced_within_seconds():
 def test_a_worker_that_wakes_from_a_long_freeze_is_not_taken_for_hung():
     world = training(1, 2)
     frozen = world.workers[0]
-    assert world.run(5, lambda: frozen.passes._in_a_pass)
+    assert world.run(5, lambda: frozen.passes._in_pass)
     frozen.frozen_until = world.now + 40
     assert steps_on(world, 1, within=20) and steps_on(world, 2, within=60)
     assert frozen in world.workers and not world.events_of("hung")
-    assert max(frozen.passes.vitals()["longest_passes"].values()) < 1, "a later hang is found as soon as ever"
+    assert max(frozen.passes.heartbeat_fields()["longest_passes"].values()) < 1, "a later hang is found as soon as ever"
 
 
 def test_a_stop_saves_although_a_worker_hangs():
     world = training(1, 2)
     world.workers[0].hung = world.stopping = True
-    assert world.run(15, lambda: world.news.state == "stopped") and world.checkpoint[0] == len(world.log)
+    assert world.run(15, lambda: world.reply.state == "stopped") and world.checkpoint[0] == len(world.log)
 
 
 @pytest.mark.parametrize("fault", [{"hung": True}, {"error": "OutOfMemoryError"}])
@@ -99,13 +99,16 @@ def test_the_limit_follows_the_passes_that_others_have_finished(activity, longes
 
 
 def test_a_gang_that_makes_no_pass_is_killed_and_restarted():
-    gang, passes = GangMembership(1, 0), {"step": 0.5}
+    gang, passes = GangMembership(), {"step": 0.5}
     for computing in (100, 130):
-        assert not gang.direct("a").kill
+        assert not gang.reply_for("a").kill
         for name in "ab":
-            gang.hear(Heartbeat(name, view=1, size=2, phase="working", computing=computing, longest_passes=passes), 1)
+            gang.on_heartbeat(
+                Heartbeat(name, generation=1, gang_size=2, phase="working", computing=computing, longest_passes=passes),
+                1,
+            )
         gang.tick(1)
-    assert gang.direct("a").kill and [event["event"] for event in gang.poll(PollRequest()).events] == ["hung"]
+    assert gang.reply_for("a").kill and [event["event"] for event in gang.poll(PollRequest()).events] == ["hung"]
 
 
 def test_the_status_says_when_no_step_has_come():
@@ -123,9 +126,9 @@ def test_a_newcomer_that_cannot_load_is_dropped_and_its_node_avoided():
     world.full_disks.add(victim.node)
     world.remove(victim, failed=True)
     assert steps_on(world, 1, within=5) and steps_on(world, 2, within=40)
-    assert len(world.events_of("dropped")) == 1 and world.news.avoided == {victim.node}
+    assert len(world.events_of("dropped")) == 1 and world.reply.avoided == {victim.node}
     world.run(600)
-    assert not world.news.avoided
+    assert not world.reply.avoided
 
 
 def test_a_job_that_nobody_can_load_fails_however_many_nodes_there_are():
@@ -135,15 +138,15 @@ def test_a_job_that_nobody_can_load_fails_however_many_nodes_there_are():
 
     world = World(0, 1, 8, 10, spare_a_holder=False)
     world.full_disks, world.may_fail = Everywhere(), True
-    assert world.run(5, lambda: world.news and world.news.failure).kind == "StorageError"
+    assert world.run(5, lambda: world.reply and world.reply.failure).kind == "StorageError"
 
 
 def test_unrelated_errors_far_apart_do_not_add_up():
-    faults = RetryPolicy()
+    policy = RetryPolicy()
     for step in (100, 1900, 3700):
-        faults.reached(step)
-        faults.failed_to_join(Failure("OSError", "", step=0), others_loaded=False, others_loading=False)
-    assert faults.verdict is None
+        policy.on_progress(step)
+        policy.on_join_failure(Failure("OSError", "", step=0), others_loaded=False, others_loading=False)
+    assert policy.fatal is None
 
 
 def test_a_corrupt_worker_is_outvoted_and_nothing_is_redone():
@@ -165,11 +168,11 @@ def test_a_worker_that_slept_through_a_return_to_the_checkpoint_is_not_trusted()
 
 
 def test_two_workers_that_keep_disagreeing_stop_the_run():
-    faults = RetryPolicy()
+    policy = RetryPolicy()
     for _ in range(5):
-        assert faults.verdict is None
-        faults.went_back(40, ["aaa", "bbb"])
-    assert "aaa, bbb" in faults.verdict.message
+        assert policy.fatal is None
+        policy.on_rollback(40, ["aaa", "bbb"])
+    assert "aaa, bbb" in policy.fatal.message
 
 
 def unreachable(least, most, count):
@@ -183,18 +186,18 @@ def unreachable(least, most, count):
 
 def test_workers_that_can_never_connect_say_why_and_stop_the_run():
     world = unreachable(2, 2, count=2)
-    assert world.run(20, lambda: world.news.state == "waiting" and "no such interface" in world.news.message)
-    assert "no such interface" in world.run(60, lambda: world.news.failure).message and world.connections < 10
+    assert world.run(20, lambda: world.reply.state == "waiting" and "no such interface" in world.reply.message)
+    assert "no such interface" in world.run(60, lambda: world.reply.failure).message and world.connections < 10
 
 
 @pytest.mark.parametrize(("least", "most"), [(1, 2), (2, 4)])
 def test_a_run_that_can_do_with_fewer_goes_on_and_says_so(least, most):
     world = unreachable(least, most, count=1)
-    assert steps_on(world, least, within=60) and "more cannot connect" in world.news.message
+    assert steps_on(world, least, within=60) and "more cannot connect" in world.reply.message
     assert world.events_of("cannot_connect")[0]["reason"] == "no such interface"
     before = world.connections
     world.run(900)
-    assert not world.news.failure and world.connections - before < 40
+    assert not world.reply.failure and world.connections - before < 40
 
 
 @pytest.mark.parametrize("seconds", [12, 55])

@@ -1,4 +1,4 @@
-"""Real members, gloo groups and models, in threads. Every run is compared with one that had a single worker."""
+"""Real workers, gloo groups and models, in threads. Every run is compared with one that had a single worker."""
 
 import threading
 
@@ -15,9 +15,8 @@ from tests.rigs.threads import ThreadCluster, Worker, once, together, until_some
 
 @pytest.fixture
 def job(project, monkeypatch):
-    monkeypatch.setattr(
-        "raytrain.data.labelled.encoding.EVALUATION_CHUNK", (12, 10_000)
-    )  # so that each worker has some
+    # Small chunks give each worker some of an evaluation.
+    monkeypatch.setattr("raytrain.data.labelled.encoding.EVALUATION_CHUNK", (12, 10_000))
     train = {"steps": 24, "batch_size": 10, "micro_batch": 3, "lr": 3e-3, "exact": True, "eval_every": 8}
     return project.job(rows=(51, 30, 5), train=train, cluster__workers=[1, 4], checkpoint__every=6)
 
@@ -47,7 +46,7 @@ def test_a_kill_at_any_point(job, point, rank, monkeypatch):
 
 
 def test_an_exchange_that_succeeds_on_some_and_fails_on_others(job):
-    cluster = ThreadCluster(3, once("after exchange", Worker.break_off, rank=0, step=4))
+    cluster = ThreadCluster(3, once("after exchange", Worker.abort, rank=0, step=4))
     result = run(job, launcher=cluster)
     assert sum("paused" in line for line in lines(job)) == 1
     assert_undisturbed(job, result)
@@ -84,7 +83,7 @@ def test_rank_0_freezes_and_wakes_up(job):
         worker.freeze_until(lambda: worker.cluster.run_writer.status.step >= 13)
 
     def wait_for_it(worker):
-        worker.heartbeat.wait_until(lambda worker_state: worker_state.directive.end, 30)
+        worker.heartbeat.wait_until(lambda worker_state: worker_state.reply.end, 30)
 
     script = together(once("before exchange", freeze, 0, 5), once("work", wait_for_it, step=14))
     result = run(job, launcher=ThreadCluster(2, script))
@@ -137,7 +136,7 @@ def test_below_the_minimum_the_run_saves_waits_and_says_why(job):
 def test_a_stop_saves_and_another_worker_count_resumes(job, point):
     def stop(worker):
         worker.cluster.stopping = True
-        worker.heartbeat.wait_until(lambda worker_state: worker_state.directive.end, 30)
+        worker.heartbeat.wait_until(lambda worker_state: worker_state.reply.end, 30)
 
     with pytest.raises(Stopped, match=f"checkpoint is at step {8 if point == 'evaluation' else '[45]'};"):
         run(job, launcher=ThreadCluster(2, once(point, stop, step=3)))

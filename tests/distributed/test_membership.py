@@ -64,10 +64,10 @@ def test_a_worker_given_up_on_by_mistake_rejoins():
     assert [event["event"] for event in world.events if event["worker"] == sleeper.name] == ["joined", "lost", "joined"]
 
 
-def test_a_lone_worker_beats_seldom_and_is_still_missed():
+def test_a_lone_worker_sends_few_heartbeats_and_is_still_missed():
     world = training(1, 1)
     (sleeper,) = world.workers
-    assert sleeper.worker_state.directive.interval > training(1, 2).workers[0].worker_state.directive.interval
+    assert sleeper.worker_state.reply.interval > training(1, 2).workers[0].worker_state.reply.interval
     sleeper.frozen_until = float("inf")
     assert world.run(10, lambda: world.events[-1]["event"] == "lost")
 
@@ -76,7 +76,7 @@ def test_below_the_minimum_the_run_saves_and_waits():
     world = training(2, 2)
     world.remove(world.workers[0], replace=False)
     world.run(30)
-    assert (world.news.state, world.news.placed, world.checkpoint[0]) == ("waiting", 1, len(world.log))
+    assert (world.reply.state, world.reply.placed, world.checkpoint[0]) == ("waiting", 1, len(world.log))
     world.remove(world.workers[0])
     world.arrivals.append((world.now, None))
     assert world.run(60, lambda: len(world.log) > 30) and world.redone == 0
@@ -94,32 +94,32 @@ def test_when_everyone_has_notice_the_state_is_saved_first():
 def test_a_stop_saves_the_last_step():
     world = training(1, 3)
     world.stopping = True
-    assert world.run(10, lambda: world.news.state == "stopped") and world.checkpoint[0] == len(world.log)
+    assert world.run(10, lambda: world.reply.state == "stopped") and world.checkpoint[0] == len(world.log)
 
 
 def test_patience_grows_with_the_step_time_and_with_each_mistake():
     quick, slow = FailureDetector(step_seconds=0.1), FailureDetector(step_seconds=20)
-    assert slow.silence(corroborated=False) >= 60 and slow.stuck >= 100
-    before = quick.silence(corroborated=False)
-    quick.mistaken()
-    assert quick.silence(corroborated=False) == 2 * before
+    assert slow.silence_limit(corroborated=False) >= 60 and slow.stuck_limit >= 100
+    before = quick.silence_limit(corroborated=False)
+    quick.on_false_alarm()
+    assert quick.silence_limit(corroborated=False) == 2 * before
 
 
 def test_only_a_fault_that_repeats_stops_the_run():
-    faults = RetryPolicy()
+    policy = RetryPolicy()
     for number in range(100):
-        faults.arrived(f"w{number}", f"node{number}")
-        faults.vanished(f"w{number}", f"node{number}")
-        faults.raised(Failure("ValueError", "", step=number))
-    assert faults.verdict is None
-    faults.raised(Failure("ValueError", "again", step=99))
-    assert faults.verdict.message == "again"
+        policy.on_worker_started(f"w{number}", f"node{number}")
+        policy.on_worker_lost(f"w{number}", f"node{number}")
+        policy.on_error(Failure("ValueError", "", step=number))
+    assert policy.fatal is None
+    policy.on_error(Failure("ValueError", "again", step=99))
+    assert policy.fatal.message == "again"
 
 
 def test_workers_that_keep_dying_on_a_live_node_stop_the_run():
-    faults = RetryPolicy()
+    policy = RetryPolicy()
     for number in range(5):
-        assert faults.verdict is None
-        faults.arrived(f"w{number}", "node")
-        faults.vanished(f"w{number}", "node")
-    assert "lack of memory" in faults.verdict.message
+        assert policy.fatal is None
+        policy.on_worker_started(f"w{number}", "node")
+        policy.on_worker_lost(f"w{number}", "node")
+    assert "lack of memory" in policy.fatal.message

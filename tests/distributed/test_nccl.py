@@ -29,59 +29,59 @@ def card():
 
 class View:
     def __init__(self):
-        self.meeting, self.over = RendezvousStore("127.0.0.1"), threading.Event()
+        self.rendezvous, self.over = RendezvousStore("127.0.0.1"), threading.Event()
 
     def check(self):
         if self.over.is_set():
             raise CollectiveAborted("the view is over")
 
-    def link(self):
-        return AbortableProcessGroup("nccl", CARD, self.meeting.host, self.check)
+    def process_group(self):
+        return AbortableProcessGroup("nccl", CARD, self.rendezvous.host, self.check)
 
     def connected(self):
-        links = [self.link(), self.link()]
+        pair = [self.process_group(), self.process_group()]
         with ThreadPoolExecutor(2) as pool:
-            list(pool.map(lambda rank: links[rank].connect(self.meeting.address, 1, rank, 2), range(2)))
-        return links
+            list(pool.map(lambda rank: pair[rank].connect(self.rendezvous.address, 1, rank, 2), range(2)))
+        return pair
 
 
 def test_a_peer_that_is_lost_while_nccl_connects_is_aborted(card):
     view = View()
-    link = view.link()
+    process_group = view.process_group()
     threading.Thread(target=lambda: (wait_for(lambda: card.groups and card.groups[0].works), view.over.set())).start()
     with pytest.raises(CollectiveAborted):
-        link.connect(view.meeting.address, 1, rank=0, size=2)
+        process_group.connect(view.rendezvous.address, 1, rank=0, size=2)
     assert nccl.default_stream().query(), "the stream that trains did not wait for the connection"
-    link.close(broken=True)
+    process_group.close(aborted=True)
     (group,) = card.groups
     assert group.ending == "aborted" and group.options.config.blocking == 0
 
 
 def test_an_abort_needs_no_help_from_the_worker_and_is_not_taken_for_success(card):
     view = View()
-    link, _ = view.connected()
-    call = link.all_reduce_async(torch.ones(4, device=CARD))
+    process_group, _ = view.connected()
+    call = process_group.all_reduce_async(torch.ones(4, device=CARD))
     call.result(30)
     view.over.set()
     wait_for(lambda: all(group.ending == "aborted" for group in card.groups))
     view.over.clear()
     with pytest.raises(CollectiveAborted, match="aborted"):
-        link.wait_for([call])
+        process_group.wait_for([call])
 
 
 def test_buckets_are_queued_and_waited_for_once_and_a_clean_end_shuts_down(card):
-    links = View().connected()
+    pair = View().connected()
     buckets = [[torch.full([4], rank + 1.0, device=CARD) for _ in range(8)] for rank in range(2)]
     card.waits.clear()
-    first = [links[0].all_reduce_async(bucket) for bucket in buckets[0]]
+    first = [pair[0].all_reduce_async(bucket) for bucket in buckets[0]]
     for call in first:
         call.result(30)  # although the peer has sent nothing yet
-    second = [links[1].all_reduce_async(bucket) for bucket in buckets[1]]
-    for link, calls in zip(links, (first, second), strict=True):
-        link.wait_for(calls)
+    second = [pair[1].all_reduce_async(bucket) for bucket in buckets[1]]
+    for process_group, calls in zip(pair, (first, second), strict=True):
+        process_group.wait_for(calls)
     assert card.waits.total() == 2 and all(bucket.tolist() == [3] * 4 for own in buckets for bucket in own)
-    for link in links:
-        link.close()
+    for process_group in pair:
+        process_group.close()
     wait_for(lambda: all(group.ending == "shut down" for group in card.groups))
 
 

@@ -92,7 +92,7 @@ def gpus_in_use():
 
 
 def demand():
-    """All that the autoscaler is being asked for."""
+    """Return all that the autoscaler is being asked for."""
     state = get_cluster_resource_state(worker.global_worker.gcs_client)
-    standing = [request for each in state.cluster_resource_constraints for request in each.resource_requests]
-    return [*standing, *state.pending_resource_requests, *state.pending_gang_resource_requests]
+    lasting = [request for each in state.cluster_resource_constraints for request in each.resource_requests]
+    return [*lasting, *state.pending_resource_requests, *state.pending_gang_resource_requests]

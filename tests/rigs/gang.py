@@ -1,33 +1,61 @@
-"""A gang of real processes under DeepSpeed, with the real coordinator and no Ray. They fork, to import only once."""
+"""The workers of one Ray Train run as real processes, with the real coordinator and strategy and no Ray.
 
-import functools
+They are forked, so that DeepSpeed and the models are imported only once.
+"""
+
 import multiprocessing
+import os
+import tempfile
 import threading
 from contextlib import contextmanager, suppress
 
 import torch
 
-from raytrain.cluster.worker import reporting_failure
-from raytrain.distributed.gang_worker import GangWorker, join_gang
 from raytrain.distributed.heartbeat import HeartbeatSender
 from raytrain.distributed.messages import Heartbeat
-from raytrain.distributed.rendezvous import RendezvousStore
-from tests.rigs.worker_group import LocalCrew
+from raytrain.distributed.protocols import WorkerContext
+from raytrain.distributed.strategies import strategy_for
+from tests.rigs.worker_group import LocalWorkerGroup
 
 
-def _work(run_spec, pipe, address, rank, size):
-    def send(beat):
-        pipe.send(beat)
+class PipeContext(WorkerContext):
+    """A CPU worker on loopback. Rank 0 has a pipe to each of its peers, and they have one to rank 0."""
+
+    host, rank, size = "127.0.0.1", 0, 1
+
+    def __init__(self, rank=0, size=1, pipes=()):
+        self.rank, self.size, self._pipes = rank, size, pipes
+
+    def device(self):
+        return torch.device("cpu")
+
+    def broadcast(self, value):
+        if self.rank > 0:
+            return self._pipes[0].recv()
+        for pipe in self._pipes:
+            pipe.send(value)
+        return value
+
+
+def serve(run_spec, context, send):
+    """Do what `cluster.worker.run_worker` does under Ray."""
+    strategy = strategy_for(run_spec.job)
+    heartbeat = HeartbeatSender(strategy.first_heartbeat(Heartbeat(f"w{context.rank}"), context), send)
+    with heartbeat.reporting_failure():
+        strategy.make_worker(run_spec, heartbeat, context).serve()
+
+
+def _work(run_spec, context, pipe, scratch):
+    def send(heartbeat):
+        pipe.send(heartbeat)
         return pipe.recv()
 
-    heartbeat = HeartbeatSender(Heartbeat(f"w{rank}", view=1, size=size), send)
-    with reporting_failure(heartbeat):
-        store = join_gang("gloo", address, rank, size)
-        GangWorker(heartbeat, torch.device("cpu"), store).serve(run_spec)
+    os.environ["RAY_TMPDIR"] = scratch  # for its rendezvous store, which a killed process would leave behind
+    serve(run_spec, context, send)
 
 
-class Gang(LocalCrew):
-    """A venue for `run_job`."""
+class Gang(LocalWorkerGroup):
+    """A launcher for `run_job`."""
 
     def __init__(self, size, stop_at=None):
         super().__init__()
@@ -35,28 +63,35 @@ class Gang(LocalCrew):
 
     @contextmanager
     def __call__(self, job, show_worker_output):
-        try:
-            yield job.with_values("cluster", threads=1), self.train
-        finally:
-            for process in self._processes:
-                process.kill()
-                process.join()
+        with tempfile.TemporaryDirectory() as self._scratch:
+            try:
+                yield job.with_values("cluster", threads=1, backend="gloo"), self.train
+            finally:
+                for process in self._processes:
+                    process.kill()
+                    process.join()
 
     def launch(self):
-        forks, self._meeting = multiprocessing.get_context("forkserver"), RendezvousStore("127.0.0.1")
+        forks = multiprocessing.get_context("forkserver")
+        ours = ["raytrain.distributed.gang_worker", "raytrain.training.engines.zero"]
         models = [f"transformers.models.{kind}.modeling_{kind}" for kind in ("bert", "gpt2")]
         late = "deepspeed.runtime.zero.muon.muon_optimizer"  # `initialize` imports it, and with it torch's compiler
-        forks.set_forkserver_preload([__name__, "raytrain.training.engines.zero", "deepspeed", late, *models])
-        for rank in range(self._size):
-            ours, theirs = forks.Pipe()
-            work = functools.partial(_work, self.run_spec, theirs, self._meeting.address, rank, self._size)
-            self._processes.append(forks.Process(target=work))
-            self._processes[-1].start()
-            theirs.close()
-            threading.Thread(target=self._answer, args=[ours], daemon=True).start()
+        forks.set_forkserver_preload([__name__, *ours, "deepspeed", late, *models])
+        pipes = [forks.Pipe() for _ in range(1, self._size)]
+        self._start(forks, PipeContext(0, self._size, [sender for sender, _ in pipes]))
+        for rank, (_, receiver) in enumerate(pipes, 1):
+            self._start(forks, PipeContext(rank, self._size, [receiver]))
+
+    def _start(self, forks, context):
+        ours, theirs = forks.Pipe()
+        self._processes.append(forks.Process(target=_work, args=[self.run_spec, context, theirs, self._scratch]))
+        self._processes[-1].start()
+        theirs.close()
+        threading.Thread(target=self._answer, args=[ours], daemon=True).start()
 
     def _answer(self, pipe):
         with suppress(EOFError, OSError):
-            while beat := pipe.recv():
-                self.stopping |= self._stop_at is not None and beat.step >= self._stop_at
-                pipe.send(self.ask("beat", beat))
+            while heartbeat := pipe.recv():
+                if self._stop_at is not None and heartbeat.step >= self._stop_at:
+                    self.stopping = True
+                pipe.send(self.ask("heartbeat", heartbeat))

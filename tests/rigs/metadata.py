@@ -12,7 +12,7 @@ _TOKEN = "made-up"
 
 @contextmanager
 def metadata_service(script):
-    """Yields its URL and what is left of `script`, which has the answer to each question about a spot notice.
+    """Yield its URL and what is left of `script`, which has the answer to each question about a spot notice.
 
     An answer is "notice", a status, other text to send, or None to hang up. The last is repeated.
     """

@@ -24,8 +24,8 @@ CLEAN_FAULTS = ["kill", "kill", "vanish", "freeze", "cut", "notice", "coordinato
 DIRTY_FAULTS = ["hang", "slow", "corrupt", "raise", "full disk", "wrong interface"]
 
 
-class Broken(Exception):
-    pass
+class Aborted(Exception):
+    """The stand-in for `CollectiveAborted`."""
 
 
 @dataclass
@@ -37,16 +37,14 @@ class Collective:
 
 
 class Worker:
-    """`Member.serve`, as a generator that yields once a tick."""
+    """`ElasticWorker.serve`, as a generator that yields once a tick."""
 
     def __init__(self, world, name, node, replica, loading):
         self.world, self.name, self.node, self.replica = world, name, node, replica
-        self.worker_state, self.passes = (
-            WorkerState(Heartbeat(name, node, replica)),
-            PassTimer(False, lambda: world.now),
-        )
+        self.worker_state = WorkerState(Heartbeat(name, node, replica))
+        self.passes = PassTimer(False, lambda: world.now)
         self.step, self.state, self.saved_step = 0, "start", 0
-        self.frozen_until = self.cut_until = self.next_beat = self.slow_until = self.unreachable_until = 0.0
+        self.frozen_until = self.cut_until = self.next_heartbeat_at = self.slow_until = self.unreachable_until = 0.0
         self.answered, self.hung, self.dies_at = world.now, False, float("inf")
         self.flaw = self.error = self._waiting_since = None
         self.life = self._live(world.now + loading)
@@ -57,17 +55,17 @@ class Worker:
             return world.remove(self, failed=True)
         if world.now < self.frozen_until:
             return None
-        if world.now >= max(self.next_beat, self.cut_until):
-            self.next_beat = world.now + self.worker_state.directive.interval - 1e-6
+        if world.now >= max(self.next_heartbeat_at, self.cut_until):
+            self.next_heartbeat_at = world.now + self.worker_state.reply.interval - 1e-6
             self.worker_state.set(
-                **self.passes.vitals(0.0 if self._waiting_since is None else world.now - self._waiting_since)
+                **self.passes.heartbeat_fields(0.0 if self._waiting_since is None else world.now - self._waiting_since)
             )
-            world.machine.hear(self.worker_state.beat(), world.now)
+            world.machine.on_heartbeat(self.worker_state.next_heartbeat(), world.now)
             if world.random.random() >= world.lost_answers:
-                self.worker_state.obey(world.machine.direct(self.name))
+                self.worker_state.apply(world.machine.reply_for(self.name))
                 self.answered = world.now
-        if self.worker_state.directive.kill or next(self.life, "over") == "over":
-            world.remove(self, failed=self.worker_state.directive.kill or bool(self.worker_state.now.failure))
+        if self.worker_state.reply.kill or next(self.life, "over") == "over":
+            world.remove(self, failed=self.worker_state.reply.kill or bool(self.worker_state.current.failure))
         return None
 
     def _live(self, loaded):
@@ -80,26 +78,26 @@ class Worker:
         except (OSError, ArithmeticError) as error:
             self.world.closed.add(self.name)
             kind = "StorageError" if isinstance(error, OSError) else str(error)
-            self.worker_state.set(failure=Failure(kind, str(error), self.worker_state.now.step))
-            while not self.worker_state.directive.release:
+            self.worker_state.set(failure=Failure(kind, str(error), self.worker_state.current.step))
+            while not self.worker_state.reply.release:
                 yield
 
     def _serve(self):
         self.worker_state.set(phase="ready")
-        while not self.worker_state.directive.release:
-            self.passes.end_a_pass()
-            if view := self.worker_state.enter():
+        while not self.worker_state.reply.release:
+            self.passes.end_pass()
+            if view := self.worker_state.enter_view():
                 self._view, self._calls = view, itertools.count()
                 try:
-                    yield from self._assemble(view)
-                    yield from self._hold() if view.hold else self._train()
-                    self.worker_state.exit(broke=False)
-                except Broken as reason:
-                    self.worker_state.exit(broke=True, reason=str(reason))
+                    yield from self._join(view)
+                    yield from (self._save_only() if view.save_only else self._train())
+                    self.worker_state.exit_view(aborted=False)
+                except Aborted as reason:
+                    self.worker_state.exit_view(aborted=True, reason=str(reason))
                 except Diverged as found:
                     suspects = tuple(view.members[rank] for rank in found.suspects)
-                    self.worker_state.exit(
-                        False, divergence=Divergence(found.cause, suspects, found.go_back, view.generation)
+                    self.worker_state.exit_view(
+                        aborted=False, divergence=Divergence(found.cause, suspects, found.go_back, view.generation)
                     )
                 self._waiting_since = None
                 self.world.closed.add((view.generation, self.name))
@@ -108,7 +106,7 @@ class Worker:
     def _connect(self, view):
         self.world.connections += view.members[0] == self.name
         if len(view.members) > 1 and self.world.now < self.unreachable_until:
-            raise Broken("no such interface")
+            raise Aborted("no such interface")
         self.worker_state.set(connecting=True)
         self._waiting_since = began = self.world.now
         while len(view.members) > 1 and self.world.now < began + self.world.connect_seconds:
@@ -117,7 +115,7 @@ class Worker:
         yield from self._gather(None)
         self.worker_state.set(connecting=False)
 
-    def _assemble(self, view):
+    def _join(self, view):
         yield from self._connect(view)
         outbox = list(self.worker_state.outbox)
         if view.restore and view.members[0] == self.name:
@@ -125,20 +123,20 @@ class Worker:
             if self.world.checkpoint[0] >= self.step:
                 (self.step, self.state), self.flaw = self.world.checkpoint, None
                 self.saved_step = self.step
-            outbox = [((view.generation, -1), {"event": "resumed", "step": self.step, "state": self.state})]
+            outbox = [self.worker_state.restore_report({"event": "resumed", "step": self.step, "state": self.state})]
         if view.behind:
             shared = yield from self._gather((self.step, self.state, self.saved_step, self.flaw, outbox))
             *state, outbox = shared[view.members[0]]
             if self.name in view.behind:
                 self.step, self.state, self.saved_step, self.flaw = state
-        self.worker_state.synced(list(outbox), self.step)
+        self.worker_state.mark_synced(list(outbox), self.step)
 
     def _train(self):
         while self.step < self.world.steps:
             if self.step % 10 == 0 and self.saved_step < self.step:
                 self._save()
             yield from self._compute()
-            shares = yield from self._gather((self.state, self.flaw, bool(self.worker_state.directive.end)))
+            shares = yield from self._gather((self.state, self.flaw, bool(self.worker_state.reply.end)))
             states, flaws, changes = zip(*(shares[name] for name in self._view.members), strict=True)
             assert len(set(states)) == 1, "workers with different states shared a step"
             if len(set(flaws)) > 1:
@@ -151,11 +149,11 @@ class Worker:
             if any(changes):
                 return
         with self.passes.busy_with("storage"):
-            while not (self.worker_state.must_abort or self.worker_state.directive.end):
+            while not (self.worker_state.must_abort or self.worker_state.reply.end):
                 yield
 
     def _compute(self):
-        self.passes.begin_a_pass()
+        self.passes.begin_pass()
         for _ in range(10 if self.world.now < self.slow_until else 1):
             yield
         while self.hung:
@@ -164,7 +162,7 @@ class Worker:
             raise ArithmeticError(self.error)
         self._check()
 
-    def _hold(self):
+    def _save_only(self):
         self._save()
         yield from self._gather(None)
         self.worker_state.set(saved=True)
@@ -178,11 +176,11 @@ class Worker:
 
     def _check(self):
         if self.worker_state.must_abort or self.world.now - self.answered > UNANSWERED_SECONDS:
-            raise Broken
+            raise Aborted
 
     def _gather(self, value):
         world, view = self.world, self._view
-        self.passes.end_a_pass()
+        self.passes.end_pass()
         self._waiting_since = world.now
         call = world.collectives.setdefault((view.generation, next(self._calls)), Collective(len(view.members)))
         call.values[self.name] = value
@@ -192,26 +190,33 @@ class Worker:
             neighbour = view.members[view.members.index(self.name) - 1]
             self._check()
             if {(view.generation, neighbour), neighbour} & world.closed:
-                raise Broken
+                raise Aborted
             yield
         self._waiting_since = None
         if self.name in call.failed:
-            raise Broken
+            raise Aborted
         return call.values
 
 
 class World:
-    def __init__(self, seed, least, most, steps, spare_a_holder, replica=1):
+    """The cluster, the coordinator and the driver. It places workers, injects seeded faults, and checks the log."""
+
+    def __init__(self, seed, min_workers, max_workers, steps, spare_a_holder, replica=1):
         """With `spare_a_holder`, no fault is allowed to touch the last sound worker that holds the committed state."""
-        self.random, self.least, self.most, self.steps = random.Random(seed), least, most, steps
+        self.random, self.min_workers, self.max_workers, self.steps = (
+            random.Random(seed),
+            min_workers,
+            max_workers,
+            steps,
+        )
         self.now, self._spare_a_holder, self._names, self._replica = 0.0, spare_a_holder, itertools.count(), replica
         self.fault_rate = self.lost_answers = self.connect_seconds = 0.0
-        self.kinds, self.struck, self.full_disks, self.connections = CLEAN_FAULTS, Counter(), set(), 0
-        self.workers, self.arrivals = [], [(0.0, None)] * (most // replica)
+        self.kinds, self.injected, self.full_disks, self.connections = CLEAN_FAULTS, Counter(), set(), 0
+        self.workers, self.arrivals = [], [(0.0, None)] * (max_workers // replica)
         """When each missing replica comes, and the node that it was on if that is still there."""
         self.collectives, self.closed, self.written, self.checkpoint = {}, set(), {}, (0, "start")
-        self.log, self.head, self.redone, self.taken, self.faults = [], "start", 0, NO_STATE, 0
-        self.events, self.stopping, self.news, self.may_fail = [], False, None, False
+        self.log, self.head, self.redone, self.recorded, self.faults = [], "start", 0, NO_STATE, 0
+        self.events, self.stopping, self.reply, self.may_fail = [], False, None, False
         self.restart_coordinator()
 
     def run(self, seconds, until=None):
@@ -222,7 +227,7 @@ class World:
                 self.arrivals.remove(arrival)
                 self._place(arrival[1])
             if self.random.random() < self.fault_rate * TICK and self.workers:
-                self._strike()
+                self._inject_fault()
             for worker in self.random.sample(self.workers, len(self.workers)):
                 worker.tick()
             self.machine.tick(self.now)
@@ -230,15 +235,17 @@ class World:
         return until()
 
     def restart_coordinator(self):
-        self.machine = Membership(self.least, self.most, self.now, first_generation=round(self.now * 1000))
+        self.machine = Membership(self.min_workers, self.max_workers, self.now, first_generation=round(self.now * 1000))
 
     def remove(self, worker, replace=True, noticed=True, failed=False):
         """A machine that loses power closes no socket, so its peers hang rather than fail."""
         self.workers.remove(worker)
-        self.closed |= {worker.name} if noticed else set()
+        if noticed:
+            self.closed.add(worker.name)
         siblings = [each for each in self.workers if each.replica == worker.replica]
-        for sibling in siblings if failed else ():
-            sibling.dies_at = min(sibling.dies_at, self.now + 1)
+        if failed:
+            for sibling in siblings:
+                sibling.dies_at = min(sibling.dies_at, self.now + 1)
         if replace and not siblings:
             self.arrivals.append((self.now + self.random.uniform(0, 6), worker.node if failed else None))
 
@@ -253,12 +260,12 @@ class World:
 
     def _place(self, node):
         replica = f"r{next(self._names)}"
-        if node is None or node in self.news.avoided:
+        if node is None or node in self.reply.avoided:
             node = f"node-{replica}"
         for number in range(self._replica):
             self.workers.append(Worker(self, f"{replica}w{number}", node, replica, self.random.uniform(0, 2)))
 
-    def _strike(self):
+    def _inject_fault(self):
         self.faults += 1
         kind = self.random.choice(self.kinds)
         if kind == "coordinator":
@@ -270,12 +277,12 @@ class World:
         needs_a_witness = self._spare_a_holder or kind in DIRTY_FAULTS
         if needs_a_witness and not self._has_sound_holder(besides=whole_replicas):
             return None
-        self.struck[kind] += 1
+        self.injected[kind] += 1
         for worker in whole_replicas if kind in ("kill", "vanish", "full disk") else victims:
-            self._befall(worker, kind, until=self.now + self.random.choice([0.3, 1, 3, 12, 40]))
+            self._apply_fault(worker, kind, until=self.now + self.random.choice([0.3, 1, 3, 12, 40]))
         return None
 
-    def _befall(self, worker, kind, until):
+    def _apply_fault(self, worker, kind, until):
         match kind:
             case "kill" | "vanish":
                 self.remove(worker, noticed=kind == "kill")
@@ -295,32 +302,35 @@ class World:
                 setattr(worker, f"{name}_until", until)
 
     def _has_sound_holder(self, besides):
-        latest = max((worker.worker_state.now.stamp[0] for worker in self.workers), default=0)
-        given = max(worker.worker_state.now.view for worker in self.workers)
+        latest = max((worker.worker_state.current.version.generation for worker in self.workers), default=0)
+        given = max(worker.worker_state.current.generation for worker in self.workers)
         doomed = {each.replica for each in self.workers if each.hung or each.flaw or each.error}
         return any(
             worker not in besides
-            and worker.worker_state.now.stamp[0] == latest == given
-            and not (worker.worker_state.now.leaving or worker.worker_state.directive.leave or worker.replica in doomed)
+            and worker.worker_state.current.version.generation == latest == given
+            and not (worker.worker_state.current.leaving or worker.worker_state.reply.leave or worker.replica in doomed)
             and max(worker.frozen_until, worker.cut_until) < self.now - 1
             and worker.dies_at == float("inf")
             for worker in self.workers
         )
 
     def _drive(self):
-        self.news = self.machine.poll(PollRequest(self.taken, self.checkpoint[0], self.stopping, step=len(self.log)))
-        assert self.may_fail or not self.news.failure
-        self.events += self.news.events
-        for self.taken, line in self.news.reports:  # noqa: B020
+        self.reply = self.machine.poll(
+            PollRequest(self.recorded, self.checkpoint[0], self.stopping, step=len(self.log))
+        )
+        assert self.may_fail or not self.reply.failure
+        self.events += self.reply.events
+        for version, line in self.reply.reports:
+            self.recorded = version
             if line.get("event") == "resumed":
                 assert line["step"] <= len(self.log), "the run went on from a step that was never committed"
                 self.redone += len(self.log) - line["step"]
                 del self.log[line["step"] :]
             elif line:
                 assert (line["step"], line["parent"]) == (len(self.log) + 1, self.head), "a committed step was undone"
-                assert self.least <= line["workers"] <= self.most
+                assert self.min_workers <= line["workers"] <= self.max_workers
                 self.log.append(line)
             self.head = line.get("state", self.head)
-        for draft in self.news.drafts:
-            assert draft.step <= len(self.log), "a checkpoint holds a step that was never committed"
-            self.checkpoint = max(self.checkpoint, self.written[draft.folder])
+        for checkpoint in self.reply.checkpoints:
+            assert checkpoint.step <= len(self.log), "a checkpoint holds a step that was never committed"
+            self.checkpoint = max(self.checkpoint, self.written[checkpoint.folder])

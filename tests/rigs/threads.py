@@ -1,6 +1,6 @@
-"""A cluster of threads: the real coordinator, members, loop and gloo groups, with no Ray and no start-up to wait for.
+"""A cluster of threads: the real coordinator, workers, loop and gloo groups, with no Ray and no start-up to wait for.
 
-A test declares what befalls which worker at which point, and a worker meets it in the middle of its own code.
+A test's *script* says what happens to which worker at which point, and the worker runs it in the middle of its code.
 """
 
 import threading
@@ -9,14 +9,13 @@ from contextlib import contextmanager
 
 import torch
 
-from raytrain.cluster.worker import reporting_failure
 from raytrain.distributed.elastic_worker import ElasticWorker
 from raytrain.distributed.heartbeat import HeartbeatSender
 from raytrain.distributed.messages import Heartbeat, HeartbeatReply
 from raytrain.distributed.process_group import CollectiveAborted
 from raytrain.training import loop
 from raytrain.training.load_balancing import Stopwatch
-from tests.rigs.worker_group import LocalCrew
+from tests.rigs.worker_group import LocalWorkerGroup
 
 _GENERATOR = threading.RLock()
 """Threads share torch's random generator, which each process has to itself."""
@@ -69,7 +68,7 @@ class Worker(ElasticWorker):
             raise _Death
 
     def hang(self):
-        """It beats on, and gets no further."""
+        """Get no further, while the heartbeats go on."""
         held = _GENERATOR._release_save() if _GENERATOR._is_owned() else None
         while not self.dead:
             time.sleep(0.01)
@@ -78,7 +77,7 @@ class Worker(ElasticWorker):
         raise _Death
 
     def corrupt(self, kind="weights"):
-        """One bit of one value flips."""
+        """Flip one bit of one value."""
         tensor = max(dict(self._state.tensors()[kind]).values(), key=lambda each: each.abs().max()).view(-1)
         tensor.view(torch.int32)[tensor.abs().argmax()] ^= 1 << 12
 
@@ -90,7 +89,7 @@ class Worker(ElasticWorker):
     def stopwatch(self):
         return self._trainer._stopwatch
 
-    def break_off(self):
+    def abort(self):
         raise CollectiveAborted("scripted")
 
     def freeze_until(self, condition):
@@ -100,34 +99,34 @@ class Worker(ElasticWorker):
         self.connected = True
 
     def give_notice(self):
-        with self.heartbeat.changing(urgent=True) as worker_state:
+        with self.heartbeat.updating(urgent=True) as worker_state:
             worker_state.set(leaving=True)
 
-    def meet(self, point):
+    def reach(self, point):
         if self.dead:
             raise _Death
         self.cluster.script(self, point)
 
     def all_reduce_async(self, tensor, wire=None):
-        self.meet("backward" if _GENERATOR._is_owned() else "before exchange")
+        self.reach("backward" if _GENERATOR._is_owned() else "before exchange")
         return super().all_reduce_async(tensor, wire)
 
-    def wait_for(self, sums):
-        super().wait_for(sums)
-        self.meet("after exchange")
+    def wait_for(self, futures):
+        super().wait_for(futures)
+        self.reach("after exchange")
 
     def wants_change(self):
         time.sleep(self.cluster.pace)
         return super().wants_change()
 
     def check(self, urgent_only=True):
-        self.meet("work" if urgent_only else "evaluation")
+        self.reach("work" if urgent_only else "evaluation")
         super().check(urgent_only)
 
-    def submit(self, draft):
+    def submit(self, checkpoint):
         self.cluster.script(self, "save")
         if not self.dead:
-            super().submit(draft)
+            super().submit(checkpoint)
 
     def _raise_if_ended(self):
         if self.dead and threading.current_thread() is self.thread:
@@ -139,26 +138,26 @@ class Worker(ElasticWorker):
         self.heartbeat.close()
         self.cluster.add()
 
-    def _transfer(self, link, *arguments, **more):
-        broadcast, sent = link.broadcast, []
+    def _transfer_tensors(self, process_group, *arguments, **more):
+        broadcast, sent = process_group.broadcast, []
 
         def interrupted(tensor):
             sent.append(tensor)
             if len(sent) == 20:
-                self.meet("transfer")
+                self.reach("transfer")
             return broadcast(tensor)
 
-        link.broadcast = interrupted
-        return super()._transfer(link, *arguments, **more)
+        process_group.broadcast = interrupted
+        return super()._transfer_tensors(process_group, *arguments, **more)
 
-    def _send(self, beat):
+    def _send(self, heartbeat):
         if self.cluster.over:
             return HeartbeatReply(release=True)
-        return self.cluster.ask("beat", beat) if self.connected else None
+        return self.cluster.ask("heartbeat", heartbeat) if self.connected else None
 
     def _live(self, run_spec):
         try:
-            with reporting_failure(self.heartbeat):
+            with self.heartbeat.reporting_failure():
                 self.cluster.loading(self)
                 with _GENERATOR:
                     trainer = loop.Trainer(run_spec, self.cluster.device)
@@ -171,8 +170,8 @@ class Worker(ElasticWorker):
             self.cluster.add()
 
 
-class ThreadCluster(LocalCrew):
-    """A venue for `run_job`."""
+class ThreadCluster(LocalWorkerGroup):
+    """A launcher for `run_job`."""
 
     def __init__(self, workers, script=lambda worker, point: None, pace=0.0, stop_at=None, device="cpu"):
         """`pace` is added to each step, so that a run lasts long enough for workers to come and go."""
@@ -184,7 +183,7 @@ class ThreadCluster(LocalCrew):
 
     def _stop(self, worker):
         self.stopping = True
-        worker.heartbeat.wait_until(lambda worker_state: worker_state.directive.end, 30)
+        worker.heartbeat.wait_until(lambda worker_state: worker_state.reply.end, 30)
 
     @contextmanager
     def __call__(self, job, show_worker_output):
@@ -211,7 +210,7 @@ class ThreadCluster(LocalCrew):
 
 
 def once(point, action, rank=None, step=0, size=None):
-    """A script: the first worker of that rank and group size to reach `point` with `step` steps done meets `action`."""
+    """Return a script that calls `action` on the first such worker to reach `point` with `step` steps done."""
     spent = threading.Lock()
 
     def script(worker, reached):
@@ -223,11 +222,11 @@ def once(point, action, rank=None, step=0, size=None):
 
 
 def until_someone_joins(step):
-    """A script that adds a worker after `step` and holds the others there until it has been heard of."""
+    """Return a script that adds a worker after `step` and holds the others there until it is ready."""
 
     def add(worker):
         worker.cluster.add()
-        worker.heartbeat.wait_until(lambda worker_state: worker_state.directive.end, 30)
+        worker.heartbeat.wait_until(lambda worker_state: worker_state.reply.end, 30)
 
     return once("work", add, step=step)
 

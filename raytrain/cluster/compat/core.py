@@ -1,4 +1,4 @@
-"""Every use of a private part of Ray Core and Tune. `pyproject.toml` holds Ray to one minor version for their sake."""
+"""Every use of a private part of Ray Core. `pyproject.toml` holds Ray to one minor version for their sake."""
 
 import os
 import time
@@ -26,7 +26,7 @@ _LIMITS = ("available_node_types", "head_node_type", "max_workers")
 
 
 def usable_cores() -> int:
-    """Within the container's quota."""
+    """Return the number of cores, or the container's quota if that is smaller."""
     return max(1, int(utils.get_num_cpus(override_docker_cpu_warning=True)))
 
 
@@ -37,21 +37,27 @@ def prepare_for_loopback() -> None:
 
 
 def allow_joining_on_loopback() -> None:
-    """`ray start --address` refuses the setting that keeps Ray on 127.0.0.1. The processes it starts still have it."""
+    """Let `ray start --address` run although it refuses the setting that keeps Ray on 127.0.0.1.
+
+    The processes that it starts still have the setting.
+    """
     if not ray_constants.ENABLE_RAY_CLUSTER:
         ray_constants.ENABLE_RAY_CLUSTER = True
         services.get_node_ip_address = lambda address=None: "127.0.0.1"
 
 
 def draining_nodes() -> frozenset[str]:
+    """Return the ids of the nodes that have had notice to shut down."""
     return frozenset(state.state.get_draining_nodes())
 
 
 @dataclass(frozen=True)
 class LiveNode:
+    """A node that is up."""
+
     resources: dict[str, float]
     node_type: str = ""
-    """Its name in the autoscaler's config."""
+    """The name of its type in the autoscaler's config."""
 
     @property
     def is_head(self) -> bool:
@@ -65,15 +71,16 @@ def live_nodes() -> list[LiveNode]:
 
 
 def autoscaler_config() -> dict[str, Any] | None:
-    """The node types and limits in it. Empty if the cluster has no autoscaler, and None if that cannot be told."""
+    """Return the autoscaler's node types and limits: empty if there is no autoscaler, and None if that is unknown."""
     if reported := state.state.get_cluster_config():  # a hosted cluster reports this, and open-source Ray does not
-        types = {
-            group.name: {"resources": dict(group.resources)}
-            | ({"max_workers": group.max_count} if group.max_count >= 0 else {})
-            for group in reported.node_group_configs
-        }
+        types: dict[str, dict[str, Any]] = {}
+        for group in reported.node_group_configs:
+            types[group.name] = {"resources": dict(group.resources)}
+            if group.max_count >= 0:
+                types[group.name]["max_workers"] = group.max_count
         return {"available_node_types": types}
-    if (found := _config_of_the_monitor()) is not None:
+    found = _config_of_the_monitor()
+    if found is not None:
         return found
     ask = ray.remote(num_cpus=0, resources={HEAD: 0.001}, max_calls=1, scheduling_strategy="DEFAULT")
     try:
@@ -84,7 +91,10 @@ def autoscaler_config() -> dict[str, Any] | None:
 
 
 def _config_of_the_monitor() -> dict[str, Any] | None:
-    """Every head but KubeRay's runs the autoscaler as `monitor.py`, which only watches unless it is given a config."""
+    """Read the config of the autoscaler that runs on this node, if one does.
+
+    Every head but KubeRay's runs the autoscaler as `monitor.py`, which only watches unless it is given a config.
+    """
     logs = f"--logs-dir={worker._global_node.get_logs_dir_path()}"
     for process in psutil.process_iter(["cmdline"]):
         command = process.info["cmdline"] or []
@@ -101,12 +111,12 @@ def _config_of_the_monitor() -> dict[str, Any] | None:
 
 
 def free_resources() -> dict[str, dict[str, float]]:
-    """By the id of each live node."""
+    """Return the resources that nothing has reserved, by the id of each live node."""
     return dict(state.available_resources_per_node())
 
 
 def pending_groups(creators: list[Any]) -> list[tuple[PlacementGroup, dict[str, str]]]:
-    """The placement groups that these actors are waiting for, each with its label selector."""
+    """Return the placement groups that these actors are waiting for, each with its label selector."""
     wanted = {actor._actor_id.binary() for actor in creators}
     table = state.state._connect_and_get_accessor().get_placement_group_table()
     return [
@@ -117,10 +127,13 @@ def pending_groups(creators: list[Any]) -> list[tuple[PlacementGroup, dict[str, 
 
 
 def release_orphaned_groups(owner: Any, wait: bool) -> None:
-    """Remove the placement groups of the dead actors that `owner` made. Ray would keep them until the job ends."""
+    """Remove the placement groups of the dead actors that `owner` made. Ray would keep them until the job ends.
+
+    With `wait`, keep doing so until all those actors are dead, or for a limited time.
+    """
     tables = state.state._connect_and_get_accessor()
     job = ray.JobID.from_hex(ray.get_runtime_context().get_job_id())
-    deadline = time.monotonic() + _DEATH_SECONDS * wait
+    deadline = time.monotonic() + (_DEATH_SECONDS if wait else 0)
     while True:
         actors = list(map(ActorTableData.FromString, tables.get_actor_table(job, None)))
         workers = [actor.address.worker_id for actor in actors if actor.actor_id == owner._actor_id.binary()]
@@ -138,12 +151,17 @@ def release_orphaned_groups(owner: Any, wait: bool) -> None:
 
 def _still_runs(actor: ActorTableData) -> bool:
     process = actor.address.worker_id
-    found = process and state.state._connect_and_get_accessor().get_worker_info(ray.WorkerID(process))
+    if not process:
+        return False
+    found = state.state._connect_and_get_accessor().get_worker_info(ray.WorkerID(process))
     return bool(found and WorkerTableData.FromString(found).is_alive)
 
 
-def start_taking_demand() -> None:
-    """Ray Train's first controller would start this actor only once it is up itself, and then wait seconds for it."""
+def start_autoscaling_coordinator() -> None:
+    """Start the actor through which Ray Train asks the autoscaler for nodes.
+
+    The first controller would start it only once it is up itself, and then wait seconds for it.
+    """
     from ray.data._internal.cluster_autoscaler import get_or_create_autoscaling_coordinator
 
     get_or_create_autoscaling_coordinator()
@@ -164,8 +182,8 @@ def dashboard_address() -> str | None:
     return f"http://{address}" if address else None
 
 
-def token_whereabouts() -> str | None:
-    """Where this process has the token that the dashboard asks for, if it asks for one."""
+def token_location() -> str | None:
+    """Return where this process has the token that the dashboard asks for, or None if it asks for none."""
     if not is_token_auth_enabled():
         return None
     if os.environ.get("RAY_AUTH_TOKEN"):

@@ -24,39 +24,46 @@ from ray.train.v2.api.exceptions import ControllerError
 
 from raytrain.cluster.compat import core as ray_compat
 from raytrain.config.job import Cluster
+from raytrain.distributed.strategies.base import Scaling
 
 _RESIZE_CHECK_SECONDS = 10.0
 
 
-def make_trainer(name: str, work: Callable[[], None], cluster: Cluster, gang: bool, owner: Any) -> DataParallelTrainer:
-    """One replica or, with `gang`, one group of all the workers that Ray Train resizes. It obeys the actor `owner`."""
-    least, most = cluster.workers
-    resources = {"CPU": cluster.cpus} | ({"GPU": cluster.gpus} if cluster.gpus else {})
-    scaling = ScalingConfig(
-        num_workers=(cluster.workers if least < most else most) if gang else cluster.replica,
+def make_trainer(
+    name: str, work: Callable[[], None], cluster: Cluster, scaling: Scaling, launcher: Any
+) -> DataParallelTrainer:
+    """Return one of the Ray Train runs that `scaling` describes. It takes instructions from the actor `launcher`."""
+    min_workers, max_workers = scaling.workers
+    resources: dict[str, Any] = {"CPU": cluster.cpus}
+    if cluster.gpus:
+        resources["GPU"] = cluster.gpus
+    scaling_config = ScalingConfig(
+        num_workers=scaling.workers if min_workers < max_workers else max_workers,
         use_gpu=bool(cluster.gpus),
         resources_per_worker=resources,
-        placement_strategy="PACK" if gang else "STRICT_PACK",
+        placement_strategy="STRICT_PACK" if scaling.on_one_node else "PACK",
         elastic_resize_monitor_interval_s=_RESIZE_CHECK_SECONDS,
     )
     run = RunConfig(
         name=f"{name}-{uuid.uuid4().hex[:8]}",
         storage_path="/",
-        storage_filesystem=fs.PyFileSystem(_Nowhere()),
+        storage_filesystem=fs.PyFileSystem(_NullFileSystem()),
         failure_config=FailureConfig(max_failures=-1),  # the coordinator decides when to give up
     )
-    return _Trainer(owner, work, scaling_config=scaling, run_config=run, backend_config=_VisibleGpusConfig())
+    return _Trainer(launcher, work, scaling_config=scaling_config, run_config=run, backend_config=_VisibleGpusConfig())
 
 
 class _Trainer(DataParallelTrainer):
-    def __init__(self, owner: Any, work: Callable[[], None], **configs: Any) -> None:
+    """A trainer with the scaling and failure policies below, and without the callbacks that it has no use for."""
+
+    def __init__(self, launcher: Any, work: Callable[[], None], **configs: Any) -> None:
         super().__init__(work, **configs)
-        self._owner = owner
+        self._launcher = launcher
 
     def _initialize_and_run_controller(self, **parts: Any) -> Any:
-        policy = _Elastic if self.scaling_config.elasticity_enabled else _Fixed
-        parts["scaling_policy"] = policy(self.scaling_config, self._owner)
-        parts["failure_policy"] = _Failures(self.run_config.failure_config)
+        policy = _ElasticPolicy if self.scaling_config.elasticity_enabled else _FixedPolicy
+        parts["scaling_policy"] = policy(self.scaling_config, self._launcher)
+        parts["failure_policy"] = _QuietFailurePolicy(self.run_config.failure_config)
         return super()._initialize_and_run_controller(**parts)
 
     def _create_default_callbacks(self) -> list[Any]:
@@ -66,57 +73,62 @@ class _Trainer(DataParallelTrainer):
         return [callback for callback in super()._create_default_callbacks() if type(callback).__name__ not in unwanted]
 
 
-class _DismissedError(Exception):
-    """An error that no retry mends is the one way to end a controller that leaves no failed task in the dashboard."""
+class _ClosingError(Exception):
+    """The launcher is closing. Only an error that is not retried ends a controller with no failed task to show."""
 
 
-class _Obedient(ScalingPolicy):
-    """Asks the owner before each decision. The nodes to avoid go into the placement group and the autoscaler's demand.
+class _LauncherPolicy(ScalingPolicy):
+    """A scaling policy that asks the launcher for its instructions before each decision.
 
-    Without the latter, an avoided node would count as meeting the demand, and so never be shut down and replaced.
+    The nodes to avoid go into both the placement group and the request to the autoscaler. Without the latter, an
+    avoided node would count as meeting the demand, and so never be shut down and replaced.
     """
 
-    def __init__(self, scaling: ScalingConfig, owner: Any) -> None:
+    def __init__(self, scaling: ScalingConfig, launcher: Any) -> None:
         super().__init__(scaling)
-        self._owner, self._avoided = owner, frozenset[str]()
+        self._launcher = launcher
+        self._avoided: frozenset[str] = frozenset()
 
     def after_controller_start(self, train_run_context: Any) -> None:
-        logging.getLogger(placement_group_handle.__name__).setLevel(logging.ERROR)  # the owner cancels pending groups
+        logging.getLogger(placement_group_handle.__name__).setLevel(
+            logging.ERROR
+        )  # the launcher cancels pending groups
         controller = ray.get_runtime_context().current_actor
-        if ray.get(self._owner.enrol.remote(train_run_context.run_id, controller)):
+        if ray.get(self._launcher.register.remote(train_run_context.run_id, controller)):
             super().after_controller_start(train_run_context)
 
     def make_decision_for_non_running_worker_group(self) -> Any:
-        self._obey()
+        self._apply_instructions()
         return super().make_decision_for_non_running_worker_group()
 
     def make_decision_for_running_worker_group(self, worker_group_state: Any, worker_group_status: Any) -> Any:
-        self._obey()
+        self._apply_instructions()
         return super().make_decision_for_running_worker_group(worker_group_state, worker_group_status)
 
     def on_controller_start_worker_group(self, **_: Any) -> Any:
         return self.scaling_config.label_selector
 
-    def _obey(self) -> None:
-        instructions = ray.get(self._owner.instructions.remote())
+    def _apply_instructions(self) -> None:
+        instructions = ray.get(self._launcher.instructions.remote())
         if instructions.closing:
-            raise ControllerError(_DismissedError())
+            raise ControllerError(_ClosingError())
         if instructions.avoided != self._avoided:
-            self._avoided, self.scaling_config.label_selector = (
-                instructions.avoided,
-                instructions.label_selector or None,
-            )
+            self._avoided = instructions.avoided
+            self.scaling_config.label_selector = instructions.label_selector or None
             self._send_resource_request()
 
 
-class _Fixed(_Obedient, FixedScalingPolicy):
-    pass
+class _FixedPolicy(_LauncherPolicy, FixedScalingPolicy):
+    """The policy of a run that has a fixed number of workers."""
 
 
-class _Elastic(_Obedient, ElasticScalingPolicy):
-    """Ray Train counts the room for a gang without regard to label selectors, and would ask for too many for ever."""
+class _ElasticPolicy(_LauncherPolicy, ElasticScalingPolicy):
+    """The policy of a run that Ray Train resizes.
 
-    _held: tuple[str, ...] = ()
+    Ray Train counts the room for workers without regard to label selectors, and would ask for too many for ever.
+    """
+
+    _worker_nodes: tuple[str, ...] = ()
     """The node of each of its workers."""
     _running = False
 
@@ -126,16 +138,18 @@ class _Elastic(_Obedient, ElasticScalingPolicy):
 
     def make_decision_for_running_worker_group(self, worker_group_state: Any, worker_group_status: Any) -> Any:
         self._running = True
-        self._held = tuple(worker.metadata.node_id for worker in worker_group_state.workers)
+        self._worker_nodes = tuple(worker.metadata.node_id for worker in worker_group_state.workers)
         return super().make_decision_for_running_worker_group(worker_group_state, worker_group_status)
 
     def before_controller_execute_resize_decision(self, resize_decision: Any) -> None:
-        self._held = ()
+        self._worker_nodes = ()
 
     def _get_reserved_resources(self) -> Any:
         if not self._avoided:
             return super()._get_reserved_resources()
-        each, held, room = self.scaling_config.resources_per_worker, Counter(self._held), {}
+        each = self.scaling_config.resources_per_worker
+        held = Counter(self._worker_nodes)
+        room = {}
         for node, free in ray_compat.free_resources().items():
             if node not in self._avoided:
                 room[node] = {name: free.get(name, 0) + held[node] * amount for name, amount in each.items()}
@@ -144,14 +158,14 @@ class _Elastic(_Obedient, ElasticScalingPolicy):
         return room
 
 
-class _Failures(DefaultFailurePolicy):
-    """Neither a wait for a node nor the end of the run deserves a traceback in the log."""
+class _QuietFailurePolicy(DefaultFailurePolicy):
+    """A failure policy that logs no traceback for a wait for a node, or for the end of the run."""
 
     def make_decision(self, training_failed_error: Any) -> Any:
         cause = getattr(training_failed_error, "controller_failure", None)
         if isinstance(cause, WorkerGroupStartupTimeoutError):
             return FailureDecision.RETRY
-        if isinstance(cause, _DismissedError):
+        if isinstance(cause, _ClosingError):
             return FailureDecision.RAISE
         return super().make_decision(training_failed_error)
 
@@ -170,8 +184,11 @@ def _unused(*_: object) -> None:
     raise NotImplementedError("raytrain stores nothing through Ray Train")
 
 
-class _Nowhere(fs.FileSystemHandler):
-    """Ray Train insists on storage that all nodes share, and tests it with a marker file. raytrain has its own."""
+class _NullFileSystem(fs.FileSystemHandler):
+    """A file system that stores nothing, since raytrain has storage of its own.
+
+    Ray Train insists on storage that all nodes share, and tests it with a marker file, which this pretends to have.
+    """
 
     def get_type_name(self) -> str:
         return "nowhere"
@@ -180,8 +197,10 @@ class _Nowhere(fs.FileSystemHandler):
         return path
 
     def get_file_info(self, paths: list[str]) -> list[Any]:
-        kinds = {True: fs.FileType.File, False: fs.FileType.NotFound}
-        return [fs.FileInfo(path, kinds[path.endswith(".validate_storage_marker")]) for path in paths]
+        return [
+            fs.FileInfo(path, fs.FileType.File if path.endswith(".validate_storage_marker") else fs.FileType.NotFound)
+            for path in paths
+        ]
 
     def create_dir(self, path: str, recursive: bool) -> None:
         pass

@@ -23,7 +23,7 @@ LOOPBACK = {
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "NCCL_SOCKET_IFNAME": "lo",
 }
-_SILENT = {
+_NO_USAGE_STATS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "nowhere",  # with statistics off, Ray still posts one report to say so
 }
@@ -41,6 +41,8 @@ _START_SECONDS = 180
 
 @dataclass(frozen=True)
 class Node:
+    """A Ray node on this machine. `process` is its supervisor, and `folder` has its files and logs."""
+
     process: subprocess.Popen[bytes]
     folder: Path
 
@@ -48,19 +50,22 @@ class Node:
         deadline = time.monotonic() + _START_SECONDS
         while not (self.folder / "ray" / "ray_current_cluster").exists():
             if self.process.poll() is not None or time.monotonic() > deadline:
-                said = (self.folder / "start.log").read_text(errors="replace").strip().splitlines()[-10:]
-                raise RaytrainError("A local Ray node did not start:\n  " + "\n  ".join(said))
+                log_tail = (self.folder / "start.log").read_text(errors="replace").strip().splitlines()[-10:]
+                raise RaytrainError("A local Ray node did not start:\n  " + "\n  ".join(log_tail))
             time.sleep(0.05)
         return self
 
     def kill(self) -> None:
-        """SIGKILL to all its processes, as when a machine is taken away."""
+        """Send SIGKILL to all its processes, as when a machine is taken away."""
         node_supervisor.kill_node(self.process.pid)
         self.process.communicate()
 
 
 class LocalCluster:
-    """The first node ignores SIGTERM. A scheduler sends it to every process, and the driver needs Ray to save."""
+    """Ray nodes that run on this machine for the length of a block.
+
+    The first node ignores SIGTERM, because a scheduler sends that to every process, and the driver needs Ray to save.
+    """
 
     def __init__(
         self,
@@ -71,8 +76,15 @@ class LocalCluster:
         head: bool = True,
         settings: Callable[[Path], dict[str, str]] = lambda scratch: {},
     ) -> None:
-        """The first node's resources; with `gpus=None`, Ray counts them. If not the `head`, it joins `address`."""
-        self._cpus, self._gpus, self._head, self._settings = cpus, gpus, head, settings
+        """`cpus` and `gpus` are the first node's. With `gpus=None`, Ray counts them.
+
+        Unless that node is the `head`, it joins the cluster at `address`. `settings` is given the cluster's scratch
+        folder, and returns further environment variables for the nodes.
+        """
+        self._cpus = cpus
+        self._gpus = gpus
+        self._head = head
+        self._settings = settings
         self.address = address or f"127.0.0.1:{free_port()}"
         self.dashboard = f"http://127.0.0.1:{free_port()}" if dashboard else None
         self.nodes: list[Node] = []
@@ -105,15 +117,18 @@ class LocalCluster:
         shutil.rmtree(self._scratch, ignore_errors=True)
 
     def add_node(self, cpus: int = 1, gpus: int = 0) -> Node:
-        """Returns at once; the node joins in a few seconds."""
+        """Start another node and return at once. It joins in a few seconds."""
         return self._start([f"--address={self.address}"], cpus, gpus)
 
     def _head_arguments(self) -> list[str]:
         host, _, port = self.address.rpartition(":")
         arguments = ["--head", f"--port={port}", f"--ray-client-server-port={free_port()}"]
         arguments += [f"--include-dashboard={bool(self.dashboard)}"]
-        arguments += [f"--dashboard-port={self.dashboard.rpartition(':')[2]}"] if self.dashboard else []
-        return arguments + ([] if self._on_loopback else [f"--node-ip-address={host}"])
+        if self.dashboard:
+            arguments.append(f"--dashboard-port={self.dashboard.rpartition(':')[2]}")
+        if not self._on_loopback:
+            arguments.append(f"--node-ip-address={host}")
+        return arguments
 
     def _start(self, arguments: Sequence[str], cpus: int, gpus: int | None) -> Node:
         folder = self._scratch / str(len(self.nodes))
@@ -121,7 +136,8 @@ class LocalCluster:
         command = [sys.executable, "-m", node_supervisor.__name__, str(self._scratch), "start", "--block", *arguments]
         command += [f"--num-cpus={cpus}", f"--object-store-memory={_OBJECT_STORE_BYTES}"]
         command += [f"--temp-dir={folder / 'ray'}"]  # in the head's, nodes that start together race for a socket's name
-        command += [] if gpus is None else [f"--num-gpus={gpus}"]
+        if gpus is not None:
+            command.append(f"--num-gpus={gpus}")
         command += ["--min-worker-port=0", "--max-worker-port=0", f"--dashboard-agent-listen-port={free_port()}"]
         with (folder / "start.log").open("wb") as log:
             process = subprocess.Popen(
@@ -142,7 +158,7 @@ class LocalCluster:
         if token.exists():
             defaults["RAY_AUTH_TOKEN_PATH"] = str(token)
         home = {"HOME": str(self._scratch), "RAYTRAIN_HOME": str(Path.home()), "PYTHONUSERBASE": site.getuserbase()}
-        private = _SILENT | {"RAY_TMPDIR": str(folder)}
+        private = _NO_USAGE_STATS | {"RAY_TMPDIR": str(folder)}
         return defaults | inherited | (LOOPBACK if self._on_loopback else {}) | home | private
 
 

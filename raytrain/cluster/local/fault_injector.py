@@ -25,17 +25,21 @@ _SLICE_SECONDS = 0.005
 
 @dataclass(frozen=True)
 class Fault:
+    """A fault that has been caused."""
+
     kind: str
     time: float
-    """Unix seconds."""
+    """When it was caused, in Unix seconds."""
 
 
 def drill_cluster() -> LocalCluster:
-    """A head with no workers, whose later nodes run workers that can be made to hang or be corrupted."""
+    """Return a head with no CPUs. Workers on the nodes that are added to it can be made to hang or be corrupted."""
     return LocalCluster(cpus=0, settings=lambda scratch: {DRILL_FOLDER: str(scratch)})
 
 
 class FaultInjector:
+    """Worker nodes for a local cluster, and a thread that causes faults on them on a seeded schedule."""
+
     def __init__(
         self,
         cluster: LocalCluster,
@@ -45,48 +49,55 @@ class FaultInjector:
         seed: int = 0,
         kinds: Sequence[str] = ("kill",),
     ) -> None:
-        """Adds `nodes` nodes of one CPU. Each period of `every` seconds will have one fault, at a random instant."""
-        self._cluster, self._every, self._random = cluster, every, random.Random(seed)
+        """Add `nodes` nodes of one CPU, and plan `count` faults: one at a random instant in every `every` seconds."""
+        self._cluster = cluster
+        self._every = every
+        self._random = random.Random(seed)
         rounds = (self._random.sample(kinds, len(kinds)) for _ in range(count))
         self._schedule = [kind for each in rounds for kind in each][:count]
         self._nodes = [cluster.add_node() for _ in range(nodes)]
         for node in self._nodes:
             node.wait_until_up()
         self._suspect: set[Node] = set()
-        self._over = threading.Event()
+        self._stopped = threading.Event()
         self.faults: list[Fault] = []
 
     @contextmanager
-    def preempting(self, workers: Callable[[], int]) -> Iterator[None]:
-        """`workers` says how many are training. A fault that falls due waits until the run is over the last one."""
-        thread = threading.Thread(target=self._run, args=[workers], daemon=True, name="preemptor")
+    def injecting(self, workers: Callable[[], int]) -> Iterator[None]:
+        """Cause faults for the length of the block. Each waits until the run has recovered from the last.
+
+        `workers` returns the number of workers that are training.
+        """
+        thread = threading.Thread(target=self._run, args=[workers], daemon=True, name="fault-injector")
         thread.start()
         try:
             yield
         finally:
-            self._over.set()
+            self._stopped.set()
             thread.join()
 
     def _run(self, workers: Callable[[], int]) -> None:
-        def all_in() -> bool:
+        def all_training() -> bool:
             return workers() == len(self._nodes)
 
-        self._wait_until(all_in)
+        self._wait_until(all_training)
         began = time.monotonic()
         for number, kind in enumerate(self._schedule):
             due = began + (number + self._random.uniform(0.25, 0.75)) * self._every
-            self._refill(all_in)
-            if self._over.wait(max(due - time.monotonic(), self._random.uniform(1, 2))):
+            self._wait_for_all_nodes(all_training)
+            if self._stopped.wait(max(due - time.monotonic(), self._random.uniform(1, 2))):
                 return
-            self._refill(all_in)
+            self._wait_for_all_nodes(all_training)
             with suppress(psutil.NoSuchProcess):  # the run has just ended
-                self._cause(kind, self._random.choice(self._nodes), noticed=lambda: not all_in())
+                self._cause(kind, self._random.choice(self._nodes), noticed=lambda: not all_training())
 
-    def _refill(self, all_in: Callable[[], bool]) -> None:
+    def _wait_for_all_nodes(self, all_training: Callable[[], bool]) -> None:
         """Wait for every node to train. One that the run goes on avoiding is replaced, as an autoscaler would."""
-        while not (all_in() or self._over.is_set()):
-            self._wait_until(all_in, _AVOIDED_SECONDS)
-            for node in list(self._nodes) if not (all_in() or self._over.is_set()) else ():
+        while not (all_training() or self._stopped.is_set()):
+            self._wait_until(all_training, _AVOIDED_SECONDS)
+            if all_training() or self._stopped.is_set():
+                continue
+            for node in list(self._nodes):
                 try:
                     worker_on(node)
                 except psutil.NoSuchProcess:
@@ -101,12 +112,12 @@ class FaultInjector:
         elif kind == "freeze":
             worker.suspend()
             self._wait_until(noticed, _LONGEST_FREEZE_SECONDS)
-            self._over.wait(self._random.uniform(1, 3))
+            self._stopped.wait(self._random.uniform(1, 3))
             worker.resume()
         elif kind == "slow":
             deadline = time.monotonic() + SLOW_SECONDS
-            throttle(worker, until=lambda: self._over.is_set() or time.monotonic() > deadline)
-        else:
+            throttle(worker, until=lambda: self._stopped.is_set() or time.monotonic() > deadline)
+        else:  # the worker causes these itself, as `worker_faults.py` describes
             locate(Path(node.folder.parent, str(worker.pid))).write(kind.encode())
             self._wait_until(noticed)
             if node in self._suspect:  # the run now avoids it, as it should, so it needs another
@@ -119,11 +130,12 @@ class FaultInjector:
 
     def _wait_until(self, condition: Callable[[], bool], seconds: float = math.inf) -> None:
         deadline = time.monotonic() + seconds
-        while not condition() and time.monotonic() < deadline and not self._over.wait(0.05):
+        while not condition() and time.monotonic() < deadline and not self._stopped.wait(0.05):
             pass
 
 
 def worker_on(node: Node) -> psutil.Process:
+    """Return the process of a Ray Train worker on this node, or raise `psutil.NoSuchProcess`."""
     for process in node_supervisor.processes_of(node.process.pid):
         with suppress(psutil.NoSuchProcess):
             if "RayTrainWorker" in "".join(process.cmdline()[:1]):

@@ -1,16 +1,21 @@
-"""What the driver needs of a cluster, with the real coordinator in this process instead of in an actor."""
+"""A stand-in for `WorkerGroup`, with the real coordinator in this process instead of in an actor."""
 
 import threading
 import time
 
 from raytrain.cluster import driver
 from raytrain.cluster.coordinator import Coordinator
+from raytrain.distributed.strategies import strategy_for
 from raytrain.errors import Stopped
 
 
-class LocalCrew:
+class LocalWorkerGroup:
+    """A subclass starts the workers in `launch`. They reach the coordinator through `ask`."""
+
     def __init__(self):
-        self.stopping, self.over, self.lock = False, False, threading.RLock()
+        self.stopping = False
+        self.over = False
+        self.lock = threading.RLock()
         self.avoided = frozenset()
 
     def launch(self):
@@ -31,15 +36,16 @@ class LocalCrew:
             raise Stopped
 
     def restart_coordinator(self):
+        job = self.run_spec.job
         with self.lock:
-            self._coordinator = Coordinator(*self.run_spec.job.cluster.workers, gang=self.run_spec.job.train.zero > 0)
+            self._coordinator = Coordinator(strategy_for(job), *job.cluster.workers)
 
     def ask(self, method, message):
         with self.lock:
             return None if self.over else getattr(self._coordinator, method)(message)
 
-    def poll(self, poll):
-        return self.ask("poll", poll)
+    def poll(self, request):
+        return self.ask("poll", request)
 
     def avoid(self, nodes):
         self.avoided = nodes
