@@ -90,9 +90,8 @@ class _LauncherPolicy(ScalingPolicy):
         self._avoided: frozenset[str] = frozenset()
 
     def after_controller_start(self, train_run_context: Any) -> None:
-        logging.getLogger(placement_group_handle.__name__).setLevel(
-            logging.ERROR
-        )  # the launcher cancels pending groups
+        # The launcher cancels pending groups on purpose, which deserves no warning.
+        logging.getLogger(placement_group_handle.__name__).setLevel(logging.ERROR)
         controller = ray.get_runtime_context().current_actor
         if ray.get(self._launcher.register.remote(train_run_context.run_id, controller)):
             super().after_controller_start(train_run_context)
