@@ -70,9 +70,8 @@ class Survey:
 
     def __enter__(self) -> Self:
         ray.cloudpickle.register_pickle_by_value(probe_actor)
-        actor = ray.remote(num_cpus=0, max_concurrency=4)(
-            probe_actor.Probe
-        )  # a call that hangs must not hold up the next
+        # A probe has several threads, since a call that hangs must not hold up the next.
+        actor = ray.remote(num_cpus=0, max_concurrency=4)(probe_actor.Probe)
         for probe in self._probes + self._partners:
             place = NodeAffinitySchedulingStrategy(probe.node, soft=False)
             probe.actor = actor.options(num_gpus=int(probe.holds_gpu), scheduling_strategy=place).remote()
