@@ -34,7 +34,7 @@ def hung(data: Path, count: int) -> str:
             preemptor = FaultInjector(cluster, 2, count, every=0, kinds=["hang"])
 
             def scenario() -> None:
-                with preemptor.preempting(run.workers):
+                with preemptor.injecting(run.workers):
                     wait_until(lambda: run.latest.preemptions == count, seconds=600 * count)
                     run.wait_for_steps(1)
 

@@ -19,7 +19,7 @@ from raytrain.commands.drill import stalls_after
 def kill_nodes(cluster: LocalCluster, run: Any, kills: int, every: float, then_for_good: bool) -> list[float]:
     """A new node starts at each kill, except at a last one `then_for_good`. Returns the instants."""
     preemptor = FaultInjector(cluster, 2, kills, every)
-    with preemptor.preempting(run.workers):
+    with preemptor.injecting(run.workers):
         wait_until(run.workers)
         end = time.monotonic() + kills * every
         wait_until(lambda: len(preemptor.faults) == kills, seconds=600 * kills)

@@ -13,7 +13,8 @@ from raytrain.cluster.coordinator import Coordinator
 from raytrain.cluster.local.cluster import LocalCluster
 from raytrain.config.loading import job_from
 from raytrain.distributed.failure_detector import FailureDetector
-from raytrain.distributed.messages import Heartbeat, PollRequest
+from raytrain.distributed.messages import Heartbeat, PollRequest, Report, StateVersion
+from raytrain.distributed.strategies.elastic import ElasticStrategy
 from raytrain.models.hf import meta_model
 from raytrain.models.spec import resolve_model
 from raytrain.training.flops import FlopCounter, peak_flops
@@ -46,18 +47,19 @@ def steps_of(name: str, targets_per_token: float) -> list[Step]:
 def coordinators_load(rounds: int = 10) -> float:
     """The share of a core that the real actor needs, with all in one view and a step reported in each beat."""
     with LocalCluster(cpus=0) as cluster, attached(cluster.address):
-        actor = ray.remote(num_cpus=0)(Coordinator).remote(WORKERS, WORKERS, False)
+        actor = ray.remote(num_cpus=0)(Coordinator).remote(ElasticStrategy(), WORKERS, WORKERS)
         process = psutil.Process(ray.get(actor.__ray_call__.remote(lambda _: psutil.Process().pid)))
         view = None
         while view is None:
             actor.poll.remote(PollRequest())
-            view = ray.get([actor.beat.remote(Heartbeat(f"w{n}", phase="ready")) for n in range(WORKERS)])[0].view
+            view = ray.get([actor.heartbeat.remote(Heartbeat(f"w{n}", phase="ready")) for n in range(WORKERS)])[0].view
         began, interval = sum(process.cpu_times()[:2]), FailureDetector(WORKERS).interval
         for step in range(1, rounds + 1):
-            stamp = view.generation, step
-            state = {"phase": "working", "view": stamp[0], "stamp": stamp, "reports": ((stamp, {"step": step}),)}
+            version = StateVersion(view.generation, step)
+            reports = (Report(version, {"step": step}),)
+            state = {"phase": "working", "generation": view.generation, "version": version, "reports": reports}
             for number in range(WORKERS):
-                assert ray.get(actor.beat.remote(Heartbeat(f"w{number}", **state))).view == view
+                assert ray.get(actor.heartbeat.remote(Heartbeat(f"w{number}", **state))).view == view
                 time.sleep(interval / WORKERS / 2)
         return (sum(process.cpu_times()[:2]) - began) / (rounds * interval)
 
@@ -81,7 +83,7 @@ def main(
             seconds = {bits: compute + max(each - hidden, 0) for bits, each in ring.items()}
             enough = gigabits * ring[16] / (compute / 0.9 - compute + hidden)
             # A loss is noticed by silence and wastes a step. The newcomer then takes weights and both moments.
-            noticing = FailureDetector(WORKERS, seconds[16]).silence(corroborated=False) + seconds[16]
+            noticing = FailureDetector(WORKERS, seconds[16]).silence_limit(corroborated=False) + seconds[16]
             pause = noticing + 2 * regroup_seconds + 12 * step.parameters / bytes_per_second
             print(
                 f"{step.title}, {card}: compute {compute:.2f} s; scaling {compute / seconds[32]:.0%}, or "

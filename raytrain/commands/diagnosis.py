@@ -8,6 +8,7 @@ from typing import Literal
 
 from raytrain.cluster.probes.reports import AllReduce, NodeReport, ProbeFailure, StorageReport
 from raytrain.config.job import Cluster, Job
+from raytrain.distributed.strategies import strategy_for
 from raytrain.storage.stores import S3, Store, store_of
 
 Verdict = Literal["ok", "skipped", "warning", "failed"]
@@ -251,7 +252,7 @@ def judge_network(cluster: Cluster, tried: AllReduce | None, nodes: list[NodeRep
 
 def judge_memory(job: Job, total: int, available: int) -> list[Finding]:
     """Of the driver's node, in bytes. It runs one controller of Ray Train for each replica, or one for all of ZeRO."""
-    replicas = 1 if job.train.zero else job.cluster.workers[1] // job.cluster.replica
+    replicas = strategy_for(job).scaling(job.cluster).runs
     needed, usable = HEAD_BYTES + replicas * BYTES_FOR_EACH_REPLICA, total * _USABLE_MEMORY
     message = (
         f"The driver's node needs about {needed / 1e9:,.1f} GB for {_count(replicas, 'replica')}, and has "

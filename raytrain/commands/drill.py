@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from raytrain.config.job import Job
 from raytrain.config.loading import job_from
 from raytrain.config.validation import suggest
+from raytrain.distributed.strategies import strategy_for
+from raytrain.distributed.strategies.base import FAULTS
 from raytrain.errors import InputError
 from raytrain.pipeline.runner import Train, in_this_process, run_job
 from raytrain.runs.jsonl import each_line
@@ -17,8 +19,6 @@ from raytrain.runs.writer import Callback, RunWriter
 from raytrain.storage import locate
 from raytrain.storage.location import file_digest
 from raytrain.training.run_spec import RunSpec
-
-FAULTS = ("kill", "freeze", "hang", "slow", "corrupt")
 
 _SAVES_UNDER_CORRUPTION = "10s"
 
@@ -74,7 +74,7 @@ class Preempting:
                 status = run_writer.status
                 return status.workers * (status.state == "training" and 0 < status.step < status.total_steps)
 
-            with preemptor.preempting(workers):
+            with preemptor.injecting(workers):
                 drive(run_spec, run_writer, between_polls)
             measure_the_last()
 
@@ -98,8 +98,7 @@ def run_drill(
     """`kills` is the most faults of all `kinds` together."""
     if not job.trains:
         raise InputError(f"This job only makes its {job.chore}, and has no workers to kill. Drill one that trains.")
-    if job.train.zero:
-        raise InputError("A drill needs train.exact, which cannot hold under train.zero. Add train.zero=0.")
+    strategy_for(job).check_drill(kinds)
     cluster = {"workers": [1, nodes], "gpus": 0, "threads": 1}
     job = job_from(job, {"train.exact": True, "cluster": cluster})
     if "corrupt" in kinds and "every" not in job.checkpoint.model_fields_set:  # a drill may be over in five minutes

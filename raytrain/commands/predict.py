@@ -68,7 +68,7 @@ def _on_workers(
             wanted = sized_for(cluster_capacity(await_a_worker=True), wanted, workers)
         cluster = stack.enter_context(connect(wanted, show_worker_output=False))
         source = str(model_location(trained.name) or trained.name)
-        worker_env = WorkerEnv.reaching(source, is_users_own(trained.description.task))
+        worker_env = WorkerEnv.capture(source, is_users_own(trained.description.task))
         make = functools.partial(_answerer, source, use, probabilities, cluster.threads or 1)
         results = map_on_actors(cluster, worker_env, make, itertools.chain([first], chunks))
         with closing(results):
@@ -83,7 +83,7 @@ def sized_for(capacity: "Capacity", wanted: Cluster, workers: int | None) -> Clu
         )
     room = capacity.room_for({"CPU": 1, "GPU": gpus})
     if capacity.growth == "unknown" or math.isinf(room):
-        room = max(sum(node.holds({"CPU": 1, "GPU": gpus}) for node in capacity.standing), _WORKERS_WITHOUT_A_LIMIT)
+        room = max(sum(node.holds({"CPU": 1, "GPU": gpus}) for node in capacity.fixed), _WORKERS_WITHOUT_A_LIMIT)
     return wanted.model_copy(update={"gpus": gpus, "workers": (1, workers or max(int(room), 1))})
 
 

@@ -22,7 +22,7 @@ def choose_executor(job: Job) -> Executor:
 
         cluster = job.cluster.model_copy(update={"gpus": 0, "workers": (1, min(job.cluster.workers[1], len(items)))})
         with joined(show_worker_output=False):
-            yield from map_on_actors(cluster, WorkerEnv.reaching(job.model_dump_json(), own_task=False), make, items)
+            yield from map_on_actors(cluster, WorkerEnv.capture(job.model_dump_json(), own_task=False), make, items)
 
     return spread_or_not
 

@@ -12,6 +12,7 @@ from raytrain.data.corpus.prepare import PrepareOptions
 from raytrain.data.labelled.prepare import prepare
 from raytrain.data.prepared import Prepared
 from raytrain.distillation import teachers
+from raytrain.distributed.strategies import strategy_for
 from raytrain.errors import InputError
 from raytrain.inference.saved_model import SavedModel
 from raytrain.models import hf, hub, padding
@@ -107,12 +108,7 @@ def _plan(job: Job, prepare_options: PrepareOptions) -> Plan:
     if train.patience and not (job.data.dev or job.data.split.dev):
         raise InputError("train.patience needs dev data to watch. Set data.dev or data.split.dev.")
 
-    if train.zero == 3 and task.generates_to_learn:
-        raise InputError(
-            f"The {job.task} task writes text at each step, which train.zero: 3 cannot keep in step. Use 2."
-        )
-    if train.zero == 3 and isinstance(task, SequenceTask) and task.reads_windows:
-        raise InputError("Texts in windows take unequal numbers of passes, which train.zero: 3 cannot follow. Use 2.")
+    strategy_for(job).check_task(job, task.generates_to_learn, isinstance(task, SequenceTask) and task.reads_windows)
     if job.data.terms:
         task.with_terms(())
     job = job.with_values("data", max_length=task.tokenizer.max_length)
@@ -171,12 +167,11 @@ def _settled_phases(job: Job, model_spec: ModelSpec) -> tuple[Phase, ...]:
 
 
 def _cap_workers(job: Job, examples: int) -> tuple[Job, list[str]]:
-    """Under ZeRO a worker with no micro-batch still holds its share of the state, so there is no cap."""
     (least, most), replica = job.cluster.workers, job.cluster.replica
     sizes = [(each.batch_size or 1, each.micro_batch or 1) for each in job.train.phases or [job.train]]
     micro_batches = max(math.ceil(min(batch, examples) / micro_batch) for batch, micro_batch in sizes)
     cap = math.ceil(micro_batches / replica) * replica
-    if job.train.zero or most <= cap:
+    if strategy_for(job).uses_idle_workers or most <= cap:
         return job, []
     warning = (
         f"A step has {micro_batches} micro-batch{'es' * (micro_batches > 1)}, so the run will use at most {cap} of its "

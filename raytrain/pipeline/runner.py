@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from raytrain.config.job import Job
 from raytrain.data.corpus.prepare import PrepareOptions
+from raytrain.distributed.strategies import strategy_for
 from raytrain.errors import RaytrainError, Stopped
 from raytrain.pipeline import fingerprint as fingerprints
 from raytrain.pipeline import outages
@@ -58,9 +59,7 @@ def on_one_cluster(stages: list[Job]) -> Iterator[Launcher]:
 
 @contextmanager
 def in_this_process(job: Job, show_worker_output: bool) -> Iterator[tuple[Job, Train]]:
-    from raytrain.training.local import train_locally
-
-    yield job.with_values("cluster", threads=job.cluster.threads or 1), train_locally
+    yield job.with_values("cluster", threads=job.cluster.threads or 1), strategy_for(job).train_in_process
 
 
 @contextmanager

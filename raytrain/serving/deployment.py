@@ -48,13 +48,13 @@ def application(service: Service, own_tasks: bool = False) -> Any:
         health_check_period_s=2,
         logging_config={"enable_access_log": False},  # a path or a query may hold a user's text
     )
-    worker_env = WorkerEnv.reaching(" ".join(service.models.values()), own_tasks)
+    worker_env = WorkerEnv.capture(" ".join(service.models.values()), own_tasks)
     return deployment.bind(service, worker_env, os.environ.get(TOKEN_VARIABLE), uuid.uuid4().hex[:12])
 
 
 class Models:
     def __init__(self, service: Service, worker_env: WorkerEnv, token: str | None, build: str) -> None:
-        worker_env.adopt()
+        worker_env.apply()
         import torch
 
         from raytrain.serving.endpoint import Endpoint

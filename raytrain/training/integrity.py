@@ -33,7 +33,7 @@ class Integrity:
 
     def join(self, group: Group) -> None:
         """Learn what the other workers compute on. Call it first in each new group."""
-        hardware, mixed = zip(*group.gather([hardware_of(self._engine.device), self.mixed]), strict=True)
+        hardware, mixed = zip(*group.all_gather_object([hardware_of(self._engine.device), self.mixed]), strict=True)
         self._hardware, self.mixed = list(hardware), group.size > 1 and (any(mixed) or len(set(hardware)) > 1)
 
     def checksum(self, group: Group) -> torch.Tensor:
@@ -61,7 +61,7 @@ class Integrity:
         frozen = (each.detach() for name, each in self._engine.model.named_parameters() if name not in learning)
         tensors = itertools.chain(tensors, frozen)
         own = [each.float().norm().item() for each in tensors] if self.mixed else [_digest(tensors)]
-        found = group.gather(own)
+        found = group.all_gather_object(own)
         if not all(self._same(found[0], other) for other in found):
             raise Diverged("weights", outvoted(found, self._same), go_back=True)
 
@@ -69,7 +69,9 @@ class Integrity:
         """Compare one micro-batch's gradient. Dropout differs by hardware, so like is compared only with like."""
         to_the_bit = self._exact and not self.mixed
         pieces = gradient.tensor_split(_AUDIT_PIECES)
-        found = group.gather([_digest([gradient])] if to_the_bit else torch.stack([p.norm() for p in pieces]).tolist())
+        found = group.all_gather_object(
+            [_digest([gradient])] if to_the_bit else torch.stack([p.norm() for p in pieces]).tolist()
+        )
 
         def same(first: list[float], second: list[float]) -> bool:
             return first == second if to_the_bit else _close(first, second, _AUDIT_TOLERANCE[self._half_precision])

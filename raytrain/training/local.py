@@ -11,12 +11,12 @@ from raytrain.distillation.labelling import label_texts
 from raytrain.errors import Stopped
 from raytrain.runs.manifest import PendingCheckpoint
 from raytrain.runs.writer import RunWriter
-from raytrain.training.group import Group, MembershipChanged
-from raytrain.training.loop import Trainer
+from raytrain.training.group import GroupMember, MembershipChanged
+from raytrain.training.loop import MakeEngine, Trainer
 from raytrain.training.run_spec import RunSpec
 
 
-class LocalGroup(Group):
+class LocalGroup(GroupMember):
     """A group of one that writes straight to the journal."""
 
     rank, size = 0, 1
@@ -25,10 +25,10 @@ class LocalGroup(Group):
         self._run_writer, self._stopping = run_writer, stopping
         self._drafts: queue.SimpleQueue[PendingCheckpoint] = queue.SimpleQueue()
 
-    def sum(self, tensor: torch.Tensor) -> None:
+    def all_reduce(self, tensor: torch.Tensor) -> None:
         pass
 
-    def gather(self, value: Any) -> list[Any]:
+    def all_gather_object(self, value: Any) -> list[Any]:
         return [value]
 
     def check(self, urgent_only: bool = True) -> None:
@@ -51,11 +51,12 @@ class LocalGroup(Group):
             self._run_writer.publish(self._drafts.get())
 
 
-def train_locally(run_spec: RunSpec, run_writer: RunWriter, stopping: Callable[[], bool]) -> None:
+def train_locally(run_spec: RunSpec, run_writer: RunWriter, stopping: Callable[[], bool], engine: MakeEngine) -> None:
     """Train until the journal has the finished model, or save and raise `Stopped`."""
     label_texts(run_spec, run_writer, stopping, map_serially)
     on_gpu = run_spec.job.cluster.gpus != 0 and torch.cuda.is_available()
-    trainer, group = Trainer(run_spec, torch.device("cuda:0" if on_gpu else "cpu")), LocalGroup(run_writer, stopping)
+    trainer = Trainer(run_spec, torch.device("cuda:0" if on_gpu else "cpu"), engine)
+    group = LocalGroup(run_writer, stopping)
     group.report(trainer.state.restore(group))
     trainer.join(group)
     try:

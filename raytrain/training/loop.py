@@ -29,7 +29,7 @@ from raytrain.training.engines.replicated import Engine, ReplicatedEngine, Updat
 from raytrain.training.evaluation import Evaluator
 from raytrain.training.final_model import leave_outcomes, reported, save_final_model
 from raytrain.training.flops import FlopCounter, peak_of
-from raytrain.training.group import Group, MembershipChanged
+from raytrain.training.group import GroupMember, MembershipChanged
 from raytrain.training.integrity import Integrity
 from raytrain.training.load_balancing import LoadBalancer, Stopwatch
 from raytrain.training.optim.param_groups import learning_rate
@@ -65,7 +65,7 @@ class Trainer:
         self.state = State(self._engine, run_spec.run, lambda: build_model(job, self._task, folder).state_dict())
         self._forget_the_last_group(workers=1)
 
-    def join(self, group: Group) -> None:
+    def join(self, group: GroupMember) -> None:
         """Call when all the workers of a new group hold the same state."""
         self._forget_the_last_group(group.size)
         self._integrity.join(group)
@@ -75,7 +75,7 @@ class Trainer:
         self._pace, self._verified_step = 0.0, -1
         self._next_targets: list[float] = []
 
-    def run(self, group: Group) -> None:
+    def run(self, group: GroupMember) -> None:
         """Train to the end, or raise `MembershipChanged` or `Diverged`."""
         state, train = self.state, self._train
         while True:
@@ -89,11 +89,11 @@ class Trainer:
                 self._audit(group)
             self._step(group)
 
-    def save(self, group: Group) -> None:
+    def save(self, group: GroupMember) -> None:
         self._verify(group)
         self.state.save(group)
 
-    def _step(self, group: Group) -> None:
+    def _step(self, group: GroupMember) -> None:
         state, engine, train = self.state, self._engine, self._train
         step, paces = state.progress.step + 1, self._balancer.paces()
         batch = self._feed.get(step, group.rank, paces)
@@ -120,7 +120,7 @@ class Trainer:
             self._verify(group)  # before a newcomer copies this state, or a worker that could vouch for it leaves
             raise MembershipChanged
 
-    def _accumulate(self, batch: StepBatch, step: int, group: Group) -> None:
+    def _accumulate(self, batch: StepBatch, step: int, group: GroupMember) -> None:
         """Compute this worker's share of the gradient."""
         engine = self._engine
         share, micro_batch = engine.begin(batch, group, self.state.progress.loss_scale), batch.micro_batch
@@ -134,7 +134,7 @@ class Trainer:
                     engine.accumulate(micro_batch(number), weight)
         self._buffers.raise_if_changed()
 
-    def _conclude(self, batch: StepBatch, update: Update, seconds: float, spike: bool, group: Group) -> None:
+    def _conclude(self, batch: StepBatch, update: Update, seconds: float, spike: bool, group: GroupMember) -> None:
         """Count a step whose exchange has succeeded, and report it."""
         state, usual_loss = self.state, self.state.progress.loss_mean
         skipped_spike = spike and bool(self._train.skip_spikes)
@@ -162,7 +162,7 @@ class Trainer:
                 f"step {step}. Lower train.lr, lengthen train.warmup, or scale a regression's targets down."
             )
 
-    def _verify(self, group: Group) -> None:
+    def _verify(self, group: GroupMember) -> None:
         """Compare the workers' whole states. With audits on, nothing is saved or scored that has not passed one."""
         if not self._has_copies(group) or self._verified_step == self.state.progress.step:
             return
@@ -171,7 +171,7 @@ class Trainer:
             self._audit(group)
         self._verified_step = self.state.progress.step
 
-    def _has_copies(self, group: Group) -> bool:
+    def _has_copies(self, group: GroupMember) -> bool:
         return group.size > 1 and not self._engine.sharded
 
     def _audit_due(self) -> bool:
@@ -180,7 +180,7 @@ class Trainer:
             bool(share) and step != self._verified_step and random.Random(derive_seed("audit", step)).random() < share
         )
 
-    def _audit(self, group: Group) -> None:
+    def _audit(self, group: GroupMember) -> None:
         """Every worker computes one and the same micro-batch, which is then thrown away."""
         engine, progress = self._engine, self.state.progress
         if group.size == 1 or not isinstance(engine, ReplicatedEngine):
@@ -198,7 +198,7 @@ class Trainer:
         batches: list[Batch],
         share: list[tuple[int, float]],
         step: int,
-        group: Group,
+        group: GroupMember,
     ) -> list[Batch]:
         """One worker fills each row and the others leave it 0, so the sum gathers them without rounding."""
         engine, sizes = self._engine, [len(batch.answers["keys"]) for batch in batches]
@@ -209,10 +209,10 @@ class Trainer:
             with dropout_seeded(seed, engine.device), torch.no_grad(), engine.autocast():
                 found = objective.vectors(engine.model, batches[number].to(engine.device))
                 vectors.split(sizes)[number].add_(found, alpha=weight)
-        group.sum(vectors)
+        group.all_reduce(vectors)
         return objective.with_pulls(vectors, batches)
 
-    def _evaluate(self, group: Group) -> None:
+    def _evaluate(self, group: GroupMember) -> None:
         state, metric = self.state, self._train.metric or self._task.metrics[0]
         step = state.progress.step
         outcomes, self._verified_step = self._evaluator.outcomes("dev", step, group), -1
@@ -228,7 +228,7 @@ class Trainer:
             state.remember_as_best(group)
         group.report({"event": "evaluated", "step": step, "metrics": scores.metrics, "best": best})
 
-    def _finish(self, group: Group) -> None:
+    def _finish(self, group: GroupMember) -> None:
         state = self.state
         self._verify(group)
         if state.progress.saved_step < state.progress.step:

@@ -10,7 +10,7 @@ import torch
 from raytrain.storage import Location
 from raytrain.training.checkpoints import AsyncCheckpointer, Named, Snapshot, read_newest
 from raytrain.training.engines.replicated import MOMENTS, Engine, Tensors
-from raytrain.training.group import Group
+from raytrain.training.group import Group, GroupMember
 from raytrain.training.host_memory import HostMemory
 from raytrain.training.progress import Progress
 
@@ -33,7 +33,7 @@ class State:
         kinds: dict[str, Named] = {kind: self.engine.tensors(kind) for kind in ("weights", *MOMENTS)}
         return kinds | ({"best": sorted(self._best.items())} if self._best else {})
 
-    def restore(self, group: Group) -> dict[str, Any]:
+    def restore(self, group: GroupMember) -> dict[str, Any]:
         """Load the newest whole checkpoint, unless this worker is further on. Returns the event to report."""
         with group.busy_with("storage"):
             snapshot, damaged = read_newest(self._run)
@@ -65,7 +65,7 @@ class State:
             self.engine.load(kind, tensors)
         self._adopt(progress)
 
-    def save(self, group: Group) -> None:
+    def save(self, group: GroupMember) -> None:
         """Start a checkpoint, which rank 0 writes in the background."""
         self.progress = self.progress.after_save()
         with group.busy_with("storage"):
@@ -139,13 +139,13 @@ class _FromRankZero(Mapping[str, torch.Tensor]):
 
     def __init__(self, tensors: Tensors, group: Group, device: torch.device) -> None:
         self._tensors, self._group, self._device = tensors, group, device
-        self._shapes = group.gather({name: list(tensor.shape) for name, tensor in tensors.items()})[0]
+        self._shapes = group.all_gather_object({name: list(tensor.shape) for name, tensor in tensors.items()})[0]
 
     def __getitem__(self, name: str) -> torch.Tensor:
         tensor = torch.zeros(self._shapes[name], device=self._device)
         if self._group.rank == 0:
             tensor.copy_(self._tensors[name])
-        self._group.sum(tensor)
+        self._group.all_reduce(tensor)
         return tensor
 
     def __iter__(self) -> Iterator[str]:

@@ -52,7 +52,7 @@ def test_an_nccl_link_is_made_used_and_given_up_twice():
     for generation in (1, 2):
         link = AbortableProcessGroup("nccl", card, meeting.host, check=lambda: None)
         link.connect(meeting.address, generation, rank=0, size=1)
-        assert link.gather({"view": generation}) == [{"view": generation}]
+        assert link.all_gather_object({"view": generation}) == [{"view": generation}]
         assert link.broadcast(torch.arange(3)).tolist() == [0, 1, 2]
         link.close()
 

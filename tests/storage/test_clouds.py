@@ -258,16 +258,16 @@ def as_a_bare_node(server, **own):
 
 def test_a_node_takes_the_drivers_credentials_only_if_it_has_none(root, server):
     (marker := root / "marker").write(b"")
-    worker_env = WorkerEnv.reaching(str(marker), False, marker)
+    worker_env = WorkerEnv.capture(str(marker), False, marker)
     assert [access.store for access in worker_env.stores] == [store_of(root)]
     assert not any(secret in repr(worker_env) for secret in server.credentials.values())
     with as_a_bare_node(server):
-        pickle.loads(pickle.dumps(worker_env)).adopt()
+        pickle.loads(pickle.dumps(worker_env)).apply()
         (root / "lent").write(b"")
     with mock.patch.dict(os.environ, server.wrong_credentials):
-        worker_env = WorkerEnv.reaching(str(marker), False, marker)
+        worker_env = WorkerEnv.capture(str(marker), False, marker)
     with as_a_bare_node(server, **server.credentials):
-        worker_env.adopt()
+        worker_env.apply()
         (root / "own").write(b"")
     assert root.files() == ["lent", "marker", "own"]
 
@@ -281,7 +281,7 @@ def test_a_service_accounts_key_is_needed_on_the_driver_alone(root, server, tmp_
     access = access_to(store_of(root))
     file.unlink()
     with as_a_bare_node(server, **{variable: str(file)}):  # as `ray job submit` gives a job's variables to every node
-        assert access.adopt() and not access.expires and (root / "file").read() == b"the driver's"
+        assert access.apply() and not access.expires and (root / "file").read() == b"the driver's"
 
 
 @only_google
@@ -296,12 +296,12 @@ def test_a_persons_login_is_not_lent(root, tmp_path):
 def test_a_node_that_names_an_identity_keeps_it(root, server):
     access = access_to(store_of(root))
     with as_a_bare_node(server, AZURE_CLIENT_ID="its-own"):
-        assert not access.adopt() and "AZURE_STORAGE_ACCOUNT_KEY" not in os.environ
+        assert not access.apply() and "AZURE_STORAGE_ACCOUNT_KEY" not in os.environ
 
 
 def test_each_store_that_a_job_names_is_reached_and_no_other():
     def kinds(text):
-        return [type(access).__name__ for access in WorkerEnv.reaching(text, own_task=False).stores]
+        return [type(access).__name__ for access in WorkerEnv.capture(text, own_task=False).stores]
 
     assert kinds('{"storage": "gs://b/runs", "train": "s3://b/corpus"}') == ["S3Access", "BlobAccess"]
     assert kinds("/runs https://example.invalid/corpus hf://owner/corpus/train") == []

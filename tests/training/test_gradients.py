@@ -60,7 +60,7 @@ class Peer:
     def __init__(self, meeting, rank):
         self.link, self.started = AbortableProcessGroup("gloo", torch.device("cpu"), meeting.host, lambda: None), 0
         self.link.connect(meeting.address, 1, rank, 2)
-        self.sum, self.wait_for, self.values_sent = self.link.sum, self.link.wait_for, 0
+        self.all_reduce, self.wait_for, self.values_sent = self.link.all_reduce, self.link.wait_for, 0
 
     def all_reduce_async(self, tensor, wire=None):
         self.started, self.values_sent = self.started + 1, self.values_sent + tensor.numel()

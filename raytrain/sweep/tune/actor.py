@@ -15,6 +15,7 @@ from raytrain.cluster.dashboard import announce
 from raytrain.cluster.devices import worker_device
 from raytrain.cluster.worker_env import WorkerEnv
 from raytrain.config.job import Cluster, Job
+from raytrain.distributed.strategies import strategy_for
 from raytrain.errors import InputError
 from raytrain.pipeline.runner import Train, in_this_process, on_ray
 from raytrain.sweep.trial_planner import TrialSpec
@@ -37,7 +38,7 @@ class TrialConfig:
     def alone(self) -> bool:
         """Whether the actor trains by itself, rather than drive workers."""
         job = self.order.run_spec.job
-        return not job.trains or (self.cluster.workers[1] == 1 and not job.train.zero)
+        return not job.trains or (self.cluster.workers[1] == 1 and strategy_for(job).can_train_in_process)
 
 
 class TrialActor(tune.Trainable):
@@ -71,7 +72,7 @@ class TrialActor(tune.Trainable):
     def _report(self, draining: bool) -> TrialReport:
         if self._attempt is None:
             try:
-                self._parcel.worker_env.adopt()
+                self._parcel.worker_env.apply()
             except InputError as error:
                 return TrialReport(self._parcel.order.name, ending="failed", error=str(error))
             self._attempt = TrialRunner(self._parcel.order, self._launcher)

@@ -47,7 +47,7 @@ class ResourceBudget:
         """A run waits for nodes that someone may add. A sweep would wait with its other trials behind that one."""
         cluster, capacity = self.fit(job), self._now()
         if capacity.growth == "none" and not capacity.is_empty:
-            capacity.refuse_the_impossible(cluster, "A trial")
+            capacity.check_fits(cluster, "A trial")
 
     def _now(self) -> Capacity:
         if self.capacity and self.capacity.growth == "limited":

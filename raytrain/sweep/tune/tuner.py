@@ -57,7 +57,7 @@ def run_trials(
         callback.divert(log)
         with budget_for(jobs, sweep.parallel) as room:
             own_task = any(is_users_own(job.task) or job.distill for job in jobs)
-            worker_env = WorkerEnv.reaching(str(folder), own_task, leave_marker(folder / HALTS))
+            worker_env = WorkerEnv.capture(str(folder), own_task, leave_marker(folder / HALTS))
             callback.links(dashboard_link(), str(folder / TRIALS))
             listener = _Listener(controller, callback, stopping, trackers)
             logging.getLogger("ray.tune").setLevel(logging.ERROR)
@@ -134,10 +134,10 @@ class _Listener(_Unsaved, tune.Callback):
         faults, order = self._faults[report.name], self.controller.out[report.name]
         if report.name not in self.nodes:
             self.nodes[report.name] = result["node"]
-            faults.arrived(report.name, result["node"])
-        faults.reached(report.status.step if report.status else 0)
-        if faults.verdict and report.ending:
-            report = TrialReport(report.name, ending="failed", error=faults.verdict.message)
+            faults.on_worker_started(report.name, result["node"])
+        faults.on_progress(report.status.step if report.status else 0)
+        if faults.fatal and report.ending:
+            report = TrialReport(report.name, ending="failed", error=faults.fatal.message)
         if report.ending:
             del self.nodes[report.name]
         try:
@@ -150,8 +150,8 @@ class _Listener(_Unsaved, tune.Callback):
     def on_trial_recover(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
         order = trial.config["parcel"].order
         if node := self.nodes.pop(order.name, None):
-            self._faults[order.name].vanished(order.name, node)
-        if self._faults[order.name].verdict:
+            self._faults[order.name].on_worker_lost(order.name, node)
+        if self._faults[order.name].fatal:
             order.halt.write(b"")
         self._callback.warn(f"{order.name} lost its process, and will go on from its last checkpoint.")
 

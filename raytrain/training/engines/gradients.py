@@ -97,7 +97,7 @@ class Gradients:
         for bucket in self._tables:
             table = self._sums[bucket.values].view_as(self._parameters[bucket.parameters[0]])
             users = (table.amax(dim=1).ne(0) | table.amin(dim=1).ne(0)).int()
-            group.sum(users)
+            group.all_reduce(users)
             rows = users.nonzero()[:, 0]
             sent.append((table, rows, values := table[rows]))
             self._sent.append(group.all_reduce_async(values, self._wire))

@@ -74,7 +74,7 @@ class ZeroEngine:
         mine, cheapest = shares[group.rank], min(range(len(step.costs)), key=step.costs.__getitem__)
         if (targets := step.targets) is None:  # DeepSpeed clips by itself, so the divisor cannot be put right later
             own = sum(step.micro_batch(number).targets for number in mine)
-            group.sum(total := torch.tensor([round(own)], device=self.device))
+            group.all_reduce(total := torch.tensor([round(own)], device=self.device))
             targets = int(total)
         self._divisor = targets or 1
         return [(number, 1.0) for number in mine] + [(cheapest, 0.0)] * (max(map(len, shares)) - len(mine))
@@ -89,7 +89,7 @@ class ZeroEngine:
         """DeepSpeed updates before the loss is known, so `accept` is not asked."""
         self._engine.step()
         totals = torch.cat([self._loss.double()[None], signals])
-        group.sum(totals)
+        group.all_reduce(totals)
         loss, *summed = totals.tolist()
         applied = self._engine.was_step_applied()
         norm = float(self._engine.get_global_grad_norm()) if applied else math.nan
