@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from raytrain.cluster.probes.reports import AllReduce, NodeReport, ProbeFailure, StorageReport
 from raytrain.config.job import Cluster, Job
+from raytrain.distributed.strategies import strategy_for
 from raytrain.storage.stores import S3, Store, store_of
 
 Verdict = Literal["ok", "skipped", "warning", "failed"]
@@ -278,7 +279,7 @@ def judge_memory(job: Job, total: int, available: int) -> list[Finding]:
 
     That node runs one controller of Ray Train for each replica, or one for all of a ZeRO job.
     """
-    replicas = 1 if job.train.zero else job.cluster.most_workers // job.cluster.replica
+    replicas = strategy_for(job).scaling(job.cluster).runs
     needed = HEAD_BYTES + replicas * BYTES_FOR_EACH_REPLICA
     usable = total * _USABLE_MEMORY
     message = (

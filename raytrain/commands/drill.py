@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from raytrain.config.job import Job
 from raytrain.config.loading import job_from
 from raytrain.config.validation import suggest
+from raytrain.distributed.strategies import strategy_for
+from raytrain.distributed.strategies.base import FAULTS
 from raytrain.errors import InputError
 from raytrain.pipeline.launchers import TrainFunction, in_this_process
 from raytrain.pipeline.runner import run_job
@@ -20,8 +22,6 @@ from raytrain.runs.writer import RunWriter
 from raytrain.storage import locate
 from raytrain.storage.location import file_digest
 from raytrain.training.run_spec import RunSpec
-
-FAULTS = ("kill", "freeze", "hang", "slow", "corrupt")
 
 _SAVES_UNDER_CORRUPTION = "10s"
 
@@ -81,7 +81,7 @@ class FaultyLauncher:
                 under_way = status.state == "training" and 0 < status.step < status.total_steps
                 return status.workers if under_way else 0
 
-            with injector.preempting(training_workers):
+            with injector.injecting(training_workers):
                 drive(run_spec, run_writer, between_polls)
             measure_last_stall()
 
@@ -106,8 +106,7 @@ def run_drill(
     """Run a job under at most `kills` faults, of all `kinds` together, and again undisturbed in this process."""
     if not job.trains:
         raise InputError(f"This job only makes its {job.kind}, and has no workers to kill. Drill one that trains.")
-    if job.train.zero:
-        raise InputError("A drill needs train.exact, which cannot hold under train.zero. Add train.zero=0.")
+    strategy_for(job).check_drill(kinds)
     cluster = {"workers": [1, nodes], "gpus": 0, "threads": 1}
     job = job_from(job, {"train.exact": True, "cluster": cluster})
     if "corrupt" in kinds and "every" not in job.checkpoint.model_fields_set:  # a drill may be over in five minutes

@@ -26,7 +26,7 @@ def choose_executor(job: Job) -> Executor:
         workers = min(job.cluster.most_workers, len(items))
         cluster = job.cluster.model_copy(update={"gpus": 0, "workers": (1, workers)})
         with joined(show_worker_output=False):
-            yield from map_on_actors(cluster, WorkerEnv.reaching(job.model_dump_json(), own_task=False), make, items)
+            yield from map_on_actors(cluster, WorkerEnv.capture(job.model_dump_json(), own_task=False), make, items)
 
     return map_items
 

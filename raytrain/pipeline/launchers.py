@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 from raytrain.config.job import Job
+from raytrain.distributed.strategies import strategy_for
 from raytrain.runs.writer import RunWriter
 from raytrain.training.run_spec import RunSpec
 
@@ -49,6 +50,4 @@ def on_one_cluster(stages: list[Job]) -> Iterator[Launcher]:
 @contextmanager
 def in_this_process(job: Job, show_worker_output: bool) -> Iterator[tuple[Job, TrainFunction]]:
     """Launch as a single worker in this process, with no Ray."""
-    from raytrain.training.local import train_locally
-
-    yield job.with_values("cluster", threads=job.cluster.threads or 1), train_locally
+    yield job.with_values("cluster", threads=job.cluster.threads or 1), strategy_for(job).train_in_process

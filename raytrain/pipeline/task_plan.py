@@ -12,6 +12,7 @@ from raytrain.data.labelled.prepare import prepare
 from raytrain.data.prepared import Prepared
 from raytrain.data.records import TraitCounter
 from raytrain.distillation import teachers
+from raytrain.distributed.strategies import strategy_for
 from raytrain.errors import InputError
 from raytrain.inference.saved_model import SavedModel
 from raytrain.pipeline import defaults
@@ -99,12 +100,8 @@ def _refuse_what_the_task_cannot_do(job: Job, task: Task) -> None:
         raise InputError("data.terms is for masked LM and its kin.")
     if train.patience and not (job.data.dev or job.data.split.dev):
         raise InputError("train.patience needs dev data to watch. Set data.dev or data.split.dev.")
-    if train.zero == 3 and task.properties.generates_in_training:
-        raise InputError(
-            f"The {job.task} task writes text at each step, which train.zero: 3 cannot keep in step. Use 2."
-        )
-    if train.zero == 3 and isinstance(task, SequenceTask) and task.reads_windows:
-        raise InputError("Texts in windows take unequal numbers of passes, which train.zero: 3 cannot follow. Use 2.")
+    reads_windows = isinstance(task, SequenceTask) and task.reads_windows
+    strategy_for(job).check_task(job, task.properties.generates_in_training, reads_windows)
 
 
 def _with_training_defaults(job: Job, model_spec: ModelSpec, data: Prepared) -> Job:
@@ -155,7 +152,7 @@ def _cap_workers(job: Job, examples: int) -> tuple[Job, list[str]]:
     sizes = [(each.batch_size or 1, each.micro_batch or 1) for each in job.train.phases or [job.train]]
     micro_batches = max(math.ceil(min(batch, examples) / micro_batch) for batch, micro_batch in sizes)
     cap = math.ceil(micro_batches / replica) * replica
-    if job.train.zero or most <= cap:
+    if strategy_for(job).uses_idle_workers or most <= cap:
         return job, []
     noun = "micro-batches" if micro_batches > 1 else "micro-batch"
     warning = (

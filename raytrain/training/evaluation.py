@@ -7,7 +7,7 @@ from raytrain.inference.batching import outcomes_for
 from raytrain.tasks.core import capabilities
 from raytrain.tasks.core.task import Task
 from raytrain.training.engines.base import Engine
-from raytrain.training.group import Group
+from raytrain.training.group import GroupMember
 
 
 class Evaluator:
@@ -28,14 +28,14 @@ class Evaluator:
         self._done: dict[str, dict[int, list[Any]]] = {}
         """The outcomes that this worker computed then, by split and chunk."""
 
-    def outcomes(self, split: str, step: int, group: Group) -> list[Any]:
+    def outcomes(self, split: str, step: int, group: GroupMember) -> list[Any]:
         """Return an outcome for each record. A chunk that some worker has done for this step is not done again."""
         if self._steps.get(split) != step:
             self._steps[split] = step
             self._done[split] = {}
         shards = self._data[split]
         done = self._done[split]
-        finished = {chunk for chunks in group.gather(list(done)) for chunk in chunks}
+        finished = {chunk for chunks in group.all_gather_object(list(done)) for chunk in chunks}
         left = [chunk for chunk in range(shards.chunks) if chunk not in finished]
         share = left if self._engine.lockstep else left[group.rank :: group.size]
         self._engine.model.eval()
@@ -51,5 +51,5 @@ class Evaluator:
                     )
         finally:
             self._engine.model.train()
-        pooled = {chunk: outcomes for part in group.gather(list(done.items())) for chunk, outcomes in part}
+        pooled = {chunk: outcomes for part in group.all_gather_object(list(done.items())) for chunk, outcomes in part}
         return capabilities.settle(self._task, [outcome for chunk in range(shards.chunks) for outcome in pooled[chunk]])

@@ -5,14 +5,14 @@ from raytrain.runs.result import RunSummary
 from raytrain.tasks.core.task import Scores, Task
 from raytrain.training.evaluation import Evaluator
 from raytrain.training.final_model import leave_outcomes, reported, save_final_model
-from raytrain.training.group import Group
+from raytrain.training.group import GroupMember
 from raytrain.training.integrity import Integrity
 from raytrain.training.run_spec import RunSpec, total_steps
 from raytrain.training.state import State
 
 
 def finish_run(
-    run_spec: RunSpec, task: Task, state: State, evaluator: Evaluator, integrity: Integrity, group: Group
+    run_spec: RunSpec, task: Task, state: State, evaluator: Evaluator, integrity: Integrity, group: GroupMember
 ) -> None:
     """Finish with the best weights under `train.keep_best`, and otherwise with the last. Every worker calls this."""
     progress = state.progress

@@ -11,7 +11,7 @@ import torch
 from raytrain.tasks.core.grad_cache import GradCacheObjective
 from raytrain.training.data_loader import StepBatch
 from raytrain.training.engines.base import Engine
-from raytrain.training.group import Group
+from raytrain.training.group import GroupMember
 
 
 def with_embedding_grads(
@@ -20,7 +20,7 @@ def with_embedding_grads(
     seeds: Mapping[int, int],
     objective: GradCacheObjective,
     engine: Engine,
-    group: Group,
+    group: GroupMember,
 ) -> StepBatch:
     """Return the step's batch, with the gradient of the whole loss with respect to each micro-batch's embeddings.
 
@@ -35,6 +35,6 @@ def with_embedding_grads(
             found = objective.vectors(engine.model, batches[number].to(engine.device))
             vectors.split(sizes)[number].add_(found, alpha=weight)
     # One worker fills each row and the others leave it 0, so the sum gathers the rows without rounding.
-    group.sum(vectors)
+    group.all_reduce(vectors)
     ready = objective.with_embedding_grads(vectors, batches)
     return dataclasses.replace(step, micro_batch=ready.__getitem__)

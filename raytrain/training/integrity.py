@@ -38,7 +38,7 @@ class Integrity:
 
     def join(self, group: Group) -> None:
         """Learn what the other workers compute on. Call it first in each new group."""
-        hardware, mixed = zip(*group.gather([hardware_of(self._engine.device), self.mixed]), strict=True)
+        hardware, mixed = zip(*group.all_gather_object([hardware_of(self._engine.device), self.mixed]), strict=True)
         self._hardware = list(hardware)
         self.mixed = group.size > 1 and (any(mixed) or len(set(hardware)) > 1)
 
@@ -68,7 +68,7 @@ class Integrity:
         frozen = (each.detach() for name, each in self._engine.model.named_parameters() if name not in learning)
         tensors = itertools.chain(tensors, frozen)
         own = [each.float().norm().item() for each in tensors] if self.mixed else [_digest(tensors)]
-        found = group.gather(own)
+        found = group.all_gather_object(own)
         if not all(self._same(found[0], other) for other in found):
             raise Diverged("weights", outvoted(found, self._same), go_back=True)
 
@@ -80,7 +80,7 @@ class Integrity:
             own = [_digest([gradient])]
         else:
             own = torch.stack([part.norm() for part in gradient.tensor_split(_AUDIT_SLICES)]).tolist()
-        found = group.gather(own)
+        found = group.all_gather_object(own)
 
         def same(first: list[float], second: list[float]) -> bool:
             return first == second if to_the_bit else _close(first, second, self._audit_tolerance)

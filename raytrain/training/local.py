@@ -12,12 +12,13 @@ from raytrain.runs.events import Entry
 from raytrain.runs.manifest import PendingCheckpoint
 from raytrain.runs.writer import RunWriter
 from raytrain.training.distill import label_texts
-from raytrain.training.group import Group, MembershipChanged
+from raytrain.training.engines.base import Engine
+from raytrain.training.group import GroupMember, MembershipChanged
 from raytrain.training.loop import Trainer
 from raytrain.training.run_spec import RunSpec
 
 
-class LocalGroup(Group):
+class LocalGroup(GroupMember):
     """A group of one worker, which writes straight to the run's folder."""
 
     rank = 0
@@ -28,10 +29,10 @@ class LocalGroup(Group):
         self._stopping = stopping
         self._drafts: queue.SimpleQueue[PendingCheckpoint] = queue.SimpleQueue()
 
-    def sum(self, tensor: torch.Tensor) -> None:
+    def all_reduce(self, tensor: torch.Tensor) -> None:
         pass
 
-    def gather(self, value: Any) -> list[Any]:
+    def all_gather_object(self, value: Any) -> list[Any]:
         return [value]
 
     def check(self, urgent_only: bool = True) -> None:
@@ -41,9 +42,9 @@ class LocalGroup(Group):
     def wants_change(self) -> bool:
         return self._stopping()
 
-    def report(self, line: Entry) -> None:
+    def report(self, entry: Entry) -> None:
         self.publish()
-        self._run_writer.record(line)
+        self._run_writer.record(entry)
         self._run_writer.update("training", 1)
 
     def submit(self, draft: PendingCheckpoint) -> None:
@@ -55,11 +56,11 @@ class LocalGroup(Group):
             self._run_writer.publish(self._drafts.get())
 
 
-def train_locally(run_spec: RunSpec, run_writer: RunWriter, stopping: Callable[[], bool]) -> None:
+def train_locally(run_spec: RunSpec, run_writer: RunWriter, stopping: Callable[[], bool], engine: type[Engine]) -> None:
     """Train until the run has its finished model, or save and raise `Stopped`."""
     label_texts(run_spec, run_writer, stopping, map_serially)
     on_gpu = run_spec.job.cluster.gpus != 0 and torch.cuda.is_available()
-    trainer = Trainer(run_spec, torch.device("cuda:0" if on_gpu else "cpu"))
+    trainer = Trainer(run_spec, torch.device("cuda:0" if on_gpu else "cpu"), engine)
     group = LocalGroup(run_writer, stopping)
     group.report(trainer.state.restore(group))
     trainer.join(group)

@@ -27,7 +27,7 @@ from raytrain.training.evaluation import Evaluator
 from raytrain.training.finish import finish_run
 from raytrain.training.flops import FlopCounter, peak_of
 from raytrain.training.grad_cache import with_embedding_grads
-from raytrain.training.group import Group, MembershipChanged
+from raytrain.training.group import GroupMember, MembershipChanged
 from raytrain.training.integrity import Integrity
 from raytrain.training.load_balancing import LoadBalancer, Stopwatch
 from raytrain.training.optim.schedules import learning_rate
@@ -85,14 +85,14 @@ class Trainer:
         """Make one forward and backward pass and throw it away, so that no group waits for this worker's first."""
         self._engine.accumulate(self._loader.make(1).micro_batch(0), 0.0)
 
-    def join(self, group: Group) -> None:
+    def join(self, group: GroupMember) -> None:
         """Get ready to train with a new group. Call it once all the group's workers hold the same state."""
         self._reset_for_group(group.size)
         self._integrity.join(group)
         # An audit may come before the first step, and a newcomer must have frozen the same layers as the others.
         self._engine.optimizer.freeze_for(self.state.progress.step + 1)
 
-    def run(self, group: Group) -> None:
+    def run(self, group: GroupMember) -> None:
         """Train to the end, or raise `MembershipChanged` or `Diverged`."""
         state, train = self.state, self._train
         while True:
@@ -110,12 +110,12 @@ class Trainer:
             self._verifier.verify(group)
         finish_run(self._run_spec, self._task, state, self._evaluator, self._integrity, group)
 
-    def save(self, group: Group) -> None:
+    def save(self, group: GroupMember) -> None:
         """Start a checkpoint, once the workers have shown that they hold the same state."""
         self._verifier.verify(group)
         self.state.save(group)
 
-    def _step(self, group: Group) -> None:
+    def _step(self, group: GroupMember) -> None:
         progress, engine, train = self.state.progress, self._engine, self._train
         step = progress.step + 1
 
@@ -159,7 +159,7 @@ class Trainer:
             self._verifier.verify(group)
             raise MembershipChanged
 
-    def _accumulate(self, batch: StepBatch, step: int, group: Group) -> None:
+    def _accumulate(self, batch: StepBatch, step: int, group: GroupMember) -> None:
         """Compute this worker's share of the gradient."""
         engine = self._engine
         share = engine.begin(batch, group, self.state.progress.loss_scale)
@@ -173,7 +173,7 @@ class Trainer:
                     engine.accumulate(batch.micro_batch(number), weight)
         self._buffers.raise_if_changed()
 
-    def _record_step(self, batch: StepBatch, update: Update, seconds: float, spike: bool, group: Group) -> None:
+    def _record_step(self, batch: StepBatch, update: Update, seconds: float, spike: bool, group: GroupMember) -> None:
         """Count a step whose exchange has succeeded, and report it."""
         state = self.state
         usual_loss = state.progress.loss_mean
@@ -210,7 +210,7 @@ class Trainer:
                 f"step {step}. Lower train.lr, lengthen train.warmup, or scale a regression's targets down."
             )
 
-    def _evaluate(self, group: Group) -> None:
+    def _evaluate(self, group: GroupMember) -> None:
         """Score the dev split, and keep the weights if they are the best so far."""
         state = self.state
         step = state.progress.step

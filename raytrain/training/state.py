@@ -11,7 +11,7 @@ from raytrain.runs.events import Resumed
 from raytrain.storage import Location
 from raytrain.training.checkpoints import AsyncCheckpointer, NamedTensors, Snapshot, read_newest
 from raytrain.training.engines.base import Engine, Tensors
-from raytrain.training.group import Group
+from raytrain.training.group import Group, GroupMember
 from raytrain.training.host_memory import HostMemory
 from raytrain.training.progress import Progress
 
@@ -44,7 +44,7 @@ class State:
             kinds["best"] = sorted(self._best.items())
         return kinds
 
-    def restore(self, group: Group) -> Resumed:
+    def restore(self, group: GroupMember) -> Resumed:
         """Load the newest whole checkpoint, unless this worker is further on, and return the event to report."""
         with group.busy_with("storage"):
             snapshot, damaged = read_newest(self._run)
@@ -76,7 +76,7 @@ class State:
             self.engine.load(kind, tensors)
         self._adopt(progress)
 
-    def save(self, group: Group) -> None:
+    def save(self, group: GroupMember) -> None:
         """Start a checkpoint, which rank 0 writes in the background."""
         self.progress = self.progress.after_save()
         with group.busy_with("storage"):
@@ -177,13 +177,13 @@ class _FromRankZero(Mapping[str, torch.Tensor]):
         self._tensors = tensors
         self._group = group
         self._device = device
-        self._shapes = group.gather({name: list(tensor.shape) for name, tensor in tensors.items()})[0]
+        self._shapes = group.all_gather_object({name: list(tensor.shape) for name, tensor in tensors.items()})[0]
 
     def __getitem__(self, name: str) -> torch.Tensor:
         tensor = torch.zeros(self._shapes[name], device=self._device)
         if self._group.rank == 0:
             tensor.copy_(self._tensors[name])
-        self._group.sum(tensor)
+        self._group.all_reduce(tensor)
         return tensor
 
     def __iter__(self) -> Iterator[str]:

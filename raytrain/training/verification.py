@@ -4,7 +4,7 @@ import random
 
 from raytrain.data.samplers import derive_seed
 from raytrain.training.data_loader import StepLoader
-from raytrain.training.group import Group
+from raytrain.training.group import GroupMember
 from raytrain.training.integrity import Integrity
 from raytrain.training.state import State
 
@@ -20,7 +20,7 @@ class Verifier:
         self._audit_share = audit_share
         self._verified_step: int | None = None
 
-    def verify(self, group: Group) -> None:
+    def verify(self, group: GroupMember) -> None:
         """Compare the workers' whole states. With audits on, nothing is saved or scored that has not passed one."""
         state = self._state
         if not state.engine.has_replicas(group) or self._verified_step == state.progress.step:
@@ -34,7 +34,7 @@ class Verifier:
         """Make the next `verify` compare the states, even if it has already done so at this step."""
         self._verified_step = None
 
-    def audit_if_due(self, group: Group) -> None:
+    def audit_if_due(self, group: GroupMember) -> None:
         """Audit a share of the steps, which are drawn in the same way on every worker."""
         step = self._state.progress.step
         if not self._audit_share or not self._state.engine.has_replicas(group) or self._verified_step == step:
@@ -42,7 +42,7 @@ class Verifier:
         if random.Random(derive_seed("audit", step)).random() < self._audit_share:
             self._audit(group)
 
-    def _audit(self, group: Group) -> None:
+    def _audit(self, group: GroupMember) -> None:
         """Have every worker compute the gradient of one and the same micro-batch, and compare the results."""
         engine, progress = self._state.engine, self._state.progress
         batch = self._loader.make(max(progress.step, 1))

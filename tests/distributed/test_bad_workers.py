@@ -1,4 +1,4 @@
-"""Real members, gloo groups and models, in threads, with a worker that hangs, lags, lies or cannot join."""
+"""Real workers, gloo groups and models, in threads, with a worker that hangs, lags, lies or cannot join."""
 
 import threading
 import time
@@ -38,7 +38,7 @@ def until_saved(step):
 def test_a_hung_worker_is_replaced_and_the_status_says_so(job, point, rank, monkeypatch):
     monkeypatch.setattr("raytrain.training.engines.gradients.BUCKET_VALUES", 5000)
     monkeypatch.setattr("raytrain.distributed.failure_detector.HUNG_SECONDS", 3.0)
-    monkeypatch.setattr("raytrain.distributed.health_warnings._LEAST_STALL_SECONDS", 1.0)
+    monkeypatch.setattr("raytrain.distributed.health_warnings._MIN_STALL_SECONDS", 1.0)
     callback = Recorder()
     result = run(job, callback, ThreadCluster(2, once(point, Worker.hang, rank, step=9)))
     assert len(events(job, "hung")) == 1 and result.preemptions == 1

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import raytrain
-from raytrain.cluster.worker_env import refuse_if_unseen
+from raytrain.cluster.worker_env import check_marker
 from raytrain.storage import locate
 from tests.rigs.project import changed, run
 
@@ -65,7 +65,7 @@ def test_a_different_run(project, job):
 def test_storage_that_a_node_cannot_see(project, monkeypatch):
     monkeypatch.setattr("socket.gethostname", lambda: "worker-2")
     with pytest.raises(raytrain.InputError) as error:
-        refuse_if_unseen(locate("/home/you/raytrain-runs/clauses/drafts/marker"))
+        check_marker(locate("/home/you/raytrain-runs/clauses/drafts/marker"))
     assert_quoted(9, error, project.folder)
 
 

@@ -15,6 +15,7 @@ from raytrain.cluster.dashboard import announce
 from raytrain.cluster.devices import worker_device
 from raytrain.cluster.worker_env import WorkerEnv
 from raytrain.config.job import Cluster, Job
+from raytrain.distributed.strategies import strategy_for
 from raytrain.errors import InputError
 from raytrain.pipeline.launchers import TrainFunction, in_this_process, on_ray
 from raytrain.sweep.trial_planner import TrialSpec
@@ -39,7 +40,7 @@ class ActorConfig:
     def trains_in_actor(self) -> bool:
         """Whether the actor trains by itself, rather than drive workers."""
         job = self.spec.run_spec.job
-        return not job.trains or (self.cluster.workers[1] == 1 and not job.train.zero)
+        return not job.trains or (self.cluster.workers[1] == 1 and strategy_for(job).can_train_in_process)
 
 
 class TrialActor(tune.Trainable):
@@ -78,7 +79,7 @@ class TrialActor(tune.Trainable):
     def _report(self, draining: bool) -> TrialReport:
         if self._runner is None:
             try:
-                self._config.worker_env.adopt()
+                self._config.worker_env.apply()
             except InputError as error:
                 return TrialReport(self._config.spec.name, ending="failed", error=str(error))
             self._runner = TrialRunner(self._config.spec, self._launcher)

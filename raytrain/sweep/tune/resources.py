@@ -61,7 +61,7 @@ class ResourceBudget:
         cluster = self.fit(job)
         capacity = self._current_capacity()
         if capacity.growth == "none" and not capacity.is_empty:
-            capacity.refuse_the_impossible(cluster, "A trial")
+            capacity.check_fits(cluster, "A trial")
 
     def _current_capacity(self) -> Capacity:
         if self.capacity and self.capacity.growth == "limited":

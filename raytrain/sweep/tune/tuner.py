@@ -54,7 +54,7 @@ def run_trials(driver: SweepDriver) -> None:
         callback.divert(log)
         with budget_for(jobs, sweep.parallel) as budget:
             own_task = any(job.has_users_code or job.distill for job in jobs)
-            worker_env = WorkerEnv.reaching(str(folder), own_task, leave_marker(folder / STOP_FILES))
+            worker_env = WorkerEnv.capture(str(folder), own_task, leave_marker(folder / STOP_FILES))
             callback.links(dashboard_link(), str(folder / TRIALS))
             listener = _Listener(driver)
             with driver.experiment.running():
@@ -122,10 +122,10 @@ class _Listener(_Unsaved, tune.Callback):
         faults = self._faults[report.name]
         if report.name not in self._nodes:
             self._nodes[report.name] = result["node"]
-            faults.arrived(report.name, result["node"])
-        faults.reached(report.status.step if report.status else 0)
-        if faults.verdict and report.ending:
-            report = TrialReport(report.name, ending="failed", error=faults.verdict.message)
+            faults.on_worker_started(report.name, result["node"])
+        faults.on_progress(report.status.step if report.status else 0)
+        if faults.fatal and report.ending:
+            report = TrialReport(report.name, ending="failed", error=faults.fatal.message)
         if report.ending:
             del self._nodes[report.name]
         with self._keeping_errors():
@@ -135,9 +135,9 @@ class _Listener(_Unsaved, tune.Callback):
         spec = trial.config["actor"].spec
         faults = self._faults[spec.name]
         if node := self._nodes.pop(spec.name, None):
-            faults.vanished(spec.name, node)
+            faults.on_worker_lost(spec.name, node)
         with self._keeping_errors():
-            if faults.verdict:
+            if faults.fatal:
                 spec.stop_file.write(b"")
             self._driver.on_actor_lost(spec.name)
 

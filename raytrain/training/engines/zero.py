@@ -80,7 +80,7 @@ class ZeroEngine(Engine):
         if targets is None:  # DeepSpeed clips by itself, so the divisor cannot be corrected later
             own = sum(step.micro_batch(number).targets for number in share)
             total = torch.tensor([round(own)], device=self.device)
-            group.sum(total)
+            group.all_reduce(total)
             targets = int(total)
         self._divisor = targets or 1
         cheapest = min(range(len(step.costs)), key=step.costs.__getitem__)
@@ -98,7 +98,7 @@ class ZeroEngine(Engine):
         with self.optimizer.checking_state():
             self._engine.step()
         totals = torch.cat([self._loss.double()[None], signals])
-        group.sum(totals)
+        group.all_reduce(totals)
         loss, *summed = totals.tolist()
         applied = self._engine.was_step_applied()
         norm = float(self._engine.get_global_grad_norm()) if applied else math.nan
