@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from raytrain.cluster.s3_access import S3Access
-from raytrain.storage.location import parsed
+from raytrain.storage.location import parse_json
 from raytrain.storage.stores import AZURE, GCS, S3, Store
 
 _GOOGLE_KEY = "GOOGLE_SERVICE_ACCOUNT_KEY"
@@ -113,7 +113,7 @@ def _google_key_from_a_file() -> dict[str, str]:
     for file in map(Path, _values_of(_GOOGLE_FILES).values()):
         if file.is_file():
             content = file.read_bytes()
-            found = parsed(content)
+            found = parse_json(content)
             return {_GOOGLE_KEY: content.decode()} if isinstance(found, dict) and "private_key" in found else {}
     return {}
 

@@ -30,7 +30,7 @@ class _PlainText(Exception):
     """The cell only starts like a list."""
 
 
-def structured(cell: Any) -> Any:
+def parse_cell(cell: Any) -> Any:
     """Return the list or the mapping that is printed in a cell of text, or else the cell itself.
 
     Numbers and booleans come out as text and NaN as None, as they do from a JSON file. Tuples, sets and arrays come

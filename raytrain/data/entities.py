@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import regex
 
-from raytrain.data.cells import structured
+from raytrain.data.cells import parse_cell
 from raytrain.data.records import BadRow, as_text
 
 _SEARCH_CHARACTERS = 2000
@@ -33,9 +33,9 @@ class Entity:
     concepts: tuple[str, ...] = ()
 
 
-def listed(cell: Any, what: str) -> list[Any]:
+def items_in(cell: Any, what: str) -> list[Any]:
     """Return the items in a cell, which may be a printed list or, as `datasets` has it, a list for each field."""
-    cell = structured(cell) or []
+    cell = parse_cell(cell) or []
     if isinstance(cell, dict) and all(isinstance(values, list) for values in cell.values()):
         return [dict(zip(cell, values, strict=True)) for values in itertools.zip_longest(*cell.values())]
     if not isinstance(cell, list | tuple):
@@ -45,7 +45,7 @@ def listed(cell: Any, what: str) -> list[Any]:
 
 def entities_in(cell: Any, text: str, rules: int) -> tuple[list[Entity], str | None]:
     """Return the entities in their given order, without spaces at their edges, and any fault that was repaired."""
-    entities = [_parse_entity(item, rules) for item in listed(cell, "entities")]
+    entities = [_parse_entity(item, rules) for item in items_in(cell, "entities")]
     fault = None
     if rules > 1 and any(entity.own_text for entity in entities):
         entities, fault = _align_to_own_texts(entities, text)

@@ -8,7 +8,7 @@ from typing import Any
 
 from raytrain.config.data import ReadOptions
 from raytrain.config.validation import some
-from raytrain.data.cells import structured
+from raytrain.data.cells import parse_cell
 from raytrain.data.records import BadRow, Column, Row
 from raytrain.errors import InputError
 
@@ -27,7 +27,7 @@ def plain_number(cell: str) -> str:
     return integer[1] if integer else cell
 
 
-def is_set(cell: Any) -> bool:
+def is_flag_set(cell: Any) -> bool:
     """Return whether a cell in a label's own column gives the row that label."""
     if isinstance(cell, str | None):
         flag = plain_number((cell or "").strip().lower())
@@ -36,7 +36,7 @@ def is_set(cell: Any) -> bool:
     raise BadRow("a label's own cell must be 1 or 0, true or false, yes or no, or x or empty")
 
 
-class Spellings:
+class LabelNormalizer:
     """Maps labels that no person would tell apart, such as `1` and `1.0` or `true` and `TRUE`, to one form."""
 
     def __init__(self, labels: Sequence[str]) -> None:
@@ -45,7 +45,7 @@ class Spellings:
         for label in sorted(labels, key=lambda label: (len(label), label)):
             self._canonical.setdefault(self._key(label), label)
 
-    def usual(self, label: str) -> str:
+    def canonical(self, label: str) -> str:
         """Return the shortest known form of a label, or the label itself if none is known."""
         return self._canonical.get(self._key(label), label)
 
@@ -113,7 +113,7 @@ def _vector_width(rows: Iterator[Row], column: Column, reading: ReadOptions) -> 
 def _parse_list(cell: Any, column: Column) -> Any:
     if column.holds == "classes" and isinstance(cell, str) and _NUMBERS.fullmatch(cell):
         return re.split(r"[,;|\s]+", cell.strip())
-    return structured(cell)
+    return parse_cell(cell)
 
 
 def _bits(cell: Any) -> list[bool]:
@@ -208,7 +208,7 @@ def _flag_columns(row: Row, flags: dict[str, bool]) -> dict[str, bool]:
     kept = {}
     for name, was_set in flags.items():
         try:
-            kept[name] = is_set(row.cells.get(name)) or was_set
+            kept[name] = is_flag_set(row.cells.get(name)) or was_set
         except BadRow:
             continue
     return kept

@@ -16,7 +16,7 @@ from raytrain.data.labelled.shards import Shard, Shards
 from raytrain.data.records import CorpusEncoder, Encoder
 from raytrain.storage import Location
 from raytrain.storage.cache import cached
-from raytrain.storage.location import digest, parsed
+from raytrain.storage.location import digest, parse_json
 
 SHARD_FORMAT = 5
 """Raising this makes every job prepare its data again."""
@@ -108,7 +108,7 @@ class Prepared:
 
 
 def _required_files(folder: Location) -> list[str]:
-    summary = parsed((folder / "summary.json").read()) or {"splits": {}}
+    summary = parse_json((folder / "summary.json").read()) or {"splits": {}}
     shards = [shard["file"] for split in summary["splits"].values() for shard in split["shards"]]
     return ["summary.json", *shards, *(["terms.json"] if summary.get("terms") else [])]
 

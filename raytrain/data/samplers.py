@@ -107,7 +107,7 @@ class MixtureSampler:
             remaining -= count
 
 
-def by_length(lengths: Sequence[int], size: int) -> list[list[int]]:
+def group_by_length(lengths: Sequence[int], size: int) -> list[list[int]]:
     """Cut the indices of `lengths` into groups of `size`, longest first, so that little of a group is padding."""
     order = sorted(range(len(lengths)), key=lambda position: -lengths[position])
     return [order[start : start + size] for start in range(0, len(order), size)]

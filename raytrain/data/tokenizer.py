@@ -23,7 +23,7 @@ _LAST_WORD_BREAK = regex.compile(r"(?r)(?<=\S)\s")
 _MARGIN = 256
 """A cut in a text changes the tokens near it, so this many must lie between the cut and the tokens that are kept."""
 
-MARK = secrets.token_hex(8)
+PLACEHOLDER_MARK = secrets.token_hex(8)
 """This opens and closes the placeholder for a special token. Nobody can guess it, so no user's text holds one."""
 
 
@@ -71,19 +71,19 @@ class Tokenizer:
         encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
         return [np.array(encoding.ids, dtype=np.int32) for encoding in encodings]
 
-    def first_ids(self, texts: Sequence[str], most: int, from_end: bool = False) -> list[tuple[np.ndarray, int]]:
+    def encode_truncated(self, texts: Sequence[str], most: int, from_end: bool = False) -> list[tuple[np.ndarray, int]]:
         """Return the first `most` tokens of each text, or the last, and how many tokens it has in all.
 
         A very long text is tokenized only near its ends, so its length is an estimate, though always over `most`.
         """
-        abridged = [self.abridged(text, most) for text in texts]
+        abridged = [self.drop_middle(text, most) for text in texts]
         truncated = []
         for ids, (_, left_out) in zip(self.encode([text for text, _ in abridged]), abridged, strict=True):
             kept = ids[max(len(ids) - most, 0) :] if from_end else ids[:most]
             truncated.append((kept, len(ids) + left_out))
         return truncated
 
-    def abridged(self, text: str, most: int) -> tuple[str, int]:
+    def drop_middle(self, text: str, most: int) -> tuple[str, int]:
         """Return a very long text without its middle, and about how many tokens that drops.
 
         At least `most` tokens at each end are unchanged. A text of ordinary length is returned whole.
@@ -102,12 +102,12 @@ class Tokenizer:
             size *= 2
         return text, 0
 
-    def ids_and_spans(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
+    def encode_with_offsets(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
         """Return each text's token ids, and an array of the character offsets at which each token starts and ends.
 
         The texts may hold placeholders for special tokens, which become those tokens.
         """
-        has_placeholders = any(MARK in text for text in texts)
+        has_placeholders = any(PLACEHOLDER_MARK in text for text in texts)
         backend, special_ids = self._placeholder_backend if has_placeholders else (self._backend, {})
         encoded = []
         for text, encoding in zip(texts, backend.encode_batch(list(texts), add_special_tokens=False), strict=True):
@@ -130,7 +130,7 @@ class Tokenizer:
 
         return self._special_token_pattern.sub(replace, template)
 
-    def spells_a_special_token(self, text: str) -> bool:
+    def contains_special_token(self, text: str) -> bool:
         return self._special_token_pattern.search(text) is not None
 
     def is_special(self, number: int) -> bool:
@@ -156,7 +156,7 @@ class Tokenizer:
         return next(index for index, slot in enumerate(reversed(self._pair_template)) if slot.text_index is not None)
 
     @property
-    def ends_with_its_summary(self) -> bool:
+    def puts_cls_last(self) -> bool:
         """Whether [CLS] comes last, as in XLNet, which classifies by an example's last position."""
         last = self._single_template[-1]
         return last.text_index is None and last.token == self.pretrained.cls_token_id
@@ -215,7 +215,7 @@ class Tokenizer:
             example["token_type_ids"] = np.repeat(segments, [len(array) for array in arrays])
         return example
 
-    def frame_prompt(self, ids: np.ndarray, continued: bool) -> Example:
+    def add_prompt_special_tokens(self, ids: np.ndarray, continued: bool) -> Example:
         """Add the special tokens that a prompt does not have yet. A prompt that is `continued` gets none at its end."""
         around = self.add_special_tokens(np.array([-1], dtype=np.int32))["input_ids"]
         before = around[: self.prefix_length]
@@ -313,7 +313,7 @@ def unknown_id_in(serialized: str) -> int | None:
 
 
 def _placeholder(number: int) -> str:
-    return f"{MARK}x{number}x{MARK}"
+    return f"{PLACEHOLDER_MARK}x{number}x{PLACEHOLDER_MARK}"
 
 
 def _first_not_none(*ids: int | None) -> int:

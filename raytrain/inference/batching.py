@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from raytrain.data.records import Encoded, Record
-from raytrain.data.samplers import by_length
+from raytrain.data.samplers import group_by_length
 from raytrain.errors import InputError
 from raytrain.tasks.core import capabilities
 from raytrain.tasks.core.sequence import SequenceTask
@@ -24,7 +24,7 @@ def outputs_for(
     examples = [example for item in items for example in item.examples]
     outputs: dict[int, Any] = {}
     with torch.no_grad():
-        for positions in by_length([len(each["input_ids"]) for each in examples], batch_size):
+        for positions in group_by_length([len(each["input_ids"]) for each in examples], batch_size):
             before_batch()
             outputs.update(zip(positions, task.infer(model, [examples[n] for n in positions]), strict=True))
     ordered = (outputs[position] for position in range(len(examples)))

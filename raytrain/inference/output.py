@@ -15,7 +15,7 @@ from raytrain.errors import InputError
 from raytrain.inference import tables
 from raytrain.inference.label_studio import PreAnnotations
 from raytrain.storage import locate
-from raytrain.storage.local import naming_failures, replacing
+from raytrain.storage.local import as_storage_error, atomic_write
 from raytrain.storage.location import without_nan
 
 File = str | os.PathLike[str]
@@ -101,7 +101,7 @@ class Output:
                 count += 1
                 yield entry
 
-        with naming_failures("write", self.path), replacing(self.path) as draft:
+        with as_storage_error("write", self.path), atomic_write(self.path) as draft:
             if self.format == "parquet":
                 tables.write_parquet(counted(), draft)
             else:

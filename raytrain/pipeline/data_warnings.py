@@ -9,7 +9,7 @@ from raytrain.config.job import Job
 from raytrain.config.validation import some
 from raytrain.data.io.reading import ReadReport
 from raytrain.data.labelled.encoding import UNKNOWN_IN_TARGET
-from raytrain.data.labels import Spellings
+from raytrain.data.labels import LabelNormalizer
 from raytrain.data.prepared import Summary
 
 _SHARE_WORTH_NOTING = 0.01
@@ -73,8 +73,8 @@ def _label_warnings(summary: Summary) -> list[str]:
     labels = list(summary.label_counts)
     if alike := _alike(labels, str.casefold):
         warnings.append(f"Labels that differ only in letter case count as different labels: {some(alike)}.")
-    spellings = Spellings(labels)
-    similar = _alike(labels, lambda label: _normalized(spellings.usual(label)))
+    spellings = LabelNormalizer(labels)
+    similar = _alike(labels, lambda label: _normalized(spellings.canonical(label)))
     if others := [label for label in similar if label not in alike]:
         warnings.append(f"Labels that may be spellings of one another count as different labels: {some(others)}.")
     if missing := list(filter(_MISSING.fullmatch, labels)):

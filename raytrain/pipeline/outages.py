@@ -11,7 +11,7 @@ from typing import TextIO
 from raytrain.errors import RaytrainError, StorageError
 from raytrain.runs import manifest
 from raytrain.storage import Location
-from raytrain.storage.local import lack_of_room
+from raytrain.storage.local import disk_full_reason
 from raytrain.storage.retries import retrying_while
 
 SECONDS_AFTER_A_STOP = 10
@@ -31,7 +31,7 @@ def explained(error: BaseException, checkpoint_step: int | None) -> StorageError
     if failure is None or "\n" in str(failure):
         return failure
     where = "" if checkpoint_step is None else f"{describe_checkpoint(checkpoint_step)}. "
-    return StorageError(f"{failure}\n{where}{_ADVICE_WHEN_FULL if lack_of_room(failure) else _ADVICE}")
+    return StorageError(f"{failure}\n{where}{_ADVICE_WHEN_FULL if disk_full_reason(failure) else _ADVICE}")
 
 
 def will_pass(error: StorageError) -> bool:
@@ -46,7 +46,7 @@ def explaining_a_full_disk(run: Location | None = None) -> Iterator[None]:
         yield
     except Exception as error:
         failure = _storage_failure(error)
-        if failure and "\n" not in str(failure) and lack_of_room(failure):
+        if failure and "\n" not in str(failure) and disk_full_reason(failure):
             failure = explained(error, manifest.newest_step(run / "checkpoints") if run else None)
         if failure is None or failure is error:
             raise
@@ -76,7 +76,7 @@ def _storage_failure(error: BaseException | None) -> StorageError | None:
             return error
         if isinstance(error, RaytrainError) and "OSError: [Errno" not in str(error):
             return None  # it is explained already
-        if reason := lack_of_room(error):
+        if reason := disk_full_reason(error):
             return StorageError(f"Cannot write {getattr(error, 'filename', None) or 'a file'}: {reason}.")
         error = error.__cause__ or error.__context__
     return None

@@ -22,7 +22,7 @@ from raytrain.runs.result import Result, read_result
 from raytrain.runs.tracking.callback import track_finished_run, with_trackers
 from raytrain.runs.writer import RunWriter
 from raytrain.storage.notices import warnings_to
-from raytrain.storage.retries import briefly
+from raytrain.storage.retries import brief_retries
 from raytrain.training.run_spec import RunSpec, total_steps
 
 
@@ -109,7 +109,7 @@ def _recording_failure(run_writer: RunWriter) -> Iterator[None]:
         saved = run_writer.status.checkpoint_step
         failure = outages.explained(error, saved if run_writer.status.total_steps else None) or error
         reason = "repeat the command to resume" if stopped else (str(failure) or type(error).__name__).splitlines()[0]
-        with briefly(), suppress(RaytrainError):  # storage may be what failed
+        with brief_retries(), suppress(RaytrainError):  # storage may be what failed
             run_writer.abandon("stopped" if stopped else "failed", reason)
         if stopped:
             raise Stopped(f"Stopped. {outages.describe_checkpoint(saved)}; {reason}.") from None

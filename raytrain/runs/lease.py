@@ -13,10 +13,10 @@ from contextlib import AbstractContextManager, suppress
 from typing import Self
 
 from raytrain.errors import InputError, StorageError
-from raytrain.storage.location import Location, parsed
+from raytrain.storage.location import Location, parse_json
 from raytrain.storage.notices import warn
 from raytrain.storage.processes import is_alive, this_process
-from raytrain.storage.retries import briefly, retrying_while
+from raytrain.storage.retries import brief_retries, retrying_while
 
 EXPIRY_SECONDS = 15.0
 _RELEASED = b'{"released": true}'
@@ -55,7 +55,7 @@ class Lease:
         self._renewer.join(self._expiry / 3)
         file = self._folder / str(self._number)
         try:
-            with briefly():
+            with brief_retries():
                 file.write(_RELEASED)
         except StorageError:
             if file.path:  # a full disk has room to write over the old bytes
@@ -81,7 +81,7 @@ class Lease:
 
     def _keep_renewing(self) -> None:
         while not self._released.wait(self._expiry / 7) and not self._lost:
-            with briefly(self._expiry / 7), suppress(StorageError):  # `check` reports it if it lasts
+            with brief_retries(self._expiry / 7), suppress(StorageError):  # `check` reports it if it lasts
                 self._renew()
 
     def _renew(self) -> None:
@@ -95,7 +95,7 @@ class Lease:
 
     def _wait_for_expiry(self, file: Location) -> None:
         first = file.read()
-        holder = parsed(first) or {}
+        holder = parse_json(first) or {}
         if first == _RELEASED or is_alive(holder) is False:
             return
         if first and not holder:
@@ -117,7 +117,7 @@ def seconds_since_renewal(run: Location) -> float | None:
 
     This compares two machines' clocks, so no decision may rest on it.
     """
-    holder = parsed((run / "lease" / str(_highest(run / "lease"))).read()) or {}
+    holder = parse_json((run / "lease" / str(_highest(run / "lease"))).read()) or {}
     if "time" not in holder or is_alive(holder) is False:
         return None
     return time.time() - float(holder["time"])

@@ -8,7 +8,7 @@ from raytrain.runs.events import Entry, Event, StepMetrics, parse_event
 from raytrain.runs.jsonl import backwards, each_line, offset_after
 from raytrain.storage import Location
 from raytrain.storage.growing import GrowingFile
-from raytrain.storage.local import naming_failures, scratch_folder
+from raytrain.storage.local import as_storage_error, scratch_folder
 from raytrain.storage.location import without_nan
 
 METRICS = "metrics.jsonl"
@@ -71,7 +71,7 @@ class Logs:
         self._events.flush()
         self._metrics.flush()
         if self._run.path is None and self.ray_log.is_file():
-            with naming_failures("read", self.ray_log), self.ray_log.open("rb") as stream:
+            with as_storage_error("read", self.ray_log), self.ray_log.open("rb") as stream:
                 stream.seek(self._ray_bytes_copied)
                 self._stored_ray_log.append(stream.read())
                 self._ray_bytes_copied = stream.tell()

@@ -8,8 +8,8 @@ import numpy as np
 from raytrain.config.loading import dump_tree
 from raytrain.runs.layout import INPUTS, JOB, RESULT, STATUS
 from raytrain.storage import Location
-from raytrain.storage.damage import ends_of, looks_whole
-from raytrain.storage.location import parsed
+from raytrain.storage.damage import ends_of, looks_intact
+from raytrain.storage.location import parse_json
 from raytrain.storage.notices import warn
 
 _UNCHECKED = "It is written again from this job, which can no longer be compared with the one that began the run."
@@ -27,8 +27,8 @@ def discard_damaged_records(run: Location) -> list[str]:
     A finished run's result has copies of its job and its inputs, from which those two files are written again.
     """
     found = {name: (run / name).version() for name in _CONSEQUENCES}
-    damaged = [name for name, version in found.items() if version and not looks_whole(run / name, version.size)]
-    copies = (parsed((run / RESULT).read()) or {}).get("provenance") if damaged else None
+    damaged = [name for name, version in found.items() if version and not looks_intact(run / name, version.size)]
+    copies = (parse_json((run / RESULT).read()) or {}).get("provenance") if damaged else None
     for name in damaged:
         if copies and name in (JOB, INPUTS):
             warn(f"{run / name} is damaged. It is written again from {RESULT}.")
@@ -91,4 +91,4 @@ def _holds_only_repeats(notes: Location, partition: int) -> bool:
 
 def _is_whole(folder: Location, name: str, sizes: dict[str, int]) -> bool:
     """Only a file on a disk needs a look, because an object store keeps a file whole or not at all."""
-    return name in sizes and (folder.path is None or looks_whole(folder / name, sizes[name]))
+    return name in sizes and (folder.path is None or looks_intact(folder / name, sizes[name]))

@@ -35,7 +35,7 @@ from raytrain.runs.tensorboard import TensorBoardCallback
 from raytrain.runs.totals import Totals
 from raytrain.storage import Location
 from raytrain.storage.location import without_nan
-from raytrain.storage.retries import briefly
+from raytrain.storage.retries import brief_retries
 
 STALLED = "no step for"
 """How the message of a run that has stalled begins. Its last speed is then no longer shown."""
@@ -169,7 +169,7 @@ class RunWriter:
         self._ending = {"state": "finished", "message": ""}
         scores = self.finished.summary.scores
         self._set_status(dev=scores.metrics.get("dev", {}) if scores else {})
-        with briefly(), suppress(StorageError):  # the result outranks the status
+        with brief_retries(), suppress(StorageError):  # the result outranks the status
             self.update("finished", 0)
 
     def abandon(self, state: str, message: str) -> None:

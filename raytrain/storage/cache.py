@@ -18,12 +18,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from raytrain.errors import StorageError
-from raytrain.storage.damage import looks_whole
-from raytrain.storage.local import LocalLocation, naming_failures
-from raytrain.storage.location import Location, parsed
+from raytrain.storage.damage import looks_intact
+from raytrain.storage.local import LocalLocation, as_storage_error
+from raytrain.storage.location import Location, parse_json
 from raytrain.storage.notices import warn
 from raytrain.storage.processes import is_alive, this_process
-from raytrain.storage.retries import briefly
+from raytrain.storage.retries import brief_retries
 
 ABANDONED_AFTER_SECONDS = 24 * 3600
 """Work that was begun on another machine is taken for a dead process's once it is untouched for this long."""
@@ -35,7 +35,7 @@ RequiredFiles = Callable[[Location], Iterable[str]]
 
 
 def _files_of_a_model(folder: Location) -> list[str]:
-    shards = (parsed((folder / "model.safetensors.index.json").read()) or {}).get("weight_map", {}).values()
+    shards = (parse_json((folder / "model.safetensors.index.json").read()) or {}).get("weight_map", {}).values()
     index = ["model.safetensors.index.json"] if any("-of-" in name for name in folder.files()) else []
     return ["config.json", "tokenizer_config.json", "tokenizer.json", "*.safetensors", *index, *set(shards)]
 
@@ -70,7 +70,7 @@ def cached(
     try:
         _fill(cache_dir, name, build)
     except BaseException:
-        with briefly(), suppress(StorageError):
+        with brief_retries(), suppress(StorageError):
             _remove(cache_dir, name)
         raise
     if not pointer.create(name.encode()):
@@ -115,7 +115,7 @@ def _find_damage(cache_dir: Location, name: str, required_files: RequiredFiles) 
         )
     else:
         missing = [pattern for pattern in required_files(folder) if not fnmatch.filter(sizes, pattern)]
-        damaged = (file for file, size in sizes.items() if not looks_whole(folder / file, size))
+        damaged = (file for file, size in sizes.items() if not looks_intact(folder / file, size))
     if missing:
         return f"it has no {missing[0]}"
     return next((f"its {file} is damaged" for file in damaged), None)
@@ -128,7 +128,7 @@ def _has_wrong_crc(file: Location, crc: int) -> bool:
 
 def _crc(file: Path) -> int:
     crc = 0
-    with naming_failures("read", file), file.open("rb") as stream:
+    with as_storage_error("read", file), file.open("rb") as stream:
         while block := stream.read(1 << 20):
             crc = zlib.crc32(block, crc)
     return crc
@@ -148,7 +148,7 @@ def _remove_abandoned(cache_dir: Location) -> None:
 
 
 def _is_abandoned(cache_dir: Location, name: str) -> bool:
-    builder = parsed((cache_dir / f"{name}.draft").read()) or {}
+    builder = parse_json((cache_dir / f"{name}.draft").read()) or {}
     alive = is_alive(builder)
     if alive is not None:
         return not alive

@@ -3,18 +3,18 @@
 import json
 from contextlib import suppress
 
-from raytrain.storage.location import Location, parsed
+from raytrain.storage.location import Location, parse_json
 
 _END_BYTES = 4096
 _ARROW_MAGIC = b"ARROW1"
 _LONGEST_HEADER_BYTES = 100_000_000  # safetensors' own limit
 
 
-def looks_whole(file: Location, size: int, ending: str | None = None) -> bool:
+def looks_intact(file: Location, size: int, ending: str | None = None) -> bool:
     """Return whether a file that has no checksum seems undamaged. `ending`, or else its name, tells its format."""
     ending = ending or file.name.rpartition(".")[2]
     if ending == "json":
-        return parsed(file.read()) is not None
+        return parse_json(file.read()) is not None
     if not size:
         return ending not in ("safetensors", "arrow", "onnx", "yaml")
     head, tail = ends_of(file, size)

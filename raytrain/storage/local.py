@@ -26,7 +26,7 @@ _LONGEST_PAUSE_IN_A_WRITE_SECONDS = 60
 
 
 @contextmanager
-def replacing(file: Path) -> Iterator[Path]:
+def atomic_write(file: Path) -> Iterator[Path]:
     """Provide a temporary path, which atomically and durably replaces `file` when the block ends without error."""
     file.parent.mkdir(parents=True, exist_ok=True)
     temporary = _temporary_in(file.parent)
@@ -40,20 +40,20 @@ def replacing(file: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def naming_failures(action: str, path: Path) -> Iterator[None]:
+def as_storage_error(action: str, path: Path) -> Iterator[None]:
     """Turn an `OSError` or a full disk into a `StorageError` that says "Cannot <action> <path>"."""
     try:
         yield
     except RaytrainError:
         raise
     except Exception as error:
-        reason = lack_of_room(error)
+        reason = disk_full_reason(error)
         if not (reason or isinstance(error, OSError)):
             raise
         raise StorageError(f"Cannot {action} {path}: {reason or getattr(error, 'strerror', None) or error}.") from error
 
 
-def lack_of_room(error: BaseException) -> str | None:
+def disk_full_reason(error: BaseException) -> str | None:
     """Return the part of an error's message that says that a disk or a quota is full, or None."""
     return next((message for message in _DISK_FULL_MESSAGES if message in str(error)), None)
 
@@ -61,13 +61,13 @@ def lack_of_room(error: BaseException) -> str | None:
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
     """Provide a private folder for the length of the block. If this process is killed, a later one removes it."""
-    with naming_failures("write", Path(os.environ.get("TMPDIR", "/tmp"))):
+    with as_storage_error("write", Path(os.environ.get("TMPDIR", "/tmp"))):
         folder = tempfile.TemporaryDirectory(prefix=f"{_scratch_prefix()}{os.getpid()}-", ignore_cleanup_errors=True)
     with folder:
         try:
             yield Path(folder.name)
         except Exception as error:
-            reason = lack_of_room(error)
+            reason = disk_full_reason(error)
             if isinstance(error, RaytrainError) or not reason:
                 raise
             raise StorageError(f"Cannot write {folder.name}: {reason}.") from error
@@ -86,7 +86,7 @@ def _scratch_prefix() -> str:
 
 def sync(file: Path) -> None:
     """Wait until the file and its name are on the disk."""
-    with naming_failures("write", file):
+    with as_storage_error("write", file):
         _sync(file)
         _sync_folder(file.parent)
 
@@ -112,22 +112,22 @@ class LocalLocation(Location):
         return self._path
 
     def read(self) -> bytes | None:
-        with naming_failures("read", self._path):
+        with as_storage_error("read", self._path):
             try:
                 return self._path.read_bytes()
             except (FileNotFoundError, NotADirectoryError):
                 return None
 
     def read_part(self, start: int, end: int) -> bytes:
-        with naming_failures("read", self._path), self._path.open("rb", buffering=0) as stream:
+        with as_storage_error("read", self._path), self._path.open("rb", buffering=0) as stream:
             return os.pread(stream.fileno(), end - start, start)
 
     def write(self, content: bytes) -> None:
-        with naming_failures("write", self._path), replacing(self._path) as temporary:
+        with as_storage_error("write", self._path), atomic_write(self._path) as temporary:
             temporary.write_bytes(content)
 
     def write_from(self, offset: int, content: bytes) -> int:
-        with naming_failures("write", self._path):
+        with as_storage_error("write", self._path):
             if not offset:
                 self._path.parent.mkdir(parents=True, exist_ok=True)
             with self._path.open("ab") as stream:
@@ -138,7 +138,7 @@ class LocalLocation(Location):
         return min(size, offset) + len(content)
 
     def create(self, content: bytes) -> bool:
-        with naming_failures("write", self._path):
+        with as_storage_error("write", self._path):
             self._path.parent.mkdir(parents=True, exist_ok=True)
             try:
                 stream = self._path.open("xb")
@@ -161,7 +161,7 @@ class LocalLocation(Location):
         return sorted(str(Path(parent, name).relative_to(self._path)) for parent, _, names in walk for name in names)
 
     def version(self) -> FileVersion | None:
-        with naming_failures("read", self._path):
+        with as_storage_error("read", self._path):
             if not self.is_file():
                 return None
             status = self._path.stat()
@@ -171,7 +171,7 @@ class LocalLocation(Location):
         return {name: version for name in self.files() if (version := (self / name).version())}
 
     def delete(self) -> None:
-        with naming_failures("delete", self._path):
+        with as_storage_error("delete", self._path):
             if self._path.is_dir():
                 shutil.rmtree(self._path, ignore_errors=True)  # a stale worker may still be writing in it
             else:
@@ -186,12 +186,12 @@ class LocalLocation(Location):
 
     def move_to(self, target: "LocalLocation") -> None:
         target.delete()
-        with naming_failures("write", target.path):
+        with as_storage_error("write", target.path):
             self._path.rename(target.path)
             _sync_folder(target.path.parent)
 
     def upload(self, file: Path) -> None:
-        with naming_failures("write", self._path), replacing(self._path) as temporary:
+        with as_storage_error("write", self._path), atomic_write(self._path) as temporary:
             shutil.copyfile(file, temporary)
 
     def fetch(self) -> Path:
@@ -203,7 +203,7 @@ class LocalLocation(Location):
     @contextmanager
     def writing(self) -> Iterator[Path]:
         try:
-            with naming_failures("write", self._path):
+            with as_storage_error("write", self._path):
                 self._path.mkdir(parents=True, exist_ok=True)
                 yield self._path
                 files = [self._path / name for name in self.files()]

@@ -115,7 +115,7 @@ class Location(ABC):
     def read_json(self) -> Any:
         """Return the file's JSON value. If the file is absent, return None; if it is damaged, warn and return None."""
         content = self.read()
-        value = parsed(content)
+        value = parse_json(content)
         if value is None and content is not None:
             warn(f"{self} is damaged, and counts as absent.")
         return value
@@ -124,7 +124,7 @@ class Location(ABC):
         self.write(json.dumps(value, indent=2, allow_nan=False).encode() + b"\n")
 
 
-def parsed(content: bytes | None) -> Any:
+def parse_json(content: bytes | None) -> Any:
     """Return the JSON value of these bytes, or None if they are not JSON."""
     try:
         return json.loads(content or b"")

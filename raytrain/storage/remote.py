@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import ClassVar, Self
 
 from raytrain.storage.damage import ends_of
-from raytrain.storage.local import LocalLocation, naming_failures, replacing, scratch_folder
+from raytrain.storage.local import LocalLocation, as_storage_error, atomic_write, scratch_folder
 from raytrain.storage.location import FileVersion, Location, digest, node_cache
 from raytrain.storage.notices import warn
 from raytrain.storage.retries import in_parallel
@@ -81,7 +81,7 @@ class RemoteLocation(Location):
     @contextmanager
     def writing(self) -> Iterator[Path]:
         with scratch_folder() as folder:
-            with naming_failures("write", folder):
+            with as_storage_error("write", folder):
                 yield folder
             in_parallel(lambda name: (self / name).upload(folder / name), LocalLocation(folder).files(), THREADS)
 
@@ -109,7 +109,7 @@ class RemoteLocation(Location):
             if found.size == version.size and self._ends_match(copy, found.size):
                 return file
             warn(f"This machine's copy of {self} is damaged, and is fetched again.")
-        with naming_failures("write", file), replacing(file) as temporary:
+        with as_storage_error("write", file), atomic_write(file) as temporary:
             self._download_to(temporary)
         return file
 

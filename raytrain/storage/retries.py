@@ -85,7 +85,7 @@ def retrying_while(condition: Condition) -> AbstractContextManager[None]:
     return _with_conditions((condition, *_conditions.get()))
 
 
-def briefly(seconds: float = 2) -> AbstractContextManager[None]:
+def brief_retries(seconds: float = 2) -> AbstractContextManager[None]:
     """Limit all the retries in a block to a few seconds together, for tidying up after a failure or a signal."""
     deadline = time.monotonic() + seconds
     return retrying_while(lambda: time.monotonic() < deadline)

@@ -13,7 +13,7 @@ from botocore.exceptions import ClientError
 from raytrain.errors import StorageError
 from raytrain.storage.location import FileVersion
 from raytrain.storage.remote import IN_PARTS_FROM_BYTES, THREADS, RemoteLocation
-from raytrain.storage.retries import briefly, in_parallel
+from raytrain.storage.retries import brief_retries, in_parallel
 from raytrain.storage.s3_client import is_transient, request, status_of
 from raytrain.storage.stores import S3
 
@@ -86,7 +86,7 @@ class S3Location(RemoteLocation):
                     with _suppress_status(404):
                         s3.abort_multipart_upload(Bucket=self.bucket, Key=upload["Key"], UploadId=upload["UploadId"])
 
-        with briefly(), suppress(StorageError):  # it takes two permissions that nothing else needs
+        with brief_retries(), suppress(StorageError):  # it takes two permissions that nothing else needs
             self._request("tidy", abort)
 
     def upload(self, file: Path) -> None:

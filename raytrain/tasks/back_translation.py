@@ -76,7 +76,7 @@ class BackTranslation(Translation):
 
     def target(self, prompt: str, text: str) -> np.ndarray:
         """Return the target as MASS learns it, with no special token before the first word."""
-        ((ids, _),) = self.tokenizer.first_ids([f" {text}"], self.options.max_new_tokens)
+        ((ids, _),) = self.tokenizer.encode_truncated([f" {text}"], self.options.max_new_tokens)
         return np.append(ids, np.int32(self.tokenizer.end_id))[: self.options.max_new_tokens]
 
     def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:

@@ -12,7 +12,7 @@ from torch.nn.functional import cross_entropy
 
 from raytrain.config.section import Section
 from raytrain.config.validation import suggest
-from raytrain.data.cells import structured
+from raytrain.data.cells import parse_cell
 from raytrain.data.records import BadRow, Encoded, Example, Record, as_text
 from raytrain.errors import InputError
 from raytrain.metrics.classification import Counts
@@ -51,7 +51,7 @@ class Classification(ClassTask, ReportsConfusions, FisherLikelihoods):
     answer_holds = "class"
 
     def parse_answer(self, cell: Any) -> str:
-        cell = cell if self.rules == 1 else structured(cell)
+        cell = cell if self.rules == 1 else parse_cell(cell)
         if isinstance(cell, dict):
             labels = labels_set_in(cell)
             if len(labels) != 1:

@@ -128,7 +128,7 @@ class ExtractiveSummarization(CustomReplies, SampleRecord):
     def _encode(self, record: Record) -> Encoded:
         sentences = _sentences(record)
         room = self.tokenizer.max_content_length()
-        tokenized = self.tokenizer.first_ids(sentences, room)
+        tokenized = self.tokenizer.encode_truncated(sentences, room)
         framed = [self.tokenizer.add_special_tokens(ids)["input_ids"] for ids, _ in tokenized]
         words = text_metrics.words if self.rules > 1 else _words_by_the_first_rules
         best = oracle(sentences, record.answer, self.options.sentences, words) if record.answer else []

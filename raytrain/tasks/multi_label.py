@@ -13,7 +13,7 @@ from pydantic import Field
 from scipy.special import expit
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from raytrain.data.cells import MAX_LIST_CHARACTERS, structured
+from raytrain.data.cells import MAX_LIST_CHARACTERS, parse_cell
 from raytrain.data.records import BadRow, Encoded, Example, Record, as_text
 from raytrain.errors import InputError
 from raytrain.metrics.classification import Counts
@@ -57,7 +57,7 @@ class MultiLabel(ClassTask):
     answer_holds = "classes"
 
     def parse_answer(self, cell: Any) -> list[str]:
-        cell = _list_by_the_first_rules(cell) if self.rules == 1 else structured(cell)
+        cell = _list_by_the_first_rules(cell) if self.rules == 1 else parse_cell(cell)
         if isinstance(cell, dict):
             cell = labels_set_in(cell)
         if not isinstance(cell, list):

@@ -12,7 +12,7 @@ from torch.nn.functional import cross_entropy
 
 from raytrain.config.data import ReadOptions
 from raytrain.config.section import Section
-from raytrain.data.cells import structured
+from raytrain.data.cells import parse_cell
 from raytrain.data.labels import plain_number
 from raytrain.data.records import BadRow, Column, Encoded, Example, Record, as_text
 from raytrain.tasks.core.batch import Batch, bundle, pad, unanswered
@@ -65,7 +65,7 @@ class MultipleChoice(SampleRecord, PredictsThroughLogits):
 
     def parse(self, cells: Mapping[str, Any], labelled: bool) -> Record:
         listed = cells.get("choices", [cell for role, cell in cells.items() if role.startswith("choice ")])
-        listed, names = _texts_and_names(structured(listed))
+        listed, names = _texts_and_names(parse_cell(listed))
         choices = [as_text(choice, "choice", required=False).strip() for choice in listed]
         while choices and not choices[-1]:  # a table has as many columns as its longest question needs
             choices.pop()
@@ -101,9 +101,9 @@ class MultipleChoice(SampleRecord, PredictsThroughLogits):
         encoded = []
         leads = [" ".join(filter(None, (record.text, record.pair))) for record in records]
         # What leads up to a choice is at the text's end, so that is what a cut leaves.
-        texts = self.tokenizer.first_ids(leads, room + 1, from_end=True)
+        texts = self.tokenizer.encode_truncated(leads, room + 1, from_end=True)
         all_choices = iter(
-            self.tokenizer.first_ids([choice for record in records for choice in record.extra], room + 1)
+            self.tokenizer.encode_truncated([choice for record in records for choice in record.extra], room + 1)
         )
         for record, (text, length) in zip(records, texts, strict=True):
             choices = [next(all_choices) for _ in record.extra]

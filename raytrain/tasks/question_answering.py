@@ -19,7 +19,7 @@ from torch.nn.functional import cross_entropy
 from raytrain.config.data import ReadOptions
 from raytrain.config.job import Distill
 from raytrain.config.section import Section
-from raytrain.data.cells import structured
+from raytrain.data.cells import parse_cell
 from raytrain.data.records import BadRow, Column, Encoded, Example, Record, as_text
 from raytrain.data.samplers import derive_seed
 from raytrain.errors import InputError
@@ -142,11 +142,11 @@ class QuestionAnswering(
         if self.rules == 1:
             return answers_in(cell, start)
         if isinstance(cell, str) and (cell.strip() not in context or cell.strip() == "[]"):
-            cell = structured(cell)
+            cell = parse_cell(cell)
         objects = [each for each in (cell if isinstance(cell, list) else [cell]) if isinstance(each, dict)]
         if any(each and "text" not in each for each in objects):
             raise BadRow("an answer is an object with no 'text'")
-        starts = structured(start)
+        starts = parse_cell(start)
         if isinstance(starts, list) and not objects:
             cell = {"text": cell if isinstance(cell, list) else [cell], "answer_start": starts}
         return answers_in(cell, start)
@@ -159,10 +159,12 @@ class QuestionAnswering(
 
     def encode(self, records: Sequence[Record]) -> list[Encoded]:
         contexts = list({record.pair or "": None for record in records})
-        tokenized = dict(zip(contexts, self.tokenizer.ids_and_spans(contexts), strict=True))
+        tokenized = dict(zip(contexts, self.tokenizer.encode_with_offsets(contexts), strict=True))
         room = self.tokenizer.max_content_length(pair=True)
         encoded = []
-        questions = self.tokenizer.first_ids([record.text for record in records], min(QUESTION_TOKENS, room // 2))
+        questions = self.tokenizer.encode_truncated(
+            [record.text for record in records], min(QUESTION_TOKENS, room // 2)
+        )
         for record, (question, whole) in zip(records, questions, strict=True):
             ids, spans = tokenized[record.pair or ""]
             left = room - len(question)

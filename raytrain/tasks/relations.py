@@ -20,7 +20,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, gelu
 from raytrain.config.data import ReadOptions
 from raytrain.config.section import Section, Strings
 from raytrain.config.validation import suggest
-from raytrain.data.entities import concepts_in, entities_in, listed
+from raytrain.data.entities import concepts_in, entities_in, items_in
 from raytrain.data.records import BadRow, Column, Encoded, Example, Record, as_text
 from raytrain.errors import InputError
 from raytrain.models import hf
@@ -148,7 +148,7 @@ class Relations(OptionsFromData, PacksExamples, SampleRecord, ReportsConfusions,
 
     def parse(self, cells: Mapping[str, Any], labelled: bool) -> Record:
         text = as_text(cells["text"], required=labelled)
-        given = listed(cells["entities"], "entities")
+        given = items_in(cells["entities"], "entities")
         if len(given) > MAX_ENTITIES:
             raise BadRow(f"there are {len(given):,} entities, and a text may have {MAX_ENTITIES:,}; split it")
         entities, mended = entities_in(given, text, self.rules)
@@ -159,7 +159,7 @@ class Relations(OptionsFromData, PacksExamples, SampleRecord, ReportsConfusions,
             if self._of_concepts and len(entities) > 1 and not any(each.concepts for each in entities):
                 raise BadRow("this model relates concepts, so entities need a `concept`")
             return Record(text, extra=extra, mended=mended)
-        found = (triple for item in listed(cells["answer"], "relations") for triple in self._relations(item, extra))
+        found = (triple for item in items_in(cells["answer"], "relations") for triple in self._relations(item, extra))
         return Record(text, answer=[list(triple) for triple in dict.fromkeys(found)], extra=extra, mended=mended)
 
     def _relations(self, item: Any, entities: list[list[Any]]) -> list[tuple[Any, Any, str]]:

@@ -19,7 +19,7 @@ from torch.nn.functional import cross_entropy, normalize
 from raytrain.config.data import ReadOptions
 from raytrain.config.job import Distill
 from raytrain.config.section import Section
-from raytrain.data.cells import structured
+from raytrain.data.cells import parse_cell
 from raytrain.data.io.collection import PASSAGE
 from raytrain.data.records import BadRow, Column, Encoded, Example, Record, as_text
 from raytrain.errors import InputError
@@ -96,7 +96,7 @@ class Retrieval(
         if not labelled:
             return Record(text)
         passages, negatives = (
-            cells[role] if self.rules == 1 else structured(cells[role]) for role in ("right", "wrong")
+            cells[role] if self.rules == 1 else parse_cell(cells[role]) for role in ("right", "wrong")
         )
         right = _passages(passages)
         if not right:
@@ -119,7 +119,7 @@ class Retrieval(
         texts = list({text: None for each in records for text in (each.text, *(text for text, _ in each.answer or ()))})
         room = self.tokenizer.max_content_length()
         encoded = []
-        tokenized = dict(zip(texts, self.tokenizer.first_ids(texts, room), strict=True))
+        tokenized = dict(zip(texts, self.tokenizer.encode_truncated(texts, room), strict=True))
         for record in records:
             right = [text for text, gain in record.answer or () if gain]
             wrong = [text for text, gain in record.answer or () if not gain]

@@ -56,7 +56,7 @@ class SequenceToSequence(Generation, CustomArchitecture):
     def target(self, prompt: str, text: str) -> np.ndarray:
         most = self.options.max_new_tokens
         end = self.tokenizer.end_id
-        ((ids, _),) = self.tokenizer.first_ids([text], most)
+        ((ids, _),) = self.tokenizer.encode_truncated([text], most)
         framed = self.tokenizer.add_special_tokens(ids)["input_ids"]
         if self.rules > 1 and framed[-1] != end:  # not every tokenizer closes a text
             framed = np.append(framed, np.int32(end))

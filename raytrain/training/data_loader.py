@@ -10,7 +10,7 @@ import numpy as np
 
 from raytrain.data.corpus.blocks import Blocks
 from raytrain.data.labelled.shards import Shards
-from raytrain.data.samplers import MixtureSampler, ShuffleSampler, by_length, derive_seed
+from raytrain.data.samplers import MixtureSampler, ShuffleSampler, derive_seed, group_by_length
 from raytrain.tasks.core.batch import Batch
 from raytrain.tasks.core.capabilities import CorpusTask
 from raytrain.tasks.core.task import Objective, Task
@@ -108,7 +108,7 @@ class StepLoader:
         else:
             examples = source.take(indices)
             lengths = [len(example["input_ids"]) for example in examples]
-        groups = by_length(lengths, phase.micro_batch)
+        groups = group_by_length(lengths, phase.micro_batch)
 
         @functools.cache
         def micro_batch(number: int) -> Batch:

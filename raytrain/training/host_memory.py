@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from raytrain.storage.local import naming_failures
+from raytrain.storage.local import as_storage_error
 from raytrain.storage.location import node_cache
 
 _SHARE_OF_FREE_MEMORY = 0.25
@@ -29,7 +29,7 @@ class HostMemory:
         if self._in_memory or not tensor.numel():
             return torch.empty(tensor.shape, dtype=tensor.dtype)
         folder = node_cache()
-        with naming_failures("write", folder):
+        with as_storage_error("write", folder):
             folder.mkdir(parents=True, exist_ok=True)
             with tempfile.NamedTemporaryFile(dir=folder, prefix="state-") as file:  # the mapping outlives its name
                 if hasattr(os, "posix_fallocate"):  # or a full disk would kill the process when a page is written

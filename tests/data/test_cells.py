@@ -6,7 +6,7 @@ import json
 import numpy as np
 import pytest
 
-from raytrain.data.cells import structured
+from raytrain.data.cells import parse_cell
 from raytrain.data.records import BadRow
 
 AWKWARD = [
@@ -36,8 +36,8 @@ AWKWARD = [
     ],
 )
 def test_each_way_of_writing_a_list_gives_it_back(write):
-    assert structured(write(AWKWARD * 5)) == AWKWARD * 5
-    assert structured(write(["one"])) == ["one"]
+    assert parse_cell(write(AWKWARD * 5)) == AWKWARD * 5
+    assert parse_cell(write(["one"])) == ["one"]
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_each_way_of_writing_a_list_gives_it_back(write):
     ],
 )
 def test_scalars_come_out_as_from_a_json_file(cell, value):
-    assert structured(cell) == value
+    assert parse_cell(cell) == value
 
 
 @pytest.mark.parametrize(
@@ -89,13 +89,13 @@ def test_scalars_come_out_as_from_a_json_file(cell, value):
     ids=lambda cell: str(cell)[:20],
 )
 def test_anything_else_stays_as_it_is(cell):
-    assert structured(cell) == cell
+    assert parse_cell(cell) == cell
 
 
 @pytest.mark.parametrize("write", [str, repr])
 def test_an_array_that_numpy_shortened_is_refused(write):
     with pytest.raises(BadRow, match="cut short"):
-        structured(write(np.arange(2000)))
+        parse_cell(write(np.arange(2000)))
 
 
 def test_what_datasets_writes_is_read(tmp_path):
@@ -109,4 +109,4 @@ def test_what_datasets_writes_is_read(tmp_path):
     Dataset.from_list([row]).to_csv(tmp_path / "a.csv")
     with (tmp_path / "a.csv").open(newline="", encoding="utf-8") as stream:
         (cells,) = csv.DictReader(stream)
-    assert {name: structured(cell) for name, cell in cells.items()} == json.loads(json.dumps(row), parse_int=str)
+    assert {name: parse_cell(cell) for name, cell in cells.items()} == json.loads(json.dumps(row), parse_int=str)

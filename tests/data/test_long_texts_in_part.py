@@ -20,7 +20,7 @@ TEXTS = {
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_tokens_are_those_of_the_whole_text(family):
     tokenizer, texts = Tokenizer(FAMILIES[family](), 32), list(TEXTS.values())
-    firsts, lasts = (tokenizer.first_ids(texts, 128, from_end) for from_end in (False, True))
+    firsts, lasts = (tokenizer.encode_truncated(texts, 128, from_end) for from_end in (False, True))
     for name, whole, (first, length), (last, _) in zip(TEXTS, tokenizer.encode(texts), firsts, lasts, strict=True):
         assert (first.tolist(), last.tolist()) == (whole[:128].tolist(), whole[-128:].tolist()), name
         if name in ("short", "empty", "prose"):
@@ -28,5 +28,5 @@ def test_the_tokens_are_those_of_the_whole_text(family):
 
 
 def test_what_is_tokenized_does_not_grow_with_the_text():
-    text, left_out = Tokenizer(FAMILIES["byte-level"](), 32).abridged(PROSE * 30, 128)
+    text, left_out = Tokenizer(FAMILIES["byte-level"](), 32).drop_middle(PROSE * 30, 128)
     assert len(text) < 21_000 and left_out > 30 * 13_000

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import chisquare
 
-from raytrain.data.samplers import ShuffleSampler, assign_micro_batches, by_length, derive_seed, permute
+from raytrain.data.samplers import ShuffleSampler, assign_micro_batches, derive_seed, group_by_length, permute
 
 
 @given(st.integers(1, 300), st.integers(1, 40), st.integers(0, 2**32))
@@ -36,7 +36,7 @@ def test_the_order_is_part_of_the_checkpoint_format():
 
 def test_micro_batches_hold_examples_of_like_length():
     examples = [{"input_ids": np.zeros(length)} for length in (3, 9, 4, 8, 5)]
-    assert by_length([len(each["input_ids"]) for each in examples], 2) == [[1, 3], [4, 2], [0]]
+    assert group_by_length([len(each["input_ids"]) for each in examples], 2) == [[1, 3], [4, 2], [0]]
 
 
 @given(st.lists(st.integers(1, 1000), min_size=1, max_size=40), st.integers(1, 12))

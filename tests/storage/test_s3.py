@@ -212,8 +212,8 @@ def test_a_signal_ends_a_run_that_is_waiting_for_storage(project, root, proxy, m
     """One signal leaves a few seconds for a save, and a second none."""
     monkeypatch.setenv("RAYTRAIN_S3_RETRY_SECONDS", "100000")
     monkeypatch.setattr("raytrain.pipeline.outages.SECONDS_AFTER_A_STOP", 0.05 if signals == 1 else 100000)
-    for target in ("raytrain.pipeline.runner.briefly", "raytrain.runs.lease.briefly"):
-        monkeypatch.setattr(target, lambda seconds=0: retries.briefly(0))
+    for target in ("raytrain.pipeline.runner.brief_retries", "raytrain.runs.lease.brief_retries"):
+        monkeypatch.setattr(target, lambda seconds=0: retries.brief_retries(0))
     callback, retried = Recorder(), []
 
     def fails(method, path):

@@ -27,7 +27,7 @@ from raytrain.data.corpus.partitions import Partition
 from raytrain.data.corpus.tldr import post_and_summary
 from raytrain.data.executor import Executor, process_remaining
 from raytrain.data.io.reading import ReadReport, sample_evenly
-from raytrain.data.io.sources import OWN_ENDING
+from raytrain.data.io.sources import STAGE_OUTPUT_SUFFIX
 from raytrain.data.labelled.splits import text_hash
 from raytrain.storage import Location
 
@@ -41,7 +41,7 @@ Document = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Cleaning:
+class CorpusCleaner:
     """The work of a corpus stage, which writes the documents that it keeps to `output` as JSON Lines."""
 
     settings: Corpus
@@ -162,4 +162,4 @@ class Cleaning:
 
 
 def _output_name(number: int) -> str:
-    return f"part-{number:05d}{OWN_ENDING}"
+    return f"part-{number:05d}{STAGE_OUTPUT_SUFFIX}"

@@ -127,7 +127,7 @@ def partition_sources(sources: Sequence[Source], reading: ReadOptions) -> list[P
     return [Partition(tuple(group), reading) for group in groups]
 
 
-def contents_of(partitions: Sequence[Partition]) -> dict[str, str]:
+def file_hashes_of(partitions: Sequence[Partition]) -> dict[str, str]:
     """Return the hash of each file in these partitions, by its name."""
     return {file_range.source.name: file_range.content for partition in partitions for file_range in partition.ranges}
 

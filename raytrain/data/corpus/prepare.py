@@ -11,7 +11,7 @@ import numpy as np
 
 from raytrain.config.data import Data, ReadOptions
 from raytrain.data.corpus.blocks import blocks_in
-from raytrain.data.corpus.partitions import Partition, contents_of, partition_sources
+from raytrain.data.corpus.partitions import Partition, file_hashes_of, partition_sources
 from raytrain.data.corpus.tokens import TokenizedPartition, cache_dir_in, count_in_train, held_out_records, tokenize
 from raytrain.data.executor import Executor, map_serially
 from raytrain.data.io.formats import check_formats
@@ -99,7 +99,7 @@ def prepare_corpus(data: Data, task: Encoder, storage: Location, prepare_options
         data.bad_rows,
         task.signature(),
     ]
-    inputs = contents_of([partition for partitions in (*corpora.values(), *others) for partition in partitions])
+    inputs = file_hashes_of([partition for partitions in (*corpora.values(), *others) for partition in partitions])
     return Prepared.from_cache(storage, key, build, inputs)
 
 

@@ -33,7 +33,7 @@ from raytrain.storage import Location
 from raytrain.storage.cache import ABANDONED_AFTER_SECONDS
 from raytrain.storage.damage import ends_of
 from raytrain.storage.local import scratch_folder
-from raytrain.storage.location import digest, file_digest, parsed
+from raytrain.storage.location import digest, file_digest, parse_json
 from raytrain.storage.notices import warn
 from raytrain.storage.retries import in_parallel
 
@@ -131,7 +131,7 @@ def _work_items(folder: str, partitions: Sequence[Partition]) -> list[_WorkItem]
 
 def _load_if_intact(cache_dir: Location, name: str, sizes: dict[str, int], verify: bool) -> TokenizedPartition | None:
     """Return a partition's metadata. If its files are damaged, delete the metadata so that it is tokenized again."""
-    stored = parsed((cache_dir / f"{name}.json").read())
+    stored = parse_json((cache_dir / f"{name}.json").read())
     result = None if stored is None else _METADATA.validate_python(stored)
     if result and _is_intact(cache_dir, result, sizes, verify):
         return result
@@ -178,7 +178,7 @@ def held_out_records(files: Sequence[TokenFile], cache_dir: Location, split: str
     """Yield the documents that these partitions set aside for dev or for test."""
     for file in files:
         held = cache_dir / f"{file.name}.held"
-        for row in map(parsed, (held.read() or b"").splitlines()):
+        for row in map(parse_json, (held.read() or b"").splitlines()):
             if row is None:
                 raise StorageError(f"{held} is damaged. Delete it, and it will be made again.")
             assigned, text = row

@@ -6,8 +6,8 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from raytrain.errors import InputError
-from raytrain.storage.damage import looks_whole
-from raytrain.storage.local import LocalLocation, naming_failures, replacing
+from raytrain.storage.damage import looks_intact
+from raytrain.storage.local import LocalLocation, as_storage_error, atomic_write
 from raytrain.storage.location import digest, node_cache
 from raytrain.storage.notices import warn
 
@@ -37,7 +37,7 @@ def download(url: str) -> Path:
             if response.headers.get("Content-Type", "").startswith("text/html"):
                 raise InputError(f"{public_url} is a web page, not a data file. Use the address of the raw file.")
             etag.delete()
-            with naming_failures("write", file), replacing(file) as temporary, temporary.open("wb") as stream:
+            with as_storage_error("write", file), atomic_write(file) as temporary, temporary.open("wb") as stream:
                 try:
                     stream.writelines(response.iter_content(1 << 20))
                 except requests.RequestException as error:  # it is an OSError too, but not the disk's
@@ -72,8 +72,8 @@ def hub_dataset(address: str) -> Path:
     file = node_cache() / "hub" / digest([address, dataset._fingerprint]) / "data.jsonl"
     if not _has_intact_copy(file, None, "jsonl"):
         with (
-            naming_failures("write", file),
-            replacing(file) as temporary,
+            as_storage_error("write", file),
+            atomic_write(file) as temporary,
             temporary.open("w", encoding="utf-8") as stream,
         ):
             for row in dataset:
@@ -91,7 +91,7 @@ def _has_intact_copy(file: Path, size: int | None, ending: str) -> bool:
     if not file.is_file():
         return False
     found = file.stat().st_size
-    if size in (None, found) and looks_whole(LocalLocation(file), found, ending):
+    if size in (None, found) and looks_intact(LocalLocation(file), found, ending):
         return True
     warn(f"{file} is damaged, and is fetched again.")
     return False

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 
 from raytrain.config.data import ReadOptions
-from raytrain.data.cells import structured
+from raytrain.data.cells import parse_cell
 from raytrain.data.io.total_rows import without_totals
 from raytrain.data.labels import warn_of_label_columns, with_named_labels
 from raytrain.data.records import BadRow, Column, Row
@@ -31,7 +31,7 @@ def _with_sentence_lists(rows: Iterable[Row], column: Column) -> Iterator[Row]:
         cell = column.find(row.cells)
         if isinstance(cell, str) and cell.startswith(("['", '["', "array([")):
             try:
-                sentences = structured(cell)
+                sentences = parse_cell(cell)
             except BadRow as reason:
                 row = Row(row.where, problem=str(reason))
             else:

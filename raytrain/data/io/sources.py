@@ -16,7 +16,7 @@ from raytrain.errors import InputError
 from raytrain.storage import Location, locate
 from raytrain.storage.location import FileVersion
 
-OWN_ENDING = ".raytrain.jsonl"
+STAGE_OUTPUT_SUFFIX = ".raytrain.jsonl"
 """The files that a corpus stage writes have this ending."""
 
 _GLOB = re.compile(r"[*?\[]")
@@ -64,7 +64,7 @@ class Source:
     @property
     def is_stage_output(self) -> bool:
         """Whether a corpus stage wrote it. If so, it is read with default settings, whatever the job's are."""
-        return self.location.name.endswith(OWN_ENDING)
+        return self.location.name.endswith(STAGE_OUTPUT_SUFFIX)
 
     @property
     def place(self) -> dict[str, str]:

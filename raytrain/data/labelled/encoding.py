@@ -108,7 +108,7 @@ def _warnings_for(item: Encoded, tokenizer: Tokenizer) -> Iterator[str]:
     texts = [record.text, record.pair or ""]
     if generative and record.answer:
         texts.extend(record.answer)
-    if any(map(tokenizer.spells_a_special_token, texts)):
+    if any(map(tokenizer.contains_special_token, texts)):
         yield SPECIAL_IN_TEXT
 
 

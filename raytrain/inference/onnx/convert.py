@@ -16,7 +16,7 @@ from raytrain.config.data import ReadOptions
 from raytrain.errors import ExportError
 from raytrain.inference.onnx.module import OnnxModule
 from raytrain.inference.onnx.quantize import quantize
-from raytrain.storage.local import lack_of_room, scratch_folder
+from raytrain.storage.local import disk_full_reason, scratch_folder
 from raytrain.tasks.core import capabilities
 from raytrain.tasks.core.task import Task, prediction_forward
 
@@ -59,7 +59,7 @@ def convert(task: Task, model: Any, reading: ReadOptions, file: Path, int8: bool
             onnx.save(fused.model, traced)
             _check_outputs(task, model, reading, traced, tolerance)
         except Exception as error:  # tracing runs the model's own code, which may fail in any way
-            if lack_of_room(error):
+            if disk_full_reason(error):
                 raise
             reason = (str(error) or type(error).__name__).splitlines()[0]
             raise ExportError(f"This {config.model_type} model cannot be converted to ONNX: {reason}") from error

@@ -8,9 +8,9 @@ from typing import Any
 
 from raytrain.config.stage_sections import Corpus
 from raytrain.config.validation import some
-from raytrain.data.corpus.cleaning import Cleaning
+from raytrain.data.corpus.cleaning import CorpusCleaner
 from raytrain.data.corpus.prepare import PrepareOptions, partitions_of
-from raytrain.data.io.sources import OWN_ENDING
+from raytrain.data.io.sources import STAGE_OUTPUT_SUFFIX
 from raytrain.errors import InputError
 from raytrain.pipeline.data_warnings import reading_warnings
 from raytrain.pipeline.executors import choose_executor
@@ -48,7 +48,9 @@ class CorpusStage(TextStage[Corpus]):
         assert isinstance(plan, CorpusPlan)
         group = self.job.data.split.group or ""
         rows = ({group: number, "text": text, "target": text[:80]} for number, text in enumerate(plan.first_documents))
-        (locate(folder) / f"sample{OWN_ENDING}").write("".join(json.dumps(row) + "\n" for row in rows).encode())
+        (locate(folder) / f"sample{STAGE_OUTPUT_SUFFIX}").write(
+            "".join(json.dumps(row) + "\n" for row in rows).encode()
+        )
 
     def materialize(self, plan: Plan) -> tuple[RunSpec, Inputs]:
         run_spec = RunSpec(self.job, locate(self.job.storage), plan.data, run_folder(self.job))
@@ -62,7 +64,7 @@ class CorpusStage(TextStage[Corpus]):
         notes = context.run_spec.run / notes_name
         discard_damaged_notes(notes)
         context.draft = f"{notes_name}/output"
-        cleaning = Cleaning(options, job.data.split.group, notes, notes / "output")
+        cleaning = CorpusCleaner(options, job.data.split.group, notes, notes / "output")
 
         topics = None
         if options.topics:

@@ -4,7 +4,7 @@ import itertools
 from typing import Any
 
 from raytrain.config.job import Job
-from raytrain.data.corpus.partitions import contents_of
+from raytrain.data.corpus.partitions import file_hashes_of
 from raytrain.data.corpus.prepare import partitions_of
 from raytrain.data.io.reading import ReadReport
 from raytrain.data.prepared import Prepared
@@ -39,7 +39,7 @@ class TextStage(Stage[OptionsT]):
     def corpus_files(self) -> Prepared:
         """Return the plan's data, which is only the hash of each file."""
         partitions = list(itertools.chain.from_iterable(partitions_of(self.job.data).values()))
-        return Prepared.empty(locate(self.job.storage), contents_of(partitions))
+        return Prepared.empty(locate(self.job.storage), file_hashes_of(partitions))
 
     def partition_keys(self) -> list[list[str]]:
         """Return, for each corpus, a hash of each partition's content and of how it is read."""

@@ -13,7 +13,7 @@ from raytrain.runs.layout import CHECKPOINTS, INPUTS, RESULT, TRACKERS
 from raytrain.runs.tracking import history
 from raytrain.runs.tracking.tracker import Tracker
 from raytrain.storage import Location
-from raytrain.storage.location import digest, parsed
+from raytrain.storage.location import digest, parse_json
 
 FORMAT_VERSION = 1
 SYNC_SECONDS = 2.0
@@ -39,7 +39,7 @@ class TrackerRecord:
 
     @classmethod
     def read(cls, file: Location) -> Self | None:
-        stored = parsed(file.read())
+        stored = parse_json(file.read())
         if not isinstance(stored, dict) or "key" not in stored:
             return None
         return cls(**{each.name: stored[each.name] for each in dataclasses.fields(cls) if each.name in stored})
@@ -168,7 +168,7 @@ class TrackerSync:
     def _first_record(self) -> TrackerRecord:
         """A run that has nothing worth keeping may be replaced by another job, which gets a new run in the tracker."""
         params = {key: value for key, value in self._tracker.run.params.items() if not key.startswith(_NOT_THE_JOB)}
-        job = digest([params, parsed((self._run / INPUTS).read())])
+        job = digest([params, parse_json((self._run / INPUTS).read())])
         record = TrackerRecord.read(self._file)
         if record is None or (self._starts_over and record.job != job):
             return TrackerRecord(key=uuid.uuid4().hex, job=job)

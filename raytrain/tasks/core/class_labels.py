@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 from raytrain.config.data import ReadOptions
-from raytrain.data.labels import Spellings, is_set
+from raytrain.data.labels import LabelNormalizer, is_flag_set
 from raytrain.data.records import Column, Holds, Record
 from raytrain.tasks.core.sequence import SequenceTask
 
@@ -36,7 +36,7 @@ class ClassTask(SequenceTask):
         if not labelled or self.rules == 1:
             return record
         given = self.labels_in(record)
-        usual = [label if label in self.label_counts else self._spellings.usual(label) for label in given]
+        usual = [label if label in self.label_counts else self._spellings.canonical(label) for label in given]
         if usual == given:
             return record
         answer = usual[0] if isinstance(record.answer, str) else sorted(set(usual))
@@ -46,15 +46,15 @@ class ClassTask(SequenceTask):
     def with_labels(self, counts: Mapping[str, int]) -> Self:
         if self.rules == 1:
             return super().with_labels(counts)
-        spellings = Spellings(list(counts))
+        spellings = LabelNormalizer(list(counts))
         merged = Counter[str]()
         for label, count in counts.items():
-            merged[spellings.usual(label)] += count
+            merged[spellings.canonical(label)] += count
         return super().with_labels(merged)
 
     @functools.cached_property
-    def _spellings(self) -> Spellings:
-        return Spellings(self.labels)
+    def _spellings(self) -> LabelNormalizer:
+        return LabelNormalizer(self.labels)
 
 
 def holding(columns: Mapping[str, Column], answer: Holds) -> dict[str, Column]:
@@ -66,4 +66,4 @@ def holding(columns: Mapping[str, Column], answer: Holds) -> dict[str, Column]:
 
 def labels_set_in(flags: Mapping[str, Any]) -> list[str]:
     """Return the labels whose flags are set."""
-    return [label for label, flag in flags.items() if is_set(flag)]
+    return [label for label, flag in flags.items() if is_flag_set(flag)]

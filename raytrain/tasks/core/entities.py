@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from raytrain.config.data import ReadOptions
 from raytrain.config.section import Section
-from raytrain.data.cells import structured
+from raytrain.data.cells import parse_cell
 from raytrain.data.entities import entities_in
 from raytrain.data.io.formats import FORMAT_OF_SUFFIX
 from raytrain.data.records import BadRow, Column, Encoded, Record, as_text
@@ -92,10 +92,10 @@ class EntityTask(OptionsFromData, ReportsConfusions, CustomReplies):
 
     def parse(self, cells: Mapping[str, Any], labelled: bool) -> Record:
         text = cells["text"]
-        answer = structured(cells.get("answer"))
+        answer = parse_cell(cells.get("answer"))
         in_words = _are_tags(answer) or (self.rules > 1 and not _are_spans(answer))
         if in_words and isinstance(text, str) and _LIST_OF_WORDS.match(text):
-            text = structured(text)
+            text = parse_cell(text)
         if isinstance(text, str) and (isinstance(answer, str) or _are_tags(answer)):
             text = text.split()
         if not isinstance(text, list):

@@ -50,7 +50,7 @@ def _ids_and_spans(tokenizer: Tokenizer, text: str) -> tuple[np.ndarray, np.ndar
     """Tokenize a chunk at a time, since the tokenizer holds hundreds of bytes for each token."""
     ids, spans = [], []
     for start, end in _chunks(text):
-        ((own_ids, own_spans),) = tokenizer.ids_and_spans([text[start:end]])
+        ((own_ids, own_spans),) = tokenizer.encode_with_offsets([text[start:end]])
         ids.append(own_ids)
         spans.append(own_spans + start)
     return np.concatenate(ids), np.concatenate(spans)

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any, Literal
 
-from raytrain.data.cells import structured
+from raytrain.data.cells import parse_cell
 from raytrain.data.records import BadRow, as_text
 
 Lists = Literal["references", "text"] | None
@@ -19,7 +19,7 @@ def unpacked(cell: Any, lists: Lists, rules: int) -> Any:
     """Return the list of texts that a cell spells, if it is to be read as one, and otherwise the cell itself."""
     if rules == 1 or lists == "text" or not isinstance(cell, str) or not _LIST_OF_TEXTS.match(cell):
         return cell
-    found = structured(cell)
+    found = parse_cell(cell)
     if not isinstance(found, list) or not all(isinstance(each, str | None) for each in found):
         return cell
     return found if lists == "references" or not _is_json(cell) else cell

@@ -104,8 +104,10 @@ class SequenceTask(PacksExamples, CustomReplies, DistillableTask, PredictsThroug
 
     def _cut(self, records: Sequence[Record]) -> Iterator[Encoded]:
         most = self.tokenizer.max_content_length() + 1
-        firsts = self.tokenizer.first_ids([record.text for record in records], most)
-        seconds = iter(self.tokenizer.first_ids([record.pair for record in records if record.pair is not None], most))
+        firsts = self.tokenizer.encode_truncated([record.text for record in records], most)
+        seconds = iter(
+            self.tokenizer.encode_truncated([record.pair for record in records if record.pair is not None], most)
+        )
         for record, first in zip(records, firsts, strict=True):
             texts, lengths = zip(*([first] if record.pair is None else [first, next(seconds)]), strict=True)
             room = self.tokenizer.max_content_length(pair=len(texts) == 2)

@@ -244,4 +244,4 @@ def label_config(labels: Sequence[str]) -> dict[str, Any]:
 
 
 def _pads_on_the_left(task: Task) -> bool:
-    return task.properties.summarizes_sequence and task.tokenizer.ends_with_its_summary
+    return task.properties.summarizes_sequence and task.tokenizer.puts_cls_last

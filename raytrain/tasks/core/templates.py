@@ -13,7 +13,7 @@ import numpy as np
 from pydantic import AfterValidator
 
 from raytrain.data.records import Example, Record
-from raytrain.data.tokenizer import MARK, Tokenizer
+from raytrain.data.tokenizer import PLACEHOLDER_MARK, Tokenizer
 from raytrain.errors import InputError
 
 _FIELD = re.compile(r"(\{text(?:_pair)?\})")
@@ -49,7 +49,7 @@ def joined(parts: Sequence[Part]) -> str:
 
 def spaced(prompt: str, text: str) -> str:
     """Return the text as it follows the prompt: after a space, unless either has one or a special token precedes."""
-    if not text or text[0].isspace() or prompt[-1:].isspace() or prompt.endswith(MARK):
+    if not text or text[0].isspace() or prompt[-1:].isspace() or prompt.endswith(PLACEHOLDER_MARK):
         return text
     return f" {text}"
 
@@ -87,7 +87,7 @@ class Prompter:
                 depths = np.where(owners[cuttable] == owners[-1:], len(ids) - 1 - cuttable, depths)
             kept = np.delete(ids, cuttable[np.argsort(-depths, kind="stable")[: max(len(ids) - room, 0)]])
             if self.rules > 1:
-                example = self.tokenizer.frame_prompt(kept, self.answered)
+                example = self.tokenizer.add_prompt_special_tokens(kept, self.answered)
             else:
                 example = self.tokenizer.add_special_tokens(kept)
             found.append((example, len(ids) - len(kept) + left_out))
@@ -95,11 +95,11 @@ class Prompter:
 
     def answer(self, prompt: str, text: str, most: int) -> np.ndarray:
         """Return the first `most` tokens with which a text follows a prompt."""
-        text = spaced(prompt, self.tokenizer.abridged(text, most)[0])
+        text = spaced(prompt, self.tokenizer.drop_middle(text, most)[0])
         if self.rules > 1 and text:
             end = prompt[-_JOINT_CHARACTERS:]
             own, _ = self._tokenize([end])[0]
-            whole, _ = self.tokenizer.ids_and_spans([end + text])[0]
+            whole, _ = self.tokenizer.encode_with_offsets([end + text])[0]
             if np.array_equal(whole[: len(own)], own):
                 return whole[len(own) :][:most]
             # One token spans the joint, such as a line break with the answer's indent. The prompt keeps its own
@@ -108,7 +108,7 @@ class Prompter:
         return self.tokenizer.encode([text])[0][:most]
 
     def faults_of_the_first_rules(self) -> list[str]:
-        if self.tokenizer.spells_a_special_token(self.template):
+        if self.tokenizer.contains_special_token(self.template):
             return ["It reads the special tokens of options.template as plain text."]
         if self.answered and self._sample_tokens() != dataclasses.replace(self, rules=2)._sample_tokens():
             return ["It tokenizes a prompt and its answer apart, which gives other tokens than their joined text has."]
@@ -125,7 +125,7 @@ class Prompter:
         shorter = []
         total = 0
         for part in parts:
-            text, left_out = self.tokenizer.abridged(part.text, room) if part.may_be_cut else (part.text, 0)
+            text, left_out = self.tokenizer.drop_middle(part.text, room) if part.may_be_cut else (part.text, 0)
             shorter.append(part._replace(text=text))
             total += left_out
         return shorter, total
@@ -133,8 +133,8 @@ class Prompter:
     def _tokenize(self, prompts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
         """Tokenize prompts as if a word followed, if an answer is to come. A last space belongs to that word."""
         if not self.answered or self.rules == 1:
-            return self.tokenizer.ids_and_spans(prompts)
-        tokens = self.tokenizer.ids_and_spans([prompt + spaced(prompt, "a") for prompt in prompts])
+            return self.tokenizer.encode_with_offsets(prompts)
+        tokens = self.tokenizer.encode_with_offsets([prompt + spaced(prompt, "a") for prompt in prompts])
         found = []
         for prompt, (ids, spans) in zip(prompts, tokens, strict=True):
             own = spans[:, 1] <= len(prompt.removesuffix(" "))

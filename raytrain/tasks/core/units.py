@@ -95,7 +95,9 @@ def words_of(record: Record) -> np.ndarray:
 def tokenize_parts(tokenizer: Tokenizer, texts: Sequence[Sequence[str]]) -> list[TokenizedParts]:
     """Tokenize each text, which is given as its parts, with spaces between them."""
     found = []
-    for parts, (ids, spans) in zip(texts, tokenizer.ids_and_spans([" ".join(each) for each in texts]), strict=True):
+    for parts, (ids, spans) in zip(
+        texts, tokenizer.encode_with_offsets([" ".join(each) for each in texts]), strict=True
+    ):
         starts = np.append(0, np.cumsum(np.fromiter(map(len, parts), np.int64, len(parts)) + 1))
         owners = np.searchsorted(starts[1:] - 1, spans[:, 0], side="right")
         offsets = np.maximum(spans[:, 0] - starts[owners], 0)
