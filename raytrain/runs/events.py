@@ -155,7 +155,7 @@ class Evaluated(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class LossSpike(Event):
-    """The loss of a step was far above its recent mean, which is `canonical`."""
+    """The loss of a step was far above its recent mean, which is `usual`."""
 
     kind = "spike"
     loss: float | None = None
