@@ -8,7 +8,8 @@ from ray import serve
 
 from raytrain.cluster.compat import serve as serve_compat
 from raytrain.cluster.connection import attached, cores_here
-from raytrain.cluster.local.cluster import LocalCluster, free_port
+from raytrain.cluster.local.cluster import LocalCluster
+from raytrain.process import free_port
 
 
 class Pipeline:

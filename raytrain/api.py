@@ -77,7 +77,7 @@ def tune(
 
 def result_grid(sweep: str | os.PathLike[str]) -> "ray.tune.ResultGrid":
     """Return a sweep's trials as they stand now, finished or not. `sweep` is its folder, its file, or its name."""
-    from raytrain.sweep.tune.analysis import read_result_grid
+    from raytrain.sweep.experiment.analysis import read_result_grid
 
     return read_result_grid(find_run(sweep))
 

@@ -1,7 +1,8 @@
-"""Settings of a raytrain process that are made before it imports Ray or torch."""
+"""The settings and surroundings of a raytrain process, for use before it imports Ray or torch."""
 
 import gc
 import os
+import socket
 from pathlib import Path
 
 DRILL_FOLDER = "RAYTRAIN_DRILL_FOLDER"
@@ -26,3 +27,9 @@ def cluster_address() -> str | None:
     """Return the address of the Ray cluster that `RAY_ADDRESS` names, or None if a local one is to be started."""
     address = os.environ.get("RAY_ADDRESS", "")
     return None if address in ("local", "") else address
+
+
+def free_port() -> int:
+    """Return a port on loopback that nothing listens on at present."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])

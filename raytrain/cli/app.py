@@ -67,7 +67,7 @@ def check(job: JobFile, overrides: Overrides = None, as_json: AsJson = False) ->
     from raytrain.cli import tables
     from raytrain.cli.terminal import console, plain
     from raytrain.commands.check import check_jobs
-    from raytrain.data.corpus.prepare import PrepareOptions
+    from raytrain.data.preparation.corpus import PrepareOptions
 
     prepare_options = PrepareOptions(note=lambda text: console(stderr=True).print(plain(text)))
     _show(check_jobs(parsed, prepare_options), tables.show_check, as_json)

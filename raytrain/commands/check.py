@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from raytrain.config.job import Job
-from raytrain.data.corpus.prepare import PrepareOptions
+from raytrain.data.preparation.corpus import PrepareOptions
 from raytrain.pipeline.multi_stage import plans_of
 from raytrain.pipeline.plan import plan_for
 from raytrain.pipeline.stages.base import Plan

@@ -12,8 +12,8 @@ from pydantic import TypeAdapter
 from raytrain.data.corpus.blocks import Blocks, TokenReader
 from raytrain.data.corpus.tokens import TokenFile, cache_dir_in
 from raytrain.data.io.reading import ReadReport
-from raytrain.data.labelled.shards import Shard, Shards
 from raytrain.data.records import CorpusEncoder, Encoder
+from raytrain.data.shards import Shard, Shards
 from raytrain.storage import Location
 from raytrain.storage.cache import cached
 from raytrain.storage.location import digest, parse_json

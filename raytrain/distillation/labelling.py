@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from raytrain.data.labelled.shards import Shard, Shards, ShardWriter
 from raytrain.data.records import Encoded, Example
+from raytrain.data.shards import Shard, Shards, ShardWriter
 from raytrain.errors import TrainingError
 from raytrain.inference.batching import outputs_for
 from raytrain.inference.saved_model import SavedModel

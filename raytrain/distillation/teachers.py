@@ -4,7 +4,7 @@ from raytrain.config.data import ReadOptions
 from raytrain.config.job import Distill, Job
 from raytrain.config.validation import some, suggest, validate
 from raytrain.data.io.sources import suffix_of
-from raytrain.data.labelled.encoding import DistillData
+from raytrain.data.preparation.encoding import DistillData
 from raytrain.data.prepared import Prepared
 from raytrain.distillation.teacher_spec import Teacher
 from raytrain.errors import InputError

@@ -11,7 +11,7 @@ from raytrain.config.validation import validate
 from raytrain.data.io.collection import passages_of
 from raytrain.data.io.reading import ReadReport, in_chunks, read_records
 from raytrain.data.io.sources import Source, find_sources, suffix_of
-from raytrain.data.labelled.encoding import EVALUATION_CHUNK
+from raytrain.data.preparation.encoding import EVALUATION_CHUNK
 from raytrain.data.records import Column, Record
 from raytrain.errors import InputError
 from raytrain.inference.metadata import is_about_the_model

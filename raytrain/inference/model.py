@@ -12,7 +12,7 @@ from typing import Any
 from raytrain.config.overrides import Overrides
 from raytrain.config.validation import some
 from raytrain.data.io.reading import ReadReport, in_chunks
-from raytrain.data.labelled.encoding import EVALUATION_CHUNK
+from raytrain.data.preparation.encoding import EVALUATION_CHUNK
 from raytrain.data.records import Record
 from raytrain.errors import InputError
 from raytrain.inference.batching import BATCH_SIZE, check_probabilities, outcomes_for, predictions_for

@@ -7,8 +7,8 @@ from raytrain.config.data import Data
 from raytrain.config.overrides import Overrides
 from raytrain.config.validation import validate
 from raytrain.data.io.reading import ReadReport, in_chunks, sample_evenly
-from raytrain.data.labelled.encoding import EVALUATION_CHUNK
-from raytrain.data.labelled.prepare import prepare
+from raytrain.data.preparation.encoding import EVALUATION_CHUNK
+from raytrain.data.preparation.labelled import prepare
 from raytrain.data.prepared import Prepared
 from raytrain.data.records import Example, Record, packed
 from raytrain.errors import InputError

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from raytrain.data.labelled.shards import Shards
 from raytrain.data.records import Record
+from raytrain.data.shards import Shards
 from raytrain.errors import RaytrainError
 from raytrain.inference.batching import BATCH_SIZE, outcomes_for, predictions_for
 from raytrain.inference.saved_model import SavedModel

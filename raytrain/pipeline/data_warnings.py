@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable
 from raytrain.config.job import Job
 from raytrain.config.validation import some
 from raytrain.data.io.reading import ReadReport
-from raytrain.data.labelled.encoding import UNKNOWN_IN_TARGET
 from raytrain.data.labels import LabelNormalizer
+from raytrain.data.preparation.encoding import UNKNOWN_IN_TARGET
 from raytrain.data.prepared import Summary
 
 _SHARE_WORTH_NOTING = 0.01

@@ -8,7 +8,7 @@ from typing import Any
 
 from raytrain.config.job import Job
 from raytrain.config.stages import references, with_models
-from raytrain.data.corpus.prepare import PrepareOptions
+from raytrain.data.preparation.corpus import PrepareOptions
 from raytrain.errors import InputError
 from raytrain.pipeline import outages
 from raytrain.pipeline.executors import choose_executor

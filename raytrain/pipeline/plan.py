@@ -3,12 +3,12 @@
 import dataclasses
 
 from raytrain.config.job import Job
-from raytrain.data.corpus.prepare import PrepareOptions
 from raytrain.data.io.formats import check_formats
+from raytrain.data.preparation.corpus import PrepareOptions
 from raytrain.models import hub
 from raytrain.pipeline.stages.base import Plan, stage_for
+from raytrain.pipeline.stages.task_plan import TaskPlan
 from raytrain.pipeline.stored_run import COMMITS, Inputs, commits_for, run_folder
-from raytrain.pipeline.task_plan import TaskPlan
 from raytrain.pipeline.working_dir import refuse_temporary_storage
 from raytrain.runs.tracking.callback import check_trackers
 from raytrain.storage import Location

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 
 from raytrain.config.job import Job
-from raytrain.data.corpus.prepare import PrepareOptions
+from raytrain.data.preparation.corpus import PrepareOptions
 from raytrain.errors import RaytrainError, Stopped
 from raytrain.pipeline import outages
 from raytrain.pipeline.executors import choose_executor

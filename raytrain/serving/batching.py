@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 
 from raytrain.data.io.reading import in_chunks
-from raytrain.data.labelled.encoding import EVALUATION_CHUNK
+from raytrain.data.preparation.encoding import EVALUATION_CHUNK
 from raytrain.data.records import Encoded, Example
 from raytrain.serving.locks import FairLock, fast_thread_switching, interruptible
 from raytrain.serving.reloader import ModelVersion

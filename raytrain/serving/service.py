@@ -1,5 +1,6 @@
 """Running a service from its start to its end, on the cluster that this process is in or on one of its own."""
 
+import functools
 import logging
 import math
 import socket
@@ -8,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 from ray import serve
+from ray.exceptions import RayError
 
 from raytrain.cluster.compat import serve as serve_compat
 from raytrain.cluster.connection import attached, cores_here, has_a_cluster, joined
@@ -35,7 +37,7 @@ def serving(service: Service) -> Iterator[str]:
             stack.callback(_start_serve(service))
         else:
             service = _fitted_to_machine(service)
-            settings = serve_compat.haproxy_settings if serve_compat.can_use_haproxy(service.host) else lambda _: {}
+            settings = functools.partial(serve_compat.local_settings, service.host)
             _, max_replicas = service.replicas
             cpus = math.ceil(max_replicas * service.cpus)
             cluster = stack.enter_context(LocalCluster(cpus, None if service.gpus else 0, settings=settings))
@@ -91,6 +93,12 @@ def _start_serve(service: Service) -> Callable[[], None]:
             "Add the models to its config, as in serve/models.yaml, and use `serve deploy`."
         )
     quiet = {"log_level": "WARNING", "enable_access_log": False}
-    serve.start(http_options={"host": service.host, "port": service.port}, logging_config=quiet)
+    try:
+        serve.start(http_options={"host": service.host, "port": service.port}, logging_config=quiet)
+    except (RayError, TimeoutError) as error:
+        serve.shutdown()
+        raise RaytrainError(
+            f"Ray Serve's proxy did not start ({type(error).__name__}). The machine may be too busy; try again."
+        ) from error
     stop: Callable[[], None] = serve.shutdown
     return stop

@@ -1,1 +1,1 @@
-"""Sweeps: many runs of one job, with different values. Only the subpackage `tune` uses Ray."""
+"""Sweeps: many runs of one job, with different values. Only the subpackages use Ray."""

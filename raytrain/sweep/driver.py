@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from raytrain.sweep.callback import SweepCallback
 from raytrain.sweep.controller import SweepController
+from raytrain.sweep.experiment.publisher import TuneExperiment
 from raytrain.sweep.trackers import SweepTrackers
 from raytrain.sweep.trial_jobs import TrialJobs
 from raytrain.sweep.trial_planner import TrialSpec
 from raytrain.sweep.trial_runner import TrialReport
-from raytrain.sweep.tune.experiment import TuneExperiment
 
 
 @dataclass(frozen=True)

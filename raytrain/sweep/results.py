@@ -48,7 +48,7 @@ class SweepResult:
 
     def result_grid(self) -> "ResultGrid":
         """Return the trials as a `ray.tune.ResultGrid`, in which a finished trial's checkpoint is its model."""
-        from raytrain.sweep.tune.analysis import read_result_grid
+        from raytrain.sweep.experiment.analysis import read_result_grid
 
         return read_result_grid(locate(self.folder))
 

@@ -51,10 +51,10 @@ def run_sweep(
         callback.note(f"{jobs.sweep.name}: reading the models and the data")
         from raytrain.sweep.controller import SweepController  # these bring torch and Ray in, which takes seconds
         from raytrain.sweep.driver import SweepDriver
+        from raytrain.sweep.experiment.callbacks import TuneCallbacks
+        from raytrain.sweep.experiment.publisher import TuneExperiment
         from raytrain.sweep.trackers import SweepTrackers
         from raytrain.sweep.trial_planner import STOP_FILES, TrialPlanner
-        from raytrain.sweep.tune.callbacks import TuneCallbacks
-        from raytrain.sweep.tune.experiment import TuneExperiment
 
         callbacks = TuneCallbacks(jobs.sweep.callbacks, tune_callbacks)
         trackers = SweepTrackers(jobs.sweep)

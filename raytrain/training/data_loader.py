@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from raytrain.data.corpus.blocks import Blocks
-from raytrain.data.labelled.shards import Shards
 from raytrain.data.samplers import MixtureSampler, ShuffleSampler, derive_seed, group_by_length
+from raytrain.data.shards import Shards
 from raytrain.tasks.core.batch import Batch
 from raytrain.tasks.core.capabilities import CorpusTask
 from raytrain.tasks.core.task import Objective, Task

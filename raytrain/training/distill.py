@@ -7,7 +7,7 @@ import torch
 
 from raytrain.config.job import Job
 from raytrain.data.executor import Executor
-from raytrain.data.labelled.shards import Shards
+from raytrain.data.shards import Shards
 from raytrain.distillation.labelling import Labeller, blocks_of, missing_blocks, open_labelled
 from raytrain.errors import Stopped
 from raytrain.inference.saved_model import SavedModel

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from raytrain.data.labelled.shards import Shards
+from raytrain.data.shards import Shards
 from raytrain.inference.batching import outcomes_for
 from raytrain.tasks.core import capabilities
 from raytrain.tasks.core.task import Task

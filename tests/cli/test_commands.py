@@ -6,7 +6,7 @@ import pytest
 
 import raytrain
 from raytrain.cli.app import main
-from raytrain.cluster.local.cluster import free_port
+from raytrain.process import free_port
 from tests.rigs import corpora
 from tests.rigs.project import folder_of, run
 from tests.rigs.sweeps import sweep_of, tune

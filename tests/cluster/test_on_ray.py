@@ -23,14 +23,15 @@ from raytrain import InputError, Stopped
 from raytrain.cluster import spot_notice
 from raytrain.cluster.connection import attached
 from raytrain.cluster.coordinator import NAMESPACE
-from raytrain.cluster.local.cluster import LOOPBACK, LocalCluster, free_port
+from raytrain.cluster.local.cluster import LOOPBACK, LocalCluster
 from raytrain.cluster.local.node_supervisor import processes_of
 from raytrain.cluster.worker_group import WorkerGroup
 from raytrain.commands.predict import answers_for
-from raytrain.data.corpus.prepare import PrepareOptions
+from raytrain.data.preparation.corpus import PrepareOptions
 from raytrain.pipeline.executors import choose_executor
 from raytrain.pipeline.launchers import on_ray
 from raytrain.pipeline.plan import make_plan
+from raytrain.process import free_port
 from raytrain.sweep.callback import SweepCallback
 from raytrain.sweep.runner import run_sweep
 from raytrain.sweep.trial_jobs import TrialJobs

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from raytrain import InputError
 from raytrain.config.data import ReadOptions
 from raytrain.data.corpus.partitions import partition_sources
-from raytrain.data.corpus.prepare import PrepareOptions
 from raytrain.data.executor import map_serially
 from raytrain.data.io.reading import ReadReport
 from raytrain.data.io.sources import find_sources
+from raytrain.data.preparation.corpus import PrepareOptions
 from raytrain.data.samplers import MixtureSampler
 from raytrain.pipeline.plan import make_plan
 from raytrain.storage import locate

@@ -7,8 +7,8 @@ import pytest
 
 from raytrain import InputError
 from raytrain.config.data import ReadOptions
-from raytrain.data.labelled.encoding import DistillData
-from raytrain.data.labelled.prepare import prepare
+from raytrain.data.preparation.encoding import DistillData
+from raytrain.data.preparation.labelled import prepare
 from raytrain.pipeline.plan import make_plan
 from raytrain.storage import locate
 from tests.rigs.files import Reader

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from raytrain import InputError
-from raytrain.data.labelled import shards
-from raytrain.data.labelled.shards import Shards, ShardWriter
+from raytrain.data import shards
 from raytrain.data.samplers import ShuffleSampler
+from raytrain.data.shards import Shards, ShardWriter
 from raytrain.pipeline.plan import make_plan
 from tests.rigs import corpora, models
 from tests.rigs.project import changed

@@ -70,7 +70,7 @@ def test_held_out_texts_leave_the_pool_however_they_are_written(project, trained
 
 
 def test_labelling_goes_on_from_the_blocks_that_are_stored(project, trained, monkeypatch):
-    monkeypatch.setattr("raytrain.data.labelled.encoding.EVALUATION_CHUNK", (4, 1000))
+    monkeypatch.setattr("raytrain.data.preparation.encoding.EVALUATION_CHUNK", (4, 1000))
     distill = {"teacher": trained("classification"), "unlabeled": str(pool_of(project, "classification", 80))}
     job = project.job(distill=distill, train__exact=True)
     with pytest.raises(Stopped):

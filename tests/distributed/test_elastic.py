@@ -16,7 +16,7 @@ from tests.rigs.threads import ThreadCluster, Worker, once, together, until_some
 @pytest.fixture
 def job(project, monkeypatch):
     # Small chunks give each worker some of an evaluation.
-    monkeypatch.setattr("raytrain.data.labelled.encoding.EVALUATION_CHUNK", (12, 10_000))
+    monkeypatch.setattr("raytrain.data.preparation.encoding.EVALUATION_CHUNK", (12, 10_000))
     train = {"steps": 24, "batch_size": 10, "micro_batch": 3, "lr": 3e-3, "exact": True, "eval_every": 8}
     return project.job(rows=(51, 30, 5), train=train, cluster__workers=[1, 4], checkpoint__every=6)
 

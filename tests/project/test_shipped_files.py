@@ -140,3 +140,11 @@ def test_each_worker_node_waits_for_its_spot_notice_in_the_background(cluster, t
 def test_the_manual_has_every_public_name():
     page = "".join((ROOT / "docs" / name).read_text() for name in ("runs.md", "new-task.md"))
     assert all(getattr(raytrain, name) and re.search(rf"`(raytrain\.)?{name}[`(]", page) for name in raytrain.__all__)
+
+
+@pytest.mark.parametrize("name", ["architecture.md", "developing.md"])
+def test_the_pages_for_developers_name_files_that_exist(name):
+    paths = re.findall(r"`(\w+/[\w/.]+)`", (ROOT / "docs" / name).read_text())
+    assert (
+        paths and [path for path in paths if not ((ROOT / "raytrain" / path).exists() or (ROOT / path).exists())] == []
+    )

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from raytrain.cluster.local.cluster import free_port
+from raytrain.process import free_port
 from tests.rigs.background import Command
 
 pytestmark = pytest.mark.own_cluster

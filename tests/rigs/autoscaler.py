@@ -13,7 +13,8 @@ from ray.autoscaler._private.fake_multi_node import node_provider
 from ray.autoscaler.v2.sdk import get_cluster_resource_state
 
 from raytrain.cluster.compat.core import HEAD
-from raytrain.cluster.local.cluster import LocalCluster, free_port
+from raytrain.cluster.local.cluster import LocalCluster
+from raytrain.process import free_port
 
 MOST_NODES = 2
 _WORKER_TYPE = "one_gpu"

@@ -24,7 +24,7 @@ from botocore.auth import S3SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
 
-from raytrain.cluster.local.cluster import free_port
+from raytrain.process import free_port
 from tests.rigs.servers import serving, wait_for
 
 ACCOUNT = "account"

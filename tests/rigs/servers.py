@@ -17,7 +17,7 @@ import pytest
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
-from raytrain.cluster.local.cluster import free_port
+from raytrain.process import free_port
 
 
 @dataclass

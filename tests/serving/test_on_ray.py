@@ -17,7 +17,8 @@ import requests
 from ruamel.yaml import YAML
 
 from raytrain.cluster.compat import serve as serve_compat
-from raytrain.cluster.local.cluster import LOOPBACK, LocalCluster, free_port
+from raytrain.cluster.local.cluster import LOOPBACK, LocalCluster
+from raytrain.process import free_port
 from tests.rigs.background import Command
 from tests.rigs.project import run
 from tests.rigs.servers import wait_for

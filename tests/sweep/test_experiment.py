@@ -220,8 +220,8 @@ def test_the_grid_needs_none_of_tunes_files_and_follows_a_folder_that_has_moved(
 
 
 def test_a_large_state_file_is_written_less_often_but_always_at_the_end(project, monkeypatch):
-    monkeypatch.setattr("raytrain.sweep.tune.experiment._SMALL_STATE_BYTES", 0)
-    monkeypatch.setattr("raytrain.sweep.tune.experiment._STATE_BYTES_PER_SECOND", 1)
+    monkeypatch.setattr("raytrain.sweep.experiment.publisher._SMALL_STATE_BYTES", 0)
+    monkeypatch.setattr("raytrain.sweep.experiment.publisher._STATE_BYTES_PER_SECOND", 1)
     state, versions = project.folder / "runs/sweep/experiment_state-sweep.json", set()
     result = tune(sweep_of(project, small_job(project)), on_report=lambda *_: versions.add(state.read_text()))
     assert len(versions) == 1 and ExperimentAnalysis(result.folder).results["001-s0"]["done"]

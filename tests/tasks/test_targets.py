@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import raytrain
-from raytrain.data.labelled.encoding import SPECIAL_IN_TEXT, UNKNOWN_IN_TARGET, UNKNOWN_IN_TEXT
+from raytrain.data.preparation.encoding import SPECIAL_IN_TEXT, UNKNOWN_IN_TARGET, UNKNOWN_IN_TEXT
 from raytrain.data.records import BadRow
 from tests.rigs import corpora
 

@@ -10,7 +10,7 @@ import ray
 from ray._private.authentication import authentication_utils
 from ray.experimental import internal_kv
 
-from raytrain.cluster.local.cluster import free_port
+from raytrain.process import free_port
 
 _SILENT_SECONDS = 30
 
@@ -25,6 +25,15 @@ def keep_to_loopback() -> None:
     add_port = replica.add_port_to_grpc_server
     replica.add_port_to_grpc_server = lambda server, address: add_port(server, address.replace("[::]", "127.0.0.1"))
     haproxy.start_metrics_wsgi_server = functools.partial(haproxy.start_metrics_wsgi_server, addr="127.0.0.1")
+
+
+def local_settings(host: str, folder: Path) -> dict[str, str]:
+    """Return the environment variables for Serve on a local cluster, whose files go in `folder`."""
+    # By default Serve kills a proxy that is not ready after three checks of 5 s, which a busy laptop can miss.
+    settings = {"RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "20"}
+    if can_use_haproxy(host):
+        settings |= haproxy_settings(folder)
+    return settings
 
 
 def can_use_haproxy(host: str) -> bool:

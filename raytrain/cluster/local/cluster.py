@@ -4,7 +4,6 @@ import os
 import shutil
 import signal
 import site
-import socket
 import subprocess
 import sys
 import tempfile
@@ -17,6 +16,7 @@ from typing import Self
 from raytrain.cluster.compat import core as ray_compat
 from raytrain.cluster.local import node_supervisor
 from raytrain.errors import RaytrainError
+from raytrain.process import free_port
 
 LOOPBACK = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this is what keeps Ray on 127.0.0.1
@@ -160,8 +160,3 @@ class LocalCluster:
         home = {"HOME": str(self._scratch), "RAYTRAIN_HOME": str(Path.home()), "PYTHONUSERBASE": site.getuserbase()}
         private = _NO_USAGE_STATS | {"RAY_TMPDIR": str(folder)}
         return defaults | inherited | (LOOPBACK if self._on_loopback else {}) | home | private
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])

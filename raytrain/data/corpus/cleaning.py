@@ -28,7 +28,7 @@ from raytrain.data.corpus.tldr import post_and_summary
 from raytrain.data.executor import Executor, process_remaining
 from raytrain.data.io.reading import ReadReport, sample_evenly
 from raytrain.data.io.sources import STAGE_OUTPUT_SUFFIX
-from raytrain.data.labelled.splits import text_hash
+from raytrain.data.splits import text_hash
 from raytrain.storage import Location
 
 if TYPE_CHECKING:

@@ -12,8 +12,8 @@ from raytrain.config.first_keys import stable_dump
 from raytrain.data.io.formats.registry import FORMAT_OF_SUFFIX, LINE_END, format_named
 from raytrain.data.io.reading import PlainText, ReadReport, read_records
 from raytrain.data.io.sources import Source
-from raytrain.data.labelled.splits import text_hash
 from raytrain.data.records import Column
+from raytrain.data.splits import text_hash
 from raytrain.errors import InputError, StorageError
 from raytrain.storage import locate
 from raytrain.storage.local import scratch_folder

@@ -65,8 +65,8 @@ from raytrain.config.first_keys import stable_dump
 from raytrain.config.job import Job
 from raytrain.config.section import Section
 from raytrain.config.stage_kinds import stage_class
-from raytrain.data.corpus.prepare import PrepareOptions
 from raytrain.data.io.sources import Source, find_sources
+from raytrain.data.preparation.corpus import PrepareOptions
 from raytrain.data.prepared import Prepared
 from raytrain.errors import Stopped
 from raytrain.pipeline.launchers import TrainFunction

@@ -9,8 +9,8 @@ from typing import Any
 from raytrain.config.stage_sections import Corpus
 from raytrain.config.validation import some
 from raytrain.data.corpus.cleaning import CorpusCleaner
-from raytrain.data.corpus.prepare import PrepareOptions, partitions_of
 from raytrain.data.io.sources import STAGE_OUTPUT_SUFFIX
+from raytrain.data.preparation.corpus import PrepareOptions, partitions_of
 from raytrain.errors import InputError
 from raytrain.pipeline.data_warnings import reading_warnings
 from raytrain.pipeline.executors import choose_executor

@@ -11,8 +11,8 @@ import torch
 from raytrain.config.data import RULES
 from raytrain.config.job import Job
 from raytrain.config.stage_sections import Export
-from raytrain.data.corpus.prepare import PrepareOptions
-from raytrain.data.labelled.shards import Shards
+from raytrain.data.preparation.corpus import PrepareOptions
+from raytrain.data.shards import Shards
 from raytrain.errors import ExportError, InputError
 from raytrain.inference.card import model_card
 from raytrain.inference.metadata import ONNX_FILE
@@ -20,7 +20,7 @@ from raytrain.inference.saved_model import SavedModel
 from raytrain.pipeline.benchmark import BenchmarkedModel, teacher_of
 from raytrain.pipeline.stages.base import StageContext, StageResult
 from raytrain.pipeline.stages.task_base import TaskStage
-from raytrain.pipeline.task_plan import TaskPlan, plan_task
+from raytrain.pipeline.stages.task_plan import TaskPlan, plan_task
 from raytrain.storage import Location
 from raytrain.storage.local import scratch_folder
 from raytrain.storage.location import digest

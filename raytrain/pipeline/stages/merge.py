@@ -7,10 +7,10 @@ import torch
 
 from raytrain.config.job import Job
 from raytrain.config.stage_sections import Merge
-from raytrain.data.corpus.prepare import PrepareOptions
 from raytrain.data.io.reading import in_chunks
 from raytrain.data.io.sources import find_sources
-from raytrain.data.labelled.encoding import EVALUATION_CHUNK
+from raytrain.data.preparation.corpus import PrepareOptions
+from raytrain.data.preparation.encoding import EVALUATION_CHUNK
 from raytrain.data.prepared import Prepared
 from raytrain.data.records import Record
 from raytrain.errors import InputError
@@ -24,8 +24,8 @@ from raytrain.merging.compatibility import check_compatible, check_same_base
 from raytrain.models.hf import save_model
 from raytrain.pipeline.stages.base import Plan, StageContext, StageResult
 from raytrain.pipeline.stages.task_base import TaskStage
+from raytrain.pipeline.stages.task_plan import TaskPlan, metric_of
 from raytrain.pipeline.stored_run import Inputs
-from raytrain.pipeline.task_plan import TaskPlan, metric_of
 from raytrain.storage import Location, locate
 from raytrain.storage.location import file_digest
 from raytrain.tasks.core import capabilities

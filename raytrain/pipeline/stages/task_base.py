@@ -8,14 +8,14 @@ from typing import Any
 
 from raytrain.config.data import RULES
 from raytrain.config.job import Job
-from raytrain.data.corpus.prepare import PrepareOptions
+from raytrain.data.preparation.corpus import PrepareOptions
 from raytrain.inference.metadata import ModelMetadata
 from raytrain.inference.saved_model import SavedModel
 from raytrain.models.hf import make_config, meta_model
 from raytrain.pipeline import defaults
 from raytrain.pipeline.stages.base import OptionsT, Plan, Stage
+from raytrain.pipeline.stages.task_plan import TaskPlan
 from raytrain.pipeline.stored_run import COMMITS, DEFAULTS, INPUTS_FORMAT, Inputs, rules_for, run_folder
-from raytrain.pipeline.task_plan import TaskPlan
 from raytrain.storage import Location, locate
 from raytrain.tasks.core.loading import head_changes
 from raytrain.training.run_spec import RunSpec

@@ -5,8 +5,8 @@ from typing import Any
 
 from raytrain.config.job import Job
 from raytrain.data.corpus.partitions import file_hashes_of
-from raytrain.data.corpus.prepare import partitions_of
 from raytrain.data.io.reading import ReadReport
+from raytrain.data.preparation.corpus import partitions_of
 from raytrain.data.prepared import Prepared
 from raytrain.errors import InputError
 from raytrain.pipeline.stages.base import OptionsT, Stage

@@ -6,8 +6,8 @@ from typing import Any
 from raytrain.config.data import RULES
 from raytrain.config.job import Job
 from raytrain.config.train import Train
-from raytrain.data.corpus.prepare import PrepareOptions
-from raytrain.data.labelled.prepare import prepare
+from raytrain.data.preparation.corpus import PrepareOptions
+from raytrain.data.preparation.labelled import prepare
 from raytrain.distillation import teachers
 from raytrain.errors import InputError
 from raytrain.models import padding
@@ -15,8 +15,8 @@ from raytrain.pipeline import defaults
 from raytrain.pipeline.data_warnings import data_warnings, differences_in_reading
 from raytrain.pipeline.stages.base import Plan, StageContext, keys_in_sections
 from raytrain.pipeline.stages.task_base import TaskStage, inputs_of, scoring_keys
+from raytrain.pipeline.stages.task_plan import TaskPlan, plan_task
 from raytrain.pipeline.stored_run import Inputs, run_folder
-from raytrain.pipeline.task_plan import TaskPlan, plan_task
 from raytrain.runs import repair
 from raytrain.storage import Location, locate
 from raytrain.tasks.core import capabilities

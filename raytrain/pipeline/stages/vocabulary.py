@@ -10,8 +10,8 @@ import transformers
 from raytrain.config.job import Job
 from raytrain.config.stage_sections import Vocabulary
 from raytrain.data.corpus.partitions import assign_splits
-from raytrain.data.corpus.prepare import PrepareOptions, partitions_of
 from raytrain.data.io.reading import ReadReport
+from raytrain.data.preparation.corpus import PrepareOptions, partitions_of
 from raytrain.data.tokenizer import Tokenizer
 from raytrain.models import embeddings, hf, vocabulary
 from raytrain.models.starting_model import named_type, tokenizer_of

@@ -1,7 +1,7 @@
 """Executing a sweep's runs with `ray.tune.Tuner`, which places, reuses and restarts the actors.
 
 Each trial of this `Tuner` is one attempt at one run, and each of its results is a report or a mere heartbeat. So users
-are not shown these, but the trials and results of `experiment.py`. The controller is the search algorithm.
+are not shown these, but the trials and results of `sweep/experiment`. The controller is the search algorithm.
 """
 
 import logging
@@ -24,11 +24,11 @@ from raytrain.errors import RaytrainError
 from raytrain.storage import Location
 from raytrain.storage.local import scratch_folder
 from raytrain.sweep.driver import SweepDriver
+from raytrain.sweep.experiment.callbacks import CALLBACKS_VARIABLE
 from raytrain.sweep.state import TRIALS
 from raytrain.sweep.trial_planner import STOP_FILES, TrialSpec
 from raytrain.sweep.trial_runner import TrialReport
 from raytrain.sweep.tune.actor import ActorConfig, TrialActor
-from raytrain.sweep.tune.callbacks import CALLBACKS_VARIABLE
 from raytrain.sweep.tune.resources import ResourceBudget, budget_for
 
 _TUNE_SETTINGS = {

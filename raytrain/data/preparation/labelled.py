@@ -9,16 +9,16 @@ from contextlib import closing
 from pathlib import Path
 
 from raytrain.config.data import Data, ReadOptions
-from raytrain.data.corpus.prepare import PrepareOptions, prepare_corpus
 from raytrain.data.io.collection import collection_sources, passages_of
 from raytrain.data.io.formats import check_formats
 from raytrain.data.io.reading import ReadReport, read_records
 from raytrain.data.io.sources import Source, find_sources
-from raytrain.data.labelled.encoding import DistillData, refuse_empty_splits, write_split
-from raytrain.data.labelled.splits import POOL, SPLITS, SplitIndex
 from raytrain.data.labels import plain_number
+from raytrain.data.preparation.corpus import PrepareOptions, prepare_corpus
+from raytrain.data.preparation.encoding import DistillData, refuse_empty_splits, write_split
 from raytrain.data.prepared import Prepared, Summary
 from raytrain.data.records import Column, CorpusEncoder, Encoder, Record, TraitCounter
+from raytrain.data.splits import POOL, SPLITS, SplitIndex
 from raytrain.errors import InputError
 from raytrain.storage import Location
 from raytrain.storage.location import file_digest

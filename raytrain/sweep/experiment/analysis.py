@@ -15,8 +15,8 @@ from raytrain.runs.logs import read_events
 from raytrain.storage import Location
 from raytrain.storage.location import without_nan
 from raytrain.storage.retries import in_parallel
+from raytrain.sweep.experiment.filesystem import filesystem_and_path
 from raytrain.sweep.state import TRIALS, Setting, SweepState, Trial
-from raytrain.sweep.tune.filesystem import filesystem_and_path
 
 TUNE = "tune"
 """The folder, in a sweep's, that has Tune's files for each trial."""

@@ -12,10 +12,10 @@ import numpy as np
 
 from raytrain.config.data import Data, ReadOptions
 from raytrain.data.io.reading import ReadReport, encode_in_background, in_chunks
-from raytrain.data.labelled.shards import ShardWriter
-from raytrain.data.labelled.splits import SPLITS
 from raytrain.data.prepared import SplitSummary, describe_lengths
 from raytrain.data.records import Encoded, Encoder, Record, Student, packed
+from raytrain.data.shards import ShardWriter
+from raytrain.data.splits import SPLITS
 from raytrain.data.tokenizer import Tokenizer
 from raytrain.errors import InputError
 

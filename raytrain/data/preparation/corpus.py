@@ -17,10 +17,10 @@ from raytrain.data.executor import Executor, map_serially
 from raytrain.data.io.formats import check_formats
 from raytrain.data.io.reading import ReadReport
 from raytrain.data.io.sources import find_sources
-from raytrain.data.labelled.encoding import UNKNOWN_IN_TEXT, refuse_empty_splits, write_split
-from raytrain.data.labelled.splits import text_hash
+from raytrain.data.preparation.encoding import UNKNOWN_IN_TEXT, refuse_empty_splits, write_split
 from raytrain.data.prepared import Prepared, SplitSummary, Summary, describe_lengths
 from raytrain.data.records import CorpusEncoder, Encoder, Record
+from raytrain.data.splits import text_hash
 from raytrain.errors import InputError
 from raytrain.storage import Location
 from raytrain.storage.location import digest

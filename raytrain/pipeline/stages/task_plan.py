@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from raytrain.config.job import Job
 from raytrain.config.train import Phase
 from raytrain.config.validation import suggest
-from raytrain.data.corpus.prepare import PrepareOptions
-from raytrain.data.labelled.prepare import prepare
+from raytrain.data.preparation.corpus import PrepareOptions
+from raytrain.data.preparation.labelled import prepare
 from raytrain.data.prepared import Prepared
 from raytrain.data.records import TraitCounter
 from raytrain.distillation import teachers

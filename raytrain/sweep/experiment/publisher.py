@@ -22,12 +22,12 @@ from raytrain.cluster.compat.tune import ERROR_FILE, STATE_FILE, TrialSnapshot, 
 from raytrain.storage import Location
 from raytrain.storage.location import without_nan
 from raytrain.storage.retries import in_parallel
+from raytrain.sweep.experiment.analysis import THREADS, TUNE, TrialHistory, read_histories
+from raytrain.sweep.experiment.callbacks import TuneCallbacks
+from raytrain.sweep.experiment.filesystem import filesystem_and_path
 from raytrain.sweep.hyperparameters import write_hyperparameters
 from raytrain.sweep.state import SweepState
 from raytrain.sweep.trial_runner import TrialReport
-from raytrain.sweep.tune.analysis import THREADS, TUNE, TrialHistory, read_histories
-from raytrain.sweep.tune.callbacks import TuneCallbacks
-from raytrain.sweep.tune.filesystem import filesystem_and_path
 
 _PARAMS, _RESULTS, _PROGRESS = "params.json", "result.json", "progress.csv"
 _OWN_FILES = (_PARAMS, _RESULTS, _PROGRESS, ERROR_FILE)

@@ -1,1 +1,0 @@
-"""Splitting and tokenizing labelled records into shards."""
