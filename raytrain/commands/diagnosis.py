@@ -26,7 +26,7 @@ _MORE_TIME = "If it is only slow, raise --timeout."
 _MEND_DRIVER = "Install NVIDIA's driver, or reboot if it was just upgraded. Start a container with --gpus all."
 
 
-class Fault(NamedTuple):
+class Problem(NamedTuple):
     """What is wrong with one node, and what to do about it."""
 
     verdict: Verdict
@@ -82,10 +82,10 @@ def judge_room(cluster: Cluster, nodes: list[NodeReport], can_grow: bool | None)
 def judge_versions(driver: dict[str, str], nodes: list[NodeReport]) -> list[Finding]:
     """Judge whether each node has the driver's versions, and can load torch."""
 
-    def faults(node: NodeReport) -> Iterator[Fault]:
+    def faults(node: NodeReport) -> Iterator[Problem]:
         if isinstance(node.versions, ProbeFailure):
             cure = "Look at its load and at raylet.err in Ray's logs there, or restart Ray on it."
-            yield Fault("failed", f"No process could be started: {_reason(node.versions)}", f"{cure} {_MORE_TIME}")
+            yield Problem("failed", f"No process could be started: {_reason(node.versions)}", f"{cure} {_MORE_TIME}")
             return
         for name, wanted in driver.items():
             found = (node.versions or {}).get(name)
@@ -93,14 +93,14 @@ def judge_versions(driver: dict[str, str], nodes: list[NodeReport]) -> list[Find
                 continue
             if name == "raytrain":
                 message = "Its raytrain is other code than the driver's." if found else "raytrain is not installed."
-                yield Fault("failed", message, "Install the driver's checkout there, or send it with --working-dir.")
+                yield Problem("failed", message, "Install the driver's checkout there, or send it with --working-dir.")
             else:
                 message = f"{name} is {found or 'not installed'}, and the driver has {wanted}."
                 cure = f"Install {name} {wanted.partition('+')[0]} there, in the environment that Ray was started from."
-                yield Fault("failed" if name in _MUST_MATCH else "warning", message, cure)
+                yield Problem("failed" if name in _MUST_MATCH else "warning", message, cure)
         if isinstance(node.cuda, ProbeFailure):
             cure = f"Look for a stalled disk there. {_MORE_TIME}" if node.cuda.silent else "Install torch there again."
-            yield Fault("failed", f"torch does not load: {_reason(node.cuda)}", cure)
+            yield Problem("failed", f"torch does not load: {_reason(node.cuda)}", cure)
 
     shown = ", ".join(f"{name} {driver[name]}" for name in _MUST_MATCH if name in driver and name != "raytrain")
     passed = Finding("versions", "ok", f"Every node has the driver's raytrain, {shown}.")
@@ -131,50 +131,50 @@ def judge_gpus(job: Job, gpus: float, nodes: list[NodeReport]) -> list[Finding]:
     return findings or [Finding("gpus", "ok", passed)]
 
 
-def _unused_gpus(node: NodeReport) -> Iterator[Fault]:
+def _unused_gpus(node: NodeReport) -> Iterator[Problem]:
     if isinstance(node.cards, ProbeFailure):
-        yield Fault(
+        yield Problem(
             "warning", f"nvidia-smi fails, so the workers would train on CPUs: {_reason(node.cards)}", _MEND_DRIVER
         )
     elif node.cards:
         message = f"It has {_count(len(node.cards), 'GPU')}, but the workers would train on CPUs."
         mismatch = _torch_and_driver_mismatch(node)
         if mismatch:
-            yield Fault("warning", f"{message} {mismatch.message}", mismatch.cure)
+            yield Problem("warning", f"{message} {mismatch.message}", mismatch.cure)
         else:
-            yield Fault("warning", message, "Start Ray there with --num-gpus, and with CUDA_VISIBLE_DEVICES unset.")
+            yield Problem("warning", message, "Start Ray there with --num-gpus, and with CUDA_VISIBLE_DEVICES unset.")
 
 
-def _gpu_faults(node: NodeReport) -> Iterator[Fault]:
+def _gpu_faults(node: NodeReport) -> Iterator[Problem]:
     offered = node.resources["GPU"]
     if node.computes is True:  # this outranks version numbers, as an image may bring libraries for an older driver
         if isinstance(node.cards, list) and 0 < len(node.cards) < offered:
             message = f"Ray offers {offered:g} GPUs, and nvidia-smi lists {len(node.cards)}."
-            yield Fault(
+            yield Problem(
                 "warning", message, f"Unless they are MIG slices, start Ray there with --num-gpus={len(node.cards)}."
             )
     elif isinstance(node.cards, ProbeFailure):
-        yield Fault("failed", f"nvidia-smi fails: {_reason(node.cards)}", _MEND_DRIVER)
+        yield Problem("failed", f"nvidia-smi fails: {_reason(node.cards)}", _MEND_DRIVER)
     elif not node.cards:
         message = f"Ray offers {_count(offered, 'GPU')}, but there is no NVIDIA driver or card."
-        yield Fault("failed", message, f"{_MEND_DRIVER} If the node has no GPU, start Ray there with --num-gpus=0.")
+        yield Problem("failed", message, f"{_MEND_DRIVER} If the node has no GPU, start Ray there with --num-gpus=0.")
     elif mismatch := _torch_and_driver_mismatch(node):
         yield mismatch
     elif node.computes is None:
-        yield Fault("skipped", "The driver suits torch, but every GPU is in use, so none was tried.", "")
+        yield Problem("skipped", "The driver suits torch, but every GPU is in use, so none was tried.", "")
     elif isinstance(node.computes, ProbeFailure) and "no kernel image" in node.computes.reason:
         card, _ = node.cards[0]
         message = f"Its torch, built for CUDA {node.cuda}, has no kernels for the {card}."
-        yield Fault("failed", message, "Install a build of torch for a CUDA version that supports this card.")
+        yield Problem("failed", message, "Install a build of torch for a CUDA version that supports this card.")
     else:
         reason = _reason(node.computes) if isinstance(node.computes, ProbeFailure) else "the product was wrong."
         cure = "See in nvidia-smi whether a process outside Ray holds it. If none does, reboot or replace the node."
-        yield Fault("failed", f"A GPU cannot compute: {reason}", cure)
+        yield Problem("failed", f"A GPU cannot compute: {reason}", cure)
 
 
-def _torch_and_driver_mismatch(node: NodeReport) -> Fault | None:
+def _torch_and_driver_mismatch(node: NodeReport) -> Problem | None:
     if not isinstance(node.cuda, str):
-        return Fault(
+        return Problem(
             "failed", "Its torch is built for CPUs only.", "Install a CUDA build of the same version of torch there."
         )
     _, driver = node.cards[0] if isinstance(node.cards, list) else ("", "")
@@ -185,7 +185,7 @@ def _torch_and_driver_mismatch(node: NodeReport) -> Fault | None:
     cure = f"Upgrade NVIDIA's driver to {least} or later"
     if older := [cuda for cuda, needed in _LEAST_DRIVER.items() if cuda > 11 and needed <= int(major)]:
         cure += f", or install a build of torch for CUDA {max(older)}"
-    return Fault(
+    return Problem(
         "failed", f"The driver is {driver}, and its torch, built for CUDA {node.cuda}, needs {least}.", f"{cure}."
     )
 
@@ -194,26 +194,26 @@ def judge_storage(storage: str, driver: StorageReport | ProbeFailure, nodes: lis
     """Judge whether the driver and each node can read and write the same storage."""
     store = store_of(storage)
 
-    def faults(node: NodeReport) -> Iterator[Fault]:
+    def faults(node: NodeReport) -> Iterator[Problem]:
         found = node.storage
         if isinstance(found, ProbeFailure):
             message = f"{storage} gave {_reason(found)}" if found.silent else _reason(found)
-            yield Fault("failed", message, _storage_cure(store, found))
+            yield Problem("failed", message, _storage_cure(store, found))
         elif found and not found.shared:
             cure = "Set `storage` to a file system that every node mounts at that path, or to s3://bucket/prefix."
             if store:
                 cure = f"Give it the driver's {store.endpoint}, or none."
-            yield Fault("failed", f"What the driver wrote to {storage} is not there.", cure)
+            yield Problem("failed", f"What the driver wrote to {storage} is not there.", cure)
         elif found and not found.intact:
-            yield Fault(
+            yield Problem(
                 "failed", f"{storage} gave back other bytes than were written.", "Take any cache out of the way."
             )
         elif found and not found.exclusive:
             message = f"{storage} ignores conditional writes, so two drivers could spoil one run."
-            yield Fault("failed", message, "Use a server that honours If-None-Match, or a file system with O_EXCL.")
+            yield Problem("failed", message, "Use a server that honours If-None-Match, or a file system with O_EXCL.")
         elif found and found.lent_keys_expire:
             message = "It has no credentials but the driver's, which are temporary. A run fails when they expire."
-            yield Fault("warning", message, "Give the node a role or keys of its own.")
+            yield Problem("warning", message, "Give the node a role or keys of its own.")
 
     if findings := _grouped("storage", [NodeReport("the driver", {}, {}, storage=driver)], faults):
         return findings
@@ -251,10 +251,10 @@ def judge_network(cluster: Cluster, tried: AllReduce | None, nodes: list[NodeRep
     failures = [node.all_reduce for node in nodes if isinstance(node.all_reduce, ProbeFailure)]
     only_silence = all(failure.silent for failure in failures)
 
-    def faults(node: NodeReport) -> Iterator[Fault]:
+    def faults(node: NodeReport) -> Iterator[Problem]:
         """Where one node has an error, the others' silence is only their wait for it."""
         if isinstance(node.all_reduce, ProbeFailure) and (only_silence or not node.all_reduce.silent):
-            yield Fault("failed", f"An all-reduce over {tried.backend} failed: {_reason(node.all_reduce)}", cure)
+            yield Problem("failed", f"An all-reduce over {tried.backend} failed: {_reason(node.all_reduce)}", cure)
 
     if failures:
         return _grouped("network", nodes, faults)
@@ -307,9 +307,9 @@ def _slots(cluster: Cluster, resources: dict[str, float]) -> int:
     return workers // cluster.replica * cluster.replica
 
 
-def _grouped(check: str, nodes: list[NodeReport], faults: Callable[[NodeReport], Iterable[Fault]]) -> list[Finding]:
+def _grouped(check: str, nodes: list[NodeReport], faults: Callable[[NodeReport], Iterable[Problem]]) -> list[Finding]:
     """Return one finding for each fault, however many nodes have it."""
-    having: dict[Fault, list[str]] = defaultdict(list)
+    having: dict[Problem, list[str]] = defaultdict(list)
     for node in nodes:
         for fault in faults(node):
             having[fault].append(node.name)

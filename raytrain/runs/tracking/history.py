@@ -12,7 +12,7 @@ from raytrain.runs.events import Evaluated, StepMetrics, parse_event
 from raytrain.runs.jsonl import backwards, each_line, offset_after
 from raytrain.runs.logs import EVENTS, METRICS
 from raytrain.runs.result import read_result
-from raytrain.runs.tracking.tracker import Row
+from raytrain.runs.tracking.tracker import MetricsRow
 from raytrain.storage import Location
 from raytrain.storage.growing import GrowingFile
 
@@ -60,7 +60,7 @@ def first_step_time(run: Location) -> float | None:
     return StepMetrics.from_json(first).time if first else None
 
 
-def rows_from(run: Location, step: int, batch_size: int) -> Iterator[list[Row]]:
+def rows_from(run: Location, step: int, batch_size: int) -> Iterator[list[MetricsRow]]:
     """Yield the rows from `step` on, in batches. The run may be writing its logs meanwhile.
 
     A roll-back in the middle of the reading can look like a gap, so the rows end before any gap but the first. Call
@@ -111,9 +111,9 @@ def _evaluations_from(run: Location, step: int) -> dict[int, Evaluated]:
     return found
 
 
-def _row(metrics: StepMetrics, evaluation: Evaluated | None) -> Row:
+def _row(metrics: StepMetrics, evaluation: Evaluated | None) -> MetricsRow:
     values = {f"train/{name}": getattr(metrics, name) for name in _STEP_METRICS}
     if evaluation:
         values |= {f"dev/{name}": value for name, value in evaluation.metrics.items()}
     finite = {key: value for key, value in values.items() if value is not None}
-    return Row(metrics.step, metrics.time, finite, evaluated=evaluation is not None)
+    return MetricsRow(metrics.step, metrics.time, finite, evaluated=evaluation is not None)

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from raytrain.config.trackers import MlflowSettings
-from raytrain.runs.tracking.tracker import Connection, Row, TrackedRun, Tracker
+from raytrain.runs.tracking.tracker import Connection, MetricsRow, TrackedRun, Tracker
 
 KEY_TAG = "raytrain.key"
 
@@ -60,7 +60,7 @@ class MlflowTracker(Tracker):
         train_steps = [step for name, step in self._last_steps.items() if name.startswith("train/")]
         return Connection(self._run_id, max(train_steps, default=0))
 
-    def log(self, rows: Sequence[Row]) -> None:
+    def log(self, rows: Sequence[MetricsRow]) -> None:
         from mlflow.entities import Metric
 
         points = [
@@ -73,7 +73,7 @@ class MlflowTracker(Tracker):
         self._last_steps |= {point.key: point.step for point in points}
 
     def end(self, state: str, final: Mapping[str, float]) -> None:
-        self.log([Row(int(final.get("final/steps", 0)), time.time(), dict(final), evaluated=True)])
+        self.log([MetricsRow(int(final.get("final/steps", 0)), time.time(), dict(final), evaluated=True)])
         self._client.set_terminated(self._run_id, _STATUSES[state])
 
     def _find_or_create_experiment(self) -> str:

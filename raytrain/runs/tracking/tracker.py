@@ -21,7 +21,7 @@ class TrackedRun:
     params: Mapping[str, Any]
 
 
-class Row(NamedTuple):
+class MetricsRow(NamedTuple):
     """The training metrics of one step and, if it was evaluated, its dev scores."""
 
     step: int
@@ -60,7 +60,7 @@ class Tracker(ABC):
         """Continue the tracker's run that was made for `key`, or make one. `run_id` is the last id that it had."""
 
     @abstractmethod
-    def log(self, rows: Sequence[Row]) -> None:
+    def log(self, rows: Sequence[MetricsRow]) -> None:
         """Log what the tracker lacks of these rows. The last row may come again, and may have been evaluated since."""
 
     @abstractmethod

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from raytrain.config.trackers import WandbSettings
-from raytrain.runs.tracking.tracker import Connection, Row, TrackedRun, Tracker
+from raytrain.runs.tracking.tracker import Connection, MetricsRow, TrackedRun, Tracker
 
 _CLIENT_SETTINGS = {
     # By default the client uploads what is printed, the command line with any secret on it, and the state of git.
@@ -41,7 +41,7 @@ class WandbTracker(Tracker):
         self._project = settings.project or os.environ.get("WANDB_PROJECT") or run.experiment
         self._wandb_run: Any = None
         self._next_step = 0
-        self._waiting_row: Row | None = None
+        self._waiting_row: MetricsRow | None = None
 
     @property
     def destination(self) -> object:
@@ -59,7 +59,7 @@ class WandbTracker(Tracker):
         self._waiting_row = None
         return Connection(key, max(self._next_step - 1, 0))
 
-    def log(self, rows: Sequence[Row]) -> None:
+    def log(self, rows: Sequence[MetricsRow]) -> None:
         for row in rows:
             if self._waiting_row and self._waiting_row.step < row.step:
                 self._commit(self._waiting_row)
@@ -76,7 +76,7 @@ class WandbTracker(Tracker):
             self._wandb_run.mark_preempting()
         self._wandb_run.finish(exit_code=0 if state == "finished" else 1)
 
-    def _commit(self, row: Row) -> None:
+    def _commit(self, row: MetricsRow) -> None:
         if row.step >= self._next_step:
             self._wandb_run.log(self._included(row.values), step=row.step, commit=True)
             self._next_step = row.step + 1

@@ -20,7 +20,7 @@ _PEEK_LINES = 200
 _PEEK_CHARACTERS = 1_000_000
 
 
-class Line(NamedTuple):
+class ConllLine(NamedTuple):
     """A line of the file, split into its cells."""
 
     number: int
@@ -39,7 +39,7 @@ def read_conll(source: Source, reading: ReadOptions, wanted: Sequence[Column], s
     is_first_sentence = True
     with source.open(reading.encoding) as stream:
         texts = limits.read_text_lines(stream, source.name)
-        lines = (Line(number, _split_line(text, reading.separator)) for number, text in texts)
+        lines = (ConllLine(number, _split_line(text, reading.separator)) for number, text in texts)
         for kind, group in itertools.groupby(lines, key=_line_kind):
             if kind == "document":
                 document += 1
@@ -67,14 +67,14 @@ def _is_header(cells: list[str], tag_index: int, reading: ReadOptions) -> bool:
     return len(cells) > 1 and fold(cells[0]) in _HEADER_WORDS and not _is_tag(cells[tag_index], reading)
 
 
-def _take_sentence(source: Source, lines: Iterator[Line]) -> list[Line]:
+def _take_sentence(source: Source, lines: Iterator[ConllLine]) -> list[ConllLine]:
     """Collect a sentence's lines, and refuse it as soon as it is over a limit."""
 
     def too_long(limit: int, unit: str) -> InputError:
         where = f"{source.name}:{sentence[0].number}"
         return limits.limit_error(where, "a sentence", limit, unit, "Put a blank line between sentences.")
 
-    sentence: list[Line] = []
+    sentence: list[ConllLine] = []
     characters = 0
     for line in lines:
         sentence.append(line)
@@ -119,7 +119,7 @@ def _split_line(line: str, separator: str | None) -> list[str]:
     return [line] if _COMMENT.match(line) else [cell for cell in line.split(" ") if cell]
 
 
-def _line_kind(line: Line) -> str:
+def _line_kind(line: ConllLine) -> str:
     cells = line.cells
     if not cells or (len(cells) == 1 and _COMMENT.match(cells[0])):
         return "gap"
@@ -139,7 +139,7 @@ def _column_indices(reading: ReadOptions, wanted: Sequence[Column]) -> tuple[int
 
 
 def _find_untagged(
-    source: Source, reading: ReadOptions, sentence: list[Line], width: int, tag_index: int
+    source: Source, reading: ReadOptions, sentence: list[ConllLine], width: int, tag_index: int
 ) -> Row | None:
     """Return a bad row for the sentence's first line that has no valid tag, if there is one."""
     for number, cells in sentence:

@@ -17,7 +17,7 @@ _OFFSET = re.compile(r"[0-9]{1,9}")
 _PEEK_CHARACTERS = 1 << 14
 
 
-class Line(NamedTuple):
+class PubTatorLine(NamedTuple):
     """A line of the file, with its number."""
 
     number: int
@@ -36,9 +36,9 @@ def read_pubtator(source: Source, reading: ReadOptions, wanted: Sequence[Column]
             yield _article(source, lines)
 
 
-def _articles(source: Source, stream: TextIO) -> Iterator[list[Line]]:
+def _articles(source: Source, stream: TextIO) -> Iterator[list[PubTatorLine]]:
     """Yield each article's lines. One starts at its title, since joining files often loses the empty line before."""
-    lines: list[Line] = []
+    lines: list[PubTatorLine] = []
     size = 0
     for number, line in enumerate(iter(lambda: stream.readline(DOCUMENT_CHARACTERS + 1), ""), 1):
         passage = _PASSAGE.match(line)
@@ -50,12 +50,12 @@ def _articles(source: Source, stream: TextIO) -> Iterator[list[Line]]:
         if size > DOCUMENT_CHARACTERS:
             raise InputError(f"{source.name}:{number}: one article is over {DOCUMENT_CHARACTERS:,} characters.")
         if line.strip():
-            lines.append(Line(number, line.removesuffix("\n")))
+            lines.append(PubTatorLine(number, line.removesuffix("\n")))
     if lines:
         yield lines
 
 
-def _article(source: Source, lines: list[Line]) -> Row:
+def _article(source: Source, lines: list[PubTatorLine]) -> Row:
     where = f"{source.name}:{lines[0].number}"
     passages = []
     for line in lines:
