@@ -109,8 +109,21 @@ def _parse(text: str, origin: str, kind: str = "job") -> dict[str, Any]:
     except YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         where = f"{origin}, line {mark.line + 1}" if mark else origin
-        raise InputError(f"{where}: not valid YAML: {getattr(error, 'problem', None) or error}") from None
+        problem = getattr(error, "problem", None) or error
+        raise InputError(f"{where}: not valid YAML: {problem}{_pasting_hint(text)}") from None
     if not isinstance(tree, dict):
         usual = "task, model and data" if kind == "job" else "job and space"
         raise InputError(f"{origin} is not a {kind} file: expected keys such as {usual}.")
     return tree
+
+
+def _pasting_hint(text: str) -> str:
+    """Name the first thing in the text that pasting leaves behind and that YAML refuses, if there is one."""
+    for number, line in enumerate(text.splitlines(), start=1):
+        if line.startswith("```"):
+            return f". Line {number} is a Markdown fence; delete it."
+        if line.lstrip(" ").startswith("\t"):
+            return f". Line {number} is indented with a tab; use spaces."
+        if "\N{NO-BREAK SPACE}" in line:
+            return f". Line {number} has a no-break space; type an ordinary one in its place."
+    return ""

@@ -94,3 +94,17 @@ def test_a_stored_job_reads_back_the_same(load):
 def test_intervals():
     parsed = [Interval.parse(value) for value in (100, "30s", "5m", "1.5h")]
     assert parsed == [Interval(steps=100), Interval(seconds=30), Interval(seconds=300), Interval(seconds=5400)]
+
+
+@pytest.mark.parametrize(
+    ("text", "hint"),
+    [
+        ("```yaml\ntask: ner\n```\n", "Line 1 is a Markdown fence"),
+        ("task: ner\ndata:\n\ttrain: a.csv\n", "Line 3 is indented with a tab"),
+        ("task:\N{NO-BREAK SPACE}ner\nmodel: bert\n", "Line 1 has a no-break space"),
+    ],
+)
+def test_what_pasting_leaves_behind_is_named(tmp_path, text, hint):
+    (tmp_path / "job.yaml").write_text(text, encoding="utf-8")
+    with pytest.raises(InputError, match=hint):
+        job_from(tmp_path / "job.yaml")
