@@ -16,6 +16,7 @@ from raytrain.distributed.failure_detector import FailureDetector
 from raytrain.distributed.messages import Heartbeat, PollRequest, Report, StateVersion
 from raytrain.distributed.strategies.elastic import ElasticStrategy
 from raytrain.models.hf import meta_model
+from raytrain.runs.events import StepMetrics
 from raytrain.tasks.core.loading import resolve_model
 from raytrain.training.flops import FlopCounter, peak_flops
 
@@ -56,7 +57,7 @@ def coordinators_load(rounds: int = 10) -> float:
         began, interval = sum(process.cpu_times()[:2]), FailureDetector(WORKERS).interval
         for step in range(1, rounds + 1):
             version = StateVersion(view.generation, step)
-            reports = (Report(version, {"step": step}),)
+            reports = (Report(version, StepMetrics(step=step)),)
             state = {"phase": "working", "generation": view.generation, "version": version, "reports": reports}
             for number in range(WORKERS):
                 assert ray.get(actor.heartbeat.remote(Heartbeat(f"w{number}", **state))).view == view

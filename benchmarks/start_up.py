@@ -20,8 +20,8 @@ import sys
 from raytrain.config.loading import job_from
 from raytrain.pipeline.launchers import in_this_process
 from raytrain.pipeline.runner import run_job
-from raytrain.runs.writer import Watcher
-run_job(job_from(sys.argv[1]), Watcher(), in_this_process)
+from raytrain.runs.callbacks import Callback
+run_job(job_from(sys.argv[1]), Callback(), in_this_process)
 """
 
 

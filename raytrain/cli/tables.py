@@ -165,8 +165,8 @@ def _show_data(check: "Check") -> None:
 
 def _show_readiness(check: "Check") -> None:
     if not check.steps:
-        size = f" of {check.parameters / 1e6:,.1f}M parameters" if check.parameters else ""
-        print_line(f"{check.name} is ready: the {check.kind}{size}. {check.summary}".rstrip(), "bold")
+        size = f", on a model of {check.parameters / 1e6:,.1f}M parameters" if check.parameters else ""
+        print_line(f"{check.name} is ready: the {check.kind} stage{size}. {check.summary}".rstrip(), "bold")
         return
     if pool := check.pool:
         print_line(

@@ -181,7 +181,7 @@ class Job(Section):
     stored as a field is. Any other unknown key is refused.
     """
 
-    model_config = ConfigDict(extra="allow")
+    model_config = ConfigDict(extra="allow", json_schema_extra={"additionalProperties": False})
     __pydantic_extra__: dict[str, Annotated[Any, BeforeValidator(_parse_extra_key)]] = Field(init=False)
 
     name: str = "job"

@@ -182,7 +182,7 @@ class Parser(Protocol):
     """
 
     @property
-    def rules(self) -> int:
+    def data_rules(self) -> int:
         """The job's `data.rules`. With 1, data is read as the first release read it."""
 
     def default_format(self, suffix: str) -> str | None:

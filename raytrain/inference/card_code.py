@@ -284,7 +284,7 @@ def _entities_example(task: Task, reading: ReadOptions) -> str | None:
 
 def _code_with_template(task: Task, *parts: str, **values: Any) -> str | None:
     """Return code that builds a prompt, or None for the first release, which tokenized templates in its own way."""
-    if task.rules == 1:
+    if task.data_rules == 1:
         return None
     template = task.options.template
     before, after = _special_tokens_around(task)

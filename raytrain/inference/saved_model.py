@@ -59,7 +59,7 @@ class SavedModel:
         max_length = metadata.max_length or limit or DEFAULT_MAX_LENGTH
         tokenizer = Tokenizer(hf.load_tokenizer(folder, name), max_length)
         options = validate(task_type.Options, metadata.options, name, prefix="options.")
-        task = task_type(tokenizer, options, rules=metadata.reading.rules or RULES)
+        task = task_type(tokenizer, options, data_rules=metadata.reading.rules or RULES)
         if padding.reads_the_last_token(task_type.head, config):
             padding.follow_the_config(tokenizer, config)
         elif getattr(config, "pad_token_id", None) is None:
@@ -78,7 +78,7 @@ class SavedModel:
     @property
     def warnings(self) -> list[str]:
         """Return what a model of the first release does wrongly, and goes on doing because it was trained so."""
-        if self.task.rules > 1:
+        if self.task.data_rules > 1:
             return []
         of_padding = padding.faults_of_the_first_rules(self.task.head, self.task.tokenizer, self.config)
         faults = capabilities.faults_of_the_first_rules(self.task) + of_padding

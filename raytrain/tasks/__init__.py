@@ -49,6 +49,7 @@ def task_class(name: str) -> "type[Task]":
             f"Unknown task {name!r}.{suggest(name, BUILT_IN)} "
             f"Choose from {', '.join(BUILT_IN)}, or name your own as package.module:Class."
         )
+    from raytrain.tasks.core.overrides import add_newer_options
     from raytrain.tasks.core.task import Task
 
     try:
@@ -57,4 +58,5 @@ def task_class(name: str) -> "type[Task]":
         raise InputError(f"Cannot import the task {name}: {error}. Is its folder on PYTHONPATH?") from error
     if not (isinstance(found, type) and issubclass(found, Task)):
         raise InputError(f"{name} is not a subclass of raytrain.Task.")
+    add_newer_options(found)
     return found

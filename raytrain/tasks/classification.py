@@ -51,7 +51,7 @@ class Classification(ClassTask, ReportsConfusions, FisherLikelihoods):
     answer_holds = "class"
 
     def parse_answer(self, cell: Any) -> str:
-        cell = cell if self.rules == 1 else parse_cell(cell)
+        cell = cell if self.data_rules == 1 else parse_cell(cell)
         if isinstance(cell, dict):
             labels = labels_set_in(cell)
             if len(labels) != 1:

@@ -28,7 +28,7 @@ class CausalLanguageModel(LanguageModel, OpenAIRoutes):
         hf.refuse_an_encoder(config)
 
     def for_route(self, route: str) -> Task | None:
-        return Completion(self.tokenizer, GenerationOptions(), rules=self.rules).for_route(route)
+        return Completion(self.tokenizer, GenerationOptions(), data_rules=self.data_rules).for_route(route)
 
     def corpus_encoding(self) -> CorpusEncoding:
         return self.tokenizer.spelling(framed=True)

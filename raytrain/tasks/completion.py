@@ -71,6 +71,6 @@ class Completion(Generation):
 
     def reply(self, item: Encoded, outputs: Sequence[Generated], parameters: GenerationParameters) -> Any:
         """A space at the prompt's end was left for the model to write, and the caller has it already."""
-        if self.rules > 1 and joined(self.prompter.parts(item.record)).endswith(" "):
+        if self.data_rules > 1 and joined(self.prompter.parts(item.record)).endswith(" "):
             outputs = [each._replace(text=each.text.removeprefix(" ")) for each in outputs]
         return super().reply(item, outputs, parameters)

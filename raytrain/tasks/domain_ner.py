@@ -136,7 +136,9 @@ class DomainEntityRecognition(EntityRecognition, SampleRecord):
         return self.options.heads == "pooled"
 
     def _plain(self, kinds: Sequence[str] = (), outputs: Sequence[str] = ()) -> EntityRecognition:
-        return EntityRecognition(self.tokenizer, self.options, dict.fromkeys(kinds, 0), list(outputs), rules=self.rules)
+        return EntityRecognition(
+            self.tokenizer, self.options, dict.fromkeys(kinds, 0), list(outputs), data_rules=self.data_rules
+        )
 
     @functools.cached_property
     def _heads(self) -> dict[str, _Head]:

@@ -99,15 +99,15 @@ class ExtractiveSummarization(CustomReplies, SampleRecord):
         return columns
 
     def parse(self, cells: Mapping[str, Any], labelled: bool) -> Record:
-        given = unpacked(cells["text"], "references", self.rules)
+        given = unpacked(cells["text"], "references", self.data_rules)
         text = as_text(given, required=labelled)
-        spans = sentence_spans(text, self.rules)
+        spans = sentence_spans(text, self.data_rules)
         if isinstance(given, list):
             ends = itertools.accumulate(len(each) + 1 for each in given)
             spans = [(end - len(each) - 1, end - 1) for each, end in zip(given, ends, strict=True) if each.strip()]
         answer = mended = None
         if labelled:
-            target = unpacked(cells["answer"], "references", self.rules)
+            target = unpacked(cells["answer"], "references", self.data_rules)
             answer = references_in(target)
             mended = None if target is cells["answer"] else READ_AS_REFERENCES
         return Record(text, answer=answer, extra=[list(span) for span in spans] or [[0, 0]], mended=mended)
@@ -130,7 +130,7 @@ class ExtractiveSummarization(CustomReplies, SampleRecord):
         room = self.tokenizer.max_content_length()
         tokenized = self.tokenizer.encode_truncated(sentences, room)
         framed = [self.tokenizer.add_special_tokens(ids)["input_ids"] for ids, _ in tokenized]
-        words = text_metrics.words if self.rules > 1 else _words_by_the_first_rules
+        words = text_metrics.words if self.data_rules > 1 else _words_by_the_first_rules
         best = oracle(sentences, record.answer, self.options.sentences, words) if record.answer else []
         runs: list[list[int]] = [[]]
         for number in range(len(framed)):
@@ -144,7 +144,7 @@ class ExtractiveSummarization(CustomReplies, SampleRecord):
             if self.tokenizer.has_segments:
                 example["token_type_ids"] = np.repeat(np.arange(len(run)) % 2, lengths).astype(np.int8)
             examples.append(example | {"labels": np.isin(run, best).astype(np.float32)})
-        unseen = self.rules == 1 and text_metrics.unseen_by_the_first_rules(record.answer or (), self.metrics)
+        unseen = self.data_rules == 1 and text_metrics.unseen_by_the_first_rules(record.answer or (), self.metrics)
         truncated = any(length > room for _, length in tokenized)
         return Encoded(record, examples, sum(map(len, framed)), truncated, text_metrics.UNSEEN if unseen else None)
 
@@ -175,7 +175,7 @@ class ExtractiveSummarization(CustomReplies, SampleRecord):
         logits = np.concatenate(outputs)
         sentences = _sentences(item.record)
         # Not `words`: in a script without spaces, any three characters in common would block a sentence.
-        words = text_metrics.spaced_words if self.rules > 1 else _words_by_the_first_rules
+        words = text_metrics.spaced_words if self.data_rules > 1 else _words_by_the_first_rules
         taken: list[int] = []
         seen: set[tuple[str, ...]] = set()
         for number in np.argsort(-logits, kind="stable").tolist():
@@ -193,7 +193,7 @@ class ExtractiveSummarization(CustomReplies, SampleRecord):
         logits = np.concatenate(outputs)
         labels = np.concatenate([example["labels"] for example in item.examples])
         loss = float((np.logaddexp(0, logits) - labels * logits).sum())
-        rouge = text_metrics.rouge(self.decode(item, outputs)["output"], item.record.answer, self.rules)
+        rouge = text_metrics.rouge(self.decode(item, outputs)["output"], item.record.answer, self.data_rules)
         return list(ExtractOutcome(rouge, loss, len(labels)))
 
     def score(self, outcomes: Sequence[Any]) -> Scores:

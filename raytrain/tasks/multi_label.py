@@ -57,16 +57,16 @@ class MultiLabel(ClassTask):
     answer_holds = "classes"
 
     def parse_answer(self, cell: Any) -> list[str]:
-        cell = _list_by_the_first_rules(cell) if self.rules == 1 else parse_cell(cell)
+        cell = _list_by_the_first_rules(cell) if self.data_rules == 1 else parse_cell(cell)
         if isinstance(cell, dict):
             cell = labels_set_in(cell)
         if not isinstance(cell, list):
             text = as_text(cell, "label", required=False).strip()
-            if text.startswith("[") and text.endswith("]") and (self.rules != 1 or "\n" not in text):
+            if text.startswith("[") and text.endswith("]") and (self.data_rules != 1 or "\n" not in text):
                 raise BadRow("the labels are in brackets but are not a list of quoted names")
             cell = regex.split(f"[{regex.escape(self.options.separators)}]", text)
         labels = {as_text(label, "label", required=False).strip() for label in cell} - {""}
-        if self.rules != 1 and _are_scores(labels):
+        if self.data_rules != 1 and _are_scores(labels):
             raise BadRow("the labels are scores between 0 and 1; make each of them 0 or 1")
         return sorted(labels)
 

@@ -128,7 +128,7 @@ class Prompted(Classification, OptionsFromData, ModelFiles, FirstReleaseFaults):
 
     @property
     def _prompter(self) -> Prompter:
-        return Prompter(self.tokenizer, self.options.template, answered=True, rules=self.rules)
+        return Prompter(self.tokenizer, self.options.template, answered=True, rules=self.data_rules)
 
     @property
     def _any_prompt(self) -> str:
@@ -137,7 +137,7 @@ class Prompted(Classification, OptionsFromData, ModelFiles, FirstReleaseFaults):
     def _parts(self, record: Record) -> list[Part]:
         """A label has the same tokens after every prompt, so a text that it follows may not end in spaces."""
         *before, last, after = self._prompter.parts(record)
-        if self.rules > 1 and after.text in ("", " "):
+        if self.data_rules > 1 and after.text in ("", " "):
             last = last._replace(text=last.text.rstrip())
         return [*before, last, after]
 

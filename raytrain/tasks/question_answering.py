@@ -139,7 +139,7 @@ class QuestionAnswering(
         """Return each answer with its start. One such as `[12]` that is in the context is a text, not a list."""
         cell = cells["answer"]
         start = cells.get("start")
-        if self.rules == 1:
+        if self.data_rules == 1:
             return answers_in(cell, start)
         if isinstance(cell, str) and (cell.strip() not in context or cell.strip() == "[]"):
             cell = parse_cell(cell)
@@ -182,7 +182,11 @@ class QuestionAnswering(
                 examples.append(example)
             tokens = whole + len(ids) + self.tokenizer.max_length - room
             warning = self._warning(last + 1 - first, examples) if first >= 0 else None
-            if self.rules == 1 and record.answer and unseen_by_the_first_rules(record.answer["texts"], self.metrics):
+            if (
+                self.data_rules == 1
+                and record.answer
+                and unseen_by_the_first_rules(record.answer["texts"], self.metrics)
+            ):
                 warning = UNSEEN
             encoded.append(Encoded(record, examples, tokens, len(question) < whole, warning))
         return encoded
@@ -287,7 +291,7 @@ class QuestionAnswering(
             allowed = _allowed(example)
             losses += (-log_softmax(output[allowed], axis=0)[allowed.searchsorted(example["labels"]), [0, 1]]).tolist()
         right = item.record.answer["texts"]
-        exact, f1 = answer_match(self.decode(item, outputs)["answer"], right, self.rules)
+        exact, f1 = answer_match(self.decode(item, outputs)["answer"], right, self.data_rules)
         return list(AnswerOutcome(exact, f1, bool(right), sum(losses), len(losses)))
 
     def score(self, outcomes: Sequence[Any]) -> Scores:

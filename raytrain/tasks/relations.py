@@ -151,7 +151,7 @@ class Relations(OptionsFromData, PacksExamples, SampleRecord, ReportsConfusions,
         given = items_in(cells["entities"], "entities")
         if len(given) > MAX_ENTITIES:
             raise BadRow(f"there are {len(given):,} entities, and a text may have {MAX_ENTITIES:,}; split it")
-        entities, mended = entities_in(given, text, self.rules)
+        entities, mended = entities_in(given, text, self.data_rules)
         if sum(len(each.concepts) for each in entities) > 2 * MAX_ENTITIES:
             raise BadRow(f"the entities name concepts over {2 * MAX_ENTITIES:,} times; split the text")
         extra = [[each.start, each.end, each.labels[0], list(each.concepts)] for each in entities]

@@ -96,7 +96,7 @@ class Retrieval(
         if not labelled:
             return Record(text)
         passages, negatives = (
-            cells[role] if self.rules == 1 else parse_cell(cells[role]) for role in ("right", "wrong")
+            cells[role] if self.data_rules == 1 else parse_cell(cells[role]) for role in ("right", "wrong")
         )
         right = _passages(passages)
         if not right:

@@ -115,7 +115,7 @@ class Search(QuestionAnswering, CustomArchitecture):
         right = item.record.answer["texts"]
         read = [f" {' '.join(answer_words(self._passage(item, n).text))} " for n in range(len(item.examples))]
         retrieved = not right or any(f" {' '.join(answer_words(text))} " in each for text in right for each in read)
-        exact, f1 = answer_match(self.decode(item, outputs)["answer"], right, self.rules)
+        exact, f1 = answer_match(self.decode(item, outputs)["answer"], right, self.data_rules)
         return list(SearchOutcome(f1, exact, int(retrieved)))
 
     def score(self, outcomes: Sequence[Any]) -> Scores:

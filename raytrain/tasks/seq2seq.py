@@ -58,7 +58,7 @@ class SequenceToSequence(Generation, CustomArchitecture):
         end = self.tokenizer.end_id
         ((ids, _),) = self.tokenizer.encode_truncated([text], most)
         framed = self.tokenizer.add_special_tokens(ids)["input_ids"]
-        if self.rules > 1 and framed[-1] != end:  # not every tokenizer closes a text
+        if self.data_rules > 1 and framed[-1] != end:  # not every tokenizer closes a text
             framed = np.append(framed, np.int32(end))
         return framed[:most]
 

@@ -88,7 +88,7 @@ def test_only_special_tokens_stay_ends_through_training(project, task, kind, nam
 
 def test_a_model_of_the_first_rules_stops_only_at_its_trained_end_and_says_so(project):
     trained = SavedModel.find(str(copy_of(project, "gpt2", eos_token_id=70, num_beams=2)), {"task": "completion"})
-    task = dataclasses.replace(trained.task, rules=1, options=trained.task.Options())
+    task = dataclasses.replace(trained.task, data_rules=1, options=trained.task.Options())
     task = task.in_folder(trained.folder, trained.config)
     assert (task.ends(70), task.options.num_beams, trained.task.ends(70)) == ([0], 1, [0, 70])
     assert task.faults_of_the_first_rules() == ["In plain transformers it stops only if you pass eos_token_id=0."]

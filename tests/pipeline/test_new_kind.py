@@ -22,6 +22,7 @@ from raytrain.pipeline.plan import materialize, plan_for
 from raytrain.pipeline.runner import execute_run
 from raytrain.pipeline.signals import StopSignal
 from raytrain.pipeline.stages import base
+from raytrain.runs.callbacks import Callback
 from tests.rigs.project import Recorder, changed, run
 
 CENSUS = textwrap.dedent(re.search(r"^    import json\n(    .*\n|\n)+", base.__doc__, re.MULTILINE)[0])
@@ -53,14 +54,18 @@ from raytrain.pipeline.stages.base import Stage, StageResult
 
 class Clone(ModelStageSection):
     output = "model"
+    zeroed: str = ""
 
 
 class CloneStage(Stage[Clone]):
     Options = Clone
 
     def run(self, context):
-        with context.writing_output() as folder:
-            context.open_model().copy_to(folder)
+        model = context.open_model()
+        module = model.torch_module("cpu")
+        if self.options.zeroed:
+            module.get_parameter(self.options.zeroed).data.zero_()
+        context.write_model(module, like=model)
         return StageResult("cloned")
 """
 
@@ -101,7 +106,7 @@ def test_alone(project, census, capsys):
 
     show_check(found), show_result(result)
     shown = capsys.readouterr().out
-    assert "sizes is ready: the census. It will list" in shown and f"sizes finished: {result.summary}" in shown
+    assert "sizes is ready: the census stage. It will list" in shown and f"sizes finished: {result.summary}" in shown
     assert f"{max(sizes.values()):,}" in shown and "Output: " in shown
 
     assert run_all(Path(result.folder, "job.yaml"), callback=(heard := Recorder())) == result and not heard.statuses
@@ -210,3 +215,14 @@ def test_reading_a_job_needs_no_torch(project):
         "jobs_from({'census': {'model': 'a/b'}}); assert 'torch' not in sys.modules\n"
     )
     subprocess.run([sys.executable, "-c", script, project.folder], check=True)
+
+
+def test_a_model_that_is_changed_after_its_export_answers_with_its_new_weights(project):
+    stages = {"tuned": {}, "small": {"export": {"max_drop": 1}}, "changed": {"clone": {"zeroed": "classifier.weight"}}}
+    result = run_jobs(jobs_from(project.staged(project.job(), **stages)), Callback(), in_this_process)
+    texts = ["The court ruled.", "The bank paid the loan back."]
+    first, second = raytrain.load(result.stages["small"].model).predict(texts)
+    assert first != second
+    first, second = raytrain.load(result.model).predict(texts)
+    assert first == second
+    assert "Made with raytrain from" in Path(result.model, "README.md").read_text()

@@ -75,8 +75,8 @@ def test_what_the_release_began_keeps_its_rules_and_a_new_run_gets_the_present_o
         return make_plan(jobs_from(stored / file, overrides)).job.data.rules
 
     assert (rules_of("exact.yaml"), rules_of("exact.yaml", "name=new")) == (1, 2)
-    assert SavedModel.find(str(stored / "runs" / "staged" / "small")).task.rules == 1
-    assert SavedModel.find(run(jobs_from(stored / "exact.yaml", ["name=new"])).model).task.rules == 2
+    assert SavedModel.find(str(stored / "runs" / "staged" / "small")).task.data_rules == 1
+    assert SavedModel.find(run(jobs_from(stored / "exact.yaml", ["name=new"])).model).task.data_rules == 2
     with pytest.raises(raytrain.InputError, match=r"data\.rules was unset and is now 2"):
         run(jobs_from(stored / "exact.yaml", ["data.rules=2"]))
 

@@ -25,7 +25,7 @@ class Reader:
     def __call__(self, name, content=None, task="classification", labelled=True, keep=(), rules=2, **keys):
         if isinstance(task, str):
             cls = task_class(task)
-            task = cls(None, cls.Options(), rules=rules)
+            task = cls(None, cls.Options(), data_rules=rules)
         path = self._project.folder / name if content is None else self._project.write(name, content)
         reading, self.leftovers, also = ReadOptions(**keys), ReadReport(), [Column("--keep", (each,)) for each in keep]
         found = list(read_records(find_sources([str(path)]), task, reading, self.leftovers, labelled, also))

@@ -22,7 +22,7 @@ class Reader:
         path = self._project.folder / name if content is None else self._project.write(name, content)
         cls, reading, leftovers = task_class(task), ReadOptions(**keys), ReadReport()
         also = [Column("--keep", (name,)) for name in keep]
-        parser = cls(None, cls.Options(), rules=rules)
+        parser = cls(None, cls.Options(), data_rules=rules)
         found = list(read_records(find_sources([str(path)]), parser, reading, leftovers, labelled, also))
         leftovers.refuse_bad_rows(reading)
         self.notes, self.kept = leftovers.notes, [cells for _, cells in found]

@@ -44,7 +44,7 @@ def test_english_scores_are_those_of_the_libraries():
 def test_bleu_and_exact_match_of_a_task(make_task):
     def scores(given, reference, rules=2, **options):
         task = make_task("seq2seq", "t5", **options)
-        task = type(task)(task.tokenizer, task.options, rules=rules)
+        task = type(task)(task.tokenizer, task.options, data_rules=rules)
         (item,) = task.encode([Record("a", answer=[reference])])
         return task.score([task.judge(item, [Generated(given, 1, True, (1.0, 1))])]).metrics
 

@@ -154,7 +154,7 @@ def test_utf16_offsets_with_no_text_are_told_by_the_edges_of_words(make_task):
 
 
 def test_the_first_rules_keep_shifted_offsets(make_task):
-    task = dataclasses.replace(make_task("ner"), rules=1)
+    task = dataclasses.replace(make_task("ner"), data_rules=1)
     span = {"start": 6, "end": 12, "label": "LOC", "text": "Lisbon"}
     assert parsed(task, "🎉 to Lisbon on Monday", [span]).answer == [[6, 11, "LOC"]]
 

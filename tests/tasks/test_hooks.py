@@ -68,7 +68,7 @@ def test_logits_that_read_the_gold_answer_count_in_training_alone(project):
 
 def test_under_the_first_rules_predictions_stay_and_there_is_a_warning(project):
     task, model, items = ready(project, "classification")
-    old = dataclasses.replace(subclassed(task, logits=lambda *given: -type(task).logits(*given)), rules=1)
+    old = dataclasses.replace(subclassed(task, logits=lambda *given: -type(task).logits(*given)), data_rules=1)
     assert np.array_equal(outputs_for(old, model, items, 4), outputs_for(task, model, items, 4))
     assert "does not change predictions" in unused_hooks(old, distilling=False)[0]
 

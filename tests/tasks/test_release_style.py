@@ -1,12 +1,15 @@
 """A task that was written against the first release does all that it did then, with no capability class."""
 
+import sys
+
 import pytest
 
 import raytrain
 from raytrain import InputError
+from raytrain.tasks.ner import EntityRecognition
 from tests.rigs import corpora
 from tests.rigs.endpoints import ask, running
-from tests.rigs.project import Project, changed, run
+from tests.rigs.project import Project, changed, run, weights
 
 TOPICS = "tests.tasks.release_style:Topics"
 TEXTS = ["the loan of the bank", "a fever and a cough", "court appeal"]
@@ -61,3 +64,27 @@ def test_it_is_distilled_if_it_defines_logits_and_row_losses(project, topics):
     assert raytrain.load(student.model).predict(TEXTS) == EXPECTED
     with pytest.raises(InputError, match="has no `logits`"):
         run(job_for(project, TOPICS, name="refused", distill=teaching))
+
+
+class OwnEntityOptions(raytrain.Section):
+    overlap: float = 0.25
+
+
+class TaggerWithOwnOptions(EntityRecognition):
+    """It replaces the options of the first release, and has an attribute whose name raytrain might have wanted."""
+
+    Options = OwnEntityOptions
+    rules = ("upper case",)
+
+    def decode(self, item, outputs):
+        return super().decode(item, outputs) | {"rule": self.rules[0]}
+
+
+def test_a_subclass_with_options_and_attributes_of_its_own_gives_the_built_in_model(project, monkeypatch):
+    monkeypatch.setitem(sys.modules, "own_tagger", sys.modules[__name__])
+    plain = project.job("ner", train__steps=2, train__exact=True)
+    own = changed(plain, name="own", task="own_tagger:TaggerWithOwnOptions")
+    run(plain)
+    model = raytrain.load(run(own).model)
+    assert weights(own) == weights(plain)
+    assert model.predict(["Alice went to Oslo."])[0]["rule"] == "upper case"

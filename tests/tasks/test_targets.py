@@ -23,7 +23,7 @@ def test_a_list_as_pandas_writes_it_is_several_references(make_task, name, cell)
     task, cells = make_task(name), {"text": "a", "answer": cell}
     record = task.parse(cells, labelled=True)
     assert record.answer == BOTH and "several references" in record.mended
-    assert dataclasses.replace(task, rules=1).parse(cells, labelled=True).answer == [cell]
+    assert dataclasses.replace(task, data_rules=1).parse(cells, labelled=True).answer == [cell]
 
 
 @pytest.mark.parametrize("name", ["summarization", "seq2seq"])

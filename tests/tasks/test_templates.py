@@ -21,7 +21,7 @@ def reference(family):
 
 def task_of(name, family, rules=2, labels=(), **options):
     cls, plain = task_class(name), reference(family) if isinstance(family, str) else family
-    task = cls(Tokenizer(plain, 128), cls.Options(**options), rules=rules)
+    task = cls(Tokenizer(plain, 128), cls.Options(**options), data_rules=rules)
     return task.with_labels(dict.fromkeys(labels, 1))
 
 

@@ -36,7 +36,7 @@ EXAMPLES = {
     name.lower(): f"tests.training.optimizers.{name.lower()}:{name}"
     for name in ("SGD", "Lion", "Adafactor", "Muon", "NAdam")
 }
-EVERY = EXAMPLES | {name: name for name in registry.BUILT_IN}
+EVERY = {name: name for name in registry.BUILT_IN} | EXAMPLES
 
 
 def checkpoint_of(job):

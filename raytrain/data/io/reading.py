@@ -90,7 +90,7 @@ class ReadReport:
 class PlainText:
     """A `Parser` whose records are texts with no answers. It reads corpora, and every task starts from it."""
 
-    rules: int = RULES
+    data_rules: int = RULES
 
     def default_format(self, suffix: str) -> str | None:
         """Return the format of a file with this extension, or None if the extension does not tell."""
@@ -145,7 +145,7 @@ def _row_streams(
     Annotated rows come last, since each of a text's annotators may have a file of their own.
     """
     for is_stage_output, group in itertools.groupby(sources, key=lambda source: source.is_stage_output):
-        file_reading = (ReadOptions() if is_stage_output else reading).model_copy(update={"rules": task.rules})
+        file_reading = (ReadOptions() if is_stage_output else reading).model_copy(update={"rules": task.data_rules})
         columns = task.columns(file_reading, labelled)
         schema = _schema_of(task, file_reading, labelled)
         wanted = [*columns.values(), *also]

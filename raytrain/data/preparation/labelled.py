@@ -126,7 +126,7 @@ def _spool(
                 if len(label_counts) > MAX_LABELS:
                     raise InputError(f"There are over {MAX_LABELS:,} labels. Does data.label name the right column?")
                 group = str(cells[0]) if cells and cells[0] else None
-                if group and task.rules != 1:  # patient 12 is 12.0 in a file that has been through a data frame
+                if group and task.data_rules != 1:  # patient 12 is 12.0 in a file that has been through a data frame
                     group = plain_number(group.strip()) or None
                 index.add(split, record, min(labels, default=""), group)
                 lines.write(record.to_json() + "\n")
@@ -152,6 +152,6 @@ def _spool_pool(
 def _pool_records(reading: ReadOptions, sources: list[Source], task: Encoder, report: ReadReport) -> Iterator[Record]:
     """Yield the unlabelled texts. The first release changed a document's line ends to line feeds, for any task."""
     for source in sources:
-        changes_line_ends = task.rules == 1 and source.suffix in (".txt", ".md")
+        changes_line_ends = task.data_rules == 1 and source.suffix in (".txt", ".md")
         for record, _ in read_records([source], task, reading, report, labelled=False):
             yield dataclasses.replace(record, text=re.sub(r"\r\n?", "\n", record.text)) if changes_line_ends else record

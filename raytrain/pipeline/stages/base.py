@@ -45,6 +45,9 @@ refused. The output is the folder `output` in the stage's run folder, and the re
 
 To go further:
 
+- To make a model that later stages and `raytrain.load` accept, put `output = "model"` in the section. Then change the
+  module that `context.open_model().torch_module("cpu")` gives, and pass it to `context.write_model`. raytrain does not
+  score that model unless the stage returns `scores`, as `merge.py` does, or an export follows.
 - `StageSection`, in `config/stage_kinds.py`, says how a section declares keys that name models or files, that it reads
   the job's `data`, or that its output is a model. Use it as the base class if the stage does not work on one model.
 - `Stage`, below, lists the methods in the order in which they are called. All but `run` have a default.
@@ -80,6 +83,8 @@ from raytrain.storage.location import digest, file_digest, without_nan
 from raytrain.training.run_spec import RunSpec
 
 if TYPE_CHECKING:
+    import torch
+
     from raytrain.inference.saved_model import SavedModel
     from raytrain.tasks.core.task import Task
 
@@ -181,6 +186,22 @@ class StageContext:
     def writing_output(self) -> AbstractContextManager[Path]:
         """Return a context with a local folder to fill. Its files become the output once the stage has finished."""
         return (self.run_spec.run / self.draft).writing()
+
+    def write_model(self, module: "torch.nn.Module", like: "SavedModel") -> None:
+        """Make `module` the output, as a model that is used in the same way as `like`, with a card of its own.
+
+        The stage's section must say `output = "model"`. An ONNX file of `like` is left out, as it has the old weights.
+        """
+        from raytrain.inference.card import model_card
+        from raytrain.models.hf import save_model
+        from raytrain.tasks.core import capabilities
+
+        job = self.run_spec.job.model_copy(update={"task": like.metadata.task, "data": like.metadata.reading})
+        with self.writing_output() as folder:
+            save_model(module, folder)
+            capabilities.save(like.task, folder, module.config)
+            like.metadata.model_copy(update={"onnx": None}).write(folder)
+            (folder / "README.md").write_text(model_card(job, like.task, 0, {}), encoding="utf-8")
 
     def train(self) -> None:
         """Run the training loop on the workers that the launcher has started. Only a job that trains has any."""

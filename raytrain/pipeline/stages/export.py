@@ -127,7 +127,9 @@ def _fitted_to_its_model(job: Job) -> Job:
     if source.meta_model().num_parameters() > MAX_PARAMETERS:
         raise InputError(f"{job.model} is too large to export: the limit is {MAX_PARAMETERS:,} parameters.")
     _refuse_what_will_not_convert(source)
-    job = job.with_values("data", max_length=task.tokenizer.max_length, rules=min(task.rules, job.data.rules or RULES))
+    job = job.with_values(
+        "data", max_length=task.tokenizer.max_length, rules=min(task.data_rules, job.data.rules or RULES)
+    )
     return job.model_copy(update={"task": metadata.task, "options": metadata.options})
 
 

@@ -41,7 +41,7 @@ class TrainStage(TaskStage[Train]):
         warnings = plan.model_spec.warnings + data_warnings(job, plan.data.summary)
         warnings += unused_hooks(task, bool(job.distill))
         warnings += plan.warnings
-        if job.weights == "pretrained" and task.rules > 1:
+        if job.weights == "pretrained" and task.data_rules > 1:
             warnings += WarmStart.of(job, task, plan.model_spec.config).warnings()
         if job.data.rules == 1:
             warnings += _faults_of_the_first_rules(plan)
@@ -91,7 +91,7 @@ def _faults_of_the_first_rules(plan: TaskPlan) -> list[str]:
         faults += WarmStart.of(job, task, plan.model_spec.config).faults_of_the_first_rules()
     if not capabilities.trains_on_a_corpus(task):
         data = job.data.model_copy(update={"rules": RULES})
-        present = dataclasses.replace(task, rules=RULES, label_counts={})
+        present = dataclasses.replace(task, data_rules=RULES, label_counts={})
         try:
             now = prepare(data, present, locate(job.storage), teachers.distill_data_of(job, present)).summary
         except InputError as error:

@@ -33,7 +33,7 @@ class ClassTask(SequenceTask):
     def parse(self, cells: Mapping[str, Any], labelled: bool) -> Record:
         flags = {role.removeprefix(_OWN_COLUMN): cell for role, cell in cells.items() if role.startswith(_OWN_COLUMN)}
         record = super().parse({**cells, "answer": flags} if flags else cells, labelled)
-        if not labelled or self.rules == 1:
+        if not labelled or self.data_rules == 1:
             return record
         given = self.labels_in(record)
         usual = [label if label in self.label_counts else self._spellings.canonical(label) for label in given]
@@ -44,7 +44,7 @@ class ClassTask(SequenceTask):
         return dataclasses.replace(record, answer=answer, mended=fault)
 
     def with_labels(self, counts: Mapping[str, int]) -> Self:
-        if self.rules == 1:
+        if self.data_rules == 1:
             return super().with_labels(counts)
         spellings = LabelNormalizer(list(counts))
         merged = Counter[str]()

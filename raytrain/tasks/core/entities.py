@@ -93,7 +93,7 @@ class EntityTask(OptionsFromData, ReportsConfusions, CustomReplies):
     def parse(self, cells: Mapping[str, Any], labelled: bool) -> Record:
         text = cells["text"]
         answer = parse_cell(cells.get("answer"))
-        in_words = _are_tags(answer) or (self.rules > 1 and not _are_spans(answer))
+        in_words = _are_tags(answer) or (self.data_rules > 1 and not _are_spans(answer))
         if in_words and isinstance(text, str) and _LIST_OF_WORDS.match(text):
             text = parse_cell(text)
         if isinstance(text, str) and (isinstance(answer, str) or _are_tags(answer)):
@@ -110,7 +110,7 @@ class EntityTask(OptionsFromData, ReportsConfusions, CustomReplies):
         return Record(" ".join(words), answer=entities, extra=spans)
 
     def _with_spans(self, text: str, cell: Any) -> Record:
-        entities, shifted = entities_in(cell, text, self.rules)
+        entities, shifted = entities_in(cell, text, self.data_rules)
         given = sorted({(each.start, each.end, label) for each in entities for label in each.labels})
         kept = self.expressible(given)
         dropped = "an entity that overlaps a longer one was left out" if len(kept) < len(given) else None
@@ -130,7 +130,7 @@ class EntityTask(OptionsFromData, ReportsConfusions, CustomReplies):
 
     def traits_in(self, record: Record) -> list[str]:
         traits = ["entity"] * len(record.answer)
-        if self.rules > 1 and record.answer and record.extra is None and not self.options.units:
+        if self.data_rules > 1 and record.answer and record.extra is None and not self.options.units:
             for units in _TOLERATED:
                 count = inexact(record.answer, unit_spans(self.tokenizer, record, units))
                 if not count:
@@ -139,7 +139,7 @@ class EntityTask(OptionsFromData, ReportsConfusions, CustomReplies):
         return traits
 
     def with_traits(self, counts: Mapping[str, int]) -> Self:
-        if self.rules == 1 or self.options.units:
+        if self.data_rules == 1 or self.options.units:
             return self
         total = counts.get("entity", 0)
         fitting = (units for units, share in _TOLERATED.items() if counts.get(f"inside {units}", 0) <= share * total)

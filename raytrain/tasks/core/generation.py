@@ -151,20 +151,20 @@ class Generation(CustomReplies, OpenAIRoutes, ModelFiles, FirstReleaseFaults, Di
 
     def parse(self, cells: Mapping[str, Any], labelled: bool) -> Record:
         pair = as_text(cells["pair"], "second text", required=False) if "pair" in cells else None
-        text = unpacked(cells["text"], "references" if self.writes_prose else "text", self.rules)
+        text = unpacked(cells["text"], "references" if self.writes_prose else "text", self.data_rules)
         record = Record(as_text(text, required=labelled), pair)
         return self.with_references(record, cells["answer"]) if labelled else record
 
     def with_references(self, record: Record, cell: Any) -> Record:
         """Return the record with the references in this cell as its answer."""
         given = self.options.list_targets
-        target = unpacked(cell, given or ("references" if self.writes_prose else None), self.rules)
+        target = unpacked(cell, given or ("references" if self.writes_prose else None), self.data_rules)
         mended = None if given or target is cell else f"{READ_AS_REFERENCES} (see options.list_targets)"
         return dataclasses.replace(record, answer=references_in(target), mended=mended)
 
     @property
     def prompter(self) -> Prompter:
-        return Prompter(self.tokenizer, self.options.template, self.continues, self.rules)
+        return Prompter(self.tokenizer, self.options.template, self.continues, self.data_rules)
 
     def faults_of_the_first_rules(self) -> list[str]:
         faults = self.prompter.faults_of_the_first_rules()
@@ -187,7 +187,7 @@ class Generation(CustomReplies, OpenAIRoutes, ModelFiles, FirstReleaseFaults, Di
 
     def _warning(self, references: list[str], targets: list[np.ndarray]) -> str | None:
         unnamed = "rouge1" in self.metrics or not self.options.bleu_tokenizer
-        if self.rules == 1 and unnamed and text_metrics.unseen_by_the_first_rules(references, self.metrics):
+        if self.data_rules == 1 and unnamed and text_metrics.unseen_by_the_first_rules(references, self.metrics):
             return text_metrics.UNSEEN
         if any(target[-1] != self.tokenizer.end_id for target in targets):
             return _CUT_TARGET
@@ -196,7 +196,7 @@ class Generation(CustomReplies, OpenAIRoutes, ModelFiles, FirstReleaseFaults, Di
         first = references[0]
         if "\n" in first.lstrip() and "\n" not in self.tokenizer.text(targets[0].tolist()):
             return _LINES_LOST
-        if not self.options.list_targets and unpacked(first, "references", self.rules) is not first:
+        if not self.options.list_targets and unpacked(first, "references", self.data_rules) is not first:
             return _JSON_LIST
         return None
 
@@ -229,7 +229,7 @@ class Generation(CustomReplies, OpenAIRoutes, ModelFiles, FirstReleaseFaults, Di
         """Take each decoding option that is not given from the model's generation config, if in range."""
         stored = generation_config.read(folder)
         options = self.options.model_dump(exclude_unset=True)
-        own = generation_config.decoding_options(stored, hf.has_decoder(config)) if self.rules > 1 else {}
+        own = generation_config.decoding_options(stored, hf.has_decoder(config)) if self.data_rules > 1 else {}
         for name, value in own.items():
             with contextlib.suppress(ValidationError):
                 options.setdefault(name, getattr(Decoding(**{name: value}), name))
@@ -264,7 +264,9 @@ class Generation(CustomReplies, OpenAIRoutes, ModelFiles, FirstReleaseFaults, Di
 
     def ends(self, named: int | Sequence[int] | None) -> list[int]:
         """Return the tokens that end a text: the one that is trained, and those that a generation config names."""
-        return list(dict.fromkeys([self.tokenizer.end_id, *generation_config.listed(named if self.rules > 1 else ())]))
+        return list(
+            dict.fromkeys([self.tokenizer.end_id, *generation_config.listed(named if self.data_rules > 1 else ())])
+        )
 
     def generate_ids(
         self, model: Any, inputs: Mapping[str, torch.Tensor], most: int, start: int
@@ -329,13 +331,13 @@ class Generation(CustomReplies, OpenAIRoutes, ModelFiles, FirstReleaseFaults, Di
         given = outputs[0].text.strip()
         references = item.record.answer
         same = given in map(str.strip, references)
-        if self.rules > 1:
+        if self.data_rules > 1:
             same = text_metrics.composed(given) in (text_metrics.composed(text.strip()) for text in references)
         outcome: GenerationOutcome = {"loss": list(outputs[0].loss), "exact": int(same)}
         if "rouge1" in self.metrics:
-            outcome["rouge"] = text_metrics.rouge(given, references, self.rules)
+            outcome["rouge"] = text_metrics.rouge(given, references, self.data_rules)
         if "bleu" in self.metrics:
-            tokenizer = self.options.bleu_tokenizer or ("13a" if self.rules == 1 else None)
+            tokenizer = self.options.bleu_tokenizer or ("13a" if self.data_rules == 1 else None)
             outcome["bleu"] = text_metrics.bleu_counts(given, references, tokenizer, self.options.bleu_lowercase)
         return outcome
 

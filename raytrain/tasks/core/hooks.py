@@ -32,7 +32,7 @@ def _unused_loss_methods(task: Task, distilling: bool) -> list[str]:
     warnings = []
     if own and not is_overridden(task, "loss") and not has_built_in_logits(task):
         warnings.append(f"{name}.{own[0]} is never called, since this task's loss is not one of logits in rows.")
-    elif own and task.rules == 1:
+    elif own and task.data_rules == 1:
         warnings.append(
             f"Under data.rules: 1, {name}.logits does not change predictions, and a task that predicts tokens "
             f"trains without {name}.row_losses."

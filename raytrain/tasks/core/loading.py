@@ -93,7 +93,7 @@ def resolve_model(job: Job) -> ModelSpec:
     if limit and max_length > limit:
         raise InputError(f"data.max_length is {max_length}, but {job.model} reads at most {limit} tokens.")
     tokenizer.model_max_length = limit or max_length
-    task = cls(Tokenizer(tokenizer, max_length), options, rules=rules)
+    task = cls(Tokenizer(tokenizer, max_length), options, data_rules=rules)
     whole = capabilities.architecture(cls, config, options, tokenizer)
     with torch.device("meta"):
         _add_own_head(task, model)
@@ -142,7 +142,7 @@ def open_task(job: Job, folder: Path) -> Task:
     hf.quiet()
     cls = task_class(job.task)
     tokenizer = Tokenizer(hf.load_tokenizer(folder, job.model), job.data.max_length or DEFAULT_MAX_LENGTH)
-    return cls(tokenizer, cls.Options.model_validate(job.options), rules=job.data.rules or RULES)
+    return cls(tokenizer, cls.Options.model_validate(job.options), data_rules=job.data.rules or RULES)
 
 
 def build_model(job: Job, task: Task, folder: Path, frozen: torch.dtype | None = None) -> Any:
@@ -163,7 +163,7 @@ def build_model(job: Job, task: Task, folder: Path, frozen: torch.dtype | None =
         frozen = frozen or PRECISIONS.get(job.train.precision, torch.float32)
         names = _frozen_matrices(task, config) if job.lora and frozen != torch.float32 else []
         model, fresh = load_model(task, folder, config, dtypes=dict.fromkeys(names, frozen))
-        if task.rules > 1:
+        if task.data_rules > 1:
             WarmStart.of(job, task, start).fill(model, task, folder)
     body = _pretrained_prefix(model)
     if missing := [name for name in fresh if name.startswith(body) and not _MAY_BE_NEW.search(name)]:
@@ -198,7 +198,7 @@ def head_changes(task: Task, start: Any) -> dict[str, Any]:
     A task with no labels of its own drops the stored ones, or they would set the size of a head such as that for
     answers.
     """
-    if task.rules == 1 or "id2label" in task.head_config() or start.id2label == _NO_LABELS["id2label"]:
+    if task.data_rules == 1 or "id2label" in task.head_config() or start.id2label == _NO_LABELS["id2label"]:
         return task.head_config()
     return _NO_LABELS | task.head_config()
 

@@ -4,18 +4,22 @@ The first release promised that defining `logits`, `row_losses` or `infer` is en
 module that looks at which class defines a method. Everything else is found with `isinstance`.
 """
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, Protocol
 
 import torch
+from pydantic import create_model
 
 from raytrain.tasks.core.batch import NoAnswer
+
+_NEWER_OPTIONS = ("units", "overlapping", "list_targets")
 
 
 class _HasRules(Protocol):
     @property
-    def rules(self) -> int: ...
+    def data_rules(self) -> int: ...
 
 
 class PredictsThroughLogits(ABC):
@@ -38,7 +42,7 @@ def forward_by_user_logits(task: _HasRules, model: Any, inputs: Mapping[str, tor
 
 def must_call(task: _HasRules, method: str) -> bool:
     """Return whether no shortcut may go around this method. Under the first release's rules, shortcuts did."""
-    return task.rules != 1 and is_overridden(task, method)
+    return task.data_rules != 1 and is_overridden(task, method)
 
 
 def is_overridden(task: object, member: str) -> bool:
@@ -60,6 +64,20 @@ def has_built_in_logits(task: object) -> bool:
 def adds_logits(task: object) -> bool:
     """Return whether a user gave `logits` to a task that had none, which lets it be distilled."""
     return is_overridden(task, "logits") and not has_built_in_logits(task)
+
+
+def add_newer_options(task_class: type[Any]) -> None:
+    """Give a user's `Options` the keys that the built-in task beneath it has gained since the first release.
+
+    That release let a subclass replace `Options` with a section of its own, which cannot know of those keys.
+    """
+    built_in: type[Any] = next(cls for cls in task_class.__mro__ if _is_built_in(cls))
+    missing: dict[str, Any] = {}
+    for name, field in built_in.Options.model_fields.items():
+        if name in _NEWER_OPTIONS and name not in task_class.Options.model_fields:
+            missing[name] = (field.annotation, copy.copy(field))
+    if missing:
+        task_class.Options = create_model(task_class.Options.__name__, __base__=task_class.Options, **missing)
 
 
 def _owners(task: object, member: str) -> list[type]:

@@ -95,7 +95,7 @@ class Task(PlainText, ABC):
     """Each label with its count in train, in the order of `labels`."""
     output_names: list[str] = field(default_factory=list)
     """What a trained model calls its outputs. It is empty during training."""
-    rules: int = field(default=RULES, kw_only=True)
+    data_rules: int = field(default=RULES, kw_only=True)
     """1 for a run or a model of the first release, which keeps the encoding, labels and metrics that it began with."""
 
     # Labels
@@ -137,7 +137,7 @@ class Task(PlainText, ABC):
         classes = [cls for cls in type(self).__mro__ if issubclass(cls, Task)]
         code = [file_digest(Path(inspect.getfile(cls))) for cls in classes]
         options = self.options.model_dump(mode="json")
-        return [type(self).__qualname__, code, options, self.tokenizer.fingerprint, self.rules]
+        return [type(self).__qualname__, code, options, self.tokenizer.fingerprint, self.data_rules]
 
     def inputs(self, examples: Sequence[Example]) -> dict[str, torch.Tensor]:
         """Pad examples into the model's inputs. A bundle gives several rows."""

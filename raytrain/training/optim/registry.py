@@ -21,7 +21,7 @@ The file has a subclass of `Optimizer` (see `base.py`) with two methods. This is
 Its line in `BUILT_IN` would be `"sgd": "raytrain.training.optim.sgd:SGD"`. With no line, a job names the class by its
 import path, as in `train.optimizer: sgd:SGD` for a file beside the job file.
 
-Nothing else needs to change. Checkpoints, the copy that a joining worker gets and the comparison of workers all follow
+No other code needs to change. Checkpoints, the copy that a joining worker gets and the comparison of workers all follow
 from `initial_state`. A step that changes anything besides the weights and that state stops the run with an error, since
 a resume would lose it. A step must not draw random numbers either, or the workers' copies would differ.
 
