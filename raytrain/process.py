@@ -3,10 +3,13 @@
 import gc
 import os
 import socket
+from collections import deque
 from pathlib import Path
 
 DRILL_FOLDER = "RAYTRAIN_DRILL_FOLDER"
 """This variable is set on the nodes of a drill. It names the folder where workers look for faults to inject."""
+
+_latest_ports: deque[int] = deque(maxlen=200)
 
 
 def collect_less_often() -> None:
@@ -30,6 +33,13 @@ def cluster_address() -> str | None:
 
 
 def free_port() -> int:
-    """Return a port on loopback that nothing listens on at present."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
+    """Return a port on loopback that nothing listens on at present.
+
+    The system may offer a port again before its caller has taken it, so none of the latest ones is returned twice.
+    """
+    while True:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = int(probe.getsockname()[1])
+        if port not in _latest_ports:
+            _latest_ports.append(port)
+            return port

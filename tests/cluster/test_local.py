@@ -4,6 +4,7 @@ import pytest
 from ray.job_submission import JobSubmissionClient
 
 from raytrain.cluster.local.cluster import LocalCluster
+from raytrain.process import free_port
 from tests.rigs.servers import wait_for
 
 SLOW_TO_SAVE = """
@@ -28,3 +29,8 @@ def test_ray_job_stop_leaves_a_driver_time_to_save(project):
         client.stop_job(job)
         wait_for(lambda: client.get_job_status(job).is_terminal())
     assert (project.folder / "saved").exists()
+
+
+def test_ports_that_are_chosen_together_all_differ():
+    for _ in range(10):
+        assert len({free_port() for _ in range(200)}) == 200

@@ -128,7 +128,7 @@ def test_a_changed_key_or_model_is_refused_and_a_moved_model_is_not(project, cen
 def test_after_a_stop(census):
     stop = StopSignal()
     callback = Recorder()
-    callback.status = lambda status: status.message == "counting" and stop.send()
+    callback.on_status = lambda status: status.message == "counting" and stop.send()
     run_spec, inputs = materialize(plan_for(job_from(census)))
     with pytest.raises(Stopped):
         execute_run(run_spec, inputs, callback, in_this_process, stop)
