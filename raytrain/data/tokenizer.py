@@ -112,7 +112,8 @@ class Tokenizer:
         encoded = []
         for text, encoding in zip(texts, backend.encode_batch(list(texts), add_special_tokens=False), strict=True):
             ids = np.array(encoding.ids, dtype=np.int32)
-            spans = np.array(encoding.offsets, dtype=np.int32).reshape(-1, 2)
+            # A generator lets other threads run. `np.array` would hold a server up for a long text's million offsets.
+            spans = np.fromiter((edge for span in encoding.offsets for edge in span), np.int32).reshape(-1, 2)
             if has_placeholders:
                 for position in np.flatnonzero(ids >= min(special_ids)):
                     ids[position] = special_ids[ids[position]]
