@@ -41,5 +41,10 @@ def free_port() -> int:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = int(probe.getsockname()[1])
         if port not in _latest_ports:
-            _latest_ports.append(port)
+            set_port_aside(port)
             return port
+
+
+def set_port_aside(port: int) -> None:
+    """Keep `free_port` from returning a port that was chosen elsewhere, and that nothing listens on yet."""
+    _latest_ports.append(port)

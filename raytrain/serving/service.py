@@ -18,6 +18,7 @@ from raytrain.config.job import is_users_own
 from raytrain.config.service import Service
 from raytrain.errors import InputError, RaytrainError
 from raytrain.inference.saved_model import SavedModel
+from raytrain.process import set_port_aside
 from raytrain.serving.deployment import application
 from raytrain.serving.reloader import ModelVersion
 
@@ -32,6 +33,7 @@ def serving(service: Service) -> Iterator[str]:
         service = service.model_copy(update={"gpus": 0})
     with ExitStack() as stack:
         service = service.model_copy(update={"port": _free_port(service.host, service.port)})
+        set_port_aside(service.port)
         if has_a_cluster():
             stack.enter_context(joined(show_worker_output=False))
             stack.callback(_start_serve(service))

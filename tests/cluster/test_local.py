@@ -1,4 +1,5 @@
 import sys
+from unittest import mock
 
 import pytest
 from ray.job_submission import JobSubmissionClient
@@ -34,3 +35,10 @@ def test_ray_job_stop_leaves_a_driver_time_to_save(project):
 def test_ports_that_are_chosen_together_all_differ():
     for _ in range(10):
         assert len({free_port() for _ in range(200)}) == 200
+
+
+def test_a_port_that_another_process_chose_for_the_head_is_given_to_nothing_else(monkeypatch):
+    probe = mock.MagicMock()
+    probe.__enter__().getsockname.side_effect = [("127.0.0.1", port) for port in (1001, 1002)]
+    monkeypatch.setattr("socket.create_server", lambda address: probe)
+    assert LocalCluster(cpus=1, dashboard=True, address="127.0.0.1:1001").dashboard == "http://127.0.0.1:1002"

@@ -16,7 +16,7 @@ from typing import Self
 from raytrain.cluster.compat import core as ray_compat
 from raytrain.cluster.local import node_supervisor
 from raytrain.errors import RaytrainError
-from raytrain.process import free_port
+from raytrain.process import free_port, set_port_aside
 
 LOOPBACK = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this is what keeps Ray on 127.0.0.1
@@ -86,6 +86,7 @@ class LocalCluster:
         self._head = head
         self._settings = settings
         self.address = address or f"127.0.0.1:{free_port()}"
+        set_port_aside(int(self.address.rpartition(":")[2]))
         self.dashboard = f"http://127.0.0.1:{free_port()}" if dashboard else None
         self.nodes: list[Node] = []
         self._on_loopback = self.address.startswith("127.0.0.1:")
