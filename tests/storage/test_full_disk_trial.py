@@ -89,7 +89,9 @@ def check_an_instant(rehearsal, phase, seed, on_ray):
     for _ in range(1 if on_ray else 6):  # a run that is quicker than the first may have left the phase by then
         status, output = rehearsal.fill_during(phase, share, stays_full, on_ray)
         assert "Traceback" not in output, output
-        if not rehearsal.came_late:
+        if status == 0:  # or it made room for itself, as an export does when it deletes its trace
+            assert rehearsal.made() == rehearsal.expected
+        elif not rehearsal.came_late:
             break
         share /= 3
     assert status == 1 and output.count("Error: ") == 1 and "Traceback" not in output, output
