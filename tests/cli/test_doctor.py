@@ -104,7 +104,7 @@ def test_an_empty_cluster_and_a_busy_one_are_called_so(project):
 def test_nodes_that_hang_have_other_code_or_lack_their_gpu(project):
     other = project.folder / "other"
     shutil.copytree(Path(raytrain.__file__).parent, other / "raytrain")
-    (other / "raytrain" / "cluster" / "probe.py").unlink()
+    shutil.rmtree(other / "raytrain" / "cluster" / "probes")
     stalled = project.write("stalled/torch.py", "import time\ntime.sleep(3600)\n").parent
     with LocalCluster(cpus=0) as cluster:
         add_node(cluster, 1, gpus=1, PATH=str(other), CUDA_VISIBLE_DEVICES="99")  # no card and no nvidia-smi anywhere

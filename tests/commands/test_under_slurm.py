@@ -59,7 +59,8 @@ def commands_on(slurm, node):
 
 
 def raylets(slurm):
-    return [line for node in NODES for line in commands_on(slurm, node).values() if "/raylet " in line]
+    commands = [line for node in NODES for line in commands_on(slurm, node).values()]
+    return [line for line in commands if line.partition(" ")[0].endswith("/raylet")]
 
 
 def resources_of(raylet):
