@@ -17,6 +17,8 @@ from raytrain.data.records import CorpusEncoding, Example
 from raytrain.errors import InputError
 from raytrain.storage.location import digest
 
+_TEXTS_PER_CALL = 10_000
+"""A server's small requests wait for the tokenizer's threads until a call has ended."""
 _LONG_TEXT_CHARACTERS = 50_000
 _END_CHARACTERS = 10_000
 _LAST_WORD_BREAK = regex.compile(r"(?r)(?<=\S)\s")
@@ -68,8 +70,12 @@ class Tokenizer:
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         """Return the token ids of each text, uncut and with no special tokens."""
-        encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
-        return [np.array(encoding.ids, dtype=np.int32) for encoding in encodings]
+        encoded = []
+        for start in range(0, len(texts), _TEXTS_PER_CALL):
+            batch = list(texts[start : start + _TEXTS_PER_CALL])
+            encodings = self._backend.encode_batch_fast(batch, add_special_tokens=False)
+            encoded += [np.array(encoding.ids, dtype=np.int32) for encoding in encodings]
+        return encoded
 
     def encode_truncated(self, texts: Sequence[str], most: int, from_end: bool = False) -> list[tuple[np.ndarray, int]]:
         """Return the first `most` tokens of each text, or the last, and how many tokens it has in all.

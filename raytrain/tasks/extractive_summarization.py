@@ -133,10 +133,13 @@ class ExtractiveSummarization(CustomReplies, SampleRecord):
         words = text_metrics.words if self.data_rules > 1 else _words_by_the_first_rules
         best = oracle(sentences, record.answer, self.options.sentences, words) if record.answer else []
         runs: list[list[int]] = [[]]
-        for number in range(len(framed)):
-            if sum(len(framed[n]) for n in [*runs[-1], number]) > self.tokenizer.max_length:
+        run_length = 0
+        for number, ids in enumerate(framed):
+            if run_length + len(ids) > self.tokenizer.max_length:
                 runs.append([])
+                run_length = 0
             runs[-1].append(number)
+            run_length += len(ids)
         examples = []
         for run in runs:
             lengths = np.array([len(framed[n]) for n in run], dtype=np.int32)
@@ -179,8 +182,10 @@ class ExtractiveSummarization(CustomReplies, SampleRecord):
         taken: list[int] = []
         seen: set[tuple[str, ...]] = set()
         for number in np.argsort(-logits, kind="stable").tolist():
+            if len(taken) == self.options.sentences:
+                break
             trigrams = _ngrams(words(sentences[number]), 3).keys()
-            if len(taken) < self.options.sentences and (seen.isdisjoint(trigrams) or not self.options.block_trigrams):
+            if seen.isdisjoint(trigrams) or not self.options.block_trigrams:
                 taken = sorted([*taken, number])
                 seen.update(trigrams)
         summary = "\n".join(sentences[number] for number in taken)

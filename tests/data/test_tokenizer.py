@@ -23,3 +23,10 @@ def test_examples_are_what_transformers_would_make(reference, texts):
 def test_special_tokens_typed_in_a_text_stay_text(reference):
     [ids] = Tokenizer(reference, 64).encode([f"the {' '.join(reference.all_special_tokens)} case"])
     assert not set(ids.tolist()) & set(reference.all_special_ids)
+
+
+def test_more_texts_than_one_call_takes_keep_their_order(reference, monkeypatch):
+    monkeypatch.setattr("raytrain.data.tokenizer._TEXTS_PER_CALL", 2)
+    texts = ["the court", "a fever", "The loan", "in Oslo", "7%"]
+    expected = reference(texts, add_special_tokens=False)["input_ids"]
+    assert [ids.tolist() for ids in Tokenizer(reference, 64).encode(texts)] == expected
