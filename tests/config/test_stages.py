@@ -63,3 +63,10 @@ def test_an_override_for_a_stage_that_is_not_there(project):
 def test_a_stage_may_not_set_both_steps_and_epochs(project):
     with pytest.raises(InputError, match=r"stage only: train\.epochs and train\.steps"):
         jobs_from(project.write("a.yaml", TOP + "  only: {train: {steps: 5, epochs: 1}}"))
+
+
+@pytest.mark.parametrize(("vocabulary", "config"), [("{kind: bpe, size: 300}", {"num_hidden_layers": 2}), ("null", {})])
+def test_only_a_stage_that_makes_a_vocabulary_passes_its_config_on(project, vocabulary, config):
+    stages = f'  first: {{vocabulary: {vocabulary}}}\n  second: {{model: "@first"}}\n'
+    _, second = jobs_from(project.write("a.yaml", TOP + stages))
+    assert second.config == config
