@@ -33,12 +33,12 @@ def refuse_another_job(run: Location, job: Job, inputs: Inputs) -> None:
     record = read_record(run)
     if record is None:
         return
-    # A run that ran out of memory has no way on but a smaller micro-batch.
-    failed = ((run / layout.STATUS).read_json() or {}).get("state") == "failed"
-    differences = _changed_keys(record.job, job, any_micro_batch=failed and not job.train.exact)
     if record.job.kind != job.kind:
-        differences.insert(0, f"its kind was {record.job.kind} and is now {job.kind}")
+        differences = [f"its kind was {record.job.kind} and is now {job.kind}"]
     else:
+        # A run that ran out of memory has no way on but a smaller micro-batch.
+        failed = ((run / layout.STATUS).read_json() or {}).get("state") == "failed"
+        differences = _changed_keys(record.job, job, any_micro_batch=failed and not job.train.exact)
         differences += stage_for(job).changed_inputs(record.job, record.inputs, inputs)
     if differences:
         rename = "this stage another name" if job.stage else "this job another name (name=...)"

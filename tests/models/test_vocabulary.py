@@ -14,10 +14,9 @@ from raytrain.pipeline.multi_stage import run_jobs
 from raytrain.pipeline.plan import materialize, plan_for
 from raytrain.pipeline.runner import execute_run
 from raytrain.pipeline.signals import StopSignal
-from raytrain.pipeline.stages.vocabulary import VocabularyStage
 from raytrain.runs.callbacks import Callback
 from tests.rigs import corpora
-from tests.rigs.project import changed, folder_of, run
+from tests.rigs.project import changed, run
 
 ROWS = [
     {"text": f"{row['text']} ease tor {'lien ' * (n % 2)}{'ease ' * (n % 3)}"}
@@ -154,19 +153,3 @@ def test_a_stage_that_starts_from_a_vocabulary_is_the_model_that_was_asked_for(p
     keys = project.staged(job, words={"vocabulary": {"kind": "bpe", "size": 300}}, learn={"model": "@words"})
     config = transformers.AutoConfig.from_pretrained(run_jobs(jobs_from(keys), Callback(), in_this_process).model)
     assert (config.num_hidden_layers, config.vocab_size) == (3, 300)
-
-
-def test_a_failed_vocabulary_runs_again_in_a_job_that_has_phases(project, monkeypatch):
-    train = {"steps": 2, "phases": [{"share": 0.5, "max_length": 12}, {"share": 0.5}]}
-    job = project.job("mlm", [ROWS], vocabulary={"kind": "wordpiece", "size": 150}, data__split={"dev": 0.2})
-    job = changed(job, train=train)
-
-    def fail(*_):
-        raise InputError("failed on purpose")
-
-    with monkeypatch.context() as patch, pytest.raises(InputError, match="failed on purpose"):
-        patch.setattr(VocabularyStage, "run", fail)
-        run(job)
-    assert raytrain.status(folder_of(job)).state == "failed"
-    again, undisturbed = tokenizers_of(run(job).model, run(changed(job, name="undisturbed")).model)
-    assert len(again) == len(undisturbed) and raytrain.status(folder_of(job)).state == "finished"

@@ -10,7 +10,7 @@ import raytrain
 from raytrain import Stopped
 from raytrain.config.train import Train
 from raytrain.training.optim.model_optimizer import ModelOptimizer
-from tests.rigs.project import assert_undisturbed, changed, events, lines, run, sizes
+from tests.rigs.project import Killed, Killer, assert_undisturbed, changed, events, folder_of, lines, run, sizes
 from tests.rigs.threads import ThreadCluster
 
 PHASES = [
@@ -87,3 +87,12 @@ def test_t_fixup_starts_as_published_and_learns_with_no_norm_and_no_warm_up(proj
     assert [part.weight.std().item() for part in parts] == pytest.approx(expected, rel=0.06)
     job = project.job(rows=(240, 30), train={"steps": 60, "lr": 3e-3, "warmup": 0, "micro_batch": 32})
     assert run(changed(job, model=start)).metrics["dev"]["accuracy"] > 0.9
+
+
+def test_a_failed_run_with_phases_is_not_taken_over_by_another_kind_of_job(project):
+    job = project.job("mlm", (200, 9), train={"steps": 10, "phases": PHASES}, checkpoint__every=2)
+    with pytest.raises(Killed):
+        run(job, Killer(7))
+    assert raytrain.status(folder_of(job)).state == "failed"
+    with pytest.raises(raytrain.InputError, match=r"run:\n  its kind was train and is now vocabulary\nUndo"):
+        run(changed(job, vocabulary={"kind": "wordpiece", "size": 150}))
