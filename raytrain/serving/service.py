@@ -4,9 +4,12 @@ import functools
 import logging
 import math
 import socket
+import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
+import ray
+import requests
 import torch
 from ray import serve
 from ray.exceptions import RayError
@@ -23,6 +26,7 @@ from raytrain.serving.deployment import application
 from raytrain.serving.reloader import ModelVersion
 
 APPLICATION = "raytrain"
+_PROXY_SECONDS = 60
 
 
 @contextmanager
@@ -51,7 +55,27 @@ def serving(service: Service) -> Iterator[str]:
             serve.run(application(service, own_tasks), name=APPLICATION)
         except RuntimeError as error:
             raise RaytrainError(f"The replicas did not start: {str(error).strip().splitlines()[-1]}") from error
-        yield _url_of(service)
+        url = _url_of(service)
+        if ray.get_runtime_context().get_node_id() in serve.status().proxies:  # a worker node may have none
+            _wait_for_proxy(url)
+        yield url
+
+
+def _wait_for_proxy(url: str) -> None:
+    """Wait until the URL answers. `serve.run` can return while Serve replaces a proxy that was slow to start."""
+    deadline = time.monotonic() + _PROXY_SECONDS
+    with requests.Session() as session:
+        session.trust_env = False  # an HTTP_PROXY would answer for its own machine
+        while time.monotonic() < deadline:
+            with suppress(requests.RequestException):
+                if session.get(f"{url}/health", timeout=10).ok:
+                    return
+            time.sleep(0.2)
+    raise _proxy_error(f"no answer in {_PROXY_SECONDS} s")
+
+
+def _proxy_error(cause: str) -> RaytrainError:
+    return RaytrainError(f"Ray Serve's proxy did not start ({cause}). The machine may be too busy; try again.")
 
 
 def _url_of(service: Service) -> str:
@@ -99,8 +123,6 @@ def _start_serve(service: Service) -> Callable[[], None]:
         serve.start(http_options={"host": service.host, "port": service.port}, logging_config=quiet)
     except (RayError, TimeoutError) as error:
         serve.shutdown()
-        raise RaytrainError(
-            f"Ray Serve's proxy did not start ({type(error).__name__}). The machine may be too busy; try again."
-        ) from error
+        raise _proxy_error(type(error).__name__) from error
     stop: Callable[[], None] = serve.shutdown
     return stop

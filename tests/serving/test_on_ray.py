@@ -99,6 +99,19 @@ def test_ctrl_c_ends_the_command_and_its_cluster(project, trained):
         assert "Traceback" not in command.ends_with(0) and not command.survivors()
 
 
+def test_proxies_that_are_slow_to_start_give_an_answer_or_a_clear_error(project, trained):
+    """Serve replaces a proxy that is not ready in time, as on a busy machine. Whether one survives is a race."""
+    model = f"m={trained('classification')}"
+    arguments = [sys.executable, "-m", "raytrain", "serve", model, "--port=0", "--ask=a loan"]
+    with (
+        LocalCluster(cpus=2, settings=lambda _: {"RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "0.001"}) as cluster,
+        Command(*arguments, folder=project.folder, RAY_ADDRESS=cluster.address, **LOOPBACK) as command,
+    ):
+        status = command.process.wait(300)
+    assert "Traceback" not in command.output
+    assert ('"score"' if status == 0 else "Ray Serve's proxy did not start") in command.output
+
+
 def test_serve_deploy_with_a_new_model_and_with_a_broken_one(project, trained):
     config, port = YAML(typ="safe").load(ROOT / "serve" / "models.yaml"), free_port()
     config["http_options"]["port"], url = port, f"http://127.0.0.1:{port}"
