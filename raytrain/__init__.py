@@ -6,7 +6,24 @@ from typing import TYPE_CHECKING, Any
 from raytrain.errors import ExportError, InputError, RaytrainError, Stopped, StorageError, TrainingError
 
 if TYPE_CHECKING:
-    from raytrain.api import check, doctor, index, load, result_grid, run, serve, status, tune
+    from raytrain.api import (
+        check,
+        doctor,
+        index,
+        list_runs,
+        load,
+        logs,
+        result_grid,
+        resume,
+        run,
+        serve,
+        set_priority,
+        status,
+        stop,
+        submit,
+        tune,
+        usage,
+    )
     from raytrain.commands.check import Check
     from raytrain.commands.doctor import Diagnosis
     from raytrain.commands.index import Index
@@ -20,6 +37,9 @@ if TYPE_CHECKING:
     from raytrain.runs.events import Event, StepMetrics
     from raytrain.runs.result import Result
     from raytrain.runs.status import Status
+    from raytrain.service.listing import ListedRun
+    from raytrain.service.submit import Submitted
+    from raytrain.service.usage import OwnerUsage
     from raytrain.sweep.results import SweepResult, Winner
     from raytrain.sweep.state import SweepStatus
     from raytrain.tasks.core.batch import Batch
@@ -61,11 +81,13 @@ __all__ = [
     "Index",
     "InputError",
     "Job",
+    "ListedRun",
     "Model",
     "ModelFiles",
     "OpenAIRoutes",
     "Optimizer",
     "OptionsFromData",
+    "OwnerUsage",
     "PacksExamples",
     "RaytrainError",
     "Record",
@@ -79,6 +101,7 @@ __all__ = [
     "StepMetrics",
     "Stopped",
     "StorageError",
+    "Submitted",
     "SweepResult",
     "SweepStatus",
     "Task",
@@ -89,18 +112,42 @@ __all__ = [
     "compare",
     "doctor",
     "index",
+    "list_runs",
     "load",
+    "logs",
     "result_grid",
+    "resume",
     "run",
     "serve",
+    "set_priority",
     "status",
+    "stop",
+    "submit",
     "tune",
+    "usage",
     "write_report",
 ]
 
 # These are imported on first use, because most of them bring in torch, which takes seconds.
 _NAMES_BY_MODULE = {
-    "api": ("check", "doctor", "index", "load", "result_grid", "run", "serve", "status", "tune"),
+    "api": (
+        "check",
+        "doctor",
+        "index",
+        "load",
+        "result_grid",
+        "run",
+        "serve",
+        "status",
+        "tune",
+        "list_runs",
+        "logs",
+        "resume",
+        "set_priority",
+        "stop",
+        "submit",
+        "usage",
+    ),
     "commands.check": ("Check",),
     "commands.doctor": ("Diagnosis",),
     "commands.index": ("Index",),
@@ -114,6 +161,9 @@ _NAMES_BY_MODULE = {
     "runs.events": ("Event", "StepMetrics"),
     "runs.result": ("Result",),
     "runs.status": ("Status",),
+    "service.listing": ("ListedRun",),
+    "service.submit": ("Submitted",),
+    "service.usage": ("OwnerUsage",),
     "sweep.results": ("SweepResult", "Winner"),
     "sweep.state": ("SweepStatus",),
     "tasks.core.batch": ("Batch",),
@@ -137,6 +187,8 @@ _NAMES_BY_MODULE = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "list":  # it is not in `__all__`, or `import *` would hide the built-in
+        name = "list_runs"
     for module, names in _NAMES_BY_MODULE.items():
         if name in names:
             return getattr(importlib.import_module(f"raytrain.{module}"), name)

@@ -1,8 +1,9 @@
 """The commands as Python functions. Warnings go to the logger `raytrain`."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from raytrain.config.loading import JobSource
@@ -13,6 +14,7 @@ from raytrain.errors import InputError
 from raytrain.pipeline.signals import StopSignal
 from raytrain.report.runs import find_run
 from raytrain.runs.callbacks import Callback, CallbackList
+from raytrain.runs.layout import SUBMISSION
 from raytrain.runs.status import Status, read_status
 from raytrain.sweep.state import SweepState, SweepStatus
 
@@ -24,6 +26,9 @@ if TYPE_CHECKING:
     from raytrain.commands.index import Index
     from raytrain.inference.model import Model
     from raytrain.runs.result import Result
+    from raytrain.service.listing import ListedRun
+    from raytrain.service.submit import Submitted
+    from raytrain.service.usage import OwnerUsage
     from raytrain.sweep.results import SweepResult
 
 
@@ -60,8 +65,13 @@ def doctor(job: JobSource | None = None, overrides: Overrides = (), timeout: flo
 def status(run: str | os.PathLike[str]) -> Status | SweepStatus:
     """Return where a run or a sweep stands, from storage alone. `run` is its folder, its file, or its name."""
     folder = find_run(run)
-    sweep = SweepState.read(folder)
-    return SweepStatus(sweep.name, sweep.rows()) if sweep else read_status(folder)
+    if sweep := SweepState.read(folder):
+        return SweepStatus(sweep.name, sweep.rows())
+    if (folder / SUBMISSION).is_file():
+        from raytrain.service.listing import status_in_the_queue
+
+        return status_in_the_queue(folder)
+    return read_status(folder)
 
 
 def tune(
@@ -110,3 +120,65 @@ def serve(models: Mapping[str, str | os.PathLike[str]], **settings: Any) -> Abst
     from raytrain.serving.service import serving
 
     return serving(service)
+
+
+def submit(
+    job: JobSource,
+    overrides: Overrides = (),
+    priority: int | None = None,
+    owner: str | None = None,
+    webhook: str | None = None,
+    dry_run: bool = False,
+) -> "Submitted":
+    """Check a job or a sweep, and put it in its storage's queue. A higher priority goes first."""
+    from raytrain.service import submit
+
+    return submit.submit(job, overrides, priority, owner, webhook, dry_run)
+
+
+def list_runs(storage: str | os.PathLike[str] | None = None, price: float | None = None) -> "list[ListedRun]":
+    """Return every run and sweep in a storage. `price`, for one worker-hour, takes the place of the scheduler's."""
+    from raytrain.service import listing
+
+    return listing.list_runs(listing.storage_at(storage), price)
+
+
+def usage(storage: str | os.PathLike[str] | None = None, price: float | None = None) -> "list[OwnerUsage]":
+    """Return the worker-hours and the cost of each owner's runs in a storage."""
+    from raytrain.service.usage import usage_by_owner
+
+    return usage_by_owner(list_runs(storage, price))
+
+
+def stop(run: str | os.PathLike[str], timeout: float = 180) -> "ListedRun":
+    """Have a run or a sweep save and stop. Wait up to `timeout` seconds for that, and return how it then stands."""
+    from raytrain.service import control
+
+    return control.stop(find_run(run), timeout)
+
+
+def resume(run: str | os.PathLike[str], priority: int | None = None) -> "ListedRun":
+    """Put a run or a sweep that has stopped or failed back in its storage's queue."""
+    from raytrain.service import control
+
+    return control.resume(find_run(run), priority, file=Path(run) if Path(run).is_file() else None)
+
+
+def set_priority(run: str | os.PathLike[str], priority: int) -> "ListedRun":
+    """Change the priority of a run or a sweep that was submitted."""
+    from raytrain.service import control
+
+    return control.set_priority(find_run(run), priority)
+
+
+def logs(
+    run: str | os.PathLike[str], follow: bool = False, last: int | None = None, ray: bool = False
+) -> Iterator[str]:
+    """Yield the lines of a run's log or, with `ray`, of Ray's. With `follow`, go on until the run has ended."""
+    from raytrain.service.listing import find_listed
+    from raytrain.service.logs import log_lines, ray_output
+
+    folder = find_run(run)
+    if find_listed(folder) is None:
+        raise InputError(f"There is no run or sweep at {folder}.")
+    return ray_output(folder, follow) if ray else map(str, log_lines(folder, follow, last))

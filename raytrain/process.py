@@ -1,13 +1,18 @@
 """The settings and surroundings of a raytrain process, for use before it imports Ray or torch."""
 
 import gc
+import getpass
 import os
 import socket
+import sys
 from collections import deque
 from pathlib import Path
 
 DRILL_FOLDER = "RAYTRAIN_DRILL_FOLDER"
 """This variable is set on the nodes of a drill. It names the folder where workers look for faults to inject."""
+
+MODULES = "RAYTRAIN_MODULES"
+"""This variable is set in the driver of a submitted job. It has the address of the job's own modules."""
 
 _latest_ports: deque[int] = deque(maxlen=200)
 
@@ -26,10 +31,43 @@ def use_large_pages() -> None:
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
+def point_output_at(targets: dict[int, int]) -> None:
+    """Make each of this process's file descriptors that is a key write where its value does."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    for stream, target in targets.items():
+        os.dup2(target, stream)
+
+
+def point_output_at_file(log: Path) -> None:
+    """Append whatever this process prints from now on, from any library, to a file."""
+    with log.open("ab") as stream:
+        point_output_at(dict.fromkeys((1, 2), stream.fileno()))
+
+
 def cluster_address() -> str | None:
     """Return the address of the Ray cluster that `RAY_ADDRESS` names, or None if a local one is to be started."""
     address = os.environ.get("RAY_ADDRESS", "")
     return None if address in ("local", "") else address
+
+
+def return_to_own_home() -> None:
+    """Go back to the user's home, where the caches are. A local cluster gives its processes a home of its own."""
+    if home := os.environ.get("RAYTRAIN_HOME"):
+        os.environ["HOME"] = home
+
+
+def default_storage() -> str:
+    """Return the storage of a job, or of a command, that names none."""
+    return os.environ.get("RAYTRAIN_STORAGE") or "~/raytrain-runs"
+
+
+def current_owner() -> str:
+    """Return the name under which this process's runs are listed."""
+    try:
+        return os.environ.get("RAYTRAIN_OWNER") or getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        return f"user-{os.getuid()}"
 
 
 def free_port() -> int:

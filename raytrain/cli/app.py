@@ -1,8 +1,6 @@
 """The commands. Each imports what it needs when it is called, so that `--help` answers at once."""
 
-import dataclasses
 import functools
-import json
 import os
 import sys
 import traceback
@@ -12,6 +10,18 @@ from typing import Annotated, Any
 
 import typer
 
+from raytrain.cli import queue
+from raytrain.cli.arguments import (
+    AsJson,
+    DataFile,
+    JobFile,
+    ModelName,
+    Overrides,
+    ReadingKeys,
+    RunName,
+    UseKeys,
+    print_json,
+)
 from raytrain.errors import InputError, RaytrainError, Stopped
 from raytrain.pipeline.signals import StopSignal
 from raytrain.process import collect_less_often
@@ -23,24 +33,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="A YAML job file.", show_default=False)]
-ModelName = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A model folder, run folder, s3://, gs:// or az:// path, or hub name.")
-]
-DataFile = Annotated[str, typer.Argument(metavar="FILE", help="A file, glob or folder, in any format that jobs read.")]
-Overrides = Annotated[
-    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Job keys to change, such as train.lr=1e-4.")
-]
-ReadingKeys = Annotated[
-    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="How to read the data, such as data.text=sentence.")
-]
-UseKeys = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="[KEY=VALUE]...", help="Such as data.text=sentence, options.num_beams=1 or task=prompted."),
-]
-RunName = Annotated[str, typer.Argument(metavar="RUN", help="Its folder, its file, or its name.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+app.add_typer(queue.app)
 
 
 @app.command()
@@ -108,7 +101,7 @@ def status(run: RunName, as_json: AsJson = False) -> None:
 
     found = api.status(run)
     if as_json:
-        _print_json(found)
+        print_json(found)
     elif isinstance(found, Status):
         tables.show_status(found)
     elif state := SweepState.read(find_run(run)):
@@ -216,8 +209,9 @@ def predict(
     to_name: Annotated[str, typer.Option(help="For Label Studio, the name of the project's text.")] = "text",
 ) -> None:
     """Write a prediction for each record of a file, in order."""
-    from raytrain.cli.terminal import counted, print_data, print_line
+    from raytrain.cli.terminal import print_data, print_line
     from raytrain.inference.output import Output
+    from raytrain.wording import counted
 
     target = Output.named(output or None, format, file, model, from_name, to_name)
     from raytrain.commands.predict import answers_for
@@ -341,15 +335,9 @@ def slurm(
 
 def _show(found: Any, show: Callable[[Any], None], as_json: bool) -> None:
     if as_json:
-        _print_json(found)
+        print_json(found)
     else:
         show(found)
-
-
-def _print_json(found: Any) -> None:
-    from raytrain.storage.location import without_nan
-
-    print(json.dumps(without_nan(dataclasses.asdict(found)), indent=2))
 
 
 def main(arguments: list[str] | None = None, stopped_status: int = 1) -> None:

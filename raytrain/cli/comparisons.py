@@ -1,7 +1,8 @@
 """What `raytrain compare` prints."""
 
-from raytrain.cli.terminal import console, counted, mean_and_spread, print_line, table
+from raytrain.cli.terminal import console, mean_and_spread, print_line, table
 from raytrain.report.comparison import Cell, Comparison
+from raytrain.wording import counted
 
 
 def show_comparison(comparison: Comparison) -> None:

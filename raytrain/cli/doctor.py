@@ -4,9 +4,10 @@ import textwrap
 
 from rich.text import Text
 
-from raytrain.cli.terminal import console, counted, plain, print_line
+from raytrain.cli.terminal import console, plain, print_line
 from raytrain.commands.diagnosis import Finding
 from raytrain.commands.doctor import Diagnosis
+from raytrain.wording import counted
 
 _STYLES = {"ok": "green", "skipped": "dim", "warning": "yellow", "failed": "bold red"}
 _NODES_NAMED = 8

@@ -15,9 +15,11 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from raytrain.cli.terminal import console, counted, duration, number, plain, warning
+from raytrain.cli.terminal import console, plain, warning
+from raytrain.process import point_output_at, point_output_at_file
 from raytrain.runs import events
 from raytrain.runs.callbacks import Callback
+from raytrain.runs.descriptions import describe_event, figures, headline
 from raytrain.runs.status import Status
 
 AnyConsoleCallback = TypeVar("AnyConsoleCallback", bound="ConsoleCallback")
@@ -30,15 +32,10 @@ _STYLES: dict[type[events.Event], str] = {
     events.WorkerFailed: "red",
     events.WorkerHung: "red",
     events.WorkerLeft: "yellow",
+    events.WorkerYielded: "yellow",
     events.LossSpike: "yellow",
     events.WorkerJoined: "green",
     events.Resumed: "cyan",
-}
-_INJECTED = {
-    "freeze": "froze a worker with SIGSTOP for a few seconds",
-    "hang": "made a worker hang in the middle of a step",
-    "slow": "slowed a worker to a fifth of its speed for a while",
-    "corrupt": "flipped a bit in a worker's weights",
 }
 
 
@@ -52,7 +49,7 @@ def live_console(make_callback: Callable[[Console, Live | None], AnyConsoleCallb
         try:
             yield make_callback(screen, stack.enter_context(live) if screen.is_terminal else None)
         finally:
-            _point_output_at(real)
+            point_output_at(real)
             for copy in real.values():
                 os.close(copy)
 
@@ -70,8 +67,7 @@ class ConsoleCallback(Callback):
         self._last_printed_at = 0.0
 
     def divert(self, log: Path) -> bool:
-        with log.open("ab") as stream:
-            _point_output_at(dict.fromkeys((1, 2), stream.fileno()))
+        point_output_at_file(log)
         return True
 
     def note(self, text: str) -> None:
@@ -94,7 +90,7 @@ class ConsoleCallback(Callback):
                 self.warn(f"Passed over the checkpoint {folder}: {reason}.")
         if self._brief and isinstance(event, events.Evaluated):
             return
-        if text := _describe(event):
+        if text := describe_event(event):
             self.say(Text.assemble((f"step {event.step:,}: ", "dim"), plain(text, _STYLES.get(type(event), ""))))
 
     def on_status(self, status: Status) -> None:
@@ -108,81 +104,13 @@ class ConsoleCallback(Callback):
         if changed or due:
             self._last_printed = (status.state, status.message)
             self._last_printed_at = time.monotonic()
-            self.say(plain(", ".join([_headline(status), *_figures(status)])))
+            self.say(plain(", ".join([headline(status), *figures(status)])))
 
     def _view(self, status: Status) -> RenderableType:
-        self._spinner.update(text=plain(_headline(status), "bold"))
+        self._spinner.update(text=plain(headline(status), "bold"))
         top = Table.grid(padding=(0, 2))
         top.add_row(self._spinner, ProgressBar(status.total_steps or None, status.step, width=30))
         view = Table.grid()
         view.add_row(top)
-        view.add_row(Text("  " + "   ".join(_figures(status))))
+        view.add_row(Text("  " + "   ".join(figures(status))))
         return view
-
-
-def _headline(status: Status) -> str:
-    return f"{status.name}: {status.state}" + (f": {status.message}" if status.message else "")
-
-
-def _figures(status: Status) -> list[str]:
-    if status.state == "labelling" or not status.total_steps:
-        return []
-    figures = [f"step {status.step:,}/{status.total_steps:,}"]
-    if status.step:
-        figures.append(f"loss {number(status.loss)}")
-    has_speed = status.state == "training" and status.tokens_per_second is not None
-    if has_speed:
-        figures.append(f"{status.tokens_per_second:,.0f} tokens/s")
-    if has_speed and status.mfu:
-        figures.append(f"MFU {status.mfu:.0%}")
-    figures.append(counted(status.workers, "worker"))
-    if has_speed:
-        figures.append(f"{duration(status.seconds_left or 0)} left")
-    return figures
-
-
-def _describe(event: events.Event) -> str | None:
-    """Return the line to print for an event, or None if it is not worth one."""
-    match event:
-        case events.Evaluated():
-            scores = ", ".join(f"{name} {number(value)}" for name, value in event.metrics.items())
-            return f"dev {scores} (best so far)" if event.best else f"dev {scores}"
-        case events.Resumed():
-            resumed = "resumed from a checkpoint" if event.step else "started again"
-            return f"{resumed}; {counted(event.redone, 'step')} to redo" if event.redone else resumed
-        case events.Labelled():
-            reused = f"; {event.reused:,} of the blocks were in storage" if event.reused else ""
-            return f"the teacher has labelled the texts{reused}"
-        case events.LossSpike():
-            outcome = "; the step was skipped" if event.skipped else ""
-            return f"the loss spiked to {number(event.loss)}, from about {number(event.usual)}{outcome}"
-        case events.NodeKilled():
-            return "killed a node with SIGKILL, and started a new one"
-        case events.FaultInjected():
-            return _INJECTED[event.fault]
-        case events.WorkerJoined(founding=False):
-            return f"{_who(event)} joined"
-        case events.WorkerHung():
-            return f"{_who(event)} hung, and is being replaced"
-        case events.WorkerLost():
-            return f"{_who(event)} was lost"
-        case events.WorkerLeft():
-            return f"{_who(event)} left on notice"
-        case events.GroupRestarted():
-            return f"{_who(event)} restarted to take in more"
-        case events.WorkerFailed():
-            return f"{_who(event)} raised an error"
-    return None
-
-
-def _who(event: events.WorkerEvent) -> str:
-    if event.worker is None or event.node is None:
-        return "the group of workers"
-    return f"worker {event.worker} on node {event.node[:8]}"
-
-
-def _point_output_at(targets: dict[int, int]) -> None:
-    sys.stdout.flush()
-    sys.stderr.flush()
-    for stream, target in targets.items():
-        os.dup2(target, stream)

@@ -8,11 +8,12 @@ from rich.console import Console, Group
 from rich.live import Live
 
 from raytrain.cli.live import ConsoleCallback
-from raytrain.cli.terminal import console, mean_and_spread, number, plain, print_line, table
+from raytrain.cli.terminal import console, mean_and_spread, plain, print_line, table
 from raytrain.report.runs import shown
 from raytrain.runs.status import Status
 from raytrain.sweep.callback import SweepCallback
 from raytrain.sweep.state import Setting, SweepState, Trial
+from raytrain.wording import number
 
 if TYPE_CHECKING:
     from raytrain.sweep.results import SweepResult

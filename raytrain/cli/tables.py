@@ -5,7 +5,8 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
-from raytrain.cli.terminal import console, counted, duration, number, print_line, table, warning
+from raytrain.cli.terminal import console, print_line, table, warning
+from raytrain.wording import ago, counted, duration, number
 
 if TYPE_CHECKING:
     from raytrain.commands.check import Check
@@ -212,7 +213,7 @@ def _status_rows(status: "Status") -> Iterator[tuple[str, str]]:
         yield "goodput", f"{status.goodput:.1%}"
     yield "checkpoint", f"step {status.checkpoint_step:,}" if status.checkpoint_step else "none yet"
     if status.updated:
-        yield "updated", f"{duration(max(time.time() - status.updated, 0))} ago"
+        yield "updated", ago(status.updated, time.time())
 
 
 def show_drill(drill: "Drill") -> None:

@@ -1,6 +1,5 @@
 """Printing to the terminal, and formatting values for it."""
 
-import math
 import re
 import sys
 from collections.abc import Iterable
@@ -12,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from raytrain.errors import RaytrainError, Stopped
+from raytrain.wording import number
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _PIPE_WIDTH = 160
@@ -61,27 +61,6 @@ def show_error(error: RaytrainError) -> None:
 
 def warning(text: str) -> Text:
     return Text.assemble(("Warning: ", "yellow"), plain(text))
-
-
-def number(value: float | None) -> str:
-    if value is None or math.isnan(value):
-        return "NaN"
-    return f"{value:.4f}" if abs(value) < 100 else f"{value:,.1f}"
-
-
-def duration(seconds: float) -> str:
-    minutes = seconds / 60
-    hours = seconds / 3600
-    if hours >= 48:
-        return f"{hours // 24:.0f} d {hours % 24 // 1:.0f} h"
-    if hours >= 1:
-        return f"{hours // 1:.0f} h {minutes % 60 // 1:02.0f} min"
-    return f"{minutes // 1:.0f} min {seconds % 60 // 1:02.0f} s" if minutes >= 1 else f"{seconds:.0f} s"
-
-
-def counted(count: int, noun: str) -> str:
-    """Return the count with its noun, as in "1 step" and "2 steps"."""
-    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def mean_and_spread(mean: float | None, spread: float | None) -> str:

@@ -1,6 +1,7 @@
 """A map over independent items, shared among as many Ray actors as the cluster has room for at the moment."""
 
 import heapq
+import time
 import uuid
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 import ray
 
 from raytrain.cluster.devices import missing_gpu
+from raytrain.cluster.grant import current_grant
 from raytrain.cluster.worker_env import WorkerEnv
 from raytrain.config.job import Cluster
 from raytrain.distributed.retry_policy import RetryPolicy
@@ -22,12 +24,17 @@ _READ_AHEAD_FOR_EACH_WORKER = 8
 
 
 def map_on_actors(
-    cluster: Cluster, worker_env: WorkerEnv, make: MakeFunction, items: Iterable[Any]
+    cluster: Cluster,
+    worker_env: WorkerEnv,
+    make: MakeFunction,
+    items: Iterable[Any],
+    on_size: Callable[[int], None] = lambda actors: None,
 ) -> Generator[Any, None, None]:
     """Yield the result of each item in order. While it waits it yields None, so that the caller can do other things.
 
     Only an actor that has started is given an item, so no item waits for a node that may never come. The item of an
-    actor that is lost goes to another. No more actors are asked for than there are items, as each may cost a node.
+    actor that is lost goes to another. No more actors are asked for than there are items, as each may cost a node,
+    or than the queue grants. `on_size` is told from time to time how many have started.
     """
     pool = _ActorPool(cluster, worker_env, make)
     max_workers = cluster.workers[1]
@@ -48,10 +55,13 @@ def map_on_actors(
             elif yielded in pool.results:
                 yield pool.results.pop(yielded)
                 yielded += 1
-            elif not pool.advance():
-                yield None
+            else:
+                on_size(pool.size)
+                if not pool.advance():
+                    yield None
     finally:
         pool.close()
+        on_size(0)
 
 
 class _Task(NamedTuple):
@@ -94,6 +104,7 @@ class _ActorPool:
         self._actor_class = ray.remote(num_cpus=cluster.cpus, num_gpus=cluster.gpus)(_Worker)
         self._start_arguments = (worker_env, ray.cloudpickle.dumps(make), cluster.gpus)
         self._max_workers = cluster.workers[1]
+        self._grant = current_grant()
         self._calls: dict[Any, _WorkerHandle] = {}
         self._idle: list[_WorkerHandle] = []
         self._retry_policy = RetryPolicy()
@@ -103,9 +114,15 @@ class _ActorPool:
     def unfinished(self) -> int:
         return len(self.queue) + sum(worker.task is not None for worker in self._calls.values())
 
+    @property
+    def size(self) -> int:
+        return len(self._idle) + sum(worker.node is not None for worker in self._calls.values())
+
     def advance(self) -> bool:
         """Give a task out or take an answer in. Return False if there was neither to do for a while."""
-        while len(self._calls) + len(self._idle) < min(self._max_workers, self.unfinished):
+        allowed = min(self._max_workers, self._grant.workers)
+        self._shrink_to(allowed)
+        while len(self._calls) + len(self._idle) < min(allowed, self.unfinished):
             worker = _WorkerHandle(self._actor_class.remote())
             self._calls[worker.actor.node.remote()] = worker
         if self.queue and self._idle:
@@ -113,6 +130,9 @@ class _ActorPool:
             worker.task = heapq.heappop(self.queue)
             self._calls[worker.actor.process.remote(worker.task.item)] = worker
             return True
+        if not self._calls:
+            time.sleep(_POLL_SECONDS)
+            return False
         answered, _ = ray.wait(list(self._calls), timeout=_POLL_SECONDS)
         for call in answered:
             try:
@@ -129,6 +149,20 @@ class _ActorPool:
         for worker in [*self._idle, *self._calls.values()]:
             ray.kill(worker.actor)
 
+    def _shrink_to(self, allowed: float) -> None:
+        """End the actors that have least to lose: the idle, then those that are starting, then the latest at work."""
+        while len(self._calls) + len(self._idle) > allowed:
+            if self._idle:
+                self._end(self._idle.pop())
+            else:
+                call = min(reversed(self._calls), key=lambda call: self._calls[call].task is not None)
+                self._end(self._calls.pop(call))
+
+    def _end(self, worker: _WorkerHandle) -> None:
+        ray.kill(worker.actor)
+        if worker.task is not None:
+            heapq.heappush(self.queue, worker.task)
+
     def _on_answer(self, worker: _WorkerHandle, result: Any) -> None:
         if worker.node is None:
             worker.node = result
@@ -143,9 +177,7 @@ class _ActorPool:
         self._idle.append(worker)
 
     def _on_lost(self, worker: _WorkerHandle) -> None:
-        ray.kill(worker.actor)
-        if worker.task is not None:
-            heapq.heappush(self.queue, worker.task)
+        self._end(worker)
         if worker.node:
             self._retry_policy.on_worker_lost(worker.name, worker.node)
         if self._retry_policy.fatal:

@@ -57,11 +57,16 @@ class Instructions:
 class ReplicaLauncher:
     """An actor with one thread for each Ray Train run that the strategy's `Scaling` asks for."""
 
-    def __init__(self, assignment: Assignment, scaling: Scaling, avoided: frozenset[str]) -> None:
+    def __init__(self, assignment: Assignment, scaling: Scaling, avoided: frozenset[str], wanted: int) -> None:
         self._assignment = assignment
         self._scaling = scaling
         self._avoided = avoided
-        self._avoided_serial = 0
+        self._wanted = wanted
+        """How many of the Ray Train runs may go on at once."""
+        self._under_way = 0
+        self._retired: set[str] = set()
+        """The runs under way that have been told to end, because fewer are wanted."""
+        self._serial = 0
         self._avoided_changed_at = -_STRAGGLER_SECONDS
         self._closing = False
         self._threads: list[threading.Thread] = []
@@ -82,16 +87,20 @@ class ReplicaLauncher:
             try:
                 return self._errors.get(timeout=1)
             except queue.Empty:
-                if time.monotonic() - self._avoided_changed_at < _STRAGGLER_SECONDS:
+                if time.monotonic() - self._avoided_changed_at < _STRAGGLER_SECONDS or self._surplus > 0:
                     self._cancel_outdated_groups()
         return None
 
-    def avoid(self, nodes: frozenset[str], serial: int) -> None:
-        """Place no new worker on these nodes. Calls may overtake each other, so the highest `serial` counts."""
+    def steer(self, avoided: frozenset[str], wanted: int, serial: int) -> None:
+        """Place no new worker on the `avoided` nodes, and none beyond `wanted` runs. Running workers are left alone.
+
+        Calls may overtake each other, so the highest `serial` counts.
+        """
         with self._state_lock:
-            if serial > self._avoided_serial:
-                self._avoided = nodes
-                self._avoided_serial = serial
+            if serial > self._serial:
+                self._avoided = avoided
+                self._wanted = wanted
+                self._serial = serial
                 self._avoided_changed_at = time.monotonic()
         self._cancel_outdated_groups()
 
@@ -102,8 +111,12 @@ class ReplicaLauncher:
                 self._controllers[run_id] = controller
             return not self._closing
 
-    def instructions(self) -> Instructions:
-        return Instructions(self._avoided, self._closing)
+    def instructions(self, unplaced_run: str | None = None) -> Instructions:
+        """A controller that has no workers gives its run's id, and is retired if more runs go on than are wanted."""
+        with self._state_lock:
+            if unplaced_run and self._surplus > 0:
+                self._retired.add(unplaced_run)
+            return Instructions(self._avoided, self._closing or unplaced_run in self._retired)
 
     def close(self, seconds: float, graceful: bool) -> dict[str, Any]:
         """Give the controllers this long to end by themselves, and return those that have not.
@@ -122,25 +135,38 @@ class ReplicaLauncher:
             time.sleep(2 * _TASK_REPORT_MILLISECONDS / 1000)
         return dict(self._controllers)
 
+    @property
+    def _surplus(self) -> int:
+        return self._under_way - len(self._retired) - self._wanted
+
     def _cancel_outdated_groups(self) -> None:
         """A controller hears nothing while it waits for a placement group, but asks again once that is removed."""
         instructions = self.instructions()
         for group, selector in ray_compat.pending_groups(list(self._controllers.values())):
-            if instructions.closing or selector != instructions.label_selector:
+            if instructions.closing or self._surplus > 0 or selector != instructions.label_selector:
                 ray.util.remove_placement_group(group)
 
     def _fit_until_closed(self) -> None:
         try:
             while not self._closing:  # Ray Train counts workers that left on notice as a success, and starts no others
-                self._fit()
+                if self._admit():
+                    self._fit()
                 if not self._closing:
                     time.sleep(_RELAUNCH_SECONDS)
         except Exception as error:  # noqa: BLE001 - raised by the driver, unless that has asked for the end
             if not self._closing:
                 self._errors.put(str(error))
 
+    def _admit(self) -> bool:
+        """Count one more run as under way, if one more is wanted."""
+        with self._state_lock:
+            is_wanted = self._surplus < 0
+            if is_wanted:
+                self._under_way += 1
+            return is_wanted
+
     def _fit(self) -> None:
-        """Start one Ray Train run, and wait for its end."""
+        """Start one Ray Train run that has been admitted, and wait for its end."""
         launcher = ray.get_runtime_context().current_actor
         job = self._assignment.run_spec.job
         with self._launch_lock:
@@ -155,5 +181,11 @@ class ReplicaLauncher:
         except ray.exceptions.RayActorError:  # its controller was killed
             ray_compat.withdraw_demand([run_id])
             ray_compat.release_orphaned_groups(launcher, wait=False)
+        except Exception:
+            if run_id not in self._retired:  # a controller can end early only by raising
+                raise
         finally:
-            self._controllers.pop(run_id, None)
+            with self._state_lock:
+                self._controllers.pop(run_id, None)
+                self._retired.discard(run_id)
+                self._under_way -= 1

@@ -12,8 +12,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from raytrain.cluster.blob_access import Access, access_to
 from raytrain.errors import InputError
 from raytrain.kernels.switch import kernels_are_on, set_kernels
-from raytrain.process import collect_less_often, use_large_pages
-from raytrain.storage import Location
+from raytrain.process import MODULES, collect_less_often, return_to_own_home, use_large_pages
+from raytrain.storage import Location, locate
 from raytrain.storage.stores import stores_in
 
 _PROBE_SECONDS = 30
@@ -29,6 +29,7 @@ class WorkerEnv:
     import_paths: list[str]
     kernels: bool = field(default_factory=kernels_are_on)
     """The driver's `RAYTRAIN_KERNELS` overrules each node's own, so that all workers compute alike."""
+    modules: str | None = field(default_factory=lambda: os.environ.get(MODULES))
 
     @classmethod
     def capture(cls, addresses: str, own_task: bool, marker: Location | None = None) -> "WorkerEnv":
@@ -44,10 +45,12 @@ class WorkerEnv:
         collect_less_often()
         use_large_pages()
         set_kernels(self.kernels)
-        if home := os.environ.get("RAYTRAIN_HOME"):  # a local cluster runs in a home of its own
-            os.environ["HOME"] = home
+        return_to_own_home()
         for access in self.stores:
             access.apply()
+        if self.modules:
+            os.environ[MODULES] = self.modules  # a trial's actor passes it on to its workers
+            sys.path.insert(0, str(locate(self.modules).fetch()))
         sys.path.extend(path for path in self.import_paths if path not in sys.path)
         if self.marker:
             check_marker(self.marker)

@@ -1,5 +1,6 @@
 """The actors of one run on the cluster, from their start to the release of all that they held."""
 
+import dataclasses
 import time
 import uuid
 from contextlib import suppress
@@ -29,16 +30,21 @@ _GRACEFUL_CLOSE_SECONDS = 20
 class WorkerGroup:
     """The driver's handle on a run's coordinator and launcher, which live on its node for the length of a block."""
 
-    def __init__(self, run_spec: RunSpec, worker_env: WorkerEnv) -> None:
+    def __init__(self, run_spec: RunSpec, worker_env: WorkerEnv, workers: int) -> None:
+        """`workers` is how many it may have for a start, which must be at least the job's fewest."""
         self.name = f"{run_spec.job.name}-{uuid.uuid4().hex[:8]}"
-        self._run_spec = run_spec
         self._worker_env = worker_env
         self._strategy = strategy_for(run_spec.job)
+        if self._strategy.lost_worker_costs_steps:  # such a group keeps its size for life
+            job = run_spec.job.with_values("cluster", workers=(run_spec.job.cluster.least_workers, workers))
+            run_spec = dataclasses.replace(run_spec, job=job)
+        self._run_spec = run_spec
+        self.workers = workers
         self._on_this_node = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         self._unanswered_poll: Any = None
         self._launcher_deaths: list[float] = []
         self._avoided: frozenset[str] = frozenset()
-        self._avoided_serial = 0
+        self._serial = 0
         self._stopping = False
         self._titles = Titles(run_spec.job.path)
         self._last_announcement: list[Any] = []
@@ -75,8 +81,15 @@ class WorkerGroup:
     def avoid(self, nodes: frozenset[str]) -> None:
         """Place no new worker on these nodes, until the next call. Workers that are there already stay."""
         self._avoided = nodes
-        self._avoided_serial += 1
-        self._launcher.avoid.remote(nodes, self._avoided_serial)
+        self._steer()
+
+    def resize(self, workers: int) -> bool:
+        """Launch up to this many workers from now on. Return False if that takes a new group."""
+        if self._strategy.lost_worker_costs_steps:
+            return False
+        self.workers = workers
+        self._steer()
+        return True
 
     def draining_nodes(self) -> frozenset[str]:
         return ray_compat.draining_nodes()
@@ -84,13 +97,22 @@ class WorkerGroup:
     def another_run_is_starved(self) -> bool:
         return another_run_is_starved(self.name)
 
+    @property
+    def _wanted_runs(self) -> int:
+        _, workers_in_a_run = self._strategy.scaling(self._run_spec.job.cluster).workers
+        return self.workers // workers_in_a_run
+
+    def _steer(self) -> None:
+        self._serial += 1
+        self._launcher.steer.remote(self._avoided, self._wanted_runs, self._serial)
+
     def _start_launcher(self) -> None:
         scaling = self._strategy.scaling(self._run_spec.job.cluster)
         runtime = {"env_vars": train_settings(scaling)}
         options = {"scheduling_strategy": self._on_this_node, "runtime_env": runtime, "enable_task_events": False}
         actor = ray.remote(num_cpus=0, max_concurrency=4, **options)(ReplicaLauncher)
         assignment = Assignment(self._run_spec, self._strategy, self._coordinator, self._worker_env)
-        self._launcher = actor.remote(assignment, scaling, self._avoided)
+        self._launcher = actor.remote(assignment, scaling, self._avoided, self._wanted_runs)
         self._launcher_result = self._launcher.run.remote()
 
     def _check_launcher(self) -> None:

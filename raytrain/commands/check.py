@@ -50,15 +50,20 @@ class Check:
     """Whatever else the job's kind of stage has to say of it."""
 
 
-def check_jobs(jobs: Job | list[Job], prepare_options: PrepareOptions = PrepareOptions()) -> Check:
-    """Plan a job, or each of its stages. Raise `InputError` for whatever would stop it."""
+def check_jobs(
+    jobs: Job | list[Job], prepare_options: PrepareOptions = PrepareOptions(), uploading: bool = True
+) -> Check:
+    """Plan a job, or each of its stages. Raise `InputError` for whatever would stop it.
+
+    With `uploading`, also warn of what `ray job submit` would leave out.
+    """
     if isinstance(jobs, Job):
-        return _check(plan_for(jobs, prepare_options))
-    stages = {str(plan.job.stage): _check(plan) for plan, _ in plans_of(jobs, prepare_options)}
+        return _check(plan_for(jobs, prepare_options), uploading)
+    stages = {str(plan.job.stage): _check(plan, uploading) for plan, _ in plans_of(jobs, prepare_options)}
     return dataclasses.replace(next(iter(stages.values())), stages=stages)
 
 
-def _check(plan: Plan) -> Check:
+def _check(plan: Plan, uploading: bool) -> Check:
     job = plan.job
     summary = plan.data.summary
     splits = summary.splits
@@ -80,7 +85,7 @@ def _check(plan: Plan) -> Check:
         batch_size=job.train.batch_size,
         micro_batch=job.train.micro_batch or job.train.batch_size,
         workers=job.cluster.workers,
-        warnings=plan.warnings + upload_warnings(list(plan.data.files), Path.cwd()),
+        warnings=plan.warnings + (upload_warnings(list(plan.data.files), Path.cwd()) if uploading else []),
         pool=summary.pool,
         kind="training" if job.trains else job.kind,
         phases=[

@@ -24,6 +24,7 @@ from raytrain.config.stage_kinds import StageSection, section_kinds, stage_class
 from raytrain.config.stage_sections import Corpus, Export, Merge, Vocabulary
 from raytrain.config.trackers import Trackers
 from raytrain.config.train import Train
+from raytrain.process import default_storage
 
 MAX_WORKERS = 1024
 
@@ -188,7 +189,7 @@ class Job(Section):
     """The run folder's name. By default the job file's."""
     stage: str | None = Field(default=None, pattern=r"^\w[\w-]*$")
     """The job's name among a file's `stages`, which is also its folder within the run's."""
-    storage: str = "~/raytrain-runs"
+    storage: str = Field(default_factory=default_storage)
     """A folder that every node sees, or an s3://, gs:// or az:// address."""
     task: str
     """A built-in task, or `package.module:Class`."""

@@ -12,7 +12,7 @@ from ruamel.yaml import YAMLError
 
 from raytrain.config.job import Job
 from raytrain.config.overrides import Overrides, change, parse_overrides
-from raytrain.config.paths import Starts, anchor_paths
+from raytrain.config.paths import THIS_MACHINE, Machine, Starts, anchor_paths
 from raytrain.config.validation import validate
 from raytrain.config.yaml import yaml_codec
 from raytrain.errors import InputError
@@ -65,10 +65,10 @@ def copy_of(keys: Mapping[str, Any]) -> dict[str, Any]:
     return dict(json.loads(json.dumps(keys, default=os.fspath)))
 
 
-def finish_job(tree: dict[str, Any], origin: str, folder: Path, starts: Starts) -> Job:
+def finish_job(tree: dict[str, Any], origin: str, folder: Path, starts: Starts, machine: Machine = THIS_MACHINE) -> Job:
     """Validate one job's keys, and make its paths absolute."""
-    job = anchor_paths(validate(Job, tree, origin), folder, starts)
-    if job.has_users_code and str(folder.absolute()) not in sys.path:
+    job = anchor_paths(validate(Job, tree, origin), folder, starts, machine)
+    if job.has_users_code and machine == THIS_MACHINE and str(folder.absolute()) not in sys.path:
         sys.path.append(str(folder.absolute()))  # a user's own code may lie beside the job file
     return job
 

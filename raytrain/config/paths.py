@@ -4,6 +4,7 @@ import glob
 import os
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 from raytrain.config.data import Data
@@ -28,19 +29,66 @@ def names_a_stages_output(path: str) -> bool:
     return bool(STAGE_NAME.fullmatch(stage_named(path) or ""))
 
 
-def anchor_paths(job: Job, folder: Path, starts: Starts) -> Job:
+@dataclass(frozen=True)
+class Machine:
+    """The machine on which a job's paths were written. By default that is this one."""
+
+    home: str | None = None
+    inputs: dict[str, str] | None = None
+    """For another machine, each local input that the job named there, with the address at which it is now."""
+
+    def absolute(self, folder: Path, path: str) -> str:
+        if "://" in path:
+            return path
+        if self.home and (path == "~" or path.startswith("~/")):
+            path = self.home + path[1:]
+        return os.path.normpath(folder.absolute() / Path(path).expanduser())
+
+    def has(self, path: str, is_here: Callable[[str], object]) -> bool:
+        return bool(is_here(path)) if self.inputs is None else path in self.inputs
+
+
+THIS_MACHINE = Machine()
+
+
+def with_inputs(job: Job, change: Callable[[str, str], str]) -> Job:
+    """Return a job, whose paths are absolute, with `change(kind, path)` in place of each input on a local disk.
+
+    The kind is "model" or "data". A path to data may be a glob.
+    """
+
+    def changed(kind: str, path: str, root: str | None = None) -> str:
+        whole = path if root is None or path.startswith(("/", "~", "@")) or "://" in path else f"{root}/{path}"
+        if not whole.startswith(("/", "~")):
+            return path
+        moved = change(kind, whole)
+        return path if moved == whole else moved
+
+    job = job.with_names(lambda _, name: changed("model", name), lambda _, path: changed("data", path))
+    data = job.data.with_paths(lambda _, path, root: changed("data", path, root))
+    if data.collection:
+        tables = {
+            name: tuple(changed("data", path, data.root) for path in getattr(data.collection, name))
+            for name in ("corpus", "queries")
+        }
+        data = data.model_copy(update={"collection": data.collection.model_copy(update=tables)})
+    if job.distill:
+        pool = tuple(changed("data", path, data.root) for path in job.distill.unlabeled)
+        job = job.with_values("distill", unlabeled=pool)
+    return job.model_copy(update={"data": data})
+
+
+def anchor_paths(job: Job, folder: Path, starts: Starts, machine: Machine = THIS_MACHINE) -> Job:
     """Make local paths absolute, so that the job means the same on every node and from every folder.
 
     Relative paths start at `folder`, unless `starts` has another for their key.
     """
 
     def absolute(key: str, path: str) -> str:
-        if "://" in path:
-            return path
-        return os.path.normpath(starts.get(key, folder).absolute() / Path(path).expanduser())
+        return machine.absolute(starts.get(key, folder), path)
 
     def anchor_model(key: str, name: str) -> str:
-        is_path = name.startswith((".", "~")) or (bool(name) and Path(absolute(key, name)).is_dir())
+        is_path = name.startswith((".", "~")) or (bool(name) and machine.has(absolute(key, name), os.path.isdir))
         return absolute(key, name) if is_path else name
 
     def anchor_file(key: str, path: str) -> str:
@@ -49,8 +97,10 @@ def anchor_paths(job: Job, folder: Path, starts: Starts) -> Job:
     job = job.with_names(anchor_model, anchor_file)
     job = job.model_copy(update={"storage": absolute("storage", job.storage), "data": _anchor_data(job.data, absolute)})
     if job.distill:
-        pool = _anchor_pool(job.distill.unlabeled, job.data.root, absolute)
+        pool = _anchor_pool(job.distill.unlabeled, job.data.root, absolute, machine)
         job = job.with_values("distill", unlabeled=pool)
+    if moved := machine.inputs:
+        job = with_inputs(job, lambda _, path: moved.get(path, path))
     return job
 
 
@@ -76,10 +126,10 @@ def _anchor_data(data: Data, absolute: _Absolute) -> Data:
     return data
 
 
-def _anchor_pool(paths: tuple[str, ...], root: str | None, absolute: _Absolute) -> tuple[str, ...]:
+def _anchor_pool(paths: tuple[str, ...], root: str | None, absolute: _Absolute, machine: Machine) -> tuple[str, ...]:
     """A file of unlabelled texts is looked for beside the job file first, and otherwise under `data.root`."""
     pool = []
     for path in dict.fromkeys(paths):
         beside = absolute("distill.unlabeled", path)
-        pool.append(beside if root is None or glob.glob(beside) else path)  # noqa: PTH207
+        pool.append(beside if root is None or machine.has(beside, glob.glob) else path)
     return tuple(pool)

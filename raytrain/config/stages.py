@@ -10,7 +10,7 @@ from typing import Any
 from raytrain.config.job import Job, section_class
 from raytrain.config.loading import JobSource, finish_job, read_tree
 from raytrain.config.overrides import Overrides, set_key
-from raytrain.config.paths import STAGE_NAME, Starts, names_a_stages_output, stage_named
+from raytrain.config.paths import STAGE_NAME, THIS_MACHINE, Machine, Starts, names_a_stages_output, stage_named
 from raytrain.config.stage_kinds import MODEL_SETTINGS, ModelStageSection, section_kinds
 from raytrain.config.validation import suggest
 from raytrain.errors import InputError
@@ -45,10 +45,12 @@ def jobs_from(source: JobSource, overrides: Overrides = ()) -> Job | list[Job]:
     return jobs_in(*read_tree(source, overrides))
 
 
-def jobs_in(tree: dict[str, Any], origin: str, folder: Path, starts: Starts) -> Job | list[Job]:
+def jobs_in(
+    tree: dict[str, Any], origin: str, folder: Path, starts: Starts, machine: Machine = THIS_MACHINE
+) -> Job | list[Job]:
     """Do what `jobs_from` does, for keys that `read_tree` has read."""
     if "stages" not in tree:
-        return finish_job(tree, origin, folder, starts)
+        return finish_job(tree, origin, folder, starts, machine)
     stages = tree.pop("stages")
     if not isinstance(stages, dict) or not stages:
         raise InputError(f"{origin}: stages: expected a name for each stage, with its keys indented under it.")
@@ -65,7 +67,7 @@ def jobs_in(tree: dict[str, Any], origin: str, folder: Path, starts: Starts) -> 
         merged = _keys_passed_on(earlier.get(stage_named(own.get("model")) or "")) | merged
         own_starts = _starts_of(name, own, inherited=parent.starts if parent else starts, top_level=starts)
 
-        job = finish_job(copy.deepcopy(merged), where, folder, own_starts)
+        job = finish_job(copy.deepcopy(merged), where, folder, own_starts, machine)
         _refuse_bad_references(job, where, earlier, names)
         earlier[name] = _ParsedStage(job, merged, own_starts)
     return [stage.job for stage in earlier.values()]

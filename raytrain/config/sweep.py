@@ -10,13 +10,13 @@ from typing import Any, Literal, Self
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from raytrain.config.job import Interval, Job
-from raytrain.config.loading import copy_of, read_yaml
+from raytrain.config.loading import JobTree, copy_of, read_yaml
 from raytrain.config.overrides import Overrides, parse_overrides, set_key
-from raytrain.config.paths import Starts
 from raytrain.config.section import Section
+from raytrain.config.stage_kinds import section_kinds
 from raytrain.config.stages import dotted
 from raytrain.config.trackers import Trackers
-from raytrain.config.validation import suggest, validate
+from raytrain.config.validation import suggest
 from raytrain.errors import InputError
 
 MAX_TRIALS = 10_000
@@ -212,10 +212,15 @@ def _as_variant(keys: Any) -> Any:
     return own | {"set": {key: value for key, value in keys.items() if key not in own}}
 
 
-def sweep_from(source: SweepSource, overrides: Overrides = ()) -> tuple[Sweep, Path, Starts]:
-    """Return the sweep, the folder that its paths start at, and the keys that were overridden.
+def is_sweep(keys: Mapping[str, Any]) -> bool:
+    """Return whether these are the keys of a sweep file rather than of a job file."""
+    return not {"task", "stages", *section_kinds()} & set(keys) and bool({"job", "space", "variants"} & set(keys))
 
-    The paths of those keys start at the working directory. An override that is no key of the sweep is one of its job.
+
+def read_sweep_tree(source: SweepSource, overrides: Overrides = ()) -> JobTree:
+    """Read a sweep's keys and apply the overrides, whose paths start at the working directory.
+
+    An override that is no key of the sweep is one of its job.
     """
     if isinstance(source, Mapping):
         tree = copy_of(source)
@@ -229,7 +234,7 @@ def sweep_from(source: SweepSource, overrides: Overrides = ()) -> tuple[Sweep, P
     if "task" in tree or "stages" in tree:
         raise InputError(f"{origin} is a job file. A sweep file names one with `job`, and has a `space`.")
     typed = {_override(tree, key, value): Path.cwd() for key, value in parse_overrides(overrides).items()}
-    return validate(Sweep, tree, origin), folder, typed
+    return JobTree(tree, origin, folder, typed)
 
 
 def _override(tree: dict[str, Any], key: str, value: Any) -> str:

@@ -56,13 +56,13 @@ class HealthWarnings:
 
     def on_event(self, event: Event, now: float) -> None:
         """Warn of an event, unless the same warning was given recently. `events.jsonl` has every repetition."""
-        text = _warning(event)
+        text = warning_for(event)
         if text and now - self._warned_at.get(text, float("-inf")) > _REPEAT_AFTER_SECONDS:
             self._warned_at[text] = now
             self._warn(text)
 
 
-def _warning(event: Event) -> str | None:
+def warning_for(event: Event) -> str | None:
     match event:
         case WorkerDropped(node=str(node)):
             return f"A new worker on node {node[:8]} could not join: {event.error.splitlines()[0]}"

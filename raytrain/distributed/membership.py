@@ -28,6 +28,7 @@ is adopted by all, and a step that succeeded on none is run again by all. There 
 **How a worker goes.** One that is silent is *presumed dead*, and may rejoin if it is heard from again. One that is no
 longer needed is *released*, and exits. One that has hung, failed or diverged is *expelled*. Ray Train restarts a
 replica as a whole, so the rest of an expelled worker's replica is *evicted*: those workers leave in good order first.
+If the run holds more workers than the queue grants it, whole replicas *yield*: they leave as if they had had notice.
 
 A new instance learns what it needs from heartbeats and polls, so losing the coordinator costs one change of view.
 """
@@ -94,6 +95,7 @@ class Membership(StateMachine):
         self._expelled: dict[str, str] = {}  # the replica of each expelled worker
         self._to_kill: set[str] = set()
         self._leaving_replicas: set[str] = set()
+        self._yielding_replicas: set[str] = set()
         self._last_heartbeat_at = now
 
         self._generation = first_generation
@@ -169,6 +171,8 @@ class Membership(StateMachine):
         self._stopping = request.stopping
         self._draining_nodes = request.draining
         self._driver_has_polled = True
+        if request.granted is not None:
+            self._yield_down_to(request.granted)
         reports, checkpoints = self._commit_log.take(request)
         self._driver_is_current = not reports and not checkpoints
         new_events = self._events
@@ -416,7 +420,9 @@ class Membership(StateMachine):
         for name, member in list(self._members.items()):
             if not self._stays(member) and name not in self._names_in_view:
                 left_on_notice = name in holder_names and not self._stopping and not member.evicted
-                self._release(name, events.WorkerLeft() if left_on_notice else None)
+                yielded = member.heartbeat.replica in self._yielding_replicas
+                left = events.WorkerYielded() if yielded else events.WorkerLeft()
+                self._release(name, left if left_on_notice else None)
 
     def _continue_from(self, holders: list[_Member], chosen: list[_Member]) -> None:
         """Open a view that trains from the holders' state or, failing that, one that saves it."""
@@ -503,6 +509,24 @@ class Membership(StateMachine):
         return sorted(holders, key=self._stays, reverse=True)
 
     # Removing members
+
+    def _yield_down_to(self, workers: int) -> None:
+        """Have replicas leave until only this many workers stay. Those with the oldest state, or none, go first."""
+        recently = self._now - 5 * self._detector.interval  # a worker that has just died must not count beside its heir
+        staying = [each for each in self._members.values() if self._stays(each) and each.heard_at >= recently]
+        staying.sort(key=lambda member: member.heartbeat.version.generation, reverse=True)
+        while len(staying) > workers:
+            replica = staying[-1].heartbeat.replica
+            self._leaving_replicas.add(replica)
+            self._yielding_replicas.add(replica)
+            leaving = [member for member in self._members.values() if member.heartbeat.replica == replica]
+            staying = [member for member in staying if member.heartbeat.replica != replica]
+            if all(
+                member.heartbeat.version == NO_STATE and member.name not in self._names_in_view for member in leaving
+            ):
+                for member in leaving:  # or the slots would be free only once the model had loaded
+                    self._to_kill.add(member.name)
+                    self._release(member.name)
 
     def _expel(self, name: str, event: events.WorkerEvent | None = None, kill: bool = False) -> None:
         """Release a worker that is at fault, and evict the rest of its replica."""

@@ -149,6 +149,8 @@ class PollRequest:
     """The nodes that have had a notice of preemption."""
     step: int = 0
     """The last step that the driver has recorded."""
+    granted: int | None = None
+    """How many workers the run may keep, if the queue limits that."""
 
 
 @dataclass(frozen=True)

@@ -27,8 +27,7 @@ def fingerprint(job: Job, inputs: Inputs) -> str:
 
 def refuse_another_job(run: Location, job: Job, inputs: Inputs) -> None:
     """Raise an `InputError` that lists the differences, if this folder holds anything but this job's run."""
-    if (run / layout.STAGES).is_file():
-        raise InputError(f"{run} holds a job with stages. Give this one another name (name=...).")
+    refuse_stages(run)
     refuse_a_sweep(run)
     record = read_record(run)
     if record is None:
@@ -47,6 +46,11 @@ def refuse_another_job(run: Location, job: Job, inputs: Inputs) -> None:
             + "\n  ".join(differences)
             + f"\nUndo the change to resume it, give {rename}, or delete that folder."
         )
+
+
+def refuse_stages(run: Location) -> None:
+    if (run / layout.STAGES).is_file():
+        raise InputError(f"{run} holds a job with stages. Give this one another name (name=...).")
 
 
 def refuse_a_sweep(run: Location) -> None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,12 @@ from raytrain.data.preparation.corpus import PrepareOptions
 from raytrain.errors import InputError
 from raytrain.pipeline import outages
 from raytrain.pipeline.executors import choose_executor
-from raytrain.pipeline.fingerprint import refuse_a_sweep, refuse_another_job
+from raytrain.pipeline.fingerprint import refuse_a_sweep, refuse_another_job, refuse_stages
 from raytrain.pipeline.launchers import Launcher, on_one_cluster, on_ray
 from raytrain.pipeline.runner import run_job
 from raytrain.pipeline.signals import StopSignal
 from raytrain.pipeline.stages.base import Plan, stage_for
+from raytrain.pipeline.stop_requests import heeding_stop_requests
 from raytrain.pipeline.stored_run import run_folder
 from raytrain.runs import layout, repair
 from raytrain.runs.callbacks import Callback
@@ -27,27 +28,52 @@ from raytrain.storage.local import scratch_folder
 from raytrain.storage.notices import warnings_to
 
 
-def run_jobs(jobs: Job | list[Job], callback: Callback, launcher: Launcher | None = None) -> Result:
-    """Run what a job file holds: one job, or its stages in order. By default they train on Ray."""
+def run_jobs(
+    jobs: Job | list[Job], callback: Callback, launcher: Launcher | None = None, overrule_stop: bool = True
+) -> Result:
+    """Run what a job file holds: one job, or its stages in order. By default they train on Ray.
+
+    With `overrule_stop`, an earlier `raytrain stop` no longer counts, as befits a command that a person has given.
+    """
+    folder = folder_of(jobs)
+    with warnings_to(callback.warn), heeding_stop_requests(folder, overrule_stop):
+        if isinstance(jobs, Job):
+            return run_job(jobs, callback, launcher or on_ray)
+        launching = nullcontext(launcher) if launcher else on_one_cluster(jobs)
+        with launching as chosen, outages.explaining_a_full_disk():
+            return _run_stages(jobs, callback, chosen)
+
+
+def folder_of(jobs: Job | list[Job]) -> Location:
+    """Return the folder of all that a job file holds."""
+    return run_folder(jobs) if isinstance(jobs, Job) else locate(jobs[0].storage) / jobs[0].name
+
+
+def refuse_other_work(jobs: Job | list[Job], prepare_options: PrepareOptions = PrepareOptions()) -> None:
+    """Plan every stage, and refuse a folder that has begun as anything else."""
+    from raytrain.pipeline.plan import materialize  # this brings torch in, which takes seconds
+
+    folder = folder_of(jobs)
+    refuse_a_sweep(folder)
     if isinstance(jobs, Job):
-        return run_job(jobs, callback, launcher or on_ray)
-    if launcher is None:
-        with on_one_cluster(jobs) as launcher:
-            return run_jobs(jobs, callback, launcher)
-    with warnings_to(callback.warn), outages.explaining_a_full_disk():
-        return _run_stages(jobs, callback, launcher)
+        refuse_stages(folder)
+        jobs = [jobs]
+    elif (folder / layout.JOB).is_file():
+        raise InputError(f"{folder} holds a job with no stages. Give this one another name (name=...).")
+    for plan, has_its_inputs in plans_of(jobs, prepare_options):
+        run = run_folder(plan.job)
+        if has_its_inputs and (run / layout.JOB).is_file():
+            _, inputs = materialize(plan)
+            refuse_another_job(run, plan.job, inputs)
 
 
 def _run_stages(jobs: list[Job], callback: Callback, launcher: Launcher) -> Result:
-    folder = locate(jobs[0].storage) / jobs[0].name
-    refuse_a_sweep(folder)
-    if (folder / layout.JOB).is_file():
-        raise InputError(f"{folder} holds a job with no stages. Give this one another name (name=...).")
+    folder = folder_of(jobs)
     with StopSignal().handled(at_once=True):
         callback.note("Checking every stage")
         for job in jobs:
             repair.discard_damaged_records(run_folder(job))
-        _check_every_stage(jobs, PrepareOptions(choose_executor(jobs[0]), callback.note))
+        refuse_other_work(jobs, PrepareOptions(choose_executor(jobs[0]), callback.note))
 
     (folder / layout.RESULT).delete()
     (folder / layout.STAGES).write_json({"format_version": FORMAT_VERSION, "stages": [job.stage for job in jobs]})
@@ -56,17 +82,6 @@ def _run_stages(jobs: list[Job], callback: Callback, launcher: Launcher) -> Resu
         outputs = {stage: result.output for stage, result in results.items()}
         results[str(job.stage)] = run_job(with_models(job, outputs), callback, launcher)
     return _write_overall_result(folder, results)
-
-
-def _check_every_stage(jobs: list[Job], prepare_options: PrepareOptions) -> None:
-    """Plan every stage, and refuse one that has begun as another job."""
-    from raytrain.pipeline.plan import materialize  # this brings torch in, which takes seconds
-
-    for plan, has_its_inputs in plans_of(jobs, prepare_options):
-        run = run_folder(plan.job)
-        if has_its_inputs and (run / layout.JOB).is_file():
-            _, inputs = materialize(plan)
-            refuse_another_job(run, plan.job, inputs)
 
 
 def _write_overall_result(folder: Location, results: dict[str, Result]) -> Result:

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 
+from raytrain.cluster.grant import Need, current_grant
 from raytrain.config.job import Job
 from raytrain.data.preparation.corpus import PrepareOptions
 from raytrain.errors import RaytrainError, Stopped
@@ -81,7 +82,10 @@ _Launch = AbstractContextManager[tuple[Job, TrainFunction | None]]
 
 def _launch(job: Job, launcher: Launcher, show_worker_output: bool) -> _Launch:
     """Return the launcher's context if the job trains. Any other stage runs in this process, with no workers."""
-    return launcher(job, show_worker_output) if job.trains else nullcontext((job, None))
+    if job.trains:
+        return launcher(job, show_worker_output)
+    current_grant().ask(Need())
+    return nullcontext((job, None))
 
 
 def _run_stage(run_spec: RunSpec, inputs: Inputs, run_writer: RunWriter, launch: _Launch, stop: StopSignal) -> None:

@@ -1,17 +1,18 @@
-"""Turning Ctrl-C and SIGTERM into a request to stop."""
+"""Turning Ctrl-C, SIGTERM and `raytrain stop` into a request to stop."""
 
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 from raytrain.errors import Stopped
 
 RESUMABLE = 75
 """The exit status with which a task under Slurm says that it was told to stop, and should be run again."""
 
-_open: list["StopSignal"] = []
-"""The stop signals whose `handled` blocks the main thread is in, the outermost first."""
+_open: ContextVar[tuple["StopSignal", ...]] = ContextVar("open", default=())
+"""The stop signals whose blocks this thread is in, the outermost first."""
 
 
 class StopSignal:
@@ -19,7 +20,7 @@ class StopSignal:
 
     def __init__(self) -> None:
         self._received = False
-        self._enclosing: list[StopSignal] = []
+        self._enclosing: tuple[StopSignal, ...] = ()
 
     def received(self) -> bool:
         return any(each._received for each in (self, *self._enclosing))
@@ -29,15 +30,24 @@ class StopSignal:
         self._received = True
 
     @contextmanager
+    def shared(self) -> Iterator[None]:
+        """Let the `handled` blocks within this one, in this thread, receive whatever is sent here."""
+        token = _open.set((*_open.get(), self))
+        try:
+            yield
+        finally:
+            _open.reset(token)
+
+    @contextmanager
     def handled(self, at_once: bool) -> Iterator[None]:
         """Handle SIGINT and SIGTERM within the block, if this is the main thread.
 
         With `at_once`, a signal raises `Stopped`. Otherwise the first is only noted, so that the run can save.
         """
+        self._enclosing = _open.get()
         if threading.current_thread() is not threading.main_thread():
             yield
             return
-        self._enclosing = list(_open)
         if at_once and self.received():
             raise Stopped("Stopped.")
         interrupted = False
@@ -52,9 +62,9 @@ class StopSignal:
                 raise KeyboardInterrupt  # the one exception that Ray lets out of a wait
 
         before = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
-        _open.append(self)
         try:
-            yield
+            with self.shared():
+                yield
         except Stopped:
             raise
         except BaseException as error:
@@ -63,6 +73,5 @@ class StopSignal:
                 raise Stopped("Stopped.") from None
             raise
         finally:
-            _open.pop()
             for number, handler in before.items():
                 signal.signal(number, handler or signal.SIG_DFL)

@@ -4,19 +4,21 @@ import itertools
 import math
 from dataclasses import dataclass, field
 
-from raytrain.runs.events import Evaluated, Resumed, WorkerHung, WorkerLeft, WorkerLost, WorkersDiverged
-from raytrain.runs.logs import read_events, read_last_step, read_steps
+from raytrain.runs.events import Evaluated, Resumed, WorkerHung, WorkerLeft, WorkerLost, WorkersDiverged, WorkerYielded
+from raytrain.runs.logs import read_events, read_last_step, read_steps, sample_steps
 from raytrain.storage import Location
 
 MARKS = {
     WorkerLost.kind: "worker lost",
     WorkerLeft.kind: "left on notice",
+    WorkerYielded.kind: "worker given up to the queue",
     WorkerHung.kind: "worker hung",
     WorkersDiverged.kind: "workers' weights differed",
     Resumed.kind: "resumed",
 }
 """The kinds of event that a chart marks, each with its label."""
 _POINTS = 600
+_WHOLE_STEPS = 30_000
 
 
 @dataclass
@@ -31,18 +33,29 @@ class History:
     """The mean loss of each span."""
     workers: dict[int, int] = field(default_factory=dict)
     """The number of workers at both ends of each span, and where it was lowest and highest."""
+    best: tuple[int, float | None] | None = None
+    """The step and the score of the best evaluation so far."""
+    is_sampled: bool = False
+    """Whether `loss` and `workers` come from only some of each span's steps."""
 
 
-def history_of(run: Location, metric: str) -> History | None:
-    """Return the curves of a run, or None if it has made no step."""
+def history_of(run: Location, metric: str, quick: bool = False) -> History | None:
+    """Return the curves of a run, or None if it has made no step. If `quick`, a long run's steps are sampled."""
     last = read_last_step(run)
     if last is None:
         return None
     width = _width_for(last.step)
-    marked = (event for event in read_events(run) if event.kind in MARKS)
-    marks = {(event.step // width, event.kind): (event.step, event.kind) for event in marked}
-    history = History(width, evaluations(run, metric, last.step), sorted(marks.values()))
-    for _, span in itertools.groupby(read_steps(run), lambda metrics: (metrics.step - 1) // width):
+    marks = {}
+    best = None
+    for event in read_events(run):
+        if event.kind in MARKS:
+            marks[event.step // width, event.kind] = event.step, event.kind
+        elif isinstance(event, Evaluated) and event.best:
+            best = event.step, event.metrics.get(metric)
+    history = History(width, evaluations(run, metric, last.step), sorted(marks.values()), best=best)
+    history.is_sampled = quick and last.step > _WHOLE_STEPS
+    steps = sample_steps(run, _POINTS) if history.is_sampled else read_steps(run)
+    for _, span in itertools.groupby(steps, lambda metrics: (metrics.step - 1) // width):
         total = 0.0
         count = 0
         first = fewest = most = latest = next(span)

@@ -7,10 +7,11 @@ from typing import Any
 
 from raytrain.config.job import Job
 from raytrain.config.loading import parse_job, read_yaml
-from raytrain.config.stage_kinds import section_kinds
 from raytrain.config.stages import dotted, jobs_from
+from raytrain.config.sweep import is_sweep
 from raytrain.errors import InputError
-from raytrain.runs.layout import JOB, STAGES, STATUS, SWEEP
+from raytrain.process import default_storage
+from raytrain.runs.layout import JOB, STAGES, STATUS, SUBMISSION, SWEEP
 from raytrain.runs.result import Result, read_result
 from raytrain.runs.status import stages_in
 from raytrain.storage import Location, locate
@@ -40,14 +41,14 @@ def find_run(run: str | os.PathLike[str]) -> Location:
     text = os.fspath(run)
     location = locate(run)
     if text.lower().endswith((".yaml", ".yml")) and location.path and location.is_file():
-        if not {"task", "stages", *section_kinds()} & set(read_yaml(location.path, "job")):
+        if is_sweep(read_yaml(location.path, "job")):
             from raytrain.sweep.trial_jobs import TrialJobs
 
             return TrialJobs(run).folder
         jobs = jobs_from(run)
         return locate(jobs[0].storage) / jobs[0].name if isinstance(jobs, list) else locate(jobs.storage) / jobs.path
-    if "/" not in text and not any((location / name).is_file() for name in (STATUS, STAGES, SWEEP)):
-        return locate(Job.model_fields["storage"].default) / text
+    if "/" not in text and not any((location / name).is_file() for name in (STATUS, STAGES, SWEEP, SUBMISSION)):
+        return locate(default_storage()) / text
     return location
 
 
@@ -57,11 +58,11 @@ def runs_in(folder: Location) -> list[StoredRun]:
         found = []
         for setting, trial in sweep.trials():
             values = ({"variant": setting.variant} if setting.variant else {}) | setting.values
-            found.append(_read_run(trial.name, folder / TRIALS / trial.name, values | {"sweep": sweep.name}))
+            found.append(read_run(trial.name, folder / TRIALS / trial.name, values | {"sweep": sweep.name}))
     elif stages := stages_in(folder):
-        found = [_read_run(f"{folder.name}/{stage}", folder / stage) for stage in stages]
+        found = [read_run(f"{folder.name}/{stage}", folder / stage) for stage in stages]
     elif (folder / JOB).is_file():
-        found = [_read_run(folder.name, folder)]
+        found = [read_run(folder.name, folder)]
     else:
         raise InputError(f"There is no run or sweep at {folder}.")
     return [run for run in found if run]
@@ -74,7 +75,8 @@ def shown(value: Any) -> str:
     return f"{value:g}" if isinstance(value, float) else json.dumps(value)
 
 
-def _read_run(name: str, folder: Location, values: dict[str, Any] | None = None) -> StoredRun | None:
+def read_run(name: str, folder: Location, values: dict[str, Any] | None = None) -> StoredRun | None:
+    """Return the run in a folder, or None if it has not begun. `values` are those that set a trial apart."""
     content = (folder / JOB).read()
     if content is None:
         return None

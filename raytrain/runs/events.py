@@ -237,6 +237,22 @@ class WorkerLeft(WorkerEvent):
 
 
 @dataclass(frozen=True, kw_only=True)
+class WorkerYielded(WorkerLeft):
+    """A worker has left in good order, because the queue has granted its slot to another run."""
+
+    kind = "yielded"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Granted(Event):
+    """The queue has changed the number of workers that the run may have. With 0, the run saves and waits."""
+
+    kind = "granted"
+    workers: int = 0
+    reason: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
 class WorkerHung(WorkerEvent):
     """A worker has made no progress for `seconds`, and is being replaced."""
 

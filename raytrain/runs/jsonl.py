@@ -8,11 +8,13 @@ from typing import Any
 from raytrain.storage import Location
 from raytrain.storage.growing import GrowingFile
 from raytrain.storage.notices import warn
+from raytrain.storage.retries import in_parallel
 
 Line = dict[str, Any]
 
 _FIRST_BLOCK_BYTES = 1 << 16
 _BLOCK_BYTES = 4 << 20
+_SAMPLE_BYTES = 6 << 10
 _LINE = re.compile(rb"(?<![^\0\n])[^\0\n]++\n")  # a run of NULs may have swallowed the end of the line before
 _BREAK = re.compile(rb"[\0\n]")
 
@@ -30,6 +32,17 @@ def each_line(file: Location, start: int = 0, quietly: bool = False) -> Iterator
         end = max(block.rfind(b"\n"), block.rfind(b"\0")) + 1
         yield from (line for _, line in _whole_lines(block[:end], on_damage))
         rest = block[end:]
+
+
+def sample_lines(file: Location, places: int) -> Iterator[Line]:
+    """Yield the whole lines in short, evenly spaced blocks, of which the first and the last are at the log's ends."""
+    log = GrowingFile(file)
+    length = min(_SAMPLE_BYTES, log.size // places)
+    starts = [(log.size - length) * place // (places - 1) for place in range(places)]
+    blocks = in_parallel(lambda start: log.read_part(start, start + length), starts, threads=1 if file.path else 32)
+    for start, block in zip(starts, blocks, strict=True):
+        whole = block.partition(b"\n")[2] if start else block
+        yield from (line for _, line in _whole_lines(whole, on_damage=lambda: None))
 
 
 def backwards(log: GrowingFile, quietly: bool = False) -> Iterator[tuple[int, Line]]:

@@ -22,8 +22,12 @@ EXPIRY_SECONDS = 15.0
 _RELEASED = b'{"released": true}'
 
 
+class LeaseHeld(InputError):
+    """Another driver has the run."""
+
+
 class Lease:
-    """Holds a run for the length of a `with` block. Entering raises `InputError` if a live driver has the run."""
+    """Holds a run for the length of a `with` block. Entering raises `LeaseHeld` if a live driver has the run."""
 
     def __init__(
         self, run: Location, expiry: float = EXPIRY_SECONDS, on_wait: Callable[[str], None] = lambda message: None
@@ -45,7 +49,7 @@ class Lease:
             self._wait_for_expiry(self._folder / str(last))
         self._number = last + 1
         if not (self._folder / str(self._number)).create(self._content()):
-            raise InputError(f"Another driver has just started {self._run}. Let it run, or choose another name.")
+            raise LeaseHeld(f"Another driver has just started {self._run}. Let it run, or choose another name.")
         self._renewed = time.monotonic()
         self._renewer.start()
         return self
@@ -68,7 +72,7 @@ class Lease:
         if not self._lost and time.monotonic() - self._renewed > self._expiry / 2:
             self._renew()
         if self._lost:
-            raise InputError(f"Another driver took over {self._run} while this one was unresponsive.")
+            raise LeaseHeld(f"Another driver took over {self._run} while this one was unresponsive.")
 
     def guarding_retries(self) -> AbstractContextManager[None]:
         """A write may be retried for longer than the lease lasts, so in this block each retry is checked too."""
@@ -109,7 +113,7 @@ class Lease:
             if content == _RELEASED:
                 return
             if content != first:
-                raise InputError(f"{self._run} is being run by {who}. Stop that driver, or choose another name.")
+                raise LeaseHeld(f"{self._run} is being run by {who}. Stop that driver, or choose another name.")
 
 
 def seconds_since_renewal(run: Location) -> float | None:

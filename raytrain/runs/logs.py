@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 
 from raytrain.runs.events import Entry, Event, StepMetrics, parse_event
-from raytrain.runs.jsonl import backwards, each_line, offset_after
+from raytrain.runs.jsonl import backwards, each_line, offset_after, sample_lines
 from raytrain.storage import Location
 from raytrain.storage.growing import GrowingFile
 from raytrain.storage.local import as_storage_error, scratch_folder
@@ -13,12 +13,17 @@ from raytrain.storage.location import without_nan
 
 METRICS = "metrics.jsonl"
 EVENTS = "events.jsonl"
-_RAY_LOG = "ray.log"
+RAY_LOG = "ray.log"
 
 
 def read_steps(run: Location) -> Iterator[StepMetrics]:
     """Yield the stored steps of a run in order, without holding them all in memory."""
     return map(StepMetrics.from_json, each_line(run / METRICS))
+
+
+def sample_steps(run: Location, places: int) -> Iterator[StepMetrics]:
+    """Yield a few dozen steps from each of this many places in the log, in order. Its length makes no difference."""
+    return map(StepMetrics.from_json, sample_lines(run / METRICS, places))
 
 
 def read_events(run: Location) -> Iterator[Event]:
@@ -38,9 +43,9 @@ class Logs:
         self._closing = ExitStack()
         self._metrics = GrowingFile(run / METRICS)
         self._events = GrowingFile(run / EVENTS)
-        self.ray_log = (run.path or self._closing.enter_context(scratch_folder())) / _RAY_LOG
+        self.ray_log = (run.path or self._closing.enter_context(scratch_folder())) / RAY_LOG
         """A local file. For a run in an object store, `flush` copies it there."""
-        self._stored_ray_log = GrowingFile(run / _RAY_LOG)
+        self._stored_ray_log = GrowingFile(run / RAY_LOG)
         self._ray_bytes_copied = 0
         for log in (self._metrics, self._events):  # a driver that was killed may have left half a line
             log.truncate(next((end for end, _ in backwards(log)), 0))

@@ -22,8 +22,8 @@ class Status:
     name: str
     total_steps: int
     state: str = "starting"
-    """`pending`, `starting`, `labelling`, `training`, `exporting`, `merging`, `cleaning`, `learning`, `waiting` or
-    `stopping`; then `finished`, `stopped`, `failed` or `interrupted`."""
+    """`pending`, `starting`, `labelling`, `training`, `exporting`, `merging`, `cleaning`, `learning`, `waiting`,
+    `paused` or `stopping`; then `finished`, `stopped`, `failed` or `interrupted`."""
     message: str = ""
     step: int = 0
     loss: float | None = None
@@ -43,6 +43,10 @@ class Status:
     format_version: int = FORMAT_VERSION
     stages: dict[str, str] = field(default_factory=dict)
     """The state of each stage, if the job has stages. The other fields are those of the first that has not finished."""
+    owner: str = ""
+    """Who last ran it."""
+    worker_seconds: float = 0.0
+    """The time for which its workers have held their slots, summed over all workers, drivers and stages."""
 
 
 def stages_in(run: Location) -> list[str]:
@@ -56,7 +60,13 @@ def read_status(run: Location) -> Status:
         return _read_run(run)
     unfinished = [status for status in stages.values() if status.state != "finished"]
     current = unfinished[0] if unfinished else list(stages.values())[-1]
-    return dataclasses.replace(current, stages={stage: status.state for stage, status in stages.items()})
+    return dataclasses.replace(
+        current,
+        stages={stage: status.state for stage, status in stages.items()},
+        owner=current.owner or next(iter(stages.values())).owner,
+        worker_seconds=sum(status.worker_seconds for status in stages.values()),
+        updated=max(status.updated for status in stages.values()),
+    )
 
 
 def _read_stage(run: Location, stage: str) -> Status:

@@ -11,6 +11,7 @@ from typing import Any
 
 from raytrain.config.job import Job
 from raytrain.errors import StorageError
+from raytrain.process import current_owner
 from raytrain.runs import manifest
 from raytrain.runs.callbacks import Callback, CallbackList
 from raytrain.runs.events import (
@@ -34,7 +35,7 @@ from raytrain.runs.status import Status
 from raytrain.runs.tensorboard import TensorBoardCallback
 from raytrain.runs.totals import Totals
 from raytrain.storage import Location
-from raytrain.storage.location import without_nan
+from raytrain.storage.location import parse_json, without_nan
 from raytrain.storage.retries import brief_retries
 
 STALLED = "no step for"
@@ -65,7 +66,10 @@ class RunWriter:
         self._logs = Logs(run)
         self._tensorboard = TensorBoardCallback(run)
         self.callback: Callback = CallbackList([self._tensorboard], console=callback)
-        self.status = Status(job.path, total_steps)
+        worker_seconds = (parse_json((run / STATUS).read()) or {}).get("worker_seconds", 0.0)
+        self.status = Status(job.path, total_steps, owner=current_owner(), worker_seconds=worker_seconds)
+        self._slots_held = 0
+        self._counted_at = time.monotonic()
         self.finished: OutputReady | None = None
         """The report that the output is ready, once it has come."""
         self._ending: dict[str, str] = {"state": "interrupted"}
@@ -124,10 +128,16 @@ class RunWriter:
             (checkpoints / name / manifest.MANIFEST).delete()
             (checkpoints / name).delete()
 
+    def hold(self, slots: int) -> None:
+        """Note how many slots the run holds, where that is more than its workers: some may be loading or labelling."""
+        self._count_worker_seconds()
+        self._slots_held = slots
+
     def update(self, state: str, workers: int, message: str = "") -> None:
         """Set the status and show it. Call this often: it stores the status only every second or so."""
         now = time.monotonic()
-        changed = (state, message) != (self.status.state, self.status.message)
+        changed = (state, message, workers) != (self.status.state, self.status.message, self.status.workers)
+        self._count_worker_seconds()
         self._set_status(state=state, workers=workers, message=message, updated=time.time(), **self._speed())
         if message.startswith(STALLED):
             self._set_status(tokens_per_second=None, mfu=None, seconds_left=None)
@@ -231,6 +241,12 @@ class RunWriter:
         if event.step or redone or event.damaged:
             return dataclasses.replace(event, redone=redone)
         return Started(time=event.time, step=0)
+
+    def _count_worker_seconds(self) -> None:
+        now = time.monotonic()
+        seconds = (now - self._counted_at) * max(self._slots_held, self.status.workers)
+        self._counted_at = now
+        self._set_status(worker_seconds=self.status.worker_seconds + seconds)
 
     def _flush(self) -> None:
         self._logs.flush()

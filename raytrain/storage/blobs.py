@@ -81,6 +81,11 @@ class BlobLocation(RemoteLocation):
         folder_markers = {each.key for each, version in zip(empty, versions, strict=True) if version is None}
         return {key: version for key, version in found.items() if key not in folder_markers}
 
+    def _list_prefixes(self) -> list[str]:
+        return list(
+            self._request("list", lambda client: client.list_with_delimiter(self.key or None))["common_prefixes"]
+        )
+
     def _copy_file(self, target: Self) -> None:
         if target.bucket != self.bucket:  # a client reaches only one
             target.upload(self.fetch())

@@ -108,6 +108,10 @@ class LocalLocation(Location):
         return self._path.name
 
     @property
+    def parent(self) -> "LocalLocation":
+        return LocalLocation(self._path.parent)
+
+    @property
     def path(self) -> Path:
         return self._path
 
@@ -160,11 +164,22 @@ class LocalLocation(Location):
         walk = os.walk(self._path, followlinks=True)
         return sorted(str(Path(parent, name).relative_to(self._path)) for parent, _, names in walk for name in names)
 
+    def folders(self) -> list[str]:
+        with as_storage_error("list", self._path):
+            try:
+                with os.scandir(self._path) as entries:
+                    return sorted(entry.name for entry in entries if entry.is_dir())
+            except (FileNotFoundError, NotADirectoryError):
+                return []
+
     def version(self) -> FileVersion | None:
         with as_storage_error("read", self._path):
-            if not self.is_file():
-                return None
-            status = self._path.stat()
+            try:
+                status = self._path.stat() if self.is_file() else None
+            except FileNotFoundError:  # it was deleted just now
+                status = None
+        if status is None:
+            return None
         return FileVersion(status.st_size, f"{status.st_ino}-{status.st_size}-{status.st_ctime_ns}")
 
     def versions(self) -> dict[str, FileVersion]:

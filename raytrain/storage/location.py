@@ -33,6 +33,10 @@ class Location(ABC):
 
     @property
     @abstractmethod
+    def parent(self) -> Self: ...
+
+    @property
+    @abstractmethod
     def path(self) -> Path | None:
         """The path in this machine's file system, or None for an object store."""
 
@@ -61,6 +65,10 @@ class Location(ABC):
     @abstractmethod
     def files(self) -> list[str]:
         """Return the sorted relative paths of all files under this folder."""
+
+    @abstractmethod
+    def folders(self) -> list[str]:
+        """Return the sorted names of the folders directly in this one, without looking inside them."""
 
     @abstractmethod
     def version(self) -> FileVersion | None:

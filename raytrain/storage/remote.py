@@ -37,6 +37,10 @@ class RemoteLocation(Location):
         return self.key.rpartition("/")[2]
 
     @property
+    def parent(self) -> Self:
+        return type(self)(self.bucket, self.key.rpartition("/")[0])
+
+    @property
     def path(self) -> None:
         return None
 
@@ -53,6 +57,10 @@ class RemoteLocation(Location):
 
     def files(self) -> list[str]:
         return sorted(self.versions())
+
+    def folders(self) -> list[str]:
+        names = (prefix.removeprefix(self._prefix).rstrip("/") for prefix in self._list_prefixes())
+        return sorted(name for name in names if name not in ("", ".."))
 
     def versions(self) -> dict[str, FileVersion]:
         found = {key.removeprefix(self._prefix): version for key, version in self._list().items()}
@@ -91,6 +99,10 @@ class RemoteLocation(Location):
     @abstractmethod
     def _list(self) -> dict[str, FileVersion]:
         """Return the version of each file under this folder, by its whole key."""
+
+    @abstractmethod
+    def _list_prefixes(self) -> list[str]:
+        """Return the whole key of each folder directly in this one."""
 
     @abstractmethod
     def _copy_file(self, target: Self) -> None:

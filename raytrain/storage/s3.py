@@ -105,6 +105,10 @@ class S3Location(RemoteLocation):
         listed = self._request("list", lambda s3: self._listing(s3, "list_objects_v2", "Contents"))
         return {item["Key"]: FileVersion(item["Size"], item["ETag"]) for item in listed}
 
+    def _list_prefixes(self) -> list[str]:
+        listed = self._request("list", lambda s3: self._listing(s3, "list_objects_v2", "CommonPrefixes", Delimiter="/"))
+        return [item["Prefix"] for item in listed]
+
     def _copy_file(self, target: Self) -> None:
         self._request("copy", lambda s3: s3.copy(self._address, **target._address), in_parts=True)
 
@@ -118,8 +122,8 @@ class S3Location(RemoteLocation):
     def _request(self, action: str, send: Callable[[Any], T], in_parts: bool = False) -> T:
         return request(f"{action} {self}", send, in_parts)
 
-    def _listing(self, s3: Any, operation: str, field: str) -> list[Any]:
-        pages = s3.get_paginator(operation).paginate(Bucket=self.bucket, Prefix=self._prefix)
+    def _listing(self, s3: Any, operation: str, field: str, **options: str) -> list[Any]:
+        pages = s3.get_paginator(operation).paginate(Bucket=self.bucket, Prefix=self._prefix, **options)
         return [item for page in pages for item in page.get(field, ())]
 
     def _splice(self, s3: Any, offset: int, content: bytes) -> bool:

@@ -5,7 +5,9 @@ import math
 import time
 from collections.abc import Callable, Iterator
 
+from raytrain.config.sweep import MAX_TRIALS
 from raytrain.errors import InputError, StorageError
+from raytrain.process import current_owner
 from raytrain.runs import manifest
 from raytrain.runs.logs import EVENTS, METRICS
 from raytrain.runs.status import Status
@@ -18,6 +20,8 @@ from raytrain.sweep.trial_runner import TrialReport
 
 SILENT_AFTER_SECONDS = 20
 """An actor reports every few seconds, so a trial that is silent for this long is waiting for a new one."""
+_SAVE_SECONDS = 5
+"""Between decisions the state is saved this often, so that `raytrain list` shows the trials' progress."""
 
 
 class SweepController:
@@ -46,6 +50,7 @@ class SweepController:
         self._last_save = self._last_heartbeat_check = time.monotonic()
 
         (self._folder / STOP_FILES).delete()
+        state.owner = current_owner()
         for _, trial in state.trials():
             trial.idle = None
             if trial.status == "running":
@@ -58,6 +63,15 @@ class SweepController:
     @property
     def finished(self) -> bool:
         return not self.running and (self.stopping or next(self._pending_trials(), None) is None)
+
+    @property
+    def most_still_to_start(self) -> int:
+        """How many trials have yet to be given out, at the most. Settings may be drawn only as they are needed."""
+        pending = sum(trial.status == "pending" for _, trial in self.state.trials())
+        if self._sweep.search != "optuna" and not self._sweep.time:
+            return pending
+        settings = (self._sweep.trials or MAX_TRIALS) * len(self._sweep.each_variant)
+        return pending + max(settings - len(self.state.settings), 0) * len(self._sweep.seeds)
 
     def next_run(self, fits: Callable[[TrialSpec], bool]) -> TrialSpec | None:
         """Give out the run of the first trial that waits for no stage. If it does not fit, none overtakes it."""
@@ -93,6 +107,7 @@ class SweepController:
         self._last_reports[report.name] = time.monotonic()
         if report.status:
             self.statuses[report.name] = report.status
+            self.state.worker_seconds[report.name] = round(report.status.worker_seconds, 1)
         if found := self.state.find_trial(report.name):
             self._on_trial_report(*found, report)
         elif report.error and report.ending == "failed":
@@ -103,6 +118,8 @@ class SweepController:
             del self._last_reports[report.name]
             self._planned = {name: spec for name, spec in self._planned.items() if spec.name != report.name}
             self._advance()
+        elif self._workers != self.state.workers or time.monotonic() - self._last_save > _SAVE_SECONDS:
+            self._save()
         if report.ending == "stopped" and report.error:
             raise StorageError(f"{report.name}: {report.error}")
 
@@ -126,6 +143,14 @@ class SweepController:
             self.stopping = True
             for spec in self.running.values():
                 spec.stop_file.write(b"")
+
+    def stop_the_clock(self) -> None:
+        """Leave the time since the last save out of the sweep's `time`. Call this often while it has no workers."""
+        self._last_save = time.monotonic()
+
+    @property
+    def _workers(self) -> int:
+        return sum(status.workers for status in self.statuses.values())
 
     def _pending_trials(self) -> Iterator[tuple[Setting, Trial]]:
         """Yield the trials that could start.
@@ -248,5 +273,7 @@ class SweepController:
         now = time.monotonic()
         self.state.seconds = round(self.state.seconds + now - self._last_save, 3)
         self._last_save = now
+        self.state.workers = self._workers
+        self.state.updated = time.time()
         self._may_write()
         self.state.write(self._folder)

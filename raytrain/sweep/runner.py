@@ -8,6 +8,7 @@ from raytrain.config.sweep import Sweep
 from raytrain.errors import InputError, Stopped, TrainingError
 from raytrain.pipeline import outages
 from raytrain.pipeline.signals import StopSignal
+from raytrain.pipeline.stop_requests import heeding_stop_requests
 from raytrain.runs import repair
 from raytrain.runs.layout import JOB, RESULT, STAGES, SWEEP
 from raytrain.runs.lease import Lease
@@ -40,14 +41,21 @@ def run_sweep(
     pool: Pool = on_ray_tune,
     retry: bool = False,
     tune_callbacks: Iterable[Any] = (),
+    overrule_stop: bool = True,
 ) -> SweepResult:
     """Run or resume a sweep. With `retry`, trials that failed before are tried again.
 
-    `tune_callbacks` are instances of `ray.tune.Callback`, in addition to those that the sweep file names.
+    `tune_callbacks` are instances of `ray.tune.Callback`, in addition to those that the sweep file names. With
+    `overrule_stop`, an earlier `raytrain stop` no longer counts.
     """
     folder = jobs.folder
     stop = StopSignal()
-    with stop.handled(at_once=True), warnings_to(callback.warn), outages.explaining_a_full_disk():
+    with (
+        warnings_to(callback.warn),
+        heeding_stop_requests(folder, overrule_stop),
+        stop.handled(at_once=True),
+        outages.explaining_a_full_disk(),
+    ):
         callback.note(f"{jobs.sweep.name}: reading the models and the data")
         from raytrain.sweep.controller import SweepController  # these bring torch and Ray in, which takes seconds
         from raytrain.sweep.driver import SweepDriver
@@ -93,6 +101,17 @@ def run_sweep(
         reason = next((trial["error"] for trial in result.trials if trial["error"]), "every score was NaN")
         raise TrainingError(f"No setting finished on all its seeds. The first reason: {reason}")
     return result
+
+
+def check_sweep(jobs: TrialJobs, warn: Callable[[str], None]) -> None:
+    """Raise `InputError` for whatever would stop the sweep before its first trial. This needs no cluster."""
+    from raytrain.sweep.experiment.callbacks import TuneCallbacks
+    from raytrain.sweep.trial_planner import TrialPlanner
+
+    TuneCallbacks(jobs.sweep.callbacks, ())
+    planner = TrialPlanner(jobs, _open_state(jobs), warn)
+    planner.check()
+    planner.refuse_changes()
 
 
 def _reopen_failed_trials(state: SweepState) -> None:

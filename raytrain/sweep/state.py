@@ -1,6 +1,7 @@
 """The content of `sweep.json`, which is all that a sweep needs in order to go on. Every decision follows from it."""
 
 import dataclasses
+import functools
 import statistics
 from collections import Counter
 from dataclasses import dataclass, field
@@ -138,6 +139,12 @@ class SweepState:
     seconds: float = 0
     """How long the sweep has run, summed over its resumes."""
     format_version: int = FORMAT_VERSION
+    owner: str = ""
+    workers: int = 0
+    """How many workers its runs had at `updated`."""
+    worker_seconds: dict[str, float] = field(default_factory=dict)
+    """The `Status.worker_seconds` of each trial and shared stage."""
+    updated: float = 0.0
 
     @classmethod
     def read(cls, folder: Location) -> "SweepState | None":
@@ -147,7 +154,7 @@ class SweepState:
             return None
         if stored["format_version"] != FORMAT_VERSION:
             raise InputError(f"{folder} was written by a newer raytrain. Upgrade to read it.")
-        state: SweepState = TypeAdapter(cls).validate_python(stored)
+        state: SweepState = _adapter().validate_python(stored)
         if running := [trial for _, trial in state.trials() if trial.status == "running"]:
             silence = seconds_since_renewal(folder)
             if silence is None or silence > SILENT_AFTER_SECONDS:
@@ -209,3 +216,8 @@ class SweepState:
 
     def best_trial(self, setting: Setting) -> Trial:
         return max(setting.trials, key=lambda trial: self.goals[setting.variant].signed(trial.dev))
+
+
+@functools.cache
+def _adapter() -> TypeAdapter[SweepState]:
+    return TypeAdapter(SweepState)

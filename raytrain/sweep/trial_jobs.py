@@ -1,18 +1,16 @@
 """The jobs that a sweep's setting and seed stand for."""
 
 import copy
-import functools
-import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from raytrain.config.job import Job
-from raytrain.config.loading import read_tree
+from raytrain.config.loading import JobTree, read_tree
 from raytrain.config.overrides import Overrides, change, within_stage
+from raytrain.config.paths import THIS_MACHINE, Machine
 from raytrain.config.stages import dotted, jobs_in, references
-from raytrain.config.sweep import SweepSource, sweep_from
-from raytrain.config.validation import suggest
+from raytrain.config.sweep import Sweep, SweepSource, read_sweep_tree
+from raytrain.config.validation import suggest, validate
 from raytrain.errors import InputError
 from raytrain.storage import locate
 from raytrain.sweep.schedulers import MUTABLE_KEYS, is_mutable
@@ -29,9 +27,21 @@ class TrialJobs:
     line, and the space.
     """
 
-    def __init__(self, source: SweepSource, overrides: Overrides = ()) -> None:
-        self.sweep, self._folder, self._typed = sweep_from(source, overrides)
-        self._read = functools.cache(read_tree)
+    def __init__(
+        self,
+        source: SweepSource | JobTree,
+        overrides: Overrides = (),
+        job_files: Mapping[str, JobTree] | None = None,
+        machine: Machine = THIS_MACHINE,
+    ) -> None:
+        """For a sweep that was read on another `machine`, give its `tree` and its `job_files` as they were there."""
+        self.tree = source if isinstance(source, JobTree) else read_sweep_tree(source, overrides)
+        self.job_files = dict(job_files or {})
+        """The keys of each job file that the sweep names, by its path."""
+        self.sweep = validate(Sweep, self.tree.tree, self.tree.origin)
+        self._folder = self.tree.folder
+        self._typed = self.tree.starts
+        self._machine = machine
         self._refuse_clashes()
         variant, values = self.probes()[0]
         if self.sweep.storage:
@@ -49,7 +59,9 @@ class TrialJobs:
         sweep = self.sweep
         own = sweep.each_variant[variant]
         file = self._path(f"variants.{variant}.job", own.job) if own.job else self._path("job", str(sweep.job))
-        tree, origin, folder, _ = copy.deepcopy(self._read(file, ()))
+        if file not in self.job_files:
+            self.job_files[file] = read_tree(file, ())
+        tree, origin, folder, _ = copy.deepcopy(self.job_files[file])
         fixed = [(f"set.{key}", key, value) for key, value in dotted(sweep.set)]
         fixed += [(f"variants.{variant}.{key}", key, value) for key, value in dotted(own.set)]
         from_file = [(place, key, value) for place, key, value in fixed if place not in self._typed]
@@ -63,7 +75,7 @@ class TrialJobs:
         if metric := own.metric or sweep.metric:
             changes[f"{prefix}train.metric"] = metric
         change(tree, copy.deepcopy(changes))
-        jobs = jobs_in(tree, f"{origin}, as the sweep changes it", folder, starts)
+        jobs = jobs_in(tree, f"{origin}, as the sweep changes it", folder, starts, self._machine)
         return jobs if isinstance(jobs, list) else [jobs]
 
     def chain(self, variant: str, values: Mapping[str, Any], seed: int) -> list[Job]:
@@ -87,6 +99,10 @@ class TrialJobs:
         settings = [first, *(first | {name: option} for name, options in ends.items() for option in options[1:])]
         return [(variant, values) for variant in self.sweep.each_variant for values in settings]
 
+    def every_kind_of_job(self) -> list[Job]:
+        """Return the stages of all the probes, which between them have every size and every input of a trial."""
+        return [job for variant, values in self.probes() for job in self.chain(variant, values, 0)]
+
     def mutable_keys(self, variant: str) -> list[str]:
         """Return the ranges that PBT may perturb. One that reaches an earlier stage would make another model."""
         _, first = self.probes()[0]
@@ -104,7 +120,7 @@ class TrialJobs:
         return {key: value for part in parts for key, value in part.items()}
 
     def _path(self, key: str, path: str) -> str:
-        return path if "://" in path else os.path.normpath(self._typed.get(key, self._folder) / Path(path).expanduser())
+        return self._machine.absolute(self._typed.get(key, self._folder), path)
 
     def _scored_stage(self, tree: Mapping[str, Any], origin: str) -> str | None:
         stages = list(map(str, tree["stages"])) if isinstance(tree.get("stages"), dict) else []

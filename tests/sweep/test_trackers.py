@@ -3,7 +3,8 @@
 import pytest
 
 from raytrain import InputError, Stopped
-from raytrain.config.sweep import sweep_from
+from raytrain.config.sweep import Sweep
+from raytrain.config.validation import validate
 from raytrain.sweep.trackers import SweepTrackers
 from tests.rigs.sweeps import stopping_after, sweep_of, tune
 from tests.rigs.trackers import MlflowStore
@@ -43,4 +44,4 @@ def test_a_finished_sweep_fills_in_a_tracker_that_its_job_has_gained(project, st
 
 def test_an_argument_that_the_callback_lacks_is_refused():
     with pytest.raises(InputError, match=r"unknown key trackers\.mlflow\.tracking_url.*tracking_uri"):
-        SweepTrackers(sweep_from({"job": "job.yaml", "trackers": {"mlflow": {"tracking_url": "x"}}})[0])
+        SweepTrackers(validate(Sweep, {"job": "job.yaml", "trackers": {"mlflow": {"tracking_url": "x"}}}, "The sweep"))

@@ -13,7 +13,7 @@ from ray._private import ray_constants, services, state, utils, worker
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 from ray._private.authentication.authentication_utils import is_token_auth_enabled
 from ray.core.generated.autoscaler_pb2 import GetClusterResourceStateReply
-from ray.core.generated.gcs_pb2 import ActorTableData, PlacementGroupTableData, WorkerTableData
+from ray.core.generated.gcs_pb2 import ActorTableData, JobTableData, PlacementGroupTableData, WorkerTableData
 from ray.util.placement_group import PlacementGroup
 from ruamel.yaml import YAML, YAMLError
 
@@ -108,6 +108,51 @@ def _config_of_the_monitor() -> dict[str, Any] | None:
             if isinstance(config, dict) and "available_node_types" in config:
                 return {key: config[key] for key in _LIMITS if key in config}  # the rest may hold secrets
     return None
+
+
+def reservations() -> list[tuple[str, str, dict[str, float]]]:
+    """Return the job's id, the node's id and the resources of each placed bundle, and of each actor outside one."""
+    tables = state.state._connect_and_get_accessor()
+    found = []
+    for group in map(PlacementGroupTableData.FromString, tables.get_placement_group_table()):
+        if group.state in (PlacementGroupTableData.CREATED, PlacementGroupTableData.RESCHEDULING):
+            job = group.creator_job_id.hex()
+            found += [(job, each.node_id.hex(), dict(each.unit_resources)) for each in group.bundles if each.node_id]
+    for actor in map(ActorTableData.FromString, tables.get_actor_table(None, "ALIVE")):
+        # Within a placement group, resources go by other names than CPU and GPU.
+        found.append((actor.job_id.hex(), actor.node_id.hex(), dict(actor.required_resources)))
+    return found
+
+
+def job_metadata() -> dict[str, dict[str, str]]:
+    """Return the metadata of each job whose driver is connected, by the job's id."""
+    jobs = map(
+        JobTableData.FromString,
+        state.state._connect_and_get_accessor().get_job_table(
+            skip_submission_job_info_field=True, skip_is_running_tasks_field=True
+        ),
+    )
+    return {job.job_id.hex(): dict(job.config.metadata) for job in jobs if not job.is_dead}
+
+
+def named_actors(namespace: str) -> dict[str, str]:
+    """Return the name of one live actor in this namespace for each job that has any, by the job's id."""
+    actors = map(ActorTableData.FromString, state.state._connect_and_get_accessor().get_actor_table(None, "ALIVE"))
+    return {actor.job_id.hex(): actor.name for actor in actors if actor.ray_namespace == namespace and actor.name}
+
+
+def jobs_api_address(address: str) -> str:
+    """Return the URL of the dashboard of the cluster whose head is at `host:port`, or is found by `auto`."""
+    from ray.dashboard.utils import ray_address_to_api_server_url
+
+    return str(ray_address_to_api_server_url(address))
+
+
+def token_headers() -> dict[str, str]:
+    """Return the HTTP headers that give the dashboard this process's token, if tokens are in use."""
+    from ray._private.authentication.http_token_authentication import get_auth_headers_if_auth_enabled
+
+    return dict(get_auth_headers_if_auth_enabled({}))
 
 
 def free_resources() -> dict[str, dict[str, float]]:

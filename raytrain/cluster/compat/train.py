@@ -74,7 +74,7 @@ class _Trainer(DataParallelTrainer):
 
 
 class _ClosingError(Exception):
-    """The launcher is closing. Only an error that is not retried ends a controller with no failed task to show."""
+    """The launcher ends this run. Only an error that is not retried ends a controller with no failed task to show."""
 
 
 class _LauncherPolicy(ScalingPolicy):
@@ -88,16 +88,18 @@ class _LauncherPolicy(ScalingPolicy):
         super().__init__(scaling)
         self._launcher = launcher
         self._avoided: frozenset[str] = frozenset()
+        self._own_run_id = ""
 
     def after_controller_start(self, train_run_context: Any) -> None:
         # The launcher cancels pending groups on purpose, which deserves no warning.
         logging.getLogger(placement_group_handle.__name__).setLevel(logging.ERROR)
+        self._own_run_id = train_run_context.run_id
         controller = ray.get_runtime_context().current_actor
         if ray.get(self._launcher.register.remote(train_run_context.run_id, controller)):
             super().after_controller_start(train_run_context)
 
     def make_decision_for_non_running_worker_group(self) -> Any:
-        self._apply_instructions()
+        self._apply_instructions(self._own_run_id)
         return super().make_decision_for_non_running_worker_group()
 
     def make_decision_for_running_worker_group(self, worker_group_state: Any, worker_group_status: Any) -> Any:
@@ -107,8 +109,8 @@ class _LauncherPolicy(ScalingPolicy):
     def on_controller_start_worker_group(self, **_: Any) -> Any:
         return self.scaling_config.label_selector
 
-    def _apply_instructions(self) -> None:
-        instructions = ray.get(self._launcher.instructions.remote())
+    def _apply_instructions(self, unplaced_run: str | None = None) -> None:
+        instructions = ray.get(self._launcher.instructions.remote(unplaced_run))
         if instructions.closing:
             raise ControllerError(_ClosingError())
         if instructions.avoided != self._avoided:

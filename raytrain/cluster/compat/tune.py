@@ -6,6 +6,8 @@ so it builds the `Trial` objects of its experiment here, from plain data. Nothin
 
 import copy
 import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -15,7 +17,9 @@ from pyarrow.fs import FileSystem, LocalFileSystem
 from ray.train._internal.session import _TrainingResult
 from ray.train._internal.storage import StorageContext
 from ray.tune import Checkpoint, ExperimentAnalysis, PlacementGroupFactory, ResultGrid
+from ray.tune.execution import tune_controller
 from ray.tune.experiment import Trial
+from ray.tune.utils.object_cache import _ObjectCache
 
 from raytrain.storage.local import scratch_folder
 
@@ -145,3 +149,20 @@ class _AnalysisInMemory(ExperimentAnalysis):
 
     def _fetch_trial_dataframe(self, trial: Trial) -> pandas.DataFrame:
         return pandas.json_normalize(self._results[trial.trial_id], sep="/")
+
+
+@contextmanager
+def keeping_an_idle_actor_only_while(allowed: Callable[[], bool]) -> Iterator[None]:
+    """Let a `Tuner` that starts in this block keep an actor for its next trial only while `allowed` says so.
+
+    Tune otherwise holds one idle actor, with its CPU and its GPU, until the search ends.
+    """
+
+    class Cache(_ObjectCache):
+        _may_keep_one = property(lambda self: allowed(), lambda self, value: None)
+
+    tune_controller._ObjectCache = Cache
+    try:
+        yield
+    finally:
+        tune_controller._ObjectCache = _ObjectCache

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Self
 
 from raytrain.cluster.compat import core as ray_compat
+from raytrain.cluster.jobs_api import TIME_TO_SAVE
 from raytrain.cluster.local import node_supervisor
 from raytrain.errors import RaytrainError
 from raytrain.process import free_port, set_port_aside
@@ -34,7 +35,6 @@ _LEAN = {
     "RAY_health_check_period_ms": "1000",  # a dead node is noticed after 5 of these
     "RAY_health_check_initial_delay_ms": "1000",
 }
-_TIME_TO_SAVE = {"RAY_JOB_STOP_WAIT_TIME_S": "120"}  # by default `ray job stop` kills a driver 3 s after SIGTERM
 _OBJECT_STORE_BYTES = 80 << 20  # about the least that Ray accepts; nothing large goes through it
 _START_SECONDS = 180
 
@@ -117,6 +117,11 @@ class LocalCluster:
                 node.kill()
         shutil.rmtree(self._scratch, ignore_errors=True)
 
+    @property
+    def is_up(self) -> bool:
+        """Whether the first node is alive. Ray ends it when any of its vital processes dies."""
+        return self.nodes[0].process.poll() is None
+
     def add_node(self, cpus: int = 1, gpus: int = 0) -> Node:
         """Start another node and return at once. It joins in a few seconds."""
         return self._start([f"--address={self.address}"], cpus, gpus)
@@ -155,7 +160,7 @@ class LocalCluster:
     def _environment(self, folder: Path) -> dict[str, str]:
         inherited = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
         token = Path.home() / ".ray" / "auth_token"
-        defaults = _LEAN | _TIME_TO_SAVE | self._settings(self._scratch)
+        defaults = _LEAN | TIME_TO_SAVE | self._settings(self._scratch)
         if token.exists():
             defaults["RAY_AUTH_TOKEN_PATH"] = str(token)
         home = {"HOME": str(self._scratch), "RAYTRAIN_HOME": str(Path.home()), "PYTHONUSERBASE": site.getuserbase()}

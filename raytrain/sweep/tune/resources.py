@@ -17,6 +17,7 @@ from raytrain.cluster.connection import (
     has_a_cluster,
     joined,
 )
+from raytrain.cluster.grant import current_grant
 from raytrain.cluster.local.cluster import LocalCluster
 from raytrain.config.job import Cluster, Job
 
@@ -84,8 +85,9 @@ def budget_for(jobs: Sequence[Job], parallel: int | None) -> Iterator[ResourceBu
             gpus = None if any([budget.fit(job).gpus for job in jobs]) else 0  # noqa: C419 - each may be refused
             local = stack.enter_context(LocalCluster(math.ceil(budget.parallel * widest), gpus, dashboard=True))
             stack.enter_context(attached(local.address))
-        for job in jobs:
-            budget.refuse_the_impossible(job)
+        if not current_grant().is_limited:  # in the queue, a sweep that does not fit waits and blocks nobody
+            for job in jobs:
+                budget.refuse_the_impossible(job)
         yield budget
 
 

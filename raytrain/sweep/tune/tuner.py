@@ -17,7 +17,9 @@ from pydantic import TypeAdapter
 from ray import tune
 from ray.tune.search import Searcher
 
+from raytrain.cluster.compat.tune import keeping_an_idle_actor_only_while
 from raytrain.cluster.dashboard import dashboard_link
+from raytrain.cluster.grant import current_grant
 from raytrain.cluster.worker_env import WorkerEnv, leave_marker
 from raytrain.distributed.retry_policy import RetryPolicy
 from raytrain.errors import RaytrainError
@@ -25,6 +27,7 @@ from raytrain.storage import Location
 from raytrain.storage.local import scratch_folder
 from raytrain.sweep.driver import SweepDriver
 from raytrain.sweep.experiment.callbacks import CALLBACKS_VARIABLE
+from raytrain.sweep.share import SweepShare
 from raytrain.sweep.state import TRIALS
 from raytrain.sweep.trial_planner import STOP_FILES, TrialSpec
 from raytrain.sweep.trial_runner import TrialReport
@@ -48,7 +51,7 @@ _REPORT = TypeAdapter(TrialReport)
 def run_trials(driver: SweepDriver) -> None:
     """Start or join a cluster, and execute the sweep's runs on it until the controller is finished."""
     sweep, folder, callback = driver.jobs.sweep, driver.jobs.folder, driver.callback
-    jobs = [job for variant, values in driver.jobs.probes() for job in driver.jobs.chain(variant, values, 0)]
+    jobs = driver.jobs.every_kind_of_job()
     callback.note("Starting the cluster")
     with scratch_folder() as scratch, _tune_environment(), _ray_log(folder, scratch) as log:
         callback.divert(log)
@@ -56,11 +59,13 @@ def run_trials(driver: SweepDriver) -> None:
             own_task = any(job.has_users_code or job.distill for job in jobs)
             worker_env = WorkerEnv.capture(str(folder), own_task, leave_marker(folder / STOP_FILES))
             callback.links(dashboard_link(), str(folder / TRIALS))
-            listener = _Listener(driver)
+            share = SweepShare(current_grant(), driver.controller, jobs, budget.parallel)
+            listener = _Listener(driver, share)
             with driver.experiment.running():
                 driver.tick()  # Ctrl-C may have come meanwhile, or a callback's setup may have failed
                 if not driver.controller.finished:
-                    _fit(_Searcher(driver, budget, worker_env), listener, scratch)
+                    with keeping_an_idle_actor_only_while(lambda: share.room > 0):
+                        _fit(_Searcher(driver, budget, share, worker_env), listener, scratch)
     if listener.error:
         raise listener.error
 
@@ -78,21 +83,27 @@ class _Unsaved:
 class _Searcher(_Unsaved, Searcher):
     """Suggests the controller's next run whenever the cluster can take it."""
 
-    def __init__(self, driver: SweepDriver, budget: ResourceBudget, worker_env: WorkerEnv) -> None:
+    def __init__(self, driver: SweepDriver, budget: ResourceBudget, share: SweepShare, worker_env: WorkerEnv) -> None:
         super().__init__()
         self._driver = driver
         self._controller = driver.controller
         self._budget = budget
+        self._share = share
         self._worker_env = worker_env
 
     def suggest(self, trial_id: str) -> Any:
         if len(self._controller.running) >= self._budget.parallel:
             return None
+        self._share.has_more = False
         if spec := self._driver.next_run(self._fits):
-            return {"actor": ActorConfig(spec, self._budget.fit(spec.run_spec.job), self._worker_env)}
+            self._share.has_more = True  # until the next call shows otherwise
+            cluster = self._share.charge(spec, self._budget.fit(spec.run_spec.job))
+            return {"actor": ActorConfig(spec, cluster, self._worker_env)}
         return Searcher.FINISHED if self._controller.finished else None
 
     def _fits(self, spec: TrialSpec) -> bool:
+        if self._share.is_limited:
+            return self._share.fits(spec)
         return self._budget.takes(spec.run_spec.job, (each.run_spec.job for each in self._controller.running.values()))
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
@@ -105,8 +116,9 @@ class _Searcher(_Unsaved, Searcher):
 class _Listener(_Unsaved, tune.Callback):
     """Passes the actors' reports to the driver, and fails a run whose actors keep dying."""
 
-    def __init__(self, driver: SweepDriver) -> None:
+    def __init__(self, driver: SweepDriver, share: SweepShare) -> None:
         self._driver = driver
+        self._share = share
         self._nodes: dict[str, str] = {}
         """The node of each run whose actor is alive."""
         self.error: RaytrainError | None = None
@@ -144,6 +156,8 @@ class _Listener(_Unsaved, tune.Callback):
     def on_step_end(self, iteration: int, trials: Any, **info: Any) -> None:
         with self._keeping_errors():
             self._driver.tick()
+            if self._share.is_limited:
+                self._share.tick(self._nodes)
 
     @contextmanager
     def _keeping_errors(self) -> Iterator[None]:

@@ -1,0 +1,1 @@
+"""The web console. It reads and writes only the storage, so it needs no cluster."""

@@ -1,0 +1,206 @@
+"""`raytrain submit`: checking a job or a sweep, storing it, and giving it a place in the queue."""
+
+import copy
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+
+from raytrain.cluster.grant import Need
+from raytrain.config.job import Job
+from raytrain.config.loading import JobSource, JobTree, read_tree, read_yaml
+from raytrain.config.overrides import Overrides
+from raytrain.config.paths import Machine
+from raytrain.config.stages import jobs_in
+from raytrain.config.sweep import is_sweep
+from raytrain.errors import InputError
+from raytrain.pipeline.multi_stage import folder_of, refuse_other_work
+from raytrain.pipeline.stop_requests import withdraw_stop
+from raytrain.pipeline.stored_run import run_folder
+from raytrain.process import current_owner
+from raytrain.runs.layout import RESULT, SUBMISSION
+from raytrain.runs.tracking.callback import check_trackers
+from raytrain.service.listing import find_listed
+from raytrain.service.queue import Queue, checked_owner, checked_priority
+from raytrain.service.submission import Definition, StoredTree, Submission, Work, read_submission
+from raytrain.service.webhooks import checked_url
+from raytrain.sweep.runner import check_sweep
+from raytrain.sweep.share import need_of_a_sweep
+from raytrain.sweep.trial_jobs import TrialJobs
+
+if TYPE_CHECKING:
+    from raytrain.commands.check import Check
+
+
+@dataclass(frozen=True)
+class Submitted:
+    """What came of a submission."""
+
+    name: str
+    folder: str
+    kind: str
+    """`run` or `sweep`."""
+    outcome: str
+    """`queued`, `already queued`, `already finished` or, after a dry run, `checked`."""
+    owner: str
+    priority: int
+    has_a_scheduler: bool
+    """Whether a scheduler is at work on that storage. If not, the run waits for one."""
+    check: "Check | None" = None
+    """What `check` found, for a job."""
+    warnings: list[str] = field(default_factory=list)
+    """The warnings that are not in `check`."""
+
+
+def submit(
+    source: JobSource,
+    overrides: Overrides = (),
+    priority: int | None = None,
+    owner: str | None = None,
+    webhook: str | None = None,
+    dry_run: bool = False,
+) -> Submitted:
+    """Queue a job or a sweep in its storage. Any mistake raises `InputError`, and leaves the queue as it was."""
+    checked_priority(priority or 0)
+    owner = None if owner is None else checked_owner(owner)
+    webhook = checked_url(webhook) if webhook else None
+    tree, work = _read(source, overrides)
+    is_a_sweep = isinstance(work, TrialJobs)
+    folder = work.folder if isinstance(work, TrialJobs) else folder_of(work)
+    queue = Queue(folder.parent)
+    if isinstance(work, Job) and work.stage:
+        raise InputError(f"{tree.origin} is one stage of {work.name}. Submit the file that has all its stages.")
+    job_files = work.job_files if isinstance(work, TrialJobs) else {}
+    _refuse_secrets([tree, *job_files.values()])
+
+    warnings: list[str] = []
+    check = _check(work, warnings)
+    listed = find_listed(folder)
+    ticket = queue.tickets().get(folder.name)
+    is_active = listed is not None and listed.is_active
+    if listed and is_active and (not ticket or listed.state == "stopping"):
+        raise InputError(f"{folder} is {listed.state} now. Stop it or let it end, or choose another name (name=...).")
+    keeps = read_submission(folder) if is_active else None
+    owner = owner or (keeps.owner if keeps else checked_owner(current_owner()))
+    if priority is None:
+        priority = keeps.priority if keeps else 0
+
+    def submitted(outcome: str) -> Submitted:
+        kind = "sweep" if is_a_sweep else "run"
+        return Submitted(
+            folder.name, str(folder), kind, outcome, owner, priority, queue.has_a_scheduler(), check, warnings
+        )
+
+    if isinstance(work, Job) and (folder / RESULT).is_file() and listed and listed.state == "finished":
+        return submitted("already finished")
+    if dry_run:
+        return submitted("checked")
+    definition = _definition(tree, work, queue, warnings)
+    if keeps and _essence(keeps.definition) != _essence(definition):
+        raise InputError(
+            f"{folder} is in the queue already, for {keeps.owner}, with other keys or other files. Give this one "
+            "another name (name=...), or stop that one first."
+        )
+    submission = Submission(
+        owner=owner,
+        priority=priority,
+        time=keeps.time if keeps else time.time(),
+        webhook=webhook or (keeps.webhook if keeps else None),
+        need=_first_need(work, check),
+        definition=definition,
+    )
+    submission.write(folder / SUBMISSION)
+    if ticket and is_active:
+        queue.put(ticket.changed(owner=owner, priority=priority))
+        return submitted("already queued")
+    withdraw_stop(folder)
+    queue.enter(folder.name, owner, priority)
+    return submitted("queued")
+
+
+def _read(source: JobSource, overrides: Overrides) -> tuple[JobTree, Work]:
+    if not isinstance(source, Job):
+        keys = source if isinstance(source, Mapping) else read_yaml(Path(source).expanduser(), "job")
+        if is_sweep(keys):
+            trial_jobs = TrialJobs(source, overrides)
+            return trial_jobs.tree, trial_jobs
+    tree = read_tree(source, overrides)
+    return tree, jobs_in(*copy.deepcopy(tree))
+
+
+def _check(work: Work, warnings: list[str]) -> "Check | None":
+    from raytrain.commands.check import check_jobs  # this brings torch in, which takes seconds
+
+    for job in _jobs_of(work):
+        check_trackers(job.trackers)
+    if isinstance(work, TrialJobs):
+        check_trackers(work.sweep.trackers)
+        check_sweep(work, warnings.append)
+        return None
+    check = check_jobs(work, uploading=False)
+    if folder_of(work).files():
+        refuse_other_work(work)
+    return check
+
+
+def _definition(tree: JobTree, work: Work, queue: Queue, warnings: list[str]) -> Definition:
+    from raytrain.service.uploads import upload_inputs, upload_modules
+
+    jobs = _jobs_of(work)
+    sweep = work if isinstance(work, TrialJobs) else None
+    return Definition(
+        kind="sweep" if sweep else "run",
+        file=StoredTree.of(tree),
+        job_files={path: StoredTree.of(each) for path, each in sweep.job_files.items()} if sweep else {},
+        machine=Machine(str(Path.home()), upload_inputs(jobs, queue, warnings.append)),
+        modules=upload_modules(jobs, sweep.sweep.callbacks if sweep else (), queue),
+    )
+
+
+def _jobs_of(work: Work) -> list[Job]:
+    if isinstance(work, TrialJobs):
+        return work.every_kind_of_job()
+    return work if isinstance(work, list) else [work]
+
+
+def _essence(definition: Definition) -> object:
+    """Return what two submissions of the same thing share, from whichever folder they were made."""
+    work = definition.opened()
+    sweep = work.sweep.model_dump(exclude={"job", "storage"}) if isinstance(work, TrialJobs) else None
+    return sweep, [job.model_dump() for job in _jobs_of(work)], definition.modules
+
+
+def _first_need(work: Work, check: "Check | None") -> Need:
+    """Return the need of a sweep's first trial, or of the first stage that has yet to finish."""
+    if isinstance(work, TrialJobs):
+        return need_of_a_sweep(_jobs_of(work))
+    assert check
+    for job in _jobs_of(work):
+        if not (run_folder(job) / RESULT).is_file():
+            planned = check.stages[job.stage] if job.stage else check
+            return Need.of(job.with_values("cluster", workers=planned.workers))
+    return Need()
+
+
+def _refuse_secrets(trees: list[JobTree]) -> None:
+    for key, value in (each for tree in trees for each in _leaves(tree.tree)):
+        is_secret = key in ("api_key", "tracking_token") or (key == "tracking_uri" and urlsplit(str(value)).password)
+        if value and is_secret:
+            raise InputError(
+                f"trackers: {key} holds a secret, and a submitted job is stored where the whole team can read it. "
+                "Remove it, and set WANDB_API_KEY or MLflow's own variables on the cluster's head."
+            )
+
+
+def _leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each value that is no mapping or list, with the last part of its key."""
+    if isinstance(value, dict):
+        for name, each in value.items():
+            yield from _leaves(each, str(name).rpartition(".")[2])
+    elif isinstance(value, list):
+        for each in value:
+            yield from _leaves(each, key)
+    else:
+        yield key, value
