@@ -1,4 +1,4 @@
-# A Ray cluster on AWS: a small on-demand head, and spot GPU workers that scale from zero.
+# A Ray cluster on AWS: a small on-demand head that runs the queue, and spot GPU workers that scale from zero.
 # It fits Ray's schema, but has not been launched on AWS. docs/autoscaling.md has the steps.
 cluster_name: raytrain
 max_workers: 8
@@ -20,6 +20,7 @@ docker:
   container_name: raytrain
   run_options:
     - --ulimit nofile=65536:65536
+    - --env RAYTRAIN_STORAGE=s3://FILL-THIS-IN/runs  # the team's storage, whose queue the head runs
     - --env RAY_AUTH_MODE=token
     - --env RAY_JOB_STOP_WAIT_TIME_S=120  # time to save: by default `ray job stop` kills a driver after 3 s
     - --env RAY_USAGE_STATS_ENABLED=0
@@ -67,6 +68,12 @@ head_start_ray_commands:
   - >-
     RAY_health_check_period_ms=1000
     ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml --dashboard-host=127.0.0.1
+  # The scheduler and the console, each started again if it dies. flock keeps a repeated `ray up` from doubling them.
+  - |
+    for command in scheduler console; do
+      RAY_ADDRESS=http://127.0.0.1:8265 nohup setsid flock --nonblock ~/raytrain-$command.lock \
+        sh -c "until python -m raytrain $command; do sleep 5; done" >>~/raytrain-$command.log 2>&1 </dev/null &
+    done
 
 worker_start_ray_commands:
   - ray stop

@@ -13,6 +13,7 @@ DRILL_FOLDER = "RAYTRAIN_DRILL_FOLDER"
 
 MODULES = "RAYTRAIN_MODULES"
 """This variable is set in the driver of a submitted job. It has the address of the job's own modules."""
+TIME_TO_SAVE = {"RAY_JOB_STOP_WAIT_TIME_S": "120"}  # by default `ray job stop` kills a driver 3 s after SIGTERM
 
 _latest_ports: deque[int] = deque(maxlen=200)
 
@@ -55,6 +56,12 @@ def return_to_own_home() -> None:
     """Go back to the user's home, where the caches are. A local cluster gives its processes a home of its own."""
     if home := os.environ.get("RAYTRAIN_HOME"):
         os.environ["HOME"] = home
+
+
+def allotted_by_slurm() -> tuple[int, int]:
+    """Return this job's CPUs and GPUs on this node. Left to count for itself, Ray would find the whole host's."""
+    cpus = os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE") or "1"
+    return int(cpus), int(os.environ.get("SLURM_GPUS_ON_NODE", 0))
 
 
 def default_storage() -> str:

@@ -17,7 +17,7 @@ from typing import TextIO
 from raytrain.commands import scontrol
 from raytrain.errors import RaytrainError, Stopped
 from raytrain.pipeline.signals import RESUMABLE, StopSignal
-from raytrain.process import collect_less_often
+from raytrain.process import allotted_by_slurm, collect_less_often
 
 _HEAD_GONE_SECONDS = 10
 _COUNT_NODES_SECONDS = 30
@@ -53,7 +53,7 @@ def head(*arguments: str) -> None:
     job_output = os.fdopen(os.dup(sys.stderr.fileno()), "w")  # a run points stderr itself at its ray.log
     threading.Thread(target=_stop_when_too_small, args=[stop, job_output], daemon=True).start()
     try:
-        with stop.handled(at_once=True), LocalCluster(*_allotted_cpus_and_gpus(), address=os.environ["RAY_ADDRESS"]):
+        with stop.handled(at_once=True), LocalCluster(*allotted_by_slurm(), address=os.environ["RAY_ADDRESS"]):
             main(["run", *arguments], stopped_status=RESUMABLE)
     except Stopped:
         status = RESUMABLE
@@ -63,6 +63,20 @@ def head(*arguments: str) -> None:
     if status == RESUMABLE:
         status = _status_after_a_stop(advanced=_progress(arguments) != progress_before)
     sys.exit(status)
+
+
+def scheduler(*arguments: str) -> None:
+    """Run the queue on the allocation's nodes. A queue never finishes, so every orderly end asks for a requeue."""
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(RESUMABLE))
+    from raytrain.cli.app import main
+
+    stop = StopSignal()
+    threading.Thread(target=_stop_when_too_small, args=[stop, sys.stderr], daemon=True).start()
+    try:
+        with stop.shared():
+            main(["scheduler", *arguments], stopped_status=RESUMABLE)
+    except SystemExit as ending:
+        sys.exit(ending.code or RESUMABLE)
 
 
 def node() -> None:
@@ -154,14 +168,9 @@ def _stop_when_too_small(stop: StopSignal, job_output: TextIO) -> None:
 def _serve_the_head() -> None:
     from raytrain.cluster.local.cluster import LocalCluster
 
-    with LocalCluster(*_allotted_cpus_and_gpus(), address=os.environ["RAYTRAIN_HEAD"], head=False):
+    with LocalCluster(*allotted_by_slurm(), address=os.environ["RAYTRAIN_HEAD"], head=False):
         while _head_answers(_HEAD_GONE_SECONDS):
             time.sleep(1)
-
-
-def _allotted_cpus_and_gpus() -> tuple[int, int]:
-    """Left to count for itself, Ray would find the whole host's CPUs and GPUs."""
-    return int(os.environ["SLURM_CPUS_PER_TASK"]), int(os.environ.get("SLURM_GPUS_ON_NODE", 0))
 
 
 def _head_answers(within: float) -> bool:
@@ -182,7 +191,7 @@ def _print_error(message: str) -> None:
 
 
 if __name__ == "__main__":
-    roles = {role.__name__: role for role in (address, token, head, node, requeue)}
+    roles = {role.__name__: role for role in (address, token, head, scheduler, node, requeue)}
     try:
         roles[sys.argv[1]](*sys.argv[2:])
     except RaytrainError as failure:

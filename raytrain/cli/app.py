@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from raytrain.cli import queue
+from raytrain.cli import deploy, queue
 from raytrain.cli.arguments import (
     AsJson,
     DataFile,
@@ -34,6 +34,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.add_typer(queue.app)
+app.add_typer(deploy.app)
 
 
 @app.command()
@@ -317,20 +318,6 @@ def drill(
     tables.show_drill(outcome)
     if not outcome.same_weights:
         raise typer.Exit(1)
-
-
-@app.command()
-def slurm(
-    job: JobFile,
-    overrides: Overrides = None,
-    partition: Annotated[str | None, typer.Option(help="The partition to submit to.")] = None,
-    time: Annotated[str, typer.Option(help="The limit of one allocation. The job requeues itself.")] = "12:00:00",
-    per_node: Annotated[int | None, typer.Option(min=1, help="Workers on a node; by default cluster.replica.")] = None,
-) -> None:
-    """Print a requeue-safe batch script for a preemptible Slurm partition."""
-    from raytrain.commands.slurm import batch_script
-
-    print(batch_script(job, overrides or (), partition, time, per_node), end="")
 
 
 def _show(found: Any, show: Callable[[Any], None], as_json: bool) -> None:

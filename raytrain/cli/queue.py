@@ -27,6 +27,7 @@ Storage = Annotated[
 ]
 Price = Annotated[float | None, typer.Option(min=0, help="The cost of one worker for one hour.")]
 Priority = Annotated[int | None, typer.Option(help="Higher goes first; by default 0.", show_default=False)]
+Stall = Annotated[str, typer.Option(help="How long a run may make no step before it counts as stalled.")]
 Caps = Annotated[
     list[str] | None,
     typer.Option("--cap", metavar="[OWNER=]N", help="The most workers of that owner, or of each. Repeatable."),
@@ -151,7 +152,7 @@ def scheduler(
         str | None,
         typer.Option(envvar="RAYTRAIN_WEBHOOK", help="A URL to call when any run finishes, fails or stalls."),
     ] = None,
-    stall: Annotated[str, typer.Option(help="How long a run may make no step before it counts as stalled.")] = "10m",
+    stall: Stall = "10m",
 ) -> None:
     """Run a storage's queue, on the cluster at RAY_ADDRESS or on one that it starts."""
     policy = policy_from(caps or [], price, webhook, stall)
@@ -191,7 +192,7 @@ def policy_from(caps: list[str], price: float | None, webhook: str | None, stall
     for cap in caps:
         owner, _, workers = cap.rpartition("=")
         if not workers.strip().isdecimal():
-            raise InputError(f"--cap {cap}: write a number of workers, as in --cap 8 or --cap alice=16.")
+            raise InputError(f"--cap {cap}: write a number of workers, as in --cap 8 or --cap legal=16.")
         most[owner.strip() or EVERYONE] = int(workers)
     try:
         seconds = Interval.parse(stall).seconds

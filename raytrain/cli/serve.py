@@ -20,7 +20,7 @@ _LABELS_SHOWN = 3
 
 def run_service(models: list[str], settings: dict[str, Any], ask: str | None) -> None:
     """Serve until Ctrl-C, and say when a model changes. With `ask`, send that text to each model and then stop."""
-    service = service_from({"models": _models_by_name(models)} | settings)
+    service = service_from({"models": models_by_name(models)} | settings)
     token = os.environ.get(TOKEN_VARIABLE)
     on_loopback = service.host.startswith("127.") or service.host in ("::1", "localhost")
     if not on_loopback and not token:
@@ -47,7 +47,7 @@ def run_service(models: list[str], settings: dict[str, Any], ask: str | None) ->
                     known = _show_changes(session, url, known)
 
 
-def _models_by_name(arguments: list[str]) -> dict[str, str]:
+def models_by_name(arguments: list[str]) -> dict[str, str]:
     models: dict[str, str] = {}
     for argument in arguments:
         name, equals, source = argument.partition("=")

@@ -11,9 +11,9 @@ import requests
 
 from raytrain.cluster.compat import core as ray_compat
 from raytrain.errors import InputError, RaytrainError
+from raytrain.process import TIME_TO_SAVE
 
 UNDER_WAY = ("PENDING", "RUNNING")
-TIME_TO_SAVE = {"RAY_JOB_STOP_WAIT_TIME_S": "120"}  # by default `ray job stop` kills a driver 3 s after SIGTERM
 
 _TIMEOUT_SECONDS = (3, 20)
 

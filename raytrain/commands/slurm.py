@@ -1,4 +1,4 @@
-"""The batch script that runs a job on a preemptible Slurm partition."""
+"""The batch script that runs a job, or the scheduler, on a preemptible Slurm partition."""
 
 import math
 import re
@@ -34,7 +34,7 @@ if ((others)); then
   srun "${{each[@]}}" --nodes=$others --ntasks=$others --exclude="$SLURMD_NODENAME" \\
     --no-kill --kill-on-bad-exit=0 --wait=0 "${{task[@]}}" node &
 fi
-srun "${{each[@]}}" --nodes=1 --ntasks=1 --nodelist="$SLURMD_NODENAME" "${{task[@]}}" head {arguments}
+srun "${{each[@]}}" --nodes=1 --ntasks=1 --nodelist="$SLURMD_NODENAME" "${{task[@]}}" {role} {arguments}
 status=$?
 
 # The run saved before a preemption or the time limit, or SIGTERM (143) came before it began. A cancelled job stays so.
@@ -53,6 +53,36 @@ def batch_script(file: Path, overrides: Sequence[str], partition: str | None, ti
     per_node = per_node or job.cluster.replica
     if per_node % job.cluster.replica:
         raise InputError(f"--per-node must be a multiple of cluster.replica, which is {job.cluster.replica}.")
+    least = math.ceil(max(each.cluster.least_workers for each in jobs) / per_node)
+    most = math.ceil(job.cluster.most_workers / per_node)
+    gpus = math.ceil(per_node * max(1 if each.cluster.gpus == "auto" else each.cluster.gpus for each in jobs))
+    cpus = math.ceil(per_node * max(each.cluster.cpus for each in jobs))
+    arguments = [str(file.expanduser().absolute()), *overrides]
+    return _script("head", arguments, job.name, partition, time, (least, most), cpus, gpus)
+
+
+def scheduler_script(
+    arguments: Sequence[str], partition: str | None, time: str, nodes: str, cpus: int, gpus: int
+) -> str:
+    """Return a script for `sbatch` that runs `raytrain scheduler` with these arguments on a range of nodes."""
+    found = re.fullmatch(r"([1-9]\d{0,3})(?:-([1-9]\d{0,3}))?", nodes)
+    if not found or int(found[1]) > int(found[2] or found[1]):
+        raise InputError(f"--nodes is {nodes!r}. Write a number, or a range such as 2-8.")
+    bounds = int(found[1]), int(found[2] or found[1])
+    return _script("scheduler", arguments, "raytrain-scheduler", partition, time, bounds, cpus, gpus)
+
+
+def _script(
+    role: str,
+    arguments: Sequence[str],
+    name: str,
+    partition: str | None,
+    time: str,
+    nodes: tuple[int, int],
+    cpus: int,
+    gpus: int,
+) -> str:
+    """`role` is what `cli/allocation.py` does on the first node. `cpus` and `gpus` are each node's."""
     if partition is not None and not re.fullmatch(r"[\w.,-]+", partition):
         raise InputError(f"{partition!r} is not the name of a partition.")
     if not re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}", time):
@@ -63,11 +93,8 @@ def batch_script(file: Path, overrides: Sequence[str], partition: str | None, ti
             f"before the limit, so the run would never train. Give it at least {_LEAST_MINUTES} minutes; 2:00:00 is "
             "two hours."
         )
-    least = math.ceil(max(each.cluster.least_workers for each in jobs) / per_node)
-    most = math.ceil(job.cluster.most_workers / per_node)
-    gpus = math.ceil(per_node * max(1 if each.cluster.gpus == "auto" else each.cluster.gpus for each in jobs))
-    cpus = math.ceil(per_node * max(each.cluster.cpus for each in jobs))
-    directives = [f"--job-name={shlex.quote(job.name)}"]
+    least, most = nodes
+    directives = [f"--job-name={shlex.quote(name)}"]
     if partition:
         directives.append(f"--partition={partition}")
     # One task to a node is the default. Given --ntasks-per-node, Slurm 22.05 grants only the least of a range.
@@ -86,7 +113,8 @@ def batch_script(file: Path, overrides: Sequence[str], partition: str | None, ti
         directives="\n".join(f"#SBATCH {directive}" for directive in directives),
         folder=shlex.quote(str(Path.cwd())),
         python=shlex.quote(sys.executable),
-        arguments=shlex.join([str(file.expanduser().absolute()), *overrides]),
+        arguments=shlex.join(arguments),
+        role=role,
         least=least,
         resumable=RESUMABLE,
     )

@@ -4,8 +4,9 @@ Its value may hold secrets, and has no bearing on the model. So it is left out o
 out of `job.yaml`, the provenance and the fingerprint.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import BeforeValidator, Field, JsonValue, SecretStr, field_validator, model_validator
 
@@ -118,3 +119,26 @@ def _checked(value: Any) -> Any:
 
 
 Trackers = Annotated[dict[str, JsonValue], BeforeValidator(_checked), Field(exclude=True, repr=False)]
+
+
+def refuse_secrets(keys: Any) -> None:
+    """Raise `InputError` if the keys of a job or a sweep, which others are about to see, hold a tracker's secret."""
+    for key, value in _leaves(keys):
+        is_secret = key in ("api_key", "tracking_token") or (key == "tracking_uri" and urlsplit(str(value)).password)
+        if value and is_secret:
+            raise InputError(
+                f"trackers: {key} holds a secret, and this job is stored where others can read it. "
+                "Remove it, and set WANDB_API_KEY or MLflow's own variables on the cluster's head."
+            )
+
+
+def _leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each value that is no mapping or list, with the last part of its key."""
+    if isinstance(value, dict):
+        for name, each in value.items():
+            yield from _leaves(each, str(name).rpartition(".")[2])
+    elif isinstance(value, list):
+        for each in value:
+            yield from _leaves(each, key)
+    else:
+        yield key, value

@@ -118,7 +118,8 @@ def _variant_sections(sweep: SweepState, variant: str, folder: Location, quick: 
     scores = in_parallel(lambda trial: evaluations(folder / TRIALS / trial.name, metric, trial.step), begun, threads=16)
     drawn = [(trial.name, trial.state, dev) for trial, dev in zip(begun, scores, strict=True)]
     blocks = [Block("Leaderboard", table=table), Block(title, figures.curves(drawn, metric, best))]
-    for name in names:
+    has_points = any(trial.status in ("finished", "pruned") for trial in trials)
+    for name in names if has_points else ():
         dimension = sweep.definition[f"space.{name}"]
         numeric = isinstance(dimension, dict)
         figure = figures.effect(name, settings, metric, numeric, log=numeric and "loguniform" in dimension)

@@ -19,7 +19,7 @@ from raytrain.cluster.grant import Need
 from raytrain.errors import RaytrainError
 from raytrain.process import return_to_own_home
 from raytrain.service.allocator import Resources
-from raytrain.service.cluster_view import FILE, RUN_KEY, STORAGE_KEY, ClusterView, Holding
+from raytrain.service.cluster_view import FILE, OWNER_KEY, RUN_KEY, STORAGE_KEY, ClusterView, Holding
 from raytrain.service.queue import Queue
 from raytrain.storage import locate
 
@@ -64,13 +64,11 @@ def _look(queue: Queue, agent: str, config: dict[str, Any] | None) -> ClusterVie
     coordinators = ray_compat.named_actors(NAMESPACE) if held else {}
     holdings = []
     for (job, node), amount in sorted(held.items()):
-        if job not in metadata:  # it has ended, and Ray is about to free what it held, unless that is detached
-            holdings.append(Holding(f"Ray job {job}", False, node, amount))
-            continue
-        keys = metadata[job]
+        keys = metadata.get(job, {})
         name = keys.get(RUN_KEY) or coordinators.get(job, "").rpartition("-")[0]
         queued = keys.get(STORAGE_KEY) == str(queue.storage)
-        holdings.append(Holding(name or f"Ray job {keys.get('job_submission_id', job)}", queued, node, amount))
+        holder = name or f"Ray job {keys.get('job_submission_id', job)}"
+        holdings.append(Holding(holder, queued, node, amount, keys.get(OWNER_KEY, "")))
     capacity = capacity_of(config, ray_compat.live_nodes())
     return ClusterView(agent=agent, nodes=nodes, holdings=tuple(holdings), capacity=capacity)
 

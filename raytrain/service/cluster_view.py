@@ -9,6 +9,7 @@ from raytrain.service.records import Record
 
 FILE = "cluster.json"
 RUN_KEY = "raytrain.run"
+OWNER_KEY = "raytrain.owner"
 STORAGE_KEY = "raytrain.storage"
 """These keys of a Ray job's metadata say which run of which queue it drives."""
 
@@ -22,6 +23,7 @@ class Holding(NamedTuple):
     """Whether this queue's scheduler started it."""
     node: str
     resources: Resources
+    owner: str = ""
 
 
 class ClusterView(Record):

@@ -20,7 +20,7 @@ def stop(folder: Location, seconds: float = 0, by: str | None = None) -> ListedR
     run = listed(folder)
     queue = Queue(folder.parent)
     ticket = queue.tickets().get(folder.name)
-    if run.state == "finished" or (run.state in ("stopped", "failed") and not ticket):
+    if run.state == "finished":
         return run
     request_stop(folder, by)
     if ticket:
@@ -32,15 +32,20 @@ def stop(folder: Location, seconds: float = 0, by: str | None = None) -> ListedR
 
 
 def resume(folder: Location, priority: int | None = None, file: Path | None = None) -> ListedRun:
-    """Put a run that has stopped or failed back into the queue. `file` is its job or sweep file, if that is known."""
+    """Put a run that has stopped or failed back into the queue. `file` is its job or sweep file, if that is known.
+
+    A sweep that has ended tries its failed trials again.
+    """
     run = listed(folder)
-    if run.state == "finished" or (run.is_active and run.state != "stopping"):
-        return run if priority is None or run.state == "finished" else set_priority(folder, priority)
+    if run.state == "finished" and not run.trials.get("failed"):
+        return run
+    if run.is_active and run.state != "stopping":
+        return run if priority is None else set_priority(folder, priority)
     submission = read_submission(folder)
     if submission is None:
         from raytrain.service.submit import submit
 
-        submit(file or file_to_resume(folder), {"storage": str(folder.parent)}, priority, run.owner or None)
+        submit(file or _file_to_resume(folder), {"storage": str(folder.parent), "name": folder.name}, priority, run.owner or None)
         return listed(folder)
     if priority is not None:
         submission = submission.changed(priority=checked_priority(priority))
@@ -75,7 +80,7 @@ def listed(folder: Location) -> ListedRun:
     return run
 
 
-def file_to_resume(folder: Location) -> Path:
+def _file_to_resume(folder: Location) -> Path:
     """Return the job file that a run which was never submitted has in its folder."""
     if (folder / SWEEP).is_file() or not (folder / JOB).is_file():
         raise InputError(

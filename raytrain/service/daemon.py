@@ -11,7 +11,7 @@ from raytrain.cluster.jobs_api import JobsApi
 from raytrain.cluster.local.cluster import LocalCluster
 from raytrain.errors import InputError, StorageError
 from raytrain.pipeline.signals import StopSignal
-from raytrain.process import cluster_address
+from raytrain.process import allotted_by_slurm, cluster_address
 from raytrain.runs.lease import Lease, LeaseHeld
 from raytrain.service.queue import Queue
 from raytrain.service.scheduler import Policy, Scheduler
@@ -35,11 +35,11 @@ def embedded_cluster(slots: int | None) -> MakeCluster | None:
         if slots:
             raise InputError(f"--slots starts a cluster on this machine, but RAY_ADDRESS names {address}. Drop one.")
         return None
-    # Without cgroups, nothing but these variables says what part of a node Slurm has allotted.
-    allotted = os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE")
-    gpus = int(os.environ.get("SLURM_GPUS_ON_NODE", 0)) if allotted else None
-    cpus = slots or int(allotted or cores_here())
-    return lambda: LocalCluster(cpus, gpus, dashboard=True)
+    if "SLURM_JOB_ID" not in os.environ:
+        return lambda: LocalCluster(slots or cores_here(), gpus=None, dashboard=True)
+    cpus, gpus = allotted_by_slurm()
+    head = os.environ.get("RAYTRAIN_HEAD")  # the batch script sets it, and starts the other nodes
+    return lambda: LocalCluster(slots or cpus, gpus, dashboard=True, address=head)
 
 
 def run_scheduler(storage: Location, policy: Policy, make_cluster: MakeCluster | None, say: Say) -> None:

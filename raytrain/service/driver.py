@@ -17,7 +17,7 @@ from raytrain.pipeline.stop_requests import stop_is_requested
 from raytrain.process import MODULES, collect_less_often, point_output_at_file, return_to_own_home
 from raytrain.runs.descriptions import describe_event, headline
 from raytrain.runs.events import Event
-from raytrain.runs.layout import SUBMISSION
+from raytrain.runs.layout import RESULT, SUBMISSION
 from raytrain.runs.lease import LeaseHeld
 from raytrain.runs.status import Status
 from raytrain.service.attempts import Attempt, Ending, read_attempt
@@ -172,7 +172,8 @@ def _run_submission(run: Location, link: QueuedRun) -> None:
     if read_submission(folder) != read_submission(run):
         raise InputError(f"The job was submitted to {folder}, and the storage must have that address on the cluster.")
     if isinstance(work, TrialJobs):
-        run_sweep(work, link, overrule_stop=False)
+        is_asked_for_again = (run / RESULT).is_file()
+        run_sweep(work, link, retry=is_asked_for_again, overrule_stop=False)
     else:
         run_jobs(work, link, overrule_stop=False)
 

@@ -174,7 +174,7 @@ class Lister:
         if run.is_active:
             is_paused = run.state == "paused" or (allocation.position and not run.workers)
             return dataclasses.replace(run, state="paused" if is_paused else run.state, message=run.message or reason)
-        if run.state in ("finished", "failed") and _is_of_this_ticket(run, ticket, folder):
+        if run.state in ("finished", "failed") and _is_final(run, ticket, folder):
             return run  # the scheduler is about to see that
         if allocation.has_driver:
             return dataclasses.replace(run, state="starting", message="")
@@ -183,10 +183,12 @@ class Lister:
         )
 
 
-def _is_of_this_ticket(run: ListedRun, ticket: Ticket, folder: Location) -> bool:
-    """Return whether a run's ending is final, and does not date from before it was submitted again."""
+def _is_final(run: ListedRun, ticket: Ticket, folder: Location) -> bool:
+    """Return whether a run's ending is the last: it came after its latest submission, and will not be retried."""
     attempt = last_attempt(folder)
-    return attempt is not None and attempt.ticket == ticket.id and attempt.ending == run.state
+    if attempt is None or attempt.ticket != ticket.id:
+        return False
+    return attempt.ending == run.state or (run.state == "finished" and run.updated > attempt.started)
 
 
 def _after_a_stop(run: ListedRun) -> ListedRun:

@@ -179,7 +179,7 @@ class Scheduler:
         }
         feasible = [request for request in line if view.could_ever_hold(request)]
         unmet = unmet_needs(feasible, {request.name: view.held_by(request) for request in feasible}, caps)
-        self._usage.record(view, {name: run.ticket.owner for name, run in self._runs.items()}, now)
+        self._usage.record(view, now)
         return state.changed(runs=runs, unmet=tuple(unmet) if view.capacity.growth != "none" else ())
 
     def _request_of(self, run: Supervisor, view: ClusterView) -> Request:

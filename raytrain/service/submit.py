@@ -2,11 +2,10 @@
 
 import copy
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-from urllib.parse import urlsplit
+from typing import TYPE_CHECKING
 
 from raytrain.cluster.grant import Need
 from raytrain.config.job import Job
@@ -15,6 +14,7 @@ from raytrain.config.overrides import Overrides
 from raytrain.config.paths import Machine
 from raytrain.config.stages import jobs_in
 from raytrain.config.sweep import is_sweep
+from raytrain.config.trackers import refuse_secrets
 from raytrain.errors import InputError
 from raytrain.pipeline.multi_stage import folder_of, refuse_other_work
 from raytrain.pipeline.stop_requests import withdraw_stop
@@ -73,7 +73,7 @@ def submit(
     if isinstance(work, Job) and work.stage:
         raise InputError(f"{tree.origin} is one stage of {work.name}. Submit the file that has all its stages.")
     job_files = work.job_files if isinstance(work, TrialJobs) else {}
-    _refuse_secrets([tree, *job_files.values()])
+    refuse_secrets([each.tree for each in (tree, *job_files.values())])
 
     warnings: list[str] = []
     check = _check(work, warnings)
@@ -182,25 +182,3 @@ def _first_need(work: Work, check: "Check | None") -> Need:
             planned = check.stages[job.stage] if job.stage else check
             return Need.of(job.with_values("cluster", workers=planned.workers))
     return Need()
-
-
-def _refuse_secrets(trees: list[JobTree]) -> None:
-    for key, value in (each for tree in trees for each in _leaves(tree.tree)):
-        is_secret = key in ("api_key", "tracking_token") or (key == "tracking_uri" and urlsplit(str(value)).password)
-        if value and is_secret:
-            raise InputError(
-                f"trackers: {key} holds a secret, and a submitted job is stored where the whole team can read it. "
-                "Remove it, and set WANDB_API_KEY or MLflow's own variables on the cluster's head."
-            )
-
-
-def _leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    """Yield each value that is no mapping or list, with the last part of its key."""
-    if isinstance(value, dict):
-        for name, each in value.items():
-            yield from _leaves(each, str(name).rpartition(".")[2])
-    elif isinstance(value, list):
-        for each in value:
-            yield from _leaves(each, key)
-    else:
-        yield key, value

@@ -8,7 +8,7 @@ from raytrain.cluster.grant import Need
 from raytrain.cluster.jobs_api import UNDER_WAY, JobsApi
 from raytrain.pipeline.stop_requests import request_stop, stop_is_requested
 from raytrain.service.attempts import Attempt, Ending, attempt_numbers, read_attempt
-from raytrain.service.cluster_view import RUN_KEY, STORAGE_KEY
+from raytrain.service.cluster_view import OWNER_KEY, RUN_KEY, STORAGE_KEY
 from raytrain.service.queue import Ticket
 from raytrain.service.submission import Submission
 from raytrain.storage import Location
@@ -113,7 +113,7 @@ class Supervisor:
         self.setback = ""
         self._silence = 0
         arguments = [str(storage), self.ticket.name, str(self.number)]
-        metadata = {RUN_KEY: self.ticket.name, STORAGE_KEY: str(storage), "owner": self.ticket.owner}
+        metadata = {RUN_KEY: self.ticket.name, STORAGE_KEY: str(storage), OWNER_KEY: self.ticket.owner}
         self._jobs.start(self.attempt.job, "raytrain.service.driver", arguments, metadata)
         self._say(f"{self.ticket.name}: started attempt {self.number}, as the Ray job {self.attempt.job}")
 
@@ -121,7 +121,7 @@ class Supervisor:
         """Decide what follows an attempt that has ended."""
         name = self.ticket.name
         is_current = attempt.ticket == self.ticket.id  # otherwise the run has been asked for again since
-        if attempt.ending == "stopped" and is_current and self._was_stopped_in_ray(attempt):
+        if attempt.ending == "stopped" and is_current and self.is_wanted and self._was_stopped_in_ray(attempt):
             request_stop(self.run, by="ray job stop")
         self.has_driver = False
         crashes, _ = _crashes_after(attempt)

@@ -3,7 +3,7 @@
 import json
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -80,12 +80,11 @@ class UsageLog:
         self._last: object = None
         self._sampled_at = self._flushed_at = float("-inf")
 
-    def record(self, view: "ClusterView", owners: Mapping[str, str], now: float) -> None:
+    def record(self, view: "ClusterView", now: float) -> None:
         unit = "GPUs" if view.capacity.has_gpus or any(node.gpus for node in view.nodes.values()) else "CPUs"
         held: dict[tuple[str, str], float] = defaultdict(float)
         for each in view.holdings:
-            owner = owners.get(each.holder, OUTSIDE) if each.queued else OUTSIDE
-            held[each.holder, owner] += getattr(each.resources, unit.lower())
+            held[each.holder, each.owner if each.queued else OUTSIDE] += getattr(each.resources, unit.lower())
         sample = {
             "unit": unit,
             "total": sum(getattr(node, unit.lower()) for node in view.nodes.values()),

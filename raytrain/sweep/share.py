@@ -56,6 +56,10 @@ class SweepShare:
             return 0
         return self._grant.workers - sum(self._charged.get(name, 0) for name in self._controller.running)
 
+    @property
+    def is_paused(self) -> bool:
+        return not self._controller.running and self.room < need_of_a_sweep(self._jobs).least
+
     def fits(self, spec: "TrialSpec") -> bool:
         fits = need_of_a_run(spec.run_spec.job).within(self.room) > 0
         self.has_more = self.has_more or not fits

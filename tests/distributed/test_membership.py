@@ -123,3 +123,27 @@ def test_workers_that_keep_dying_on_a_live_node_stop_the_run():
         policy.on_worker_started(f"w{number}", "node")
         policy.on_worker_lost(f"w{number}", "node")
     assert "lack of memory" in policy.fatal.message
+
+
+@pytest.mark.parametrize(("most", "replica"), [(2, 1), (5, 1), (8, 2)])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_run_follows_any_grant_and_redoes_no_step(seed, most, replica):
+    world = World(seed, replica, most, 10**6, spare_a_holder=True, replica=replica)
+    world.lost_answers = 0.05
+    for _ in range(25):  # most grants come while workers are still loading, joining or leaving
+        world.granted = replica * world.random.randint(1, most // replica)
+        world.run(world.random.choice([0.1, 0.5, 2, 8]))
+    for world.granted in (most, replica):
+        reached = len(world.log)
+        assert world.run(60, lambda at=reached: len(world.log) > at and world.log[-1]["workers"] == world.granted)
+    assert world.run(2, lambda: len(world.workers) == replica)
+    assert world.redone == 0 and world.events_of("yielded") and not world.events_of("lost")
+
+
+def test_a_worker_that_is_still_loading_yields_before_one_that_trains():
+    world = training(1, 2)
+    world.remove(world.workers[0])
+    (survivor,) = world.workers
+    assert world.run(30, lambda: len(world.workers) == 2)
+    world.granted = 1
+    assert world.run(0.5, lambda: world.workers == [survivor]) and not world.events_of("yielded")

@@ -220,6 +220,7 @@ class World:
         """When each missing replica comes, and the node that it was on if that is still there."""
         self.collectives, self.closed, self.written, self.checkpoint = {}, set(), {}, (0, "start")
         self.log, self.head, self.redone, self.recorded, self.faults = [], "start", 0, NO_STATE, 0
+        self.granted = None
         self.events, self.stopping, self.reply, self.may_fail = [], False, None, False
         self.restart_coordinator()
 
@@ -228,6 +229,8 @@ class World:
         while self.now < deadline and not until():
             self.now += TICK
             for arrival in [arrival for arrival in self.arrivals if arrival[0] <= self.now]:
+                if self.granted is not None and len(self.workers) >= self.granted:
+                    break  # as the launcher would
                 self.arrivals.remove(arrival)
                 self._place(arrival[1])
             if self.random.random() < self.fault_rate * TICK and self.workers:
@@ -320,7 +323,7 @@ class World:
 
     def _drive(self):
         self.reply = self.machine.poll(
-            PollRequest(self.recorded, self.checkpoint[0], self.stopping, step=len(self.log))
+            PollRequest(self.recorded, self.checkpoint[0], self.stopping, step=len(self.log), granted=self.granted)
         )
         assert self.may_fail or not self.reply.failure
         self.events += [event.to_json() for event in self.reply.events]

@@ -125,14 +125,14 @@ def reservations() -> list[tuple[str, str, dict[str, float]]]:
 
 
 def job_metadata() -> dict[str, dict[str, str]]:
-    """Return the metadata of each job whose driver is connected, by the job's id."""
+    """Return the metadata of each job that has had a driver, by the job's id."""
     jobs = map(
         JobTableData.FromString,
         state.state._connect_and_get_accessor().get_job_table(
             skip_submission_job_info_field=True, skip_is_running_tasks_field=True
         ),
     )
-    return {job.job_id.hex(): dict(job.config.metadata) for job in jobs if not job.is_dead}
+    return {job.job_id.hex(): dict(job.config.metadata) for job in jobs}
 
 
 def named_actors(namespace: str) -> dict[str, str]:

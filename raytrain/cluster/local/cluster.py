@@ -14,10 +14,9 @@ from pathlib import Path
 from typing import Self
 
 from raytrain.cluster.compat import core as ray_compat
-from raytrain.cluster.jobs_api import TIME_TO_SAVE
 from raytrain.cluster.local import node_supervisor
 from raytrain.errors import RaytrainError
-from raytrain.process import free_port, set_port_aside
+from raytrain.process import TIME_TO_SAVE, free_port, set_port_aside
 
 LOOPBACK = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this is what keeps Ray on 127.0.0.1

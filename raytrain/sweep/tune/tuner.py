@@ -6,6 +6,7 @@ are not shown these, but the trials and results of `sweep/experiment`. The contr
 
 import logging
 import os
+import time
 import uuid
 from collections import defaultdict
 from collections.abc import Iterator
@@ -45,6 +46,8 @@ _TUNE_SETTINGS = {
     "TUNE_WARN_INSUFFICENT_RESOURCE_THRESHOLD_S_AUTOSCALER": "1000000000",
 }
 
+_PAUSED_POLL_SECONDS = 0.2
+
 _REPORT = TypeAdapter(TrialReport)
 
 
@@ -61,13 +64,21 @@ def run_trials(driver: SweepDriver) -> None:
             callback.links(dashboard_link(), str(folder / TRIALS))
             share = SweepShare(current_grant(), driver.controller, jobs, budget.parallel)
             listener = _Listener(driver, share)
-            with driver.experiment.running():
-                driver.tick()  # Ctrl-C may have come meanwhile, or a callback's setup may have failed
-                if not driver.controller.finished:
-                    with keeping_an_idle_actor_only_while(lambda: share.room > 0):
-                        _fit(_Searcher(driver, budget, share, worker_env), listener, scratch)
+            with driver.experiment.running(), keeping_an_idle_actor_only_while(lambda: share.room > 0):
+                while not listener.done and _wait_for_room(driver, share):
+                    _fit(_Searcher(driver, budget, share, worker_env), listener, scratch)
     if listener.error:
         raise listener.error
+
+
+def _wait_for_room(driver: SweepDriver, share: SweepShare) -> bool:
+    """Wait while the queue has paused the sweep, and return whether there is still work to do."""
+    driver.tick()  # Ctrl-C may have come meanwhile, or a callback's setup may have failed
+    while share.is_paused and not driver.controller.finished:
+        time.sleep(_PAUSED_POLL_SECONDS)
+        share.tick({})
+        driver.tick()
+    return not driver.controller.finished
 
 
 class _Unsaved:
@@ -99,7 +110,9 @@ class _Searcher(_Unsaved, Searcher):
             self._share.has_more = True  # until the next call shows otherwise
             cluster = self._share.charge(spec, self._budget.fit(spec.run_spec.job))
             return {"actor": ActorConfig(spec, cluster, self._worker_env)}
-        return Searcher.FINISHED if self._controller.finished else None
+        # With no trial left, Tune would wait for the next in a loop that neither frees its actors nor calls back.
+        is_paused = self._share.has_more and not self._controller.running
+        return Searcher.FINISHED if self._controller.finished or is_paused else None
 
     def _fits(self, spec: TrialSpec) -> bool:
         if self._share.is_limited:
