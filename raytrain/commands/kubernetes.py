@@ -193,7 +193,10 @@ def _cluster_spec(pods: Pods, count: tuple[int, int], cpus: int, gpus: int) -> M
         "authOptions": {"mode": "token"},
         "enableInTreeAutoscaling": True,
         "autoscalerOptions": {"version": "v2", "idleTimeoutSeconds": 300},
-        "headGroupSpec": {"rayStartParams": {"num-cpus": "0"}, "template": {"spec": _pod(pods, "head", 3, pods.head_memory)}},
+        "headGroupSpec": {
+            "rayStartParams": {"num-cpus": "0"},
+            "template": {"spec": _pod(pods, "head", 3, pods.head_memory)},
+        },
         "workerGroupSpecs": [workers],
     }
 

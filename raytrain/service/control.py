@@ -45,7 +45,12 @@ def resume(folder: Location, priority: int | None = None, file: Path | None = No
     if submission is None:
         from raytrain.service.submit import submit
 
-        submit(file or _file_to_resume(folder), {"storage": str(folder.parent), "name": folder.name}, priority, run.owner or None)
+        submit(
+            file or _file_to_resume(folder),
+            {"storage": str(folder.parent), "name": folder.name},
+            priority,
+            run.owner or None,
+        )
         return listed(folder)
     if priority is not None:
         submission = submission.changed(priority=checked_priority(priority))

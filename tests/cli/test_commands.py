@@ -32,6 +32,33 @@ def test_help_imports_nothing_heavy():
     assert all(name in said.stdout for name in commands)
 
 
+def test_the_queues_commands(project, command, monkeypatch):
+    job = project.job()
+    monkeypatch.setenv("RAYTRAIN_STORAGE", job.storage)
+    assert command("list") == (0, f"There are no runs to list in {job.storage}.\n", "")
+    status, out, _ = command("submit", project.job_file(job), "name=next", "--priority", "2", "--owner", "=legal")
+    assert status == 0 and "next is queued, for =legal with priority 2." in out and "raytrain scheduler" in out
+    run(job)
+    assert command("priority", "next", "-1")[:2] == (0, "next has priority -1.\n")
+    assert [line.split()[:4] for line in command("list")[1].splitlines()[:2]] == [
+        ["name", "state", "owner", "priority"],
+        ["next", "queued", "=legal", "-1"],
+    ]
+    assert [run["name"] for run in json.loads(command("list", "--json", "--active")[1])] == ["next"]
+    assert command("stop", "next")[:2] == (0, "next: stopped\n")
+    assert "asked to stop by" in command("logs", "next", "-f")[1]
+    assert command("resume", "next")[1].startswith("next: queued: no scheduler")
+    assert [line[21:] for line in command("logs", "run", "-n", "1")[1].splitlines()] == [
+        "step 12: finished",
+        "run: finished, step 12/12",
+    ]
+    assert "cost" in command("usage", "--price", "2")[1] and "cost" not in command("usage")[1]
+    for mistake in (["--cap", "legal"], ["--stall", "10"], ["--price", "inf"], ["--webhook", "example"]):
+        assert command("scheduler", *mistake)[0] == 2
+    assert command("console", "--host", "0.0.0.0")[0] == command("slurm-scheduler", "--nodes", "3-2")[0] == 2
+    assert f"scheduler {job.storage} --cap=8 " in command("slurm-scheduler", "--cap", "8")[1]
+
+
 def test_check_as_json(project, command):
     status, out, _ = command("check", project.job_file(project.job()), "--json")
     found = json.loads(out)

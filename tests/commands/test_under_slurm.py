@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import raytrain
-from raytrain.commands.slurm import batch_script
+from raytrain.commands.slurm import batch_script, scheduler_script
 from tests.rigs.project import assert_undisturbed, events, folder_of, lines, sizes
 from tests.rigs.scripted import scripted
 from tests.rigs.servers import wait_for
@@ -193,3 +193,22 @@ def test_ray_is_given_the_allotted_gpus(project, slurm):
     batch = slurm.submit(script_for(project, project.job(cluster__workers=2)))
     batch.until(lambda: len(raylets(slurm)) == 2)
     assert [resources_of(raylet).get("GPU") for raylet in raylets(slurm)] == [1, 1]
+
+
+@pytest.mark.trial
+def test_the_scheduler_runs_in_an_allocation_and_its_queue_outlives_a_preemption(project, slurm, slow):
+    long = exact_job(project, slow, workers=[1, 2], steps=200)
+    raytrain.submit(long)
+    script = scheduler_script([long.storage], "spot", "1:00:00", nodes="1-2", cpus=1, gpus=0)
+    batch = slurm.submit(project.write("scheduler.sbatch", script))
+    batch.until(lambda: trains_on(long, 2))
+    assert [(each["CPU"], each.get("GPU", 0)) for each in map(resources_of, raylets(slurm))] == [(1, 0)] * 2
+    slurm.preempt("n2,n3")
+    batch.until(lambda: batch["Restarts"] == "1")
+    assert raytrain.status(folder_of(long)).checkpoint_step == lines(long)[-1]["step"]
+    slow.unlink()
+    batch.until(lambda: raytrain.status(folder_of(long)).state == "finished")
+    slurm.run("scancel", batch.id)
+    assert "Traceback" not in batch.ends_as("CANCELLED", restarts=1)
+    assert sizes(long)[-2:] == [2, 1]
+    assert_undisturbed(long, raytrain.run(long))

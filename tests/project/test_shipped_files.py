@@ -137,6 +137,31 @@ def test_each_worker_node_waits_for_its_spot_notice_in_the_background(cluster, t
     assert spot_notice.parse(arguments).address == "127.0.0.1:6379"
 
 
+def test_the_head_starts_one_scheduler_and_one_console_and_again_if_they_die(cluster, tmp_path):
+    """The only `python` on the path writes its arguments down, fails once, and then waits for a file."""
+    if not (shutil.which("setsid") and shutil.which("flock")):
+        pytest.skip("needs setsid and flock")
+    calls = 'echo "$RAY_ADDRESS $*" >>"$HOME/calls"\n[ -e "$HOME/$3" ] || { : >"$HOME/$3"; exit 1; }\n'
+    waits = 'while [ -e "$HOME/alive" ]; do sleep 0; done\n'
+    for name, text in {"python": calls + waits, "sleep": f"{shutil.which('sleep')} 0.05\n", "alive": ""}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{text}")
+        (tmp_path / name).chmod(0o755)
+    for name in ("nohup", "setsid", "flock", "sh"):
+        (tmp_path / name).symlink_to(shutil.which(name))
+    command = ["/bin/bash", "--norc", "-c", cluster["head_start_ray_commands"][-1]]
+    try:
+        for _ in range(2):
+            subprocess.run(command, env={"PATH": str(tmp_path), "HOME": str(tmp_path)}, check=True)
+        wait_for(lambda: (tmp_path / "calls").exists() and (tmp_path / "calls").read_text().count("\n") >= 4, 20)
+    finally:
+        (tmp_path / "alive").unlink()
+    expected = [
+        f"http://127.0.0.1:8265 -m raytrain {name}" for name in ("console", "console", "scheduler", "scheduler")
+    ]
+    assert sorted((tmp_path / "calls").read_text().splitlines()) == expected
+    assert any("RAYTRAIN_STORAGE=s3://" in option for option in cluster["docker"]["run_options"])
+
+
 def test_the_manual_has_every_public_name():
     page = "".join((ROOT / "docs" / name).read_text() for name in ("runs.md", "new-task.md"))
     assert all(getattr(raytrain, name) and re.search(rf"`(raytrain\.)?{name}[`(]", page) for name in raytrain.__all__)

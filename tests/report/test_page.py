@@ -3,7 +3,6 @@
 import html
 import os
 import re
-import shutil
 import subprocess
 
 import pytest
@@ -15,11 +14,11 @@ from raytrain.pipeline.launchers import in_this_process
 from raytrain.pipeline.multi_stage import run_jobs
 from raytrain.runs.callbacks import Callback
 from tests.rigs import corpora
+from tests.rigs.browser import BROWSER
 from tests.rigs.project import folder_of, run
 from tests.rigs.sweeps import stopping_after, sweep_of, tune
 from tests.rigs.threads import ThreadCluster, Worker, once
 
-BROWSER = shutil.which("chromium") or shutil.which("google-chrome")
 pytestmark = pytest.mark.skipif(not BROWSER, reason="reports: chromium is not on PATH")
 
 HOSTILE = '</script><img src=x onerror="document.title=1"><b>&amp;'

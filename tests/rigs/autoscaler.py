@@ -26,15 +26,16 @@ _plugged_in = ExitStack()
 class AutoscalingCluster(LocalCluster):
     """A head with no CPUs. Its nodes inherit the settings and the home that keep a local cluster on the machine."""
 
-    def __init__(self, dashboard=False):
+    def __init__(self, dashboard=False, idle_minutes=0.1):
         super().__init__(cpus=0, dashboard=dashboard)
+        self._idle_minutes = idle_minutes
 
     def _head_arguments(self):
         provider = node_provider.FakeMultiNodeProvider
         config = {name: [] for name in _EMPTY_LISTS.split()} | {
             "cluster_name": "tests",
             "max_workers": MOST_NODES,
-            "idle_timeout_minutes": 0.1,
+            "idle_timeout_minutes": self._idle_minutes,
             "upscaling_speed": 10,
             "provider": {
                 "type": "external",  # the wheel lacks the files that the type `fake_multinode` reads

@@ -3,6 +3,7 @@
 import functools
 import http.client
 import http.server
+import json
 import os
 import secrets
 import shutil
@@ -122,3 +123,21 @@ def failing_proxy(port, fails):
         do_GET = do_PUT = do_POST = do_HEAD = do_DELETE = relay
 
     return serving(Handler)
+
+
+@contextmanager
+def webhook(*statuses):
+    """A server that answers with these statuses and then with 200. Yields its URL, and the bodies that it accepted."""
+    accepted, answers = [], list(statuses)
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            status = answers.pop(0) if answers else 200
+            if status == 200:
+                accepted.append(body)
+            self.send_response_only(status)
+            self.end_headers()
+
+    with serving(Handler) as url:
+        yield f"{url}/secret-path", accepted

@@ -26,6 +26,8 @@ def test_files_and_folders(root):
     (root / "a/z").write_json({"n": 1})
     (root / "ab").write(b"")
     assert (root / "a").files() == ["b c/é.txt", "z"]
+    assert (root.folders(), (root / "a").folders(), (root / "none").folders()) == (["a"], ["b c"], [])
+    assert (root / "a/z").parent == root / "a"
     assert (root / "a/z").is_file() and not (root / "a").is_file()
     (root / "moved/old").write(b"")
     (root / "a").move_to(root / "moved")
