@@ -5,7 +5,7 @@ import os
 import time
 from dataclasses import dataclass
 
-from raytrain.errors import InputError
+from raytrain.errors import InputError, StorageError
 from raytrain.pipeline.stop_requests import stop_is_requested
 from raytrain.process import default_storage
 from raytrain.runs.layout import JOB, RESULT, STAGES, STATUS, SWEEP
@@ -130,6 +130,10 @@ class Lister:
         try:
             run = self._read(self._storage / name)
         except InputError as error:
+            return ListedRun(name, state="damaged", message=str(error))
+        except (StorageError, OSError) as error:
+            if not self._storage.path:  # a store fails for all its runs, but on a disk one folder may be closed to us
+                raise
             return ListedRun(name, state="damaged", message=str(error))
         except (KeyError, TypeError, ValueError, AttributeError):  # one folder must not hide the others
             return ListedRun(name, state="damaged", message="its files are not as raytrain writes them")

@@ -5,11 +5,11 @@ import socket
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from raytrain.cluster.jobs_api import UNDER_WAY, ClusterUnreachable, JobsApi
-from raytrain.errors import InputError
+from raytrain.errors import InputError, StorageError
 from raytrain.service import cluster_view
 from raytrain.service.allocator import GrowthDamper, Request, allocate, in_line, unmet_needs
 from raytrain.service.cluster_view import ClusterView
@@ -23,6 +23,7 @@ from raytrain.service.webhooks import Outbox
 from raytrain.wording import counted
 
 _HEARTBEAT_SECONDS = 5
+_SET_ASIDE_SECONDS = 60
 _AGENT_SILENT_SECONDS = 90
 _ASK_RAY_SECONDS = 2
 _AGENT_RETRY_SECONDS = 10
@@ -62,7 +63,8 @@ class Scheduler:
         self._say = say
         self._may_write = may_write
         self._runs: dict[str, Supervisor] = {}
-        self._unreadable: set[str] = set()
+        self._set_aside: dict[str, float] = {}
+        """When to try again with each ticket whose run could not be read."""
         self._agent = _Agent(queue, jobs, self.state.agent)
         self._damper = GrowthDamper({name: each.workers for name, each in self.state.runs.items()})
         self._compactor = Compactor()
@@ -83,16 +85,18 @@ class Scheduler:
 
     def tick(self, now: float) -> None:
         self._may_write()
-        self._read_tickets()
+        self._read_tickets(now)
         with self._reaching_the_cluster(now):
             for run in self._runs.values():
-                run.look(now)
+                with self._confined_to(run, now):
+                    run.look(now)
         if now >= self._ask_ray_at:
             with self._reaching_the_cluster(now):
                 self._agent.keep_alive(now, announce=lambda agent: self._publish(self.state.changed(agent=agent), now))
                 self._trouble = ""
                 for run in self._runs.values():
-                    run.ask_ray(now)
+                    with self._confined_to(run, now):
+                        run.ask_ray(now)
         self._retire_ended_runs()
 
         view = self._agent.view(now)
@@ -112,7 +116,19 @@ class Scheduler:
             self._trouble = str(error)
             self._ask_ray_at = now + _ASK_RAY_SECONDS
 
-    def _read_tickets(self) -> None:
+    @contextmanager
+    def _confined_to(self, run: Supervisor, now: float) -> Iterator[None]:
+        """Set a run aside for a while if its own files fail, as when its folder is closed to the scheduler's user."""
+        try:
+            yield
+        except (InputError, StorageError) as error:
+            if run.setback != str(error):
+                self._say(f"{run.ticket.name}: {error}")
+            run.setback = str(error)
+            if not run.has_driver:
+                run.retry_at = now + _SET_ASIDE_SECONDS
+
+    def _read_tickets(self, now: float) -> None:
         tickets = self._queue.tickets()
         for name, run in self._runs.items():
             run.is_wanted = name in tickets
@@ -121,18 +137,19 @@ class Scheduler:
         for name, ticket in tickets.items():
             if name in self._runs and self._runs[name].ticket.id == ticket.id:
                 self._runs[name].ticket = ticket
-            elif ticket.id not in self._unreadable:
-                self._admit(ticket)
+            elif now >= self._set_aside.get(ticket.id, now):
+                self._admit(ticket, now)
 
-    def _admit(self, ticket: Ticket) -> None:
+    def _admit(self, ticket: Ticket, now: float) -> None:
         folder = self._queue.storage / ticket.name
         try:
             submission = read_submission(folder)
             if submission:
                 self._runs[ticket.name] = Supervisor(folder, ticket, submission, self._jobs, self._say)
-        except InputError as error:
-            self._unreadable.add(ticket.id)
-            self._say(f"{ticket.name}: passed over. {error}")
+        except (InputError, StorageError) as error:
+            if ticket.id not in self._set_aside:
+                self._say(f"{ticket.name}: {error}")
+            self._set_aside[ticket.id] = now + _SET_ASIDE_SECONDS
             return
         if submission:
             self._say(f"{ticket.name}: in the queue for {ticket.owner}, with priority {ticket.priority}")
@@ -220,7 +237,7 @@ class Scheduler:
         for run in sorted(self._runs.values(), key=lambda run: (-run.ticket.priority, run.ticket.arrival)):
             may_run = self.state.runs[run.ticket.name].workers or not run.need.least
             if may_run and not run.has_driver and now >= run.retry_at:
-                with self._reaching_the_cluster(now):
+                with self._reaching_the_cluster(now), self._confined_to(run, now):
                     run.start(self._queue.storage)
                 return
 
@@ -241,7 +258,9 @@ class Scheduler:
 
     def _call_webhooks(self, run: Supervisor, event: str, occasion: str) -> None:
         error = (run.attempt.error or "DriverCrashed") if run.attempt and event == "failed" else None
-        own = (read_submission(run.run) or run.submission).webhook
+        own = run.submission.webhook
+        with suppress(InputError, StorageError):  # it may have been submitted again, with another
+            own = (read_submission(run.run) or run.submission).webhook
         self._outbox.post(f"{run.ticket.id}-{occasion}", event, run.run, error, own)
 
 

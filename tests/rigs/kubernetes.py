@@ -50,5 +50,5 @@ def running_kubernetes(folder):
         for file in Path(os.environ["KUBERAY_CRDS"]).glob("*.yaml*"):
             content = gzip.decompress(file.read_bytes()) if file.suffix == ".gz" else file.read_bytes()
             assert not kubectl("create", "-f", "-", text=content.decode()).returncode
-        assert not kubectl("wait", "--for=condition=Established", "crd", "--all").returncode
+        wait_for(lambda: not kubectl("wait", "--for=condition=Established", "crd", "--all").returncode, 60)
         yield kubectl

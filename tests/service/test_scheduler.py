@@ -182,6 +182,19 @@ def test_damaged_and_newer_files_do_not_stop_the_queue(team, storage):
     assert "newer raytrain" in listed(storage)["newer"].message
 
 
+def test_a_folder_that_cannot_be_written_or_read_holds_nobody_else_up(team, storage):
+    for name in ("unwritable", "unreadable", "good"):
+        enqueue(storage, name, (2, 2))
+    (storage / "unwritable/.queue/attempts").write(b"")  # root may write anywhere, but not inside a file
+    (storage / "unreadable/.queue/submission.json").delete()
+    (storage / "unreadable/.queue/submission.json/folder").write(b"")
+    assert team.run() == {"unwritable": 0, "good": 2} and team.drivers() == {"good": 1}
+    runs = listed(storage)
+    assert "Cannot write" in runs["unwritable"].message and "Cannot read" in runs["unreadable"].message
+    (storage / "unwritable/.queue/attempts").delete()
+    assert team.run(70, every=10) == {"unwritable": 2, "good": 0}
+
+
 def test_only_what_could_ever_run_is_asked_of_an_autoscaler(team, storage):
     team.nodes = {"node": Resources(4, 2)}
     team.growth = "limited"
