@@ -50,6 +50,10 @@ class Grant:
     """Why that is fewer than it asked for."""
     vacate: frozenset[str] = frozenset()
     """The nodes that its workers must leave, so that another run's replica fits there."""
+    is_in_the_way: bool = False
+    """Whether it holds anything on those nodes now."""
+    need: Need = Need()
+    """What it last asked for."""
 
     @property
     def is_limited(self) -> bool:
@@ -57,6 +61,16 @@ class Grant:
 
     def ask(self, need: Need) -> None:
         """Say what the driver could use from now on."""
+
+    @contextmanager
+    def asking(self, need: Need) -> Iterator[None]:
+        """Ask for something else for the length of a block."""
+        before = self.need
+        self.ask(need)
+        try:
+            yield
+        finally:
+            self.ask(before)
 
 
 _NO_LIMIT = Grant()

@@ -44,13 +44,15 @@ class Site:
 
     def runs(self, lister: Lister) -> list[ListedRun]:
         """Return all runs. In an object store, those that have ended are read again only a few at a time."""
-        names = self.storage.folders()
+        names = [*self.storage.folders(), *lister.drivers]
         if self.storage.path:
             return in_order(lister.read(names))
         with self._lock:
             present = set(names)
             known = {name: run for name, run in self._known.items() if name in present}
-            due = {name for name, run in known.items() if run and run.is_active} | (lister.tickets.keys() & present)
+            due = {name for name, run in known.items() if run and run.is_active} | (
+                {*lister.tickets, *lister.drivers} & present
+            )
             due |= {*list(known)[:_REREAD_AT_ONCE], *(present - known.keys())}
             fresh = dict.fromkeys(due) | {run.name: run for run in lister.read(list(due))}
             self._known = {name: run for name, run in known.items() if name not in due} | fresh

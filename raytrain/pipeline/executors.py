@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
+from raytrain.cluster.grant import Need, current_grant
 from raytrain.config.job import Job
 from raytrain.data.executor import Executor, map_serially
 from raytrain.process import cluster_address
@@ -25,7 +26,7 @@ def choose_executor(job: Job) -> Executor:
 
         workers = min(job.cluster.most_workers, len(items))
         cluster = job.cluster.model_copy(update={"gpus": 0, "workers": (1, workers)})
-        with joined(show_worker_output=False):
+        with current_grant().asking(Need(1, workers, cpus=cluster.cpus)), joined(show_worker_output=False):
             yield from map_on_actors(cluster, WorkerEnv.capture(job.model_dump_json(), own_task=False), make, items)
 
     return map_items

@@ -14,10 +14,10 @@ from raytrain.pipeline import outages
 from raytrain.pipeline.executors import choose_executor
 from raytrain.pipeline.fingerprint import refuse_a_sweep, refuse_another_job, refuse_stages
 from raytrain.pipeline.launchers import Launcher, on_one_cluster, on_ray
+from raytrain.pipeline.presence import present_in_storage
 from raytrain.pipeline.runner import run_job
 from raytrain.pipeline.signals import StopSignal
 from raytrain.pipeline.stages.base import Plan, stage_for
-from raytrain.pipeline.stop_requests import heeding_stop_requests
 from raytrain.pipeline.stored_run import run_folder
 from raytrain.runs import layout, repair
 from raytrain.runs.callbacks import Callback
@@ -36,7 +36,7 @@ def run_jobs(
     With `overrule_stop`, an earlier `raytrain stop` no longer counts, as befits a command that a person has given.
     """
     folder = folder_of(jobs)
-    with warnings_to(callback.warn), heeding_stop_requests(folder, overrule_stop):
+    with warnings_to(callback.warn), present_in_storage(folder, "run", overrule_stop):
         if isinstance(jobs, Job):
             return run_job(jobs, callback, launcher or on_ray)
         launching = nullcontext(launcher) if launcher else on_one_cluster(jobs)

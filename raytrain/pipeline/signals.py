@@ -1,5 +1,6 @@
 """Turning Ctrl-C, SIGTERM and `raytrain stop` into a request to stop."""
 
+import _thread
 import signal
 import threading
 from collections.abc import Iterator
@@ -21,6 +22,8 @@ class StopSignal:
     def __init__(self) -> None:
         self._received = False
         self._enclosing: tuple[StopSignal, ...] = ()
+        self._is_at_once = False
+        """Whether the main thread is in this signal's block, and the innermost `handled` block there is `at_once`."""
 
     def received(self) -> bool:
         return any(each._received for each in (self, *self._enclosing))
@@ -28,6 +31,12 @@ class StopSignal:
     def send(self) -> None:
         """Ask for a stop at the next chance to save. Any thread may call this."""
         self._received = True
+
+    def interrupt(self) -> None:
+        """Do from any thread what a first SIGTERM would: `send`, and end at once any work that has nothing to save."""
+        self.send()
+        if self._is_at_once:
+            _thread.interrupt_main(signal.SIGTERM)
 
     @contextmanager
     def shared(self) -> Iterator[None]:
@@ -62,6 +71,9 @@ class StopSignal:
                 raise KeyboardInterrupt  # the one exception that Ray lets out of a wait
 
         before = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
+        modes_before = {each: each._is_at_once for each in (self, *self._enclosing)}
+        for each in modes_before:
+            each._is_at_once = at_once
         try:
             with self.shared():
                 yield
@@ -73,5 +85,7 @@ class StopSignal:
                 raise Stopped("Stopped.") from None
             raise
         finally:
+            for each, was_at_once in modes_before.items():
+                each._is_at_once = was_at_once
             for number, handler in before.items():
                 signal.signal(number, handler or signal.SIG_DFL)

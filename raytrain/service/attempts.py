@@ -26,8 +26,10 @@ class Attempt(Record):
     need: Need
     crashes: int = 0
     """How many attempts before it have crashed since the run last saved anything new."""
+    losses: int = 0
+    """How many were lost in that time."""
     saved_before: str = ""
-    """What the run had saved when the last of those crashed."""
+    """What the run had saved when the attempt before it ended."""
     saved: str = ""
     """A value that changes when the run has saved more."""
     progress: str = ""

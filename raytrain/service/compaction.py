@@ -16,10 +16,16 @@ class Compactor:
     def __init__(self) -> None:
         self.beneficiary: str | None = None
         self.nodes: frozenset[str] = frozenset()
+        self.in_the_way: set[str] = set()
+        """The runs that still hold something on those nodes."""
         self._since = 0.0
         self._stuck_since: dict[str, float] = {}
 
     def update(self, line: Sequence[Request], grants: Mapping[str, int], view: ClusterView, now: float) -> None:
+        self._choose_nodes(line, grants, view, now)
+        self.in_the_way = {each.holder for each in view.holdings if each.node in self.nodes} - {self.beneficiary}
+
+    def _choose_nodes(self, line: Sequence[Request], grants: Mapping[str, int], view: ClusterView, now: float) -> None:
         missing = {
             request.name: grants[request.name] - view.held_by(request) for request in line if grants[request.name]
         }

@@ -4,8 +4,8 @@ import time
 from pathlib import Path
 
 from raytrain.errors import InputError
-from raytrain.pipeline.stop_requests import request_stop, withdraw_stop
-from raytrain.runs.layout import JOB, STAGES, SUBMISSION, SWEEP
+from raytrain.pipeline.presence import request_stop, withdraw_stop
+from raytrain.runs.layout import JOB, STAGES, SUBMISSION, SWEEP, TRACKERS
 from raytrain.service.listing import ListedRun, find_listed
 from raytrain.service.queue import Queue, checked_priority
 from raytrain.service.submission import read_submission
@@ -87,7 +87,8 @@ def listed(folder: Location) -> ListedRun:
 
 def _file_to_resume(folder: Location) -> Path:
     """Return the job file that a run which was never submitted has in its folder."""
-    if (folder / SWEEP).is_file() or not (folder / JOB).is_file():
+    has_trackers = bool((folder / TRACKERS).files())  # job.yaml leaves those out
+    if has_trackers or (folder / SWEEP).is_file() or not (folder / JOB).is_file():
         raise InputError(
             f"{folder} was started outside the queue, and its folder does not hold its whole file. Give that file to "
             "`raytrain submit`, with the same overrides, and it goes on from where it stopped."

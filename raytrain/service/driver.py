@@ -13,7 +13,6 @@ from raytrain.cluster.grant import Grant, Need, under
 from raytrain.errors import ExportError, InputError, RaytrainError, Stopped, StorageError, TrainingError
 from raytrain.pipeline.multi_stage import folder_of, run_jobs
 from raytrain.pipeline.signals import StopSignal
-from raytrain.pipeline.stop_requests import stop_is_requested
 from raytrain.process import MODULES, collect_less_often, point_output_at_file, return_to_own_home
 from raytrain.runs.descriptions import describe_event, headline
 from raytrain.runs.events import Event
@@ -41,6 +40,7 @@ class QueuedRun(Grant, SweepCallback):
 
     def __init__(self, queue: Queue, run: Location, attempt: Attempt, stop: StopSignal) -> None:
         self.workers = 0
+        self.need = attempt.need
         self._queue = queue
         self._run = run
         self._attempt = attempt
@@ -48,7 +48,6 @@ class QueuedRun(Grant, SweepCallback):
         self._job_log = os.fdopen(os.dup(1), "w", errors="replace")  # the run points the process's own at ray.log
         self._lock = threading.Lock()
         self._has_news = False
-        self._can_save = False
         self._last_headline = ""
         self._last_granted_at = time.monotonic()
         self._over = threading.Event()
@@ -66,6 +65,7 @@ class QueuedRun(Grant, SweepCallback):
         self._attempt.store(self._run)
 
     def ask(self, need: Need) -> None:
+        self.need = need
         self._note(need=need)
         self._has_news = True
 
@@ -83,7 +83,6 @@ class QueuedRun(Grant, SweepCallback):
         return True
 
     def on_status(self, status: Status) -> None:
-        self._can_save = status.state not in ("finished", "stopped", "failed")
         working_on = status.message if status.state == "labelling" else status.step
         self._note(progress=f"{status.name} {working_on}", saved=f"{status.name} {status.checkpoint_step}")
         if headline(status) != self._last_headline:
@@ -93,9 +92,6 @@ class QueuedRun(Grant, SweepCallback):
     def on_event(self, event: Event) -> None:
         if text := describe_event(event):
             self.note(f"step {event.step:,}: {text}")
-
-    def links(self, dashboard: str | None, tensorboard: str) -> None:
-        self._can_save = True
 
     def trials(self, state: SweepState, running: dict[str, Status]) -> None:
         ended = sum(trial.has_ended for _, trial in state.trials())
@@ -124,16 +120,14 @@ class QueuedRun(Grant, SweepCallback):
         if allocation:
             self.reason = allocation.reason
             self.vacate = frozenset(allocation.vacate)
+            self.is_in_the_way = allocation.is_in_the_way
             self.workers = allocation.workers
         if self.workers or not self._attempt.need.least:
             self._last_granted_at = time.monotonic()
         is_superseded = allocation is not None and allocation.attempt > self._attempt.number
         has_waited_long = time.monotonic() - self._last_granted_at > LONGEST_PAUSE_SECONDS
-        is_unwanted = not self._can_save and stop_is_requested(self._run)  # the run itself looks only when it can save
-        if (state.closing or is_superseded or has_waited_long or is_unwanted) and not self._stop.received():
-            self._stop.send()
-            if not self._can_save:
-                os.kill(os.getpid(), signal.SIGTERM)  # which ends the preparation of data at once
+        if (state.closing or is_superseded or has_waited_long) and not self._stop.received():
+            self._stop.interrupt()
 
 
 def drive(queue: Queue, name: str, number: int) -> Ending:

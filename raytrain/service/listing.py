@@ -2,11 +2,10 @@
 
 import dataclasses
 import os
-import time
 from dataclasses import dataclass
 
 from raytrain.errors import InputError, StorageError
-from raytrain.pipeline.stop_requests import stop_is_requested
+from raytrain.pipeline.presence import drivers_in, stop_is_requested
 from raytrain.process import default_storage
 from raytrain.runs.layout import JOB, RESULT, STAGES, STATUS, SWEEP
 from raytrain.runs.lease import seconds_since_renewal
@@ -21,8 +20,6 @@ from raytrain.sweep.state import SweepState
 ENDED = ("finished", "stopped", "failed", "interrupted", "damaged")
 WAITING = ("queued", "paused", "waiting")
 NO_SCHEDULER = "no scheduler is running on this storage"
-
-_BETWEEN_STAGES_SECONDS = 600
 
 
 @dataclass(frozen=True)
@@ -118,10 +115,12 @@ class Lister:
         self.state = queue.state()
         self.has_a_scheduler = queue.has_a_scheduler()
         self.price = self.state.price if price is None else price
+        self.drivers = drivers_in(storage)
         self._storage = storage
 
     def read(self, names: list[str]) -> list[ListedRun]:
-        names = [name for name in names if not name.startswith(".")]
+        """Return the runs of these names, and any that has a driver but no folder yet."""
+        names = [name for name in dict.fromkeys([*names, *self.drivers]) if not name.startswith(".")]
         found = map(self.read_one, names) if self._storage.path else in_parallel(self.read_one, names, threads=32)
         return [run for run in found if run]
 
@@ -142,7 +141,7 @@ class Lister:
         return run
 
     def _read(self, folder: Location) -> ListedRun | None:
-        own = _from_its_folder(folder)
+        own = self._with_its_driver(folder.name, _from_its_folder(folder))
         submission = read_submission(folder)
         ticket = self.tickets.get(folder.name)
         if submission:
@@ -157,8 +156,8 @@ class Lister:
         elif own:
             run = own
             ticket = None
-        else:
-            return None
+        else:  # a run that was stopped while it prepared its data has nothing else
+            return ListedRun(folder.name, state="stopped") if stop_is_requested(folder) else None
         if run.state == "finished" and not ticket:
             return run
         if stop_is_requested(folder):
@@ -169,6 +168,18 @@ class Lister:
         if attempt and attempt.ending == "failed" and attempt.ended >= run.updated - SILENT_AFTER_SECONDS:
             message = attempt.message.partition("\n")[0] if run.state != "failed" else run.message
             return dataclasses.replace(run, state="failed", message=message, updated=attempt.ended)
+        return run
+
+    def _with_its_driver(self, name: str, run: ListedRun | None) -> ListedRun | None:
+        """A driver writes nothing in a run's folder while it prepares the data, at its start or between two stages."""
+        driver = self.drivers.get(name)
+        if driver is None:
+            return dataclasses.replace(run, state="interrupted") if run and run.state == "pending" else run
+        if run is None:
+            return ListedRun(name, driver.kind, "starting", owner=driver.owner, updated=driver.started)
+        has_not_been_taken_up = run.state in ("stopped", "failed", "interrupted") and run.updated < driver.started
+        if run.state == "pending" or has_not_been_taken_up:
+            return dataclasses.replace(run, state="starting", message="")
         return run
 
     def _in_the_queue(self, run: ListedRun, ticket: Ticket, folder: Location) -> ListedRun:
@@ -210,9 +221,9 @@ def _from_its_folder(folder: Location) -> ListedRun | None:
     if not any((folder / name).is_file() for name in (STATUS, STAGES, JOB, SWEEP)):
         return None
     status = read_status(folder)
-    if status.state not in ENDED and not _has_a_driver(folder, status):
+    if _has_lost_its_driver(folder, status):
         status = read_status(folder)  # it may have ended since the first look
-        if status.state not in ENDED and not _has_a_driver(folder, status):
+        if _has_lost_its_driver(folder, status):
             status = dataclasses.replace(status, state="interrupted", message="its driver has gone", workers=0)
     stage = status.name.partition("/")[2] or None
     progress = status.step / status.total_steps if status.total_steps else 0.0
@@ -221,7 +232,7 @@ def _from_its_folder(folder: Location) -> ListedRun | None:
     metric = next(iter(status.dev), None)
     return ListedRun(
         folder.name,
-        state="starting" if status.state == "pending" else status.state,
+        state=status.state,
         message=status.message,
         owner=status.owner,
         stage=stage,
@@ -237,11 +248,11 @@ def _from_its_folder(folder: Location) -> ListedRun | None:
     )
 
 
-def _has_a_driver(folder: Location, status: Status) -> bool:
-    if status.state == "pending":  # a driver holds no lease between two stages, while it prepares the second
-        return time.time() - status.updated < _BETWEEN_STAGES_SECONDS
+def _has_lost_its_driver(folder: Location, status: Status) -> bool:
+    if status.state in (*ENDED, "pending"):
+        return False
     stage = status.name.partition("/")[2]
-    return seconds_since_renewal(folder / stage if status.stages else folder) is not None
+    return seconds_since_renewal(folder / stage if status.stages else folder) is None
 
 
 def _from_a_sweep(sweep: SweepState, folder: Location) -> ListedRun:

@@ -16,13 +16,14 @@ from pydantic import BaseModel, ConfigDict, field_validator
 
 from raytrain.cluster.grant import Need
 from raytrain.config.job import Job
-from raytrain.errors import InputError
+from raytrain.errors import InputError, StorageError
 from raytrain.runs.layout import QUEUE
 from raytrain.runs.lease import seconds_since_renewal
 from raytrain.runs.status import SILENT_AFTER_SECONDS
 from raytrain.service.records import Record
 from raytrain.storage import Location
 from raytrain.storage.location import FileVersion
+from raytrain.storage.notices import warn
 from raytrain.storage.retries import in_parallel
 
 MAX_PRIORITY = 1_000_000
@@ -58,7 +59,9 @@ class Allocation(BaseModel):
     position: int | None = None
     """Its place, from 1, among the runs that wait."""
     vacate: tuple[str, ...] = ()
-    """The nodes that its workers must leave."""
+    """The nodes that its workers must leave, or keep off."""
+    is_in_the_way: bool = False
+    """Whether it holds anything on those nodes."""
 
 
 class QueueState(Record):
@@ -104,10 +107,19 @@ class Queue:
         versions = {name: version for name, version in self._tickets.versions().items() if name.endswith(".json")}
         known = {name: found for name, found in self._known.items() if found[0] == versions.get(name)}
         if changed := [name for name in versions if name not in known]:
-            tickets = in_parallel(lambda name: Ticket.read(self._tickets / name), changed, threads=16)
+            tickets = in_parallel(self._read_ticket, changed, threads=16)
             known |= {name: (versions[name], ticket) for name, ticket in zip(changed, tickets, strict=True)}
         self._known = known
         return [ticket for _, ticket in known.values() if ticket]
+
+    def _read_ticket(self, name: str) -> Ticket | None:
+        try:
+            return Ticket.read(self._tickets / name)
+        except (InputError, StorageError) as error:
+            if isinstance(error, StorageError) and not self.storage.path:  # a store fails for all its files
+                raise
+            warn(f"A run in the queue is passed over. {error}")
+            return None
 
     def enter(self, name: str, owner: str, priority: int) -> Ticket:
         """Put a run at the back of the line of its priority."""

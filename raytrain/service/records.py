@@ -35,7 +35,14 @@ class Record(BaseModel):
             return None
 
     def write(self, file: Location) -> None:
-        file.write(self.model_dump_json(indent=1).encode() + b"\n")
+        file.write(self._content())
+
+    def create(self, file: Location) -> bool:
+        """Write the file only if it does not exist, and return whether that was done."""
+        return file.create(self._content())
+
+    def _content(self) -> bytes:
+        return self.model_dump_json(indent=1).encode() + b"\n"
 
     def changed(self, **values: object) -> Self:
         return self.model_copy(update=values)

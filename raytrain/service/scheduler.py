@@ -215,6 +215,7 @@ class Scheduler:
             reason=reason,
             position=position,
             vacate=self._compactor.vacate(name),
+            is_in_the_way=name in self._compactor.in_the_way,
         )
 
     def _publish(self, state: QueueState, now: float) -> None:

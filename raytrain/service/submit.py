@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from raytrain.cluster.grant import Need
 from raytrain.config.job import Job
@@ -17,15 +17,17 @@ from raytrain.config.sweep import is_sweep
 from raytrain.config.trackers import refuse_secrets
 from raytrain.errors import InputError
 from raytrain.pipeline.multi_stage import folder_of, refuse_other_work
-from raytrain.pipeline.stop_requests import withdraw_stop
+from raytrain.pipeline.presence import withdraw_stop
 from raytrain.pipeline.stored_run import run_folder
 from raytrain.process import current_owner
 from raytrain.runs.layout import RESULT, SUBMISSION
+from raytrain.runs.result import read_result
 from raytrain.runs.tracking.callback import check_trackers
 from raytrain.service.listing import find_listed
-from raytrain.service.queue import Queue, checked_owner, checked_priority
+from raytrain.service.queue import Queue, Ticket, checked_owner, checked_priority
 from raytrain.service.submission import Definition, StoredTree, Submission, Work, read_submission
 from raytrain.service.webhooks import checked_url
+from raytrain.storage import Location
 from raytrain.sweep.runner import check_sweep
 from raytrain.sweep.share import need_of_a_sweep
 from raytrain.sweep.trial_jobs import TrialJobs
@@ -63,11 +65,14 @@ def submit(
     dry_run: bool = False,
 ) -> Submitted:
     """Queue a job or a sweep in its storage. Any mistake raises `InputError`, and leaves the queue as it was."""
-    checked_priority(priority or 0)
-    owner = None if owner is None else checked_owner(owner)
-    webhook = checked_url(webhook) if webhook else None
+    choices: dict[str, Any] = {}
+    if priority is not None:
+        choices["priority"] = checked_priority(priority)
+    if owner is not None:
+        choices["owner"] = checked_owner(owner)
+    if webhook:
+        choices["webhook"] = checked_url(webhook)
     tree, work = _read(source, overrides)
-    is_a_sweep = isinstance(work, TrialJobs)
     folder = work.folder if isinstance(work, TrialJobs) else folder_of(work)
     queue = Queue(folder.parent)
     if isinstance(work, Job) and work.stage:
@@ -77,47 +82,70 @@ def submit(
 
     warnings: list[str] = []
     check = _check(work, warnings)
-    listed = find_listed(folder)
-    ticket = queue.tickets().get(folder.name)
-    is_active = listed is not None and listed.is_active
-    if listed and is_active and (not ticket or listed.state == "stopping"):
-        raise InputError(f"{folder} is {listed.state} now. Stop it or let it end, or choose another name (name=...).")
-    keeps = read_submission(folder) if is_active else None
-    owner = owner or (keeps.owner if keeps else checked_owner(current_owner()))
-    if priority is None:
-        priority = keeps.priority if keeps else 0
-
-    def submitted(outcome: str) -> Submitted:
-        kind = "sweep" if is_a_sweep else "run"
-        return Submitted(
-            folder.name, str(folder), kind, outcome, owner, priority, queue.has_a_scheduler(), check, warnings
+    ticket = _ticket_of(folder, queue)
+    if isinstance(work, Job) and read_result(folder):
+        outcome = "already finished"
+    elif dry_run:
+        outcome = "checked"
+    else:
+        definition = _definition(tree, work, queue, warnings)
+        submission = Submission(
+            owner="", priority=0, time=time.time(), need=_first_need(work, check), definition=definition
         )
-
-    if isinstance(work, Job) and (folder / RESULT).is_file() and listed and listed.state == "finished":
-        return submitted("already finished")
-    if dry_run:
-        return submitted("checked")
-    definition = _definition(tree, work, queue, warnings)
-    if keeps and _essence(keeps.definition) != _essence(definition):
-        raise InputError(
-            f"{folder} is in the queue already, for {keeps.owner}, with other keys or other files. Give this one "
-            "another name (name=...), or stop that one first."
-        )
-    submission = Submission(
-        owner=owner,
-        priority=priority,
-        time=keeps.time if keeps else time.time(),
-        webhook=webhook or (keeps.webhook if keeps else None),
-        need=_first_need(work, check),
-        definition=definition,
+        ticket = _ticket_of(folder, queue)  # someone may have taken the name while the files were copied
+        outcome = "already queued" if ticket else "queued"
+        ticket = _enter(submission, folder, queue, ticket, choices)
+    found: dict[str, Any] = ({"owner": ticket.owner, "priority": ticket.priority} if ticket else _defaults()) | choices
+    kind = "sweep" if isinstance(work, TrialJobs) else "run"
+    return Submitted(
+        folder.name,
+        str(folder),
+        kind,
+        outcome,
+        found["owner"],
+        found["priority"],
+        queue.has_a_scheduler(),
+        check,
+        warnings,
     )
-    submission.write(folder / SUBMISSION)
-    if ticket and is_active:
-        queue.put(ticket.changed(owner=owner, priority=priority))
-        return submitted("already queued")
+
+
+def _ticket_of(folder: Location, queue: Queue) -> Ticket | None:
+    """Return the ticket of a run that is in the queue. One that is under way outside it is refused."""
+    listed = find_listed(folder)
+    if listed is None or not listed.is_active:
+        return None
+    ticket = queue.tickets().get(folder.name)
+    if ticket is None or listed.state == "stopping":
+        raise InputError(f"{folder} is {listed.state} now. Stop it or let it end, or choose another name (name=...).")
+    return ticket
+
+
+def _enter(new: Submission, folder: Location, queue: Queue, ticket: Ticket | None, choices: dict[str, Any]) -> Ticket:
+    """Store a submission and return its ticket. A run that has one already keeps all that `choices` does not change."""
+    old = read_submission(folder) if ticket else None
+    if ticket and old:
+        if _essence(old.definition) != _essence(new.definition):
+            raise InputError(
+                f"{folder} is in the queue already, for {old.owner}, with other keys or other files. Give this one "
+                "another name (name=...), or stop that one first."
+            )
+        kept = old.changed(**choices)
+        kept.write(folder / SUBMISSION)
+        ticket = ticket.changed(owner=kept.owner, priority=kept.priority)
+        queue.put(ticket)
+        return ticket
+    new = new.changed(**_defaults() | choices)
+    if (folder / SUBMISSION).is_file():
+        new.write(folder / SUBMISSION)
+    elif not new.create(folder / SUBMISSION):
+        raise InputError(f"Someone else has just submitted {folder}. Give this one another name (name=...).")
     withdraw_stop(folder)
-    queue.enter(folder.name, owner, priority)
-    return submitted("queued")
+    return queue.enter(folder.name, new.owner, new.priority)
+
+
+def _defaults() -> dict[str, Any]:
+    return {"owner": checked_owner(current_owner()), "priority": 0}
 
 
 def _read(source: JobSource, overrides: Overrides) -> tuple[JobTree, Work]:
@@ -148,11 +176,12 @@ def _check(work: Work, warnings: list[str]) -> "Check | None":
 def _definition(tree: JobTree, work: Work, queue: Queue, warnings: list[str]) -> Definition:
     from raytrain.service.uploads import upload_inputs, upload_modules
 
-    jobs = _jobs_of(work)
     sweep = work if isinstance(work, TrialJobs) else None
+    jobs = sweep.jobs_with_every_input() if sweep else _jobs_of(work)
+    keys = tree.tree | {"storage": str(queue.storage)}  # its default depends on the environment
     return Definition(
         kind="sweep" if sweep else "run",
-        file=StoredTree.of(tree),
+        file=StoredTree.of(tree._replace(tree=keys)),
         job_files={path: StoredTree.of(each) for path, each in sweep.job_files.items()} if sweep else {},
         machine=Machine(str(Path.home()), upload_inputs(jobs, queue, warnings.append)),
         modules=upload_modules(jobs, sweep.sweep.callbacks if sweep else (), queue),

@@ -6,20 +6,22 @@ from collections.abc import Callable
 
 from raytrain.cluster.grant import Need
 from raytrain.cluster.jobs_api import UNDER_WAY, JobsApi
-from raytrain.pipeline.stop_requests import request_stop, stop_is_requested
+from raytrain.pipeline.presence import request_stop, stop_is_requested
 from raytrain.service.attempts import Attempt, Ending, attempt_numbers, read_attempt
 from raytrain.service.cluster_view import OWNER_KEY, RUN_KEY, STORAGE_KEY
 from raytrain.service.queue import Ticket
 from raytrain.service.submission import Submission
 from raytrain.storage import Location
-from raytrain.wording import counted
 
 MOST_CRASHES = 5
 """A run fails once this many of its drivers have crashed with nothing new saved in between."""
+MOST_LOSSES = 20
+"""The same for drivers that went with their cluster, which is seldom their own fault."""
 SILENT_SECONDS = 180
 """A driver that has sent no heartbeat for this long is replaced."""
 BUSY_SECONDS = 30
 
+_LONGEST_BACKOFF_SECONDS = 300
 _ASK_RAY_SECONDS = 2
 _LONGEST_LOOK_SECONDS = 5
 
@@ -81,7 +83,7 @@ class Supervisor:
                 self._jobs.stop(job)
                 attempt = _closed(attempt, "crashed", f"Its driver was silent for {SILENT_SECONDS} s.")
             elif status is None:
-                attempt = _closed(attempt, "lost", "Its driver went with its cluster.")
+                attempt = _closed(attempt, "lost", "The cluster has been replaced, or did not take its Ray job.")
             elif status == "STOPPED":
                 attempt = _closed(attempt, "stopped", "Its Ray job was stopped.")
             else:
@@ -96,7 +98,7 @@ class Supervisor:
             self.outcome = "stopped"
             return
         last = self.attempt if self.attempt and self.attempt.ticket == self.ticket.id else None
-        crashes, saved = _crashes_after(last) if last else (0, "")
+        crashes, losses, saved = _setbacks_after(last) if last else (0, 0, "")
         self.number += 1
         label = re.sub(r"[^A-Za-z0-9_-]+", "_", self.ticket.name)[:60]
         self.attempt = Attempt(
@@ -106,6 +108,7 @@ class Supervisor:
             started=time.time(),
             need=self.need,
             crashes=crashes,
+            losses=losses,
             saved_before=saved,
         )
         self.attempt.store(self.run)
@@ -124,9 +127,12 @@ class Supervisor:
         if attempt.ending == "stopped" and is_current and self.is_wanted and self._was_stopped_in_ray(attempt):
             request_stop(self.run, by="ray job stop")
         self.has_driver = False
-        crashes, _ = _crashes_after(attempt)
-        if attempt.ending == "crashed" and is_current and crashes >= MOST_CRASHES:
-            message = f"{counted(crashes, 'driver')} in a row crashed before saving anything new. {attempt.message}"
+        crashes, losses, _ = _setbacks_after(attempt)
+        if attempt.ending in ("crashed", "lost") and is_current and (crashes >= MOST_CRASHES or losses >= MOST_LOSSES):
+            drivers = (
+                f"{crashes} drivers in a row crashed" if attempt.ending == "crashed" else f"{losses} drivers were lost"
+            )
+            message = f"{drivers} before saving anything new. {attempt.message}"
             self.attempt = attempt = attempt.changed(ending="failed", message=message)
             attempt.store(self.run)
         if attempt.ending in ("finished", "failed") and is_current:
@@ -139,6 +145,9 @@ class Supervisor:
         elif attempt.ending == "crashed":
             self.retry_at = now + 2 ** (crashes - 1)
             self.setback = f"its driver crashed ({crashes} of {MOST_CRASHES} times), and will be started again"
+        elif attempt.ending == "lost" and losses > 1:
+            self.retry_at = now + min(2**losses, _LONGEST_BACKOFF_SECONDS)
+            self.setback = f"its driver was lost ({losses} of {MOST_LOSSES} times), and will be started again"
         if not self.outcome:
             self._say(f"{name}: attempt {attempt.number} has ended ({attempt.ending})")
 
@@ -154,8 +163,8 @@ def _closed(attempt: Attempt, ending: Ending, message: str) -> Attempt:
     return attempt.changed(ending=ending, ended=time.time(), message=message)
 
 
-def _crashes_after(attempt: Attempt) -> tuple[int, str]:
-    """Return how many drivers have crashed since the run last saved more, this one included, and what it has saved."""
+def _setbacks_after(attempt: Attempt) -> tuple[int, int, str]:
+    """Return the crashes and the losses since the run last saved more, this attempt included, and what it has saved."""
     saved = attempt.saved or attempt.saved_before
-    before = attempt.crashes if saved == attempt.saved_before else 0
-    return before + (attempt.ending == "crashed"), saved
+    crashes, losses = (attempt.crashes, attempt.losses) if saved == attempt.saved_before else (0, 0)
+    return crashes + (attempt.ending == "crashed"), losses + (attempt.ending == "lost"), saved

@@ -34,6 +34,7 @@ def checked_url(url: str) -> str:
     with suppress(ValueError):
         parts = urlsplit(url)
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and url.isprintable():
+            parts.hostname.encode("idna")  # this refuses a name with an empty part
             return url
     raise InputError("A webhook is an address that starts with https:// or http://.")
 
@@ -110,4 +111,6 @@ def _send(url: str, body: dict[str, Any]) -> tuple[str, bool] | None:
             status = answer.status_code
     except requests.RequestException as error:  # its message holds the address
         return f"did not answer ({type(error).__name__})", True
+    except Exception as error:  # noqa: BLE001 - one bad address must not end the calls to all others
+        return f"cannot be called ({type(error).__name__})", False
     return None if status < 300 else (f"answered {status}", status >= 500 or status in (408, 429))

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from raytrain.config.sweep import Sweep
 from raytrain.errors import InputError, Stopped, TrainingError
 from raytrain.pipeline import outages
+from raytrain.pipeline.presence import present_in_storage
 from raytrain.pipeline.signals import StopSignal
-from raytrain.pipeline.stop_requests import heeding_stop_requests
 from raytrain.runs import repair
 from raytrain.runs.layout import JOB, RESULT, STAGES, SWEEP
 from raytrain.runs.lease import Lease
@@ -52,7 +52,7 @@ def run_sweep(
     stop = StopSignal()
     with (
         warnings_to(callback.warn),
-        heeding_stop_requests(folder, overrule_stop),
+        present_in_storage(folder, "sweep", overrule_stop),
         stop.handled(at_once=True),
         outages.explaining_a_full_disk(),
     ):

@@ -86,12 +86,13 @@ class SweepShare:
 
         for name in running:
             # The nodes of a run with several workers are not known here.
-            if self._grant.vacate and (self._charged[name] > 1 or nodes.get(name) in self._grant.vacate):
+            if self._grant.is_in_the_way and (self._charged[name] > 1 or nodes.get(name) in self._grant.vacate):
                 self._stop(name)
         going_on = [name for name in running if name not in self._stopping]
         while sum(self._charged[name] for name in going_on) > self._grant.workers:
             self._stop(going_on.pop())
-        if not self.has_more and len(going_on) == len(running):
+        could_start_another = self.has_more and len(running) < self._parallel
+        if not could_start_another and len(going_on) == len(running):
             self._restart_one_that_can_grow()
 
     def _restart_one_that_can_grow(self) -> None:

@@ -1,7 +1,10 @@
 """The jobs that a sweep's setting and seed stand for."""
 
 import copy
+import itertools
+import math
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from raytrain.config.job import Job
@@ -9,7 +12,7 @@ from raytrain.config.loading import JobTree, read_tree
 from raytrain.config.overrides import Overrides, change, within_stage
 from raytrain.config.paths import THIS_MACHINE, Machine
 from raytrain.config.stages import dotted, jobs_in, references
-from raytrain.config.sweep import Sweep, SweepSource, read_sweep_tree
+from raytrain.config.sweep import MAX_TRIALS, Sweep, SweepSource, read_sweep_tree
 from raytrain.config.validation import suggest, validate
 from raytrain.errors import InputError
 from raytrain.storage import locate
@@ -100,8 +103,26 @@ class TrialJobs:
         return [(variant, values) for variant in self.sweep.each_variant for values in settings]
 
     def every_kind_of_job(self) -> list[Job]:
-        """Return the stages of all the probes, which between them have every size and every input of a trial."""
+        """Return the stages of all the probes, which between them have the largest size of a trial."""
         return [job for variant, values in self.probes() for job in self.chain(variant, values, 0)]
+
+    def jobs_with_every_input(self) -> list[Job]:
+        """Return the stages of every combination of the options that may bear on which files and modules are read."""
+        _, first = self.probes()[0]
+        options = {
+            name: each.options
+            for name, each in self.sweep.space.items()
+            if any(_may_name_an_input(key) for option in each.options for key in each.keys_for(name, option))
+        }
+        if math.prod(map(len, options.values())) * len(self.sweep.each_variant) > MAX_TRIALS:
+            raise InputError(
+                f"The options of {', '.join(options)} have over {MAX_TRIALS:,} combinations to look through."
+            )
+        jobs = self.every_kind_of_job()
+        for variant, *values in itertools.product(self.sweep.each_variant, *options.values()):
+            with suppress(InputError):  # such a combination fails only its own trials
+                jobs += self.chain(variant, first | dict(zip(options, values, strict=True)), 0)
+        return jobs
 
     def mutable_keys(self, variant: str) -> list[str]:
         """Return the ranges that PBT may perturb. One that reaches an earlier stage would make another model."""
@@ -154,3 +175,7 @@ class TrialJobs:
                     f"space: {name} changes nothing in the stages that are scored. "
                     f"If a stage sets that key itself, vary stages.NAME.{name}."
                 )
+
+
+def _may_name_an_input(key: str) -> bool:
+    return not within_stage(key).startswith(("train.", "config.", "options.", "lora.", "cluster.", "checkpoint."))

@@ -16,6 +16,7 @@ import raytrain
 from raytrain.cluster.connection import attached
 from raytrain.cluster.local.cluster import LocalCluster
 from raytrain.config.stages import jobs_from
+from raytrain.data.corpus.partitions import PARTITION_BYTES
 from raytrain.pipeline.launchers import in_this_process
 from raytrain.pipeline.multi_stage import run_jobs
 from raytrain.runs.callbacks import Callback
@@ -193,7 +194,7 @@ def test_a_sweep_shrinks_and_pauses_and_its_trials_do_not_change(project):
         command.until(lambda: listed(job.storage)["sweep"].state == "finished")
     assert raytrain.status(f"{job.storage}/sweep").trials == tune(sweep, ["name=undisturbed"]).trials
     trials = locate(job.storage) / "sweep" / "trials"
-    assert [read_result(trials / name).steps_redone for name in trials.folders()] == [0, 0, 0]
+    assert [read_result(trials / name).steps_redone for name in ("001-s0", "002-s0", "003-s0")] == [0, 0, 0]
     assert_undisturbed(one, read_result(folder(one)))
 
 
@@ -222,6 +223,18 @@ def test_zero_stages_errors_and_a_clean_restart(project):
     assert "this row cannot be learnt" in listed(zero.storage)["bad"].message
     expected = run_jobs(jobs_from(staged, {"name": "alone"}), Callback(), in_this_process)
     assert read_result(locate(zero.storage) / "staged/student").metrics == expected.stages["student"].metrics
+
+
+@pytest.mark.trial
+def test_stages_that_do_not_train_get_workers_for_a_large_corpus(project):
+    filler = "".join(f"{row['text']} {number}\n" for number, row in enumerate(corpora.language(2000) * 2))
+    project.write("large.txt", filler * (PARTITION_BYTES // len(filler) + 2))
+    job = project.job("mlm", rows=(48,), data__train="large.txt", cluster__workers=[1, 2])
+    raytrain.submit(project.staged(job, texts={"corpus": {}}, train={"data": {"train": "@texts"}}))
+    with scheduler(project, job.storage, "--slots=2") as command:
+        command.until(lambda: listed(job.storage)["run"].stage == "train")
+        command.until(lambda: state(job) == "finished")
+    assert command.output.count("run: granted 2 workers") >= 2
 
 
 @pytest.mark.trial

@@ -4,9 +4,11 @@ import pytest
 
 import raytrain
 from raytrain.cluster.grant import Need
+from raytrain.cluster.jobs_api import ClusterUnreachable
 from raytrain.service.allocator import Resources
+from raytrain.service.attempts import attempt_numbers
 from raytrain.service.cluster_view import Holding
-from raytrain.service.supervisor import MOST_CRASHES, SILENT_SECONDS
+from raytrain.service.supervisor import MOST_CRASHES, MOST_LOSSES, SILENT_SECONDS
 from raytrain.service.usage import OUTSIDE, samples_since
 from raytrain.storage import locate
 from tests.rigs.queue import enqueue, listed, team_on
@@ -99,10 +101,27 @@ def test_a_new_scheduler_takes_live_drivers_over_and_restarts_those_of_a_lost_cl
     team.restart()
     assert team.run() == {"a": 1, "b": 1} and team.drivers() == {"a": 1, "b": 1}
     team.end("b", "finished", "SUCCEEDED")
-    for number in range(2, 2 * MOST_CRASHES):  # a lost cluster is no fault of the run's
+    for number in range(2, MOST_LOSSES + 1):  # a lost cluster is seldom a run's fault
         team.jobs.statuses.clear()
         team.restart()
-        assert team.run() == {"a": 1} and team.drivers() == {"a": number}
+        assert team.run(1500, every=300) == {"a": 1} and team.drivers() == {"a": number}
+    team.jobs.statuses.clear()
+    assert team.run() == {} and "20 drivers were lost" in listed(storage)["a"].message
+
+
+def test_a_run_whose_ray_job_is_refused_holds_nobody_else_up(team, storage, monkeypatch):
+    start = team.jobs.start
+
+    def refusing(job, *arguments):
+        if job.startswith("refused"):
+            raise ClusterUnreachable("It answered 400.")
+        start(job, *arguments)
+
+    monkeypatch.setattr(team.jobs, "start", refusing)
+    enqueue(storage, "refused")
+    enqueue(storage, "good")
+    team.run(60, every=2)
+    assert team.drivers() == {"good": 1} and len(attempt_numbers(storage / "refused")) < 7
 
 
 def test_nothing_starts_or_shrinks_while_the_head_does_not_answer(team, storage):
@@ -176,6 +195,7 @@ def test_damaged_and_newer_files_do_not_stop_the_queue(team, storage):
     (storage / "deleted").delete()
     (storage / "newer/.queue/submission.json").write_json({"format_version": 2})
     (team.queue.folder / "tickets/torn.json").write(b'{"id": ')
+    (team.queue.folder / "tickets/newer.json").write_json({"format_version": 2})
     (team.queue.folder / "state.json").write(b"\0\0\0")
     team.restart()
     assert team.run() == {"good": 1} and set(team.queue.tickets()) == {"newer", "good"}
@@ -253,9 +273,10 @@ def test_a_call_outlives_its_scheduler_and_a_refusal_is_final(storage):
             wait_for(lambda: "Trying again" in str(team.said))
         with team_on(storage, webhook=url) as team:
             wait_for(lambda: calls)
-            enqueue(storage, "second")
+            enqueue(storage, "second", webhook="http://127.0.0..1/")  # no request can be made of that
             team.run()
             team.end("second", "finished", "SUCCEEDED")
             team.run(1)
             wait_for(lambda: "answered 404. Giving up." in str(team.said))
+            assert "cannot be called" in str(team.said)
     assert [call["name"] for call in calls] == ["first"] and not (team.queue.folder / "outbox").files()

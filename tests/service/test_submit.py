@@ -16,10 +16,11 @@ import raytrain
 from raytrain import InputError, Stopped
 from raytrain.cluster.grant import Need
 from raytrain.config.stages import jobs_from
+from raytrain.pipeline import multi_stage
 from raytrain.pipeline.launchers import in_this_process
 from raytrain.pipeline.multi_stage import run_jobs
 from raytrain.runs.callbacks import Callback
-from raytrain.service import driver
+from raytrain.service import driver, uploads
 from raytrain.service.attempts import Attempt, attempt_numbers, last_attempt
 from raytrain.service.queue import Queue
 from raytrain.service.submission import read_submission
@@ -132,7 +133,12 @@ def test_stages_and_a_teacher_on_s3(project, laptop, bucket, monkeypatch):
 
 def test_a_sweep_takes_every_option_along(project, laptop, monkeypatch):
     job_file(project, data={"train": "train.jsonl", "dev": "dev.jsonl"})
-    space = {"data.train": {"grid": ["work/train.jsonl", "~/work/other.jsonl"]}}
+    for folder in ("work", "more"):
+        for seed, name in enumerate(("train", "dev", "other")):
+            project.write(
+                f"home/{folder}/{name}.jsonl", corpora.classification(24, seed + len(folder) * ord(folder[0]))
+            )
+    space = {"data.root": {"grid": ["work", "~/more"]}, "data.train": {"grid": ["train.jsonl", "other.jsonl"]}}
     file = project.write("home/search.yaml", json.dumps({"job": "work/job.yaml", "space": space}))
     expected = tune(file, ["name=at-home"])
     assert raytrain.submit(file).kind == listed(project.folder / "runs")["search"].kind == "sweep"
@@ -140,7 +146,7 @@ def test_a_sweep_takes_every_option_along(project, laptop, monkeypatch):
     assert drive(project.folder / "runs", "search").ending == "finished"
     assert raytrain.status(project.folder / "runs/search").trials == expected.trials
     found = listed(project.folder / "runs")["search"]
-    assert (found.state, found.trials, found.step, found.score) == ("finished", {"finished": 2}, 8, expected.best.mean)
+    assert (found.state, found.trials, found.step, found.score) == ("finished", {"finished": 4}, 16, expected.best.mean)
     assert found.worker_hours > 0
 
 
@@ -177,6 +183,7 @@ def test_a_large_input_stays_where_it_is_and_its_loss_fails_the_run_for_good(pro
         (["trackers.mlflow.tracking_uri=https://me:hunter2@mlflow.invalid"], {}, "tracking_uri holds a secret"),
         ([], {"owner": "a\nb"}, "An owner's name"),
         ([], {"priority": 10**7}, "A priority"),
+        ([], {"webhook": "https://hooks..invalid/hunter2"}, "A webhook"),
         ([], {"webhook": "file:///hunter2"}, "A webhook"),
     ],
 )
@@ -239,6 +246,61 @@ def test_a_plain_run_is_listed_stopped_with_a_save_and_resumed_through_the_queue
     (usage, *_) = raytrain.usage(job.storage, price=3)
     assert listed(job.storage)["run"].worker_hours > seen[1].worker_hours >= 0.25 * (seen[1].step - 1) / 3600
     assert (usage.owner, usage.runs, usage.cost) == ("health", 2, pytest.approx(3 * usage.worker_hours, abs=2e-4))
+
+
+def test_a_storage_from_the_environment_is_kept(project, laptop, monkeypatch):
+    keys = json.loads(job_file(project).read_text())
+    storage = keys.pop("storage")
+    with mock.patch.dict(os.environ, RAYTRAIN_STORAGE=storage):
+        raytrain.submit(project.write("home/work/job.yaml", json.dumps(keys)))
+    assert drive(storage, "job").ending == "finished"
+
+
+def test_of_two_who_submit_one_name_at_once_one_is_refused(project, monkeypatch):
+    job = project.job()
+
+    def while_another_submits(*arguments):
+        monkeypatch.undo()
+        raytrain.submit(changed(job, train__lr=1e-5), owner="health")
+        return uploads.upload_inputs(*arguments)
+
+    monkeypatch.setattr(uploads, "upload_inputs", while_another_submits)
+    with pytest.raises(InputError, match="in the queue already, for health"):
+        raytrain.submit(job, owner="legal")
+
+
+def test_a_job_that_fails_between_two_stages_is_failed_and_can_be_resumed(project):
+    job = project.job(train__steps=2)
+    raytrain.submit(project.staged(job, first={}, second={}))
+    run_job = multi_stage.run_job
+
+    def only_the_first(stage, *arguments):
+        if stage.stage == "second":
+            raise InputError("Its data has gone.")
+        return run_job(stage, *arguments)
+
+    with mock.patch.object(multi_stage, "run_job", only_the_first):
+        drive(job.storage, "run")
+    found = listed(job.storage)["run"]
+    assert (found.state, found.stage, found.message) == ("failed", "second", "Its data has gone.")
+    assert raytrain.resume(folder_of(job)).state == "queued" and drive(job.storage, "run").ending == "finished"
+
+
+def test_a_plain_run_is_listed_and_stopped_while_it_prepares_its_data(project, monkeypatch):
+    job = project.job()
+    seen = []
+
+    def stop():
+        seen.append(wait_for(lambda: listed(job.storage))["run"].state)
+        seen.append(raytrain.stop(folder_of(job)).state)
+
+    monkeypatch.setattr("raytrain.pipeline.plan.plan_for", lambda *_: wait_for(lambda: False))
+    stopper = threading.Thread(target=stop)
+    stopper.start()
+    with pytest.raises(Stopped):
+        run_jobs(job, Callback(), in_this_process)
+    stopper.join()
+    assert seen == ["starting", "stopped"]
 
 
 def test_repeating_the_command_overrules_a_stop(project):
