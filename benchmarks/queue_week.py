@@ -32,13 +32,13 @@ KINDS = [(0.60, 1, 4, 2), (0.25, 2, 16, 30), (0.12, 8, 8, 60), (0.03, 8, 32, 600
 class Costs:
     """Seconds, as `benchmarks.queue_costs` and `benchmarks.preemption` measure them."""
 
-    driver: float = 10
+    driver: float = 14
     """From a first grant until the driver asks for workers."""
     worker: float = 12
     """From then until a worker makes steps. It holds its GPU meanwhile."""
     regroup: float = 0.8
     """The pause of a run when a worker joins, leaves or is lost."""
-    save: float = 3
+    save: float = 1.5
     """From a grant of no workers until the run has saved and its GPUs are free."""
 
 

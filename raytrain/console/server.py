@@ -15,6 +15,7 @@ from fastapi.middleware.gzip import GZipMiddleware
 from fastapi.responses import JSONResponse, Response
 from fastapi.staticfiles import StaticFiles
 from plotly.offline import get_plotlyjs
+from plotly.subplots import make_subplots
 from starlette.exceptions import HTTPException
 
 from raytrain.console.actions import action_routes
@@ -82,10 +83,17 @@ def run_console(
         raise InputError(f"Cannot listen on {host}:{port}: {error.strerror}. Try another --port.") from None
     with listener:
         app = make_app(storage, token, dashboard, price)
+        _warm_up()
         say(f"The console of {storage} is at http://{f'[{host}]' if is_ipv6 else host}:{listener.getsockname()[1]}")
         config = uvicorn.Config(app, log_level="warning", access_log=False, ws="none", timeout_graceful_shutdown=2)
         with suppress(KeyboardInterrupt):  # uvicorn raises it again once it has shut down
             uvicorn.Server(config).run([listener])
+
+
+def _warm_up() -> None:
+    """Plotly loads most of itself when it makes its first figure, which the first visitor should not wait for."""
+    make_subplots().add_scatter().to_json()
+    _plotly()
 
 
 def _is_loopback(host: str) -> bool:

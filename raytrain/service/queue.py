@@ -3,6 +3,7 @@
 tickets/ID.json   a run that is wanted. Users write these, and the scheduler removes one when its run has ended.
 state.json        the scheduler's decisions, which drivers and `raytrain list` read
 cluster.json      what the scheduler's agent sees of the cluster
+drivers/          a sign of life from each driver, whether or not the scheduler started it
 lease/            which scheduler is at work
 files/            copies of the inputs and modules that were submitted
 usage/            who has held the cluster

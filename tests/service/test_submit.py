@@ -92,7 +92,7 @@ def job_file(project, **keys):
         ["data.train=data/**/*.jsonl", "model=./work/base", "tokenizer=~/work/base"],
         ["data.train=work/documents"],
         ["data.train=work/documents/*/*.txt"],
-        ["data.train=work/pairs.{text,label}", "data.label=target"],
+        ["data.train=work/pairs.{text,label}", "task=multi_label", "data.label=target"],
     ],
     ids=["beside", "root", "glob", "folders", "folders by glob", "aligned"],
 )
