@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from rich.cells import cell_len
 
 from raytrain.cli import tables
-from raytrain.cli.terminal import console, plain, print_line, warning
+from raytrain.cli.terminal import console, print_line, print_plainly, warning
 from raytrain.service.listing import NO_SCHEDULER, ListedRun
 from raytrain.service.logs import describe_run
 from raytrain.wording import ago, number
@@ -54,7 +54,7 @@ def show_runs(runs: Sequence[ListedRun], storage: str) -> None:
     _print_columns(rows, left=3)
     notes = [f"{run.name}: {run.message}" for run in runs if run.message and run.state != "stopped"]
     if notes:
-        print("", *(plain(note).plain for note in notes), sep="\n")
+        print_plainly("\n".join(["", *notes]))
 
 
 def show_usage(owners: Sequence["OwnerUsage"]) -> None:
@@ -91,4 +91,4 @@ def _print_columns(rows: list[list[str]], left: int) -> None:
     for row in rows:
         gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
         cells = [cell + gap if at < left else gap + cell for at, (cell, gap) in enumerate(zip(row, gaps, strict=True))]
-        print("  ".join(cells).rstrip())
+        print_plainly("  ".join(cells).rstrip())

@@ -3,7 +3,7 @@
 import math
 import sys
 import time
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -134,10 +134,10 @@ def logs(
 ) -> None:
     """Show what has happened to a run or a sweep."""
     from raytrain import api
-    from raytrain.cli.terminal import plain
+    from raytrain.cli.terminal import print_plainly
 
     for line in api.logs(run, follow, last, ray):
-        print(plain(line).plain, flush=True)
+        print_plainly(line)
 
 
 @app.command()
@@ -210,6 +210,7 @@ def checked_price(price: float | None) -> float | None:
 
 
 def say(text: str) -> None:
-    from raytrain.cli.terminal import plain
+    from raytrain.cli.terminal import print_plainly
 
-    print(f"{time.strftime('%Y-%m-%d %H:%M:%S')}  {plain(text).plain}", flush=True)
+    with suppress(OSError):  # a closed pipe or a full disk under its log must not end the scheduler
+        print_plainly(f"{time.strftime('%Y-%m-%d %H:%M:%S')}  {text}")

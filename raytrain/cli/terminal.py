@@ -34,6 +34,12 @@ def print_line(text: str, style: str = "") -> None:
     console().print(plain(text, style), soft_wrap=True)
 
 
+def print_plainly(text: str) -> None:
+    """Print a line as `print_line` does, but unstyled and much faster. What the locale cannot encode is escaped."""
+    encoding = sys.stdout.encoding
+    print(plain(text).plain.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
 def print_data(parts: Iterable[str]) -> None:
     """Print data exactly, in UTF-8, to a pipe or a file. On a terminal, escape its control characters."""
     for part in parts:

@@ -47,7 +47,7 @@ def event_rows(folder: Location) -> list[list[str]]:
             moment = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(line.pop("time", 0)))
             head = [moment, f"{stage} {line.pop('step'):,}".strip(), str(line.pop("event", ""))]
             details = line.pop("metrics", {}) | {key: value for key, value in line.items() if key != "totals"}
-            rows.append([*head, ", ".join(f"{key} {shown(value)}" for key, value in details.items() if value)])
+            rows.append([*head, ", ".join(f"{key}: {shown(value)}" for key, value in details.items() if value)])
     return rows[:_EVENTS]
 
 

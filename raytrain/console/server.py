@@ -85,7 +85,9 @@ def run_console(
         app = make_app(storage, token, dashboard, price)
         _warm_up()
         say(f"The console of {storage} is at http://{f'[{host}]' if is_ipv6 else host}:{listener.getsockname()[1]}")
-        config = uvicorn.Config(app, log_level="warning", access_log=False, ws="none", timeout_graceful_shutdown=2)
+        config = uvicorn.Config(
+            app, log_level="warning", access_log=False, ws="none", lifespan="off", timeout_graceful_shutdown=2
+        )
         with suppress(KeyboardInterrupt):  # uvicorn raises it again once it has shut down
             uvicorn.Server(config).run([listener])
 

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -7,8 +8,10 @@ import pytest
 import raytrain
 from raytrain.cli.app import main
 from raytrain.process import free_port
+from raytrain.storage import locate
 from tests.rigs import corpora
 from tests.rigs.project import folder_of, run
+from tests.rigs.queue import enqueue
 from tests.rigs.sweeps import sweep_of, tune
 
 
@@ -57,6 +60,13 @@ def test_the_queues_commands(project, command, monkeypatch):
         assert command("scheduler", *mistake)[0] == 2
     assert command("console", "--host", "0.0.0.0")[0] == command("slurm-scheduler", "--nodes", "3-2")[0] == 2
     assert f"scheduler {job.storage} --cap=8 " in command("slurm-scheduler", "--cap", "8")[1]
+
+
+def test_a_name_that_the_locale_cannot_encode_is_still_listed(tmp_path):
+    enqueue(locate(tmp_path), "run", owner="santé")
+    ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
+    said = subprocess.run([sys.executable, "-m", "raytrain", "list", tmp_path], capture_output=True, env=ascii_only)
+    assert rb"sant\xe9" in said.stdout
 
 
 def test_check_as_json(project, command):

@@ -156,6 +156,8 @@ def test_submitting_a_job_file_with_its_data(page, project, models):
     text = f"task: classification\nmodel: {models['bert']}\nstorage: elsewhere\ndata: {{train: rows.jsonl}}\n"
     with running_console(project.folder / "runs") as url:
         page.goto(f"{url}/submit")
+        page.set_input_files("#job-file", project.write("upload/old.yaml", "name: é".encode("cp1252")))
+        expect(page.locator("#findings .failed")).to_contain_text("old.yaml is not UTF-8")
         page.set_input_files("#job-file", project.write("upload/clauses.yaml", text))
         page.fill("[name=owner]", "legal")
         page.fill("[name=overrides]", "train.lrr=1")

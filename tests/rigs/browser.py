@@ -17,7 +17,9 @@ BROWSER = shutil.which("chromium") or shutil.which("google-chrome")
 
 @contextmanager
 def running_console(storage, token=None, **options):
-    server = uvicorn.Server(uvicorn.Config(make_app(locate(storage), token, **options), log_level="error", ws="none"))
+    server = uvicorn.Server(
+        uvicorn.Config(make_app(locate(storage), token, **options), log_level="error", ws="none", lifespan="off")
+    )
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         thread = threading.Thread(target=server.run, args=[[listener]])

@@ -105,11 +105,12 @@ function filter(form) {
   refresh();
 }
 
+function say(tone, text) {
+  const notice = Object.assign(document.createElement("p"), {className: `notice ${tone}`, textContent: text});
+  document.querySelector("#findings").replaceChildren(notice);
+}
+
 async function submit(form, button) {
-  const findings = document.querySelector("#findings");
-  const say = (tone, text) => {
-    findings.replaceChildren(Object.assign(document.createElement("p"), {className: `notice ${tone}`, textContent: text}));
-  };
   const fields = new FormData(form, button);
   for (const file of [...form.querySelector("#files").files, ...form.querySelector("#folder").files]) {
     fields.append("files", file, file.webkitRelativePath || file.name);
@@ -119,7 +120,7 @@ async function submit(form, button) {
   buttons.forEach((each) => (each.disabled = true));
   say("stopped", "Reading the model and the data…");
   try {
-    findings.innerHTML = (await post("/api/submit", fields)).html;
+    document.querySelector("#findings").innerHTML = (await post("/api/submit", fields)).html;
   } catch (error) {
     say("failed", error.message);
   }
@@ -130,7 +131,12 @@ async function loadJobFile(input) {
   const [file] = input.files;
   if (!file) return;
   const {job, name} = input.form.elements;
-  job.value = await file.text();
+  try {
+    job.value = new TextDecoder("utf-8", {fatal: true}).decode(await file.arrayBuffer());
+  } catch {
+    job.value = "";
+    return say("failed", `${file.name} is not UTF-8. Save it with the UTF-8 encoding.`);
+  }
   if (!/^name\s*:/m.test(job.value)) name.value = file.name.replace(/\.ya?ml$/i, "");
 }
 
