@@ -33,7 +33,7 @@ class Attempt(Record):
     saved: str = ""
     """A value that changes when the run has saved more."""
     progress: str = ""
-    """A value that changes with each step."""
+    """A value that changes with each step, or each part of other work."""
     heartbeat: float = 0.0
     warnings: tuple[tuple[float, str], ...] = ()
     """Each warning that the driver gave, after its time."""

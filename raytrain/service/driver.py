@@ -61,45 +61,50 @@ class QueuedRun(Grant, SweepCallback):
         self._over.set()
         if self._thread.ident:
             self._thread.join()
-        self._note(ending=ending, ended=time.time(), error=error, message=message)
+        self._record(ending=ending, ended=time.time(), error=error, message=message)
         self._attempt.store(self._run)
 
     def ask(self, need: Need) -> None:
         self.need = need
-        self._note(need=need)
+        self._record(need=need)
         self._has_news = True
 
     # What the run reports
 
-    def note(self, text: str) -> None:
+    def say(self, text: str) -> None:
+        """Write a line to the log of the Ray job."""
         print(text, file=self._job_log, flush=True)
 
+    def note(self, text: str) -> None:
+        self.say(text)
+        self._record(progress=text)  # preparing a corpus may take hours, and is no stall
+
     def warn(self, text: str) -> None:
-        self.note(f"Warning: {text}")
-        self._note(warnings=(*self._attempt.warnings, (time.time(), text))[:_MOST_WARNINGS])
+        self.say(f"Warning: {text}")
+        self._record(warnings=(*self._attempt.warnings, (time.time(), text))[:_MOST_WARNINGS])
 
     def divert(self, log: Path) -> bool:
         point_output_at_file(log)
         return True
 
     def on_status(self, status: Status) -> None:
-        working_on = status.message if status.state == "labelling" else status.step
-        self._note(progress=f"{status.name} {working_on}", saved=f"{status.name} {status.checkpoint_step}")
+        working_on = status.step if status.total_steps and status.state != "labelling" else status.message
+        self._record(progress=f"{status.name} {working_on}", saved=f"{status.name} {status.checkpoint_step}")
         if headline(status) != self._last_headline:
             self._last_headline = headline(status)
-            self.note(self._last_headline)
+            self.say(self._last_headline)
 
     def on_event(self, event: Event) -> None:
         if text := describe_event(event):
-            self.note(f"step {event.step:,}: {text}")
+            self.say(f"step {event.step:,}: {text}")
 
     def trials(self, state: SweepState, running: dict[str, Status]) -> None:
         ended = sum(trial.has_ended for _, trial in state.trials())
-        self._note(progress=f"{ended} {sum(status.step for status in running.values())}", saved=str(ended))
+        self._record(progress=f"{ended} {sum(status.step for status in running.values())}", saved=str(ended))
 
     # The thread
 
-    def _note(self, **values: object) -> None:
+    def _record(self, **values: object) -> None:
         with self._lock:
             self._attempt = self._attempt.changed(**values)
 
@@ -110,7 +115,7 @@ class QueuedRun(Grant, SweepCallback):
                 self._read_grant()
                 if self._has_news or time.monotonic() - stored_at > HEARTBEAT_SECONDS:
                     self._has_news = False
-                    self._note(heartbeat=time.time())
+                    self._record(heartbeat=time.time())
                     self._attempt.store(self._run)
                     stored_at = time.monotonic()
 
@@ -148,7 +153,7 @@ def drive(queue: Queue, name: str, number: int) -> Ending:
         ending = _ending_of(error)
         failure = type(error).__name__
         message = str(error) if isinstance(error, RaytrainError) else f"{failure}: {error}\n\n{traceback.format_exc()}"
-        link.note(message)
+        link.say(message)
     link.end(ending, failure, message)
     return ending
 
