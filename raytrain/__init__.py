@@ -24,13 +24,18 @@ if TYPE_CHECKING:
         tune,
         usage,
     )
+    from raytrain.auditing.audit import audit
+    from raytrain.auditing.findings import Audit
     from raytrain.commands.check import Check
     from raytrain.commands.doctor import Diagnosis
     from raytrain.commands.index import Index
+    from raytrain.commands.promote import promote, rollback, versions
     from raytrain.config.job import Job
     from raytrain.config.section import Section
     from raytrain.data.records import BadRow, Column, Encoded, Record
     from raytrain.inference.model import Evaluation, Model
+    from raytrain.labelling.suggest import Suggestions, suggest
+    from raytrain.models.versions import Version
     from raytrain.report.comparison import Cell, Comparison, compare
     from raytrain.report.page import write_report
     from raytrain.runs.callbacks import Callback
@@ -61,6 +66,7 @@ if TYPE_CHECKING:
     from raytrain.training.optim.base import Optimizer
 
 __all__ = [
+    "Audit",
     "BadRow",
     "Batch",
     "Callback",
@@ -102,12 +108,15 @@ __all__ = [
     "Stopped",
     "StorageError",
     "Submitted",
+    "Suggestions",
     "SweepResult",
     "SweepStatus",
     "Task",
     "TaskProperties",
     "TrainingError",
+    "Version",
     "Winner",
+    "audit",
     "check",
     "compare",
     "doctor",
@@ -115,16 +124,20 @@ __all__ = [
     "list_runs",
     "load",
     "logs",
+    "promote",
     "result_grid",
     "resume",
+    "rollback",
     "run",
     "serve",
     "set_priority",
     "status",
     "stop",
     "submit",
+    "suggest",
     "tune",
     "usage",
+    "versions",
     "write_report",
 ]
 
@@ -148,13 +161,18 @@ _NAMES_BY_MODULE = {
         "submit",
         "usage",
     ),
+    "auditing.audit": ("audit",),
+    "auditing.findings": ("Audit",),
     "commands.check": ("Check",),
     "commands.doctor": ("Diagnosis",),
     "commands.index": ("Index",),
+    "commands.promote": ("promote", "rollback", "versions"),
     "config.job": ("Job",),
     "config.section": ("Section",),
     "data.records": ("BadRow", "Column", "Encoded", "Record"),
     "inference.model": ("Evaluation", "Model"),
+    "labelling.suggest": ("Suggestions", "suggest"),
+    "models.versions": ("Version",),
     "report.comparison": ("Cell", "Comparison", "compare"),
     "report.page": ("write_report",),
     "runs.callbacks": ("Callback",),

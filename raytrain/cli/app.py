@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from raytrain.cli import deploy, queue
+from raytrain.cli import deploy, labelling, models, queue
 from raytrain.cli.arguments import (
     AsJson,
     DataFile,
@@ -33,6 +33,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.add_typer(labelling.app)
+app.add_typer(models.app)
 app.add_typer(queue.app)
 app.add_typer(deploy.app)
 

@@ -9,7 +9,7 @@ import typer
 
 JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="A YAML job file.", show_default=False)]
 ModelName = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A model folder, run folder, s3://, gs:// or az:// path, or hub name.")
+    str, typer.Argument(metavar="MODEL", help="A model's folder, a run, a checkpoint, a named version or a hub name.")
 ]
 DataFile = Annotated[str, typer.Argument(metavar="FILE", help="A file, glob or folder, in any format that jobs read.")]
 Overrides = Annotated[

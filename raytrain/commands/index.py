@@ -1,27 +1,23 @@
 """`raytrain index`: papers, a retriever and a reader, made into one model folder that answers questions."""
 
-import hashlib
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from raytrain.config.data import ReadOptions
 from raytrain.config.overrides import Overrides, change
 from raytrain.config.validation import validate
 from raytrain.data.io.collection import MAX_PASSAGES
-from raytrain.data.io.formats import read_rows
 from raytrain.data.io.reading import ReadReport
-from raytrain.data.io.sources import find_sources
-from raytrain.data.records import BadRow, Column, Row, as_text
+from raytrain.data.io.whole_documents import read_documents
 from raytrain.errors import InputError
 from raytrain.inference.batching import embed
 from raytrain.inference.files import read_options_from, split_overrides
 from raytrain.inference.metadata import ModelMetadata
 from raytrain.inference.saved_model import SavedModel
 from raytrain.pipeline.data_warnings import reading_warnings
-from raytrain.storage import locate, store_of
+from raytrain.storage import locate
 from raytrain.tasks.core.passage_index import FOLDER, Passage, write_passages
 from raytrain.tasks.core.windows import windows
 from raytrain.tasks.question_answering import QuestionAnswering
@@ -31,7 +27,6 @@ from raytrain.tasks.search import SearchOptions
 PASSAGE_WORDS = 100
 SHARED_WORDS = 25
 _PASSAGES_AT_A_TIME = 512
-_TITLE = Column("data.text", ("title", "document_id", "id"), required=False)
 
 
 @dataclass(frozen=True)
@@ -66,9 +61,9 @@ def make_index(
     passages: list[Passage] = []
     documents = 0
     report = ReadReport()
-    for source, text in _documents(papers, read_options_from({}, reading), retriever_model, report):
+    for document in read_documents([papers], read_options_from({}, reading), report):
         documents += 1
-        passages += _passages_of(source, text)
+        passages += _passages_of(document.citation, document.text)
         if len(passages) > MAX_PASSAGES:
             raise InputError(f"{papers} makes over {MAX_PASSAGES:,} passages, which is the limit.")
     if not passages:
@@ -94,30 +89,3 @@ def _passages_of(source: str, text: str) -> Iterator[Passage]:
         start = words[window.start].start()
         end = words[window.end - 1].end()
         yield Passage(source, start, text[start:end])
-
-
-def _documents(
-    papers: str, reading: ReadOptions, retriever_model: SavedModel, report: ReadReport
-) -> Iterator[tuple[str, str]]:
-    """Yield each distinct text, after what to cite it as: its file, and the title or id of a record."""
-    column = Column.named("data.text", reading.text, "text", "context", "abstract", "contents")
-    seen = set()
-    root = f"{locate(papers)}/" if "://" not in papers or store_of(papers) else ""
-    for source in find_sources([papers]):
-        name = source.name.removeprefix(root) if source.name.startswith(root) and root else source.place["file"]
-        whole = reading.model_copy(update={"unit": reading.unit or "file"})
-        for row in read_rows(source, retriever_model.task.default_format(source.suffix), whole, [column, _TITLE]):
-            try:
-                if row.problem or (row.cells and column.find(row.cells) is None):
-                    raise BadRow(row.problem or column.absent_from(row.cells))
-                text = as_text(column.find(row.cells), required=False)
-                title = as_text(_TITLE.find(row.cells), "title", required=False)
-            except BadRow as reason:
-                report.add(Row(row.where, problem=str(reason)))
-                continue
-            key = hashlib.sha256(text.encode()).digest()
-            if text.strip() and key not in seen:
-                seen.add(key)
-                place = row.where.removeprefix(source.name) if "file" not in row.cells or reading.unit else ""
-                yield f"{name}: {title}" if title else name + place, text
-    report.refuse_bad_rows(reading)

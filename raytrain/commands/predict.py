@@ -16,7 +16,7 @@ from raytrain.config.overrides import Overrides
 from raytrain.data.records import Record
 from raytrain.errors import InputError
 from raytrain.inference.batching import check_probabilities, predictions_for
-from raytrain.inference.files import answer_file, split_overrides
+from raytrain.inference.files import Predictor, answer_file, split_overrides
 from raytrain.inference.output import Answer, MakeEntry, plain_entry
 from raytrain.inference.saved_model import SavedModel
 from raytrain.models.hf import model_location
@@ -47,10 +47,14 @@ def answers_for(
         check_probabilities(saved.task)
     for warning in saved.warnings:
         logging.getLogger("raytrain").warning(warning)
+    return answer_file(saved, file, reading, keep, predictor_for(saved, use, probabilities, workers), entry)
+
+
+def predictor_for(saved: SavedModel, use: dict[str, Any], probabilities: bool, workers: int | None) -> Predictor:
+    """Return a predictor that works in this process, or on `workers`. `use` are the overrides that `saved` has."""
     if workers == 1 or (workers is None and not cluster_address()):
-        return answer_file(saved, file, reading, keep, functools.partial(map, _answer(saved, probabilities)), entry)
-    on_workers = functools.partial(_on_workers, saved, use, probabilities, workers)
-    return answer_file(saved, file, reading, keep, on_workers, entry)
+        return functools.partial(map, _answer(saved, probabilities))
+    return functools.partial(_on_workers, saved, use, probabilities, workers)
 
 
 def _on_workers(

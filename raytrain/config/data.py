@@ -8,6 +8,7 @@ from pydantic import (
     Field,
     NonNegativeInt,
     PositiveFloat,
+    PositiveInt,
     field_validator,
     model_validator,
 )
@@ -144,6 +145,8 @@ class Data(ReadOptions):
     terms: Strings = ()
     """Phrases for masked LM to hide whole, one on each line."""
     split: Split = Split()
+    limit: PositiveInt | None = None
+    """Train on a stratified sample of this many records. With one `split.seed`, a smaller one is part of a larger."""
     max_length: int | None = Field(default=None, ge=8)
     """Tokens in one example. By default 512, or the model's limit if that is lower."""
 

@@ -29,6 +29,22 @@ def names_a_stages_output(path: str) -> bool:
     return bool(STAGE_NAME.fullmatch(stage_named(path) or ""))
 
 
+def names_a_checkpoint(model: str) -> bool:
+    """Return whether a model's name is that of a checkpoint's folder, which may have been removed since."""
+    return bool(re.search(r"(^|/)checkpoints/step-[^/]*/?$", model))
+
+
+def split_version(model: str) -> tuple[str, str | None]:
+    """Return the path in `NAME@NUMBER`, and the number if there is one."""
+    found = re.fullmatch(r"(.+)@(\d{1,6})", model)
+    return (found[1], found[2]) if found else (model, None)
+
+
+def is_a_local_model(path: str) -> bool:
+    """Return whether a name for a model is a path here, and so not a name on the hub."""
+    return names_a_checkpoint(path) or any(map(os.path.isdir, (path, split_version(path)[0])))
+
+
 @dataclass(frozen=True)
 class Machine:
     """The machine on which a job's paths were written. By default that is this one."""
@@ -88,7 +104,7 @@ def anchor_paths(job: Job, folder: Path, starts: Starts, machine: Machine = THIS
         return machine.absolute(starts.get(key, folder), path)
 
     def anchor_model(key: str, name: str) -> str:
-        is_path = name.startswith((".", "~")) or (bool(name) and machine.has(absolute(key, name), os.path.isdir))
+        is_path = name.startswith((".", "~")) or (bool(name) and machine.has(absolute(key, name), is_a_local_model))
         return absolute(key, name) if is_path else name
 
     def anchor_file(key: str, path: str) -> str:

@@ -15,6 +15,7 @@ STAGES = {
     "merge": "raytrain.pipeline.stages.merge:MergeStage",
     "vocabulary": "raytrain.pipeline.stages.vocabulary:VocabularyStage",
     "corpus": "raytrain.pipeline.stages.corpus:CorpusStage",
+    "questions": "raytrain.pipeline.stages.questions:QuestionsStage",
 }
 """The class of each kind, by the name of its section in a job file. A job that has no other kind's section trains."""
 
@@ -39,7 +40,8 @@ class StageSection(Section):
     """
 
     output: ClassVar[str] = "output"
-    """The folder that the stage leaves in its run folder. Later stages can start from `model` and train on `corpus`."""
+    """The folder that the stage leaves in its run folder. Later stages can start from `model`, and train on `corpus`
+    or `questions`."""
     model_keys: ClassVar[tuple[str, ...]] = ()
     """The keys that name one model or several: a folder, an address, a hub name or `"@stage"`."""
     file_keys: ClassVar[tuple[str, ...]] = ()

@@ -201,7 +201,7 @@ def _refuse_bad_references(job: Job, where: str, earlier: Mapping[str, _ParsedSt
         if stage not in earlier:
             raise InputError(f"{start} does not come before this one.")
         output = earlier[stage].job.output
-        if needed and output != needed:
+        if needed and output != needed and (needed, output) != ("corpus", "questions"):
             made = f"a {output}" if output in ("model", "corpus") else f"no {needed}"
             raise InputError(f"{start} makes {made}.")
 

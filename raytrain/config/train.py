@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
@@ -12,6 +12,9 @@ from pydantic import (
 )
 
 from raytrain.config.section import Fraction, Section
+
+WSD_WARMUP = 20
+"""The default warm-up of `wsd`. It is a number of steps, since a share would change with the length of the run."""
 
 
 class ModelPart(Section):
@@ -48,10 +51,12 @@ class Train(Section):
     """A name in `raytrain.training.optim.registry`, or a user's own class as `package.module:Class`."""
     lr: float = Field(default=5e-5, gt=0)
     """The peak learning rate."""
-    schedule: Literal["linear", "cosine", "constant", "inverse_sqrt", "slanted_triangular"] = "linear"
+    schedule: Literal["linear", "cosine", "constant", "inverse_sqrt", "slanted_triangular", "wsd"] = "linear"
     """What the rate does after the warm-up."""
     warmup: Annotated[float, Field(ge=0)] = 0.06
-    """A number of steps or, below 1, a share of all steps."""
+    """A number of steps or, below 1, a share of all steps. Under `wsd` the default is `WSD_WARMUP`."""
+    cooldown: Annotated[float, Field(gt=0)] = 0.2
+    """The last part of a `wsd` run, in which the rate falls. It is given in the same way as `warmup`."""
     parts: dict[str, ModelPart] = {}
     """A rate and a warm-up of their own for the weights whose names start with a key, such as `decoder`."""
     layer_decay: float = Field(default=1, ge=1)
@@ -91,6 +96,11 @@ class Train(Section):
     offload: Literal["none", "optimizer", "all"] = "none"
     """What ZeRO keeps in CPU memory. `all` adds the parameters and needs stage 3."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _warmup_of_wsd(cls, keys: Any) -> Any:
+        return {"warmup": WSD_WARMUP} | keys if isinstance(keys, dict) and keys.get("schedule") == "wsd" else keys
+
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
         if self.epochs and self.steps:
@@ -121,3 +131,19 @@ class Train(Section):
         shares = itertools.accumulate((phase.share for phase in self.phases), initial=0.0)
         ends = [round(share * (self.steps or 0)) for share in shares]
         return [range(start + 1, end + 1) for start, end in itertools.pairwise(ends)]
+
+    def last_step_before_cooldown(self, total: int) -> int | None:
+        """Return the last step that a `wsd` run of `total` steps has in common with any longer one."""
+        if self.schedule != "wsd" or self.phases:
+            return None
+        return max(total - in_steps(self.cooldown, total), 0)
+
+    def warmup_shares(self) -> dict[str, float]:
+        """Return each warm-up that is a share of all steps, by its key."""
+        warmups = {f"train.parts.{name}.warmup": part.warmup or 0 for name, part in self.parts.items()}
+        return {key: value for key, value in ({"train.warmup": self.warmup} | warmups).items() if 0 < value < 1}
+
+
+def in_steps(length: float, total: int) -> int:
+    """Return the steps in a warm-up or a cool-down. A length below 1 is a share of the `total`."""
+    return math.ceil(length * total) if length < 1 else int(length)

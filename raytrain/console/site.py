@@ -21,8 +21,12 @@ _REREAD_AT_ONCE = 32
 class Site:
     """The console of one storage. `dashboard` and `price` take the place of the scheduler's."""
 
-    def __init__(self, storage: Location, dashboard: str | None, price: float | None) -> None:
+    def __init__(
+        self, storage: Location, dashboard: str | None, price: float | None, project: str | None = None
+    ) -> None:
         self.storage = storage
+        self.project = project
+        """The one labelling project that is served, if the rest of the console is not."""
         self.queue = Queue(storage)
         self._dashboard = dashboard
         self._price = price
@@ -81,7 +85,7 @@ class Site:
         """Render a template. With `lister`, the page's header shows the storage and the scheduler."""
         if lister:
             values |= {"storage": str(self.storage), "lister": lister, "dashboard": self.dashboard(lister)}
-        page = self._templates.get_template(template).render(values)
+        page = self._templates.get_template(template).render(values, only_project=self.project)
         return HTMLResponse(page.encode(errors="replace"), status)
 
 

@@ -19,6 +19,11 @@ def text_hash(seed: int, text: str) -> int:
     return _hash(seed, " ".join(text.casefold().split()))
 
 
+def record_hash(record: Record, seed: int = 0) -> int:
+    """Return a hash of a record's texts. With no spaces at all, a sentence split into words equals its raw form."""
+    return _hash(seed, "".join(f"{record.text} \0 {record.pair or ''}".casefold().split()))
+
+
 def _hash(seed: int, text: str) -> int:
     content = f"{seed}\0{text}".encode(errors="surrogatepass")
     return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), signed=True)
@@ -60,17 +65,17 @@ class SplitIndex:
         self._db = sqlite3.connect(folder / "index.sqlite")
         self._db.executescript(
             """PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;
-            CREATE TABLE records (split TEXT, text INTEGER, unit INTEGER, stratum INTEGER, bare INTEGER);
+            CREATE TABLE records (split TEXT, text INTEGER, unit INTEGER, stratum INTEGER, bare INTEGER, draw INTEGER);
             CREATE TABLE assigned (unit INTEGER PRIMARY KEY, split TEXT);"""
         )
 
     def add(self, split: str, record: Record, stratum: str, group: str | None) -> None:
         words = f"{record.text} \0 {record.pair or ''}".casefold().split()
         text = self._hash(" ".join(words))
-        # With no spaces at all, a sentence that was split into words equals its raw form.
-        bare = self._hash("".join(words))
+        bare = record_hash(record, self._split.seed)
         unit = text if group is None else self._hash(group)
-        self._db.execute("INSERT INTO records VALUES (?, ?, ?, ?, ?)", (split, text, unit, self._hash(stratum), bare))
+        row = split, text, unit, self._hash(stratum), bare, self._hash(f"limit {text}")
+        self._db.execute("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?)", row)
 
     def hold_out(self) -> None:
         """Move whole groups from train to dev and test."""
@@ -92,16 +97,33 @@ class SplitIndex:
             "UPDATE records SET split = (SELECT split FROM assigned WHERE unit = records.unit) WHERE split = 'train'"
         )
 
+    def limit(self, count: int) -> None:
+        """Keep `count` training records, and mark the others as `left_out`. Call this after `hold_out`.
+
+        All records stand in one order, so a smaller sample is part of a larger. Each stratum's first record comes at
+        the start, and its others are spread evenly along the order. Where a record stands in its file does not count.
+        """
+        self._db.execute(
+            """UPDATE records SET split = 'left_out' WHERE rowid IN (
+                SELECT id FROM (
+                    SELECT rowid AS id, draw, COUNT(*) OVER (PARTITION BY stratum) AS size,
+                        ROW_NUMBER() OVER (PARTITION BY stratum ORDER BY draw, rowid) AS place
+                    FROM records WHERE split = 'train')
+                ORDER BY CASE place WHEN 1 THEN 0 ELSE (place - 0.5) / size END, size DESC, draw LIMIT -1 OFFSET ?)""",
+            (count,),
+        )
+
     def filter_pool(self) -> None:
         """Mark the pool's texts that are in dev or test as `held_out`, and repeats as `repeated`.
 
-        Call this after `hold_out`.
+        Call this after `hold_out` and `limit`.
         """
         self._db.executescript(
             f"""UPDATE records SET split = 'held_out'
             WHERE split = '{POOL}' AND bare IN (SELECT bare FROM records WHERE split IN ('dev', 'test'));
             UPDATE records SET split = 'repeated'
-            WHERE split = '{POOL}' AND rowid NOT IN (SELECT MIN(rowid) FROM records GROUP BY bare);"""
+            WHERE split = '{POOL}'
+            AND rowid NOT IN (SELECT MIN(rowid) FROM records WHERE split != 'left_out' GROUP BY bare);"""
         )
 
     def splits(self) -> Iterator[str]:

@@ -53,9 +53,13 @@ def predictions_for(
     return list(map(decode, items, outputs_for(task, model, items, BATCH_SIZE)))
 
 
+def has_probabilities(task: Task) -> bool:
+    """Return whether this task has a probability for each label."""
+    return isinstance(task, SequenceTask) and task.function != "none"
+
+
 def check_probabilities(task: Task) -> None:
-    """Raise `InputError` unless this task has a probability for each label."""
-    if not isinstance(task, SequenceTask) or task.function == "none":
+    if not has_probabilities(task):
         raise InputError(
             "Only a model that gives labels to a whole text, as in classification, multi_label and prompted, has a "
             "probability for each. Entities, answers and choices come with their scores as it is."

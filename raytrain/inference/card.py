@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import PurePosixPath
 
 from raytrain.config.job import Job
+from raytrain.config.paths import names_a_checkpoint
 from raytrain.inference.card_code import example_for
 from raytrain.tasks.core.task import Scores, Task, outputs_of
 
@@ -68,6 +69,8 @@ def _short_name(model: str) -> str:
     if not (model.startswith("/") or "://" in model):
         return _as_code(model)
     path = PurePosixPath(model)
+    if names_a_checkpoint(model):
+        return _as_code("/".join(path.parts[-3:]))
     return _as_code(path.parent.name if path.name == "model" else path.name)
 
 

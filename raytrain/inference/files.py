@@ -52,6 +52,26 @@ def labelled_records(model: SavedModel, file: File, overrides: Overrides, report
     yield from passages_of(reading)
 
 
+def records_with_cells(
+    model: SavedModel, file: File, overrides: Overrides, columns: Sequence[str], report: ReadReport, labelled: bool
+) -> Iterator[tuple[Record, Answer]]:
+    """Yield each record of a file with its cells in these columns and, if it was found in a folder, its `file`."""
+    reading = _read_options(model, file, overrides)
+    also = [_FILE_COLUMN, *(Column("--keep", (name,)) for name in columns)]
+    for source, record, (file_cell, *cells) in _rows(model, file, reading, report, labelled, also):
+        origin = {"file": file_cell or source.within} if source.listed else {}
+        yield record, origin | dict(zip(columns, cells, strict=True))
+
+
+def texts_in(model: SavedModel, file: File) -> Iterator[Record]:
+    """Yield the texts of a file that has the model's own columns or else the usual ones, as raytrain's outputs do."""
+    try:
+        return iter([record for record, _ in records_with_cells(model, file, (), (), ReadReport(), labelled=False)])
+    except InputError:
+        usual = ReadOptions(text_pair="text_pair" if model.metadata.reading.text_pair else None)
+        return (record for _, record, _ in _rows(model, file, usual, ReadReport(), labelled=False))
+
+
 def answer_file(
     model: SavedModel,
     file: File,
@@ -64,18 +84,14 @@ def answer_file(
 
     A record that was found in a folder or by a glob also keeps its `file`.
     """
-    reading = _read_options(model, file, overrides)
     names = [keep] if isinstance(keep, str) else keep
-    if reading.bad_rows == "skip":
+    if _read_options(model, file, overrides).bad_rows == "skip":
         raise InputError("predict answers every row, so that lines match up; it cannot skip bad ones.")
     waiting: deque[tuple[Record, Answer]] = deque()
 
     def records() -> Iterator[Record]:
-        also = [_FILE_COLUMN, *(Column("--keep", (name,)) for name in names)]
-        rows = _rows(model, file, reading, ReadReport(), labelled=False, also=also)
-        for source, record, (file_cell, *cells) in rows:
-            origin = {"file": file_cell or source.within} if source.listed else {}
-            waiting.append((record, origin | dict(zip(names, cells, strict=True))))
+        for record, kept in records_with_cells(model, file, overrides, names, ReadReport(), labelled=False):
+            waiting.append((record, kept))
             yield record
 
     for answers in predictor(in_chunks(records(), *EVALUATION_CHUNK)):

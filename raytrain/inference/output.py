@@ -40,6 +40,11 @@ _NOT_WRITTEN = re.compile(
 _UNSAFE = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
+def texts_of(record: Record) -> Answer:
+    """Return a record's text, and its second text if it has one, under the names that a job reads them by."""
+    return {"text": record.text} if record.pair is None else {"text": record.text, "text_pair": record.pair}
+
+
 def plain_entry(record: Record, kept: Answer, answer: Answer) -> Answer:
     """Return the kept cells and then the prediction. A cell named like a key of the prediction gets `input_`."""
     return {f"input_{name}" if name in answer else name: cell for name, cell in kept.items()} | answer
@@ -62,7 +67,7 @@ class Output:
         suffix = suffix_of(os.fspath(name or ""))
         if chosen is None and _NOT_WRITTEN.fullmatch(suffix):
             raise InputError(
-                f"predict cannot write a {suffix} file. End the name in .jsonl, .csv, .tsv, .parquet or, "
+                f"raytrain cannot write a {suffix} file. End the name in .jsonl, .csv, .tsv, .parquet or, "
                 "for Label Studio, .json."
             )
         kind = (chosen or _FORMAT_OF_SUFFIX.get(suffix, "jsonl")).lower()

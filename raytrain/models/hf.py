@@ -1,6 +1,7 @@
 """Hugging Face folders: finding one, and loading it without running its code or unpickling its files."""
 
 import fnmatch
+import pkgutil
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,9 +12,10 @@ import torch
 import transformers
 from safetensors import SafetensorError, safe_open
 
+from raytrain.config.paths import is_a_local_model, names_a_checkpoint
 from raytrain.data.tokenizer import Tokenizer
 from raytrain.errors import InputError, RaytrainError, StorageError
-from raytrain.models import compat, hub
+from raytrain.models import compat, hub, versions
 from raytrain.runs.layout import STAGES
 from raytrain.storage import Location, locate
 
@@ -21,6 +23,8 @@ _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 SUBFOLDERS = ("1_Pooling", "library")
 """These are part of a model: how sentence-transformers pools, and the passages that a search looks through."""
 WEIGHT_FILES = ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]
+_MODEL_OF_CHECKPOINT = "raytrain.inference.checkpoint_model:model_of_checkpoint"
+"""This function needs the run's task, which lies above this package, so it is imported only when it is called."""
 _PICKLED_OR_FOREIGN_WEIGHTS = (".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack")
 _MODELS_OF_HEAD = {
     "AutoModel": "MODEL_MAPPING",
@@ -44,9 +48,11 @@ def quiet() -> None:
 
 
 def model_location(name: str) -> Location | None:
-    """Return where a model is, given its folder, its run's or that of its job with stages. A hub name gives None."""
-    if not ("://" in name or name.startswith(("/", ".", "~")) or Path(name).is_dir()):
+    """Return where a model is, given its folder, its run's, its job's or a named version. A hub name gives None."""
+    if not ("://" in name or name.startswith(("/", ".", "~")) or is_a_local_model(name)):
         return None
+    if named := versions.model_of(name):
+        return named
     location = locate(name)
     if stages := (location / STAGES).read_json():
         return location / stages["stages"][-1] / "model"
@@ -58,6 +64,8 @@ def find_folder(name: str, weights: bool) -> Path:
     if name.startswith("@"):
         raise InputError(f"{name} names a stage, and this job has no `stages`.")
     if location := model_location(name):
+        if names_a_checkpoint(name) and not (location / "config.json").is_file():
+            return Path(pkgutil.resolve_name(_MODEL_OF_CHECKPOINT)(location))
         if not location.files():
             raise InputError(f"There is no model folder at {name}.")
         return location.fetch()

@@ -1,45 +1,19 @@
-"""Models on the Hugging Face hub, as `name` or `name@revision`, and the commit that a name stands for in a run."""
+"""Models on the Hugging Face hub, as `name` or `name@revision`."""
 
 import errno
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from contextvars import ContextVar
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub import errors
 
 from raytrain.errors import InputError, RaytrainError, StorageError
-
-
-@dataclass(frozen=True)
-class _Pins:
-    known: dict[str, str]
-    used: dict[str, str] = field(default_factory=dict)
-
-
-_scopes: ContextVar[tuple[_Pins, ...]] = ContextVar("scopes", default=())
-
-
-@contextmanager
-def pinned(commits: Mapping[str, str]) -> Iterator[dict[str, str]]:
-    """Within this block, make these names stand for these commits, and any other for the first that it resolves to.
-
-    The dictionary that is yielded collects each name that is asked for in the block, with its commit.
-    """
-    pins = _Pins(dict(commits))
-    token = _scopes.set((pins, *_scopes.get()))
-    try:
-        yield pins.used
-    finally:
-        _scopes.reset(token)
+from raytrain.models import pins
 
 
 def download(name: str, patterns: list[str]) -> Path:
     """Download the model's files that match the patterns, and return their folder in the hub's cache."""
     repository, _, revision = name.partition("@")
-    revision = next((pins.known[name] for pins in _scopes.get() if name in pins.known), revision)
+    revision = pins.revision_of(name) or revision
     subfolders = ["[!1]*/*"]  # all but 1_Pooling
     try:
         found = huggingface_hub.snapshot_download(
@@ -47,9 +21,7 @@ def download(name: str, patterns: list[str]) -> Path:
         )
     except Exception as error:  # its HTTP client and its Xet client each raise their own
         raise _explain(error, name, revision) from error
-    for pins in _scopes.get():
-        pins.used[name] = Path(found).name
-        pins.known.setdefault(name, Path(found).name)
+    pins.note(name, Path(found).name)
     return Path(found)
 
 

@@ -45,6 +45,8 @@ def data_warnings(job: Job, summary: Summary) -> list[str]:
                 f"{split.also_in_train:,} of the {split.records:,} {name} texts are also in train, "
                 f"which may flatter the {name} scores."
             )
+    if job.data.limit and job.data.limit > train.records - summary.pool.get("kept", 0):
+        warnings.append(f"data.limit is {job.data.limit:,}, and train has fewer records, so all of them are used.")
     if train.truncated > _SHARE_WORTH_NOTING * train.records:
         warnings.append(
             f"{train.truncated:,} of the {train.records:,} training texts are cut to {job.data.max_length} tokens "

@@ -10,10 +10,11 @@ from raytrain.data.executor import Executor, map_serially
 from raytrain.process import cluster_address
 
 
-def choose_executor(job: Job) -> Executor:
+def choose_executor(job: Job, runs_models: bool = False) -> Executor:
     """Return an executor that uses Ray actors when this process is a cluster's driver, and otherwise this process.
 
     On one machine the tokenizer has all cores by itself. A sweep's trial would wait for slots that others hold.
+    Only if the work `runs_models` does an actor get the job's GPU.
     """
 
     def map_items(make: Callable[[], Callable[[Any], Any]], items: Sequence[Any]) -> Generator[Any, None, None]:
@@ -21,13 +22,17 @@ def choose_executor(job: Job) -> Executor:
             yield from map_serially(make, items)
             return
         from raytrain.cluster.actor_pool import map_on_actors
-        from raytrain.cluster.connection import joined
+        from raytrain.cluster.connection import fitted_to_cluster, joined
         from raytrain.cluster.worker_env import WorkerEnv
 
         workers = min(job.cluster.most_workers, len(items))
-        cluster = job.cluster.model_copy(update={"gpus": 0, "workers": (1, workers)})
-        with current_grant().asking(Need(1, workers, cpus=cluster.cpus)), joined(show_worker_output=False):
-            yield from map_on_actors(cluster, WorkerEnv.capture(job.model_dump_json(), own_task=False), make, items)
+        gpus = job.cluster.gpus if runs_models else 0
+        cluster = job.cluster.model_copy(update={"gpus": gpus, "workers": (1, workers), "replica": 1})
+        need = Need(1, workers, cpus=cluster.cpus, gpus=None if gpus == "auto" else gpus)
+        with current_grant().asking(need), joined(show_worker_output=False):
+            if runs_models:
+                cluster = fitted_to_cluster(cluster, exact=False)
+            yield from map_on_actors(cluster, WorkerEnv.capture(job.model_dump_json(), runs_models), make, items)
 
     return map_items
 

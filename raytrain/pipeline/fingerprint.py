@@ -8,11 +8,14 @@ from typing import Any
 
 from raytrain.config.job import Job
 from raytrain.errors import InputError
+from raytrain.pipeline.extension import LENGTH_KEYS, Extension
 from raytrain.pipeline.stages.base import stage_for
-from raytrain.pipeline.stored_run import COMMITS, DEFAULTS, Inputs, read_record
+from raytrain.pipeline.stored_run import DEFAULTS, Inputs, read_record
 from raytrain.runs import layout
+from raytrain.runs.layout import COMMITS, START
 from raytrain.storage import Location
 from raytrain.storage.location import digest
+from raytrain.training.run_spec import RunSpec, total_steps
 
 # How a step is computed, not what it computes. Under `train.exact` these count too, since they change the rounding.
 _COMPUTE_KEYS = [
@@ -25,27 +28,41 @@ def fingerprint(job: Job, inputs: Inputs) -> str:
     return digest([stage_for(job).fingerprint_keys(), _contents(inputs)])
 
 
-def refuse_another_job(run: Location, job: Job, inputs: Inputs) -> None:
-    """Raise an `InputError` that lists the differences, if this folder holds anything but this job's run."""
+def refuse_another_job(run_spec: RunSpec, inputs: Inputs) -> Extension | None:
+    """Raise an `InputError` that lists the differences, if the job's folder holds anything but its run.
+
+    The one difference that is allowed is a greater length, which is returned.
+    """
+    run, job = run_spec.run, run_spec.job
     refuse_stages(run)
     refuse_a_sweep(run)
     record = read_record(run)
     if record is None:
-        return
+        return None
     if record.job.kind != job.kind:
-        differences = [f"its kind was {record.job.kind} and is now {job.kind}"]
-    else:
-        # A run that ran out of memory has no way on but a smaller micro-batch.
-        failed = ((run / layout.STATUS).read_json() or {}).get("state") == "failed"
-        differences = _changed_keys(record.job, job, any_micro_batch=failed and not job.train.exact)
-        differences += stage_for(job).changed_inputs(record.job, record.inputs, inputs)
-    if differences:
-        rename = "this stage another name" if job.stage else "this job another name (name=...)"
-        raise InputError(
-            f"{run} holds a different run:\n  "
-            + "\n  ".join(differences)
-            + f"\nUndo the change to resume it, give {rename}, or delete that folder."
-        )
+        raise _different_run(run_spec, [f"its kind was {record.job.kind} and is now {job.kind}"])
+    # A run that ran out of memory has no way on but a smaller micro-batch.
+    failed = ((run / layout.STATUS).read_json() or {}).get("state") == "failed"
+    any_micro_batch = failed and not job.train.exact
+    keys = _changed_keys(record.job, job, any_micro_batch)
+    changed_inputs = stage_for(job).changed_inputs(record.job, record.inputs, inputs)
+    if not keys and not changed_inputs:
+        return None
+    obstacle = None
+    if job.trains and not changed_inputs and keys.keys() & set(LENGTH_KEYS):
+        extension = Extension(run, record.job, total_steps(record.job, run_spec.data), total_steps(job, run_spec.data))
+        obstacle = extension.obstacle(job.train)
+        others = _changed_keys(extension.with_warmup_in_steps(job.train), job, any_micro_batch).keys() - LENGTH_KEYS
+        if obstacle is None and not others:
+            return extension
+    raise _different_run(run_spec, [*keys.values(), *changed_inputs], obstacle)
+
+
+def _different_run(run_spec: RunSpec, differences: list[str], advice: str | None = None) -> InputError:
+    rename = "this stage another name" if run_spec.job.stage else "this job another name (name=...)"
+    lines = [f"{run_spec.run} holds a different run:", *(f"  {each}" for each in differences)]
+    lines += [advice] if advice else []
+    return InputError("\n".join([*lines, f"Undo the change to resume it, give {rename}, or delete that folder."]))
 
 
 def refuse_stages(run: Location) -> None:
@@ -60,10 +77,12 @@ def refuse_a_sweep(run: Location) -> None:
 
 def _contents(inputs: Inputs) -> Inputs:
     """Leave out the entries that say how a run came about, and not what it is."""
-    return {key: value for key, value in inputs.items() if key not in (DEFAULTS, COMMITS)}
+    return {key: value for key, value in inputs.items() if key not in (DEFAULTS, COMMITS, START)}
 
 
-def _changed_keys(before: Job, now: Job, any_micro_batch: bool) -> list[str]:
+def _changed_keys(before: Job, now: Job, any_micro_batch: bool) -> dict[str, str]:
+    """Return each key that differs, with words that say how."""
+
     def compared_keys(job: Job) -> dict[str, Any]:
         keys = stage_for(job).fingerprint_keys()
         if job.train.exact and before.train.exact:
@@ -77,7 +96,7 @@ def _changed_keys(before: Job, now: Job, any_micro_batch: bool) -> list[str]:
     old = compared_keys(before)
     new = compared_keys(now)
     changed = [key for key in old | new if old.get(key) != new.get(key)]
-    return [f"{key} was {_as_yaml(old.get(key))} and is now {_as_yaml(new.get(key))}" for key in changed]
+    return {key: f"{key} was {_as_yaml(old.get(key))} and is now {_as_yaml(new.get(key))}" for key in changed}
 
 
 def _as_yaml(value: Any) -> str:

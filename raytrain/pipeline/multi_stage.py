@@ -18,7 +18,7 @@ from raytrain.pipeline.presence import present_in_storage
 from raytrain.pipeline.runner import run_job
 from raytrain.pipeline.signals import StopSignal
 from raytrain.pipeline.stages.base import Plan, stage_for
-from raytrain.pipeline.stored_run import run_folder
+from raytrain.pipeline.stored_run import read_record, run_folder
 from raytrain.runs import layout, repair
 from raytrain.runs.callbacks import Callback
 from raytrain.runs.result import RESULT_FORMAT, Result, read_result
@@ -49,8 +49,8 @@ def folder_of(jobs: Job | list[Job]) -> Location:
     return run_folder(jobs) if isinstance(jobs, Job) else locate(jobs[0].storage) / jobs[0].name
 
 
-def refuse_other_work(jobs: Job | list[Job], prepare_options: PrepareOptions = PrepareOptions()) -> None:
-    """Plan every stage, and refuse a folder that has begun as anything else."""
+def refuse_other_work(jobs: Job | list[Job], prepare_options: PrepareOptions = PrepareOptions()) -> list[str]:
+    """Plan every stage, and refuse a folder that has begun as anything else. Return the runs to be made longer."""
     from raytrain.pipeline.plan import materialize  # this brings torch in, which takes seconds
 
     folder = folder_of(jobs)
@@ -60,11 +60,18 @@ def refuse_other_work(jobs: Job | list[Job], prepare_options: PrepareOptions = P
         jobs = [jobs]
     elif (folder / layout.JOB).is_file():
         raise InputError(f"{folder} holds a job with no stages. Give this one another name (name=...).")
-    for plan, has_its_inputs in plans_of(jobs, prepare_options):
-        run = run_folder(plan.job)
-        if has_its_inputs and (run / layout.JOB).is_file():
-            _, inputs = materialize(plan)
-            refuse_another_job(run, plan.job, inputs)
+    longer: list[str] = []
+    for job, (plan, has_its_inputs) in zip(jobs, plans_of(jobs, prepare_options), strict=True):
+        run = run_folder(job)
+        for stage in references(job):
+            if f"{job.name}/{stage}" in longer and read_record(run):
+                raise InputError(
+                    f"The stage {stage} would be made longer, and {job.stage} was made from its shorter model. Give "
+                    f"{job.stage} another name, or delete {run}, so that it is made again."
+                )
+        if has_its_inputs and (run / layout.JOB).is_file() and refuse_another_job(*materialize(plan)):
+            longer.append(job.path)
+    return longer
 
 
 def _run_stages(jobs: list[Job], callback: Callback, launcher: Launcher) -> Result:

@@ -8,6 +8,7 @@ from raytrain.cluster.grant import Need, current_grant
 from raytrain.config.job import Job
 from raytrain.data.preparation.corpus import PrepareOptions
 from raytrain.errors import RaytrainError, Stopped
+from raytrain.models import pins
 from raytrain.pipeline import outages
 from raytrain.pipeline.executors import choose_executor
 from raytrain.pipeline.fingerprint import refuse_another_job
@@ -18,8 +19,9 @@ from raytrain.pipeline.stages.base import StageContext, stage_for
 from raytrain.pipeline.stored_run import Inputs, run_folder, write_record
 from raytrain.runs import repair
 from raytrain.runs.callbacks import Callback
+from raytrain.runs.layout import COMMITS, PROVENANCE
 from raytrain.runs.lease import Lease
-from raytrain.runs.result import Result, read_result
+from raytrain.runs.result import RESULT_FORMAT, Result, read_result
 from raytrain.runs.tracking.callback import track_finished_run, with_trackers
 from raytrain.runs.writer import RunWriter
 from raytrain.storage.notices import warnings_to
@@ -42,8 +44,8 @@ def run_job(job: Job, callback: Callback, launcher: Launcher = on_ray) -> Result
 
         plan = plan_for(job, PrepareOptions(choose_executor(job), callback.note))
         run_spec, inputs = materialize(plan)
-        refuse_another_job(run, run_spec.job, inputs)
-        if result := read_result(run):
+        extension = refuse_another_job(run_spec, inputs)
+        if not extension and (result := read_result(run)):
             callback.note(f"{job.path} has already finished")
             track_finished_run(run_spec.job, run_spec.run, callback)
             return result
@@ -64,10 +66,14 @@ def execute_run(run_spec: RunSpec, inputs: Inputs, callback: Callback, launcher:
         Lease(run, on_wait=callback.note) as lease,
         lease.guarding_retries(),
     ):
-        refuse_another_job(run, job, inputs)  # its last driver may have moved on while this one waited
-        if result := read_result(run):
+        extension = refuse_another_job(run_spec, inputs)  # its last driver may have moved on while this one waited
+        if extension:
+            checkpoint_step = extension.checkpoint_step()
+        elif result := read_result(run):
             return result
         with closing(RunWriter(job, run, steps, callback, lease.check)) as run_writer, _recording_failure(run_writer):
+            if extension:
+                extension.go_back_to(checkpoint_step, run_writer)
             write_record(run, job, inputs)
             run_writer.start()
             show_worker_output = callback.divert(run_writer.ray_log)
@@ -94,13 +100,17 @@ def _run_stage(run_spec: RunSpec, inputs: Inputs, run_writer: RunWriter, launch:
         # An exact run must resume with the same threads, so they go on record. The other `cluster` keys may change.
         job = run_spec.job.with_values("cluster", threads=fitted.cluster.threads)
         write_record(run_spec.run, job, inputs)
+        hardware = {"threads": fitted.cluster.threads, "gpus": fitted.cluster.gpus}
+        provenance = provenance_of(job, run_spec, inputs) | hardware
+        if job.trains:  # for the model of any checkpoint
+            (run_spec.run / PROVENANCE).write_json({"format_version": RESULT_FORMAT} | provenance)
         stage = stage_for(fitted)
         context = StageContext(dataclasses.replace(run_spec, job=fitted), run_writer, stop.received, stage.state, train)
-        result = stage.run(context)
+        with pins.pinned(inputs.get(COMMITS, {})):
+            result = stage.run(context)
         if result is not None:
             context.finish(result)
-        hardware = {"threads": fitted.cluster.threads, "gpus": fitted.cluster.gpus}
-        run_writer.complete(provenance_of(job, run_spec, inputs) | hardware)
+        run_writer.complete(provenance)
 
 
 @contextmanager

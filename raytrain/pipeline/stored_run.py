@@ -7,6 +7,7 @@ from raytrain.config.job import Job
 from raytrain.config.loading import dump_job, parse_job
 from raytrain.errors import InputError
 from raytrain.runs import layout, manifest
+from raytrain.runs.layout import COMMITS
 from raytrain.storage import Location, locate
 
 Inputs = dict[str, Any]
@@ -15,8 +16,6 @@ Inputs = dict[str, Any]
 INPUTS_FORMAT = 1
 DEFAULTS = "defaults"
 """The entry of a run's inputs that lists the keys which its job left open."""
-COMMITS = "commits"
-"""The entry that has the commit of each model from the hub, by its name in the job."""
 
 
 class RunRecord(NamedTuple):

@@ -4,8 +4,8 @@ import itertools
 import math
 from dataclasses import dataclass, field
 
-from raytrain.runs.events import Evaluated, Resumed, WorkerHung, WorkerLeft, WorkerLost, WorkersDiverged, WorkerYielded
-from raytrain.runs.logs import read_events, read_last_step, read_steps, sample_steps
+from raytrain.runs.events import Extended, Resumed, WorkerHung, WorkerLeft, WorkerLost, WorkersDiverged, WorkerYielded
+from raytrain.runs.logs import read_evaluations, read_events, read_last_step, read_steps, sample_steps
 from raytrain.storage import Location
 
 MARKS = {
@@ -15,6 +15,7 @@ MARKS = {
     WorkerHung.kind: "worker hung",
     WorkersDiverged.kind: "workers' weights differed",
     Resumed.kind: "resumed",
+    Extended.kind: "made longer",
 }
 """The kinds of event that a chart marks, each with its label."""
 _POINTS = 600
@@ -46,12 +47,10 @@ def history_of(run: Location, metric: str, quick: bool = False) -> History | Non
         return None
     width = _width_for(last.step)
     marks = {}
-    best = None
     for event in read_events(run):
         if event.kind in MARKS:
             marks[event.step // width, event.kind] = event.step, event.kind
-        elif isinstance(event, Evaluated) and event.best:
-            best = event.step, event.metrics.get(metric)
+    best = next(((each.step, each.metrics.get(metric)) for each in reversed(read_evaluations(run)) if each.best), None)
     history = History(width, evaluations(run, metric, last.step), sorted(marks.values()), best=best)
     history.is_sampled = quick and last.step > _WHOLE_STEPS
     steps = sample_steps(run, _POINTS) if history.is_sampled else read_steps(run)
@@ -75,8 +74,7 @@ def history_of(run: Location, metric: str, quick: bool = False) -> History | Non
 def evaluations(run: Location, metric: str, steps: int) -> dict[int, float | None]:
     """Return a run's dev scores by step. Of those in one span of a run of `steps` steps, only the last is kept."""
     width = _width_for(steps)
-    evaluated = (event for event in read_events(run) if isinstance(event, Evaluated))
-    by_span = {event.step // width: (event.step, event.metrics.get(metric)) for event in evaluated}
+    by_span = {event.step // width: (event.step, event.metrics.get(metric)) for event in read_evaluations(run)}
     return dict(by_span[span] for span in sorted(by_span))
 
 

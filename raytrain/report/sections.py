@@ -26,6 +26,8 @@ class Block:
     figure: Any = None
     table: list[list[Any]] | None = None
     narrow: bool = False
+    has_text: bool = False
+    """Whether the table holds sentences, which are set to the left."""
 
 
 @dataclass(frozen=True)

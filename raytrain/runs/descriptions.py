@@ -42,6 +42,8 @@ def describe_event(event: events.Event) -> str | None:
         case events.Resumed():
             resumed = "resumed from a checkpoint" if event.step else "started again"
             return f"{resumed}; {counted(event.redone, 'step')} to redo" if event.redone else resumed
+        case events.Extended():
+            return f"made longer, from {event.steps_before:,} steps to {event.steps:,}"
         case events.Labelled():
             reused = f"; {event.reused:,} of the blocks were in storage" if event.reused else ""
             return f"the teacher has labelled the texts{reused}"

@@ -143,6 +143,15 @@ class Resumed(Event):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Extended(Event):
+    """The run was made longer, and goes on from `step`. What it logged of later steps was the shorter run's."""
+
+    kind = "extended"
+    steps_before: int = 0
+    steps: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
 class Evaluated(Event):
     """The model has been scored on the dev data."""
 

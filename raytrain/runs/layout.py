@@ -23,4 +23,14 @@ def new_draft() -> str:
     return f"{DRAFTS}/{uuid.uuid4().hex[:8]}"
 
 
+def shorter_model(steps: int) -> str:
+    """Return the name under which a run that was made longer keeps the model of its first `steps` steps."""
+    return f"model-{steps}"
+
+
 SUBMISSION = f"{QUEUE}/submission.json"
+
+COMMITS = "commits"
+"""The entry of `INPUTS` that has the commit or the version that each of the job's names for a model stood for."""
+START = "start"
+"""The entry of `INPUTS` that names the folder, in the storage's cache, of the model that the workers start from."""

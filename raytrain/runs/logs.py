@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import ExitStack
 
-from raytrain.runs.events import Entry, Event, StepMetrics, parse_event
+from raytrain.runs.events import Entry, Evaluated, Event, Extended, StepMetrics, parse_event
 from raytrain.runs.jsonl import backwards, each_line, offset_after, sample_lines
 from raytrain.storage import Location
 from raytrain.storage.growing import GrowingFile
@@ -29,6 +29,17 @@ def sample_steps(run: Location, places: int) -> Iterator[StepMetrics]:
 def read_events(run: Location) -> Iterator[Event]:
     """Yield the stored events of a run in the order in which they happened."""
     return map(parse_event, each_line(run / EVENTS))
+
+
+def read_evaluations(run: Location) -> list[Evaluated]:
+    """Return the latest evaluation of each step, without those of a cool-down that a longer run has replaced."""
+    found: dict[int, Evaluated] = {}
+    for event in read_events(run):
+        if isinstance(event, Evaluated):
+            found[event.step] = event
+        elif isinstance(event, Extended):
+            found = {step: each for step, each in found.items() if step <= event.step}
+    return [found[step] for step in sorted(found)]
 
 
 def read_last_step(run: Location) -> StepMetrics | None:

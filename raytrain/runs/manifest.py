@@ -63,19 +63,30 @@ def publish(checkpoints: Location, pending: PendingCheckpoint) -> None:
     (checkpoints / pending.folder / MANIFEST).write_json(manifest)
 
 
-def superseded(folders: dict[str, bool], newest: str, keep: int, damaged: Collection[str]) -> list[str]:
+def superseded(
+    folders: dict[str, bool], newest: str, keep: int, damaged: Collection[str], cooldown_after: int | None = None
+) -> list[str]:
     """Return the folders to remove now that `newest` is published.
 
-    An unfinished folder of a later step stays, because a worker may still be writing it.
+    An unfinished folder of a later step stays, because a worker may still be writing it. So does the newest that is
+    not past the step `cooldown_after`, from which the run can be made longer.
     """
     step = step_of(newest)
     older = [name for name, whole in folders.items() if whole and step_of(name) < step and name not in damaged]
     kept = {newest, *older[: keep - 1]}
+    if cooldown_after is not None and step > cooldown_after:
+        kept.update([name for name in older if step_of(name) <= cooldown_after][:1])
     return [
         name
         for name, whole in folders.items()
         if name not in kept and (whole or step_of(name) < step or name in damaged)
     ]
+
+
+def remove(checkpoint: Location) -> None:
+    """Remove the manifest first, so that no half of a folder is left to count as a checkpoint."""
+    (checkpoint / MANIFEST).delete()
+    checkpoint.delete()
 
 
 def verify(folder: Path) -> list[str]:

@@ -5,7 +5,17 @@ import itertools
 from dataclasses import dataclass, field
 from typing import Self
 
-from raytrain.runs.events import Evaluated, Event, Resumed, Saved, StepMetrics, WorkerHung, WorkerLeft, WorkerLost
+from raytrain.runs.events import (
+    Evaluated,
+    Event,
+    Extended,
+    Resumed,
+    Saved,
+    StepMetrics,
+    WorkerHung,
+    WorkerLeft,
+    WorkerLost,
+)
 from raytrain.runs.layout import STATUS
 from raytrain.runs.logs import Logs
 from raytrain.storage import Location
@@ -48,6 +58,9 @@ class Totals:
             case Resumed():
                 self.steps_redone += event.redone
                 self.checkpoint_step = min(self.checkpoint_step, event.step)
+            case Extended():
+                self.checkpoint_step = event.step
+                self.dev = {}
             case Saved():
                 self.checkpoint_step = event.step
             case Evaluated():

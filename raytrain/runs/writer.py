@@ -18,6 +18,7 @@ from raytrain.runs.events import (
     CURRENT_STEP,
     Entry,
     Event,
+    Extended,
     Finished,
     GroupChanged,
     OutputReady,
@@ -124,9 +125,10 @@ class RunWriter:
             )
         )
         folders = manifest.list_checkpoints(checkpoints)
-        for name in manifest.superseded(folders, pending.folder, self._job.checkpoint.keep, self._damaged_checkpoints):
-            (checkpoints / name / manifest.MANIFEST).delete()
-            (checkpoints / name).delete()
+        keep = self._job.checkpoint.keep
+        cooldown_after = self._job.train.last_step_before_cooldown(self.status.total_steps)
+        for name in manifest.superseded(folders, pending.folder, keep, self._damaged_checkpoints, cooldown_after):
+            manifest.remove(checkpoints / name)
 
     def hold(self, slots: int) -> None:
         """Note how many slots the run holds, where that is more than its workers: some may be loading or labelling."""
@@ -217,6 +219,8 @@ class RunWriter:
         event = dataclasses.replace(event, time=event.time or time.time(), step=step)
         if isinstance(event, Resumed):
             event = self._resume(event)
+        elif isinstance(event, Extended):
+            self._roll_back(event.step)
         elif isinstance(event, OutputReady):
             self.finished = event
             event = Finished(time=event.time, step=event.step)
@@ -225,6 +229,8 @@ class RunWriter:
         if isinstance(event, Saved | Resumed):
             event = dataclasses.replace(event, totals=dataclasses.asdict(self._totals))
         self._logs.append(event)
+        if isinstance(event, Extended):  # before the folder takes the longer job
+            self._flush()
         self.callback.on_event(event)
 
     def _resume(self, event: Resumed) -> Resumed | Started:
@@ -234,13 +240,16 @@ class RunWriter:
         if event.step > self.status.step:
             lost = f"steps {self.status.step + 1:,} to {event.step:,}"
             self.callback.warn(f"{self._run / METRICS} has lost {lost}. The model is not affected.")
-        self._totals.roll_back(self._logs, event.step)
-        self._logs.roll_back(event.step)
-        self._read_recent_steps()
-        self._group_changed = True
+        self._roll_back(event.step)
         if event.step or redone or event.damaged:
             return dataclasses.replace(event, redone=redone)
         return Started(time=event.time, step=0)
+
+    def _roll_back(self, step: int) -> None:
+        self._totals.roll_back(self._logs, step)
+        self._logs.roll_back(step)
+        self._read_recent_steps()
+        self._group_changed = True
 
     def _count_worker_seconds(self) -> None:
         now = time.monotonic()

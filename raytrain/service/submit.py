@@ -82,16 +82,16 @@ def submit(
 
     warnings: list[str] = []
     check = _check(work, warnings)
+    longer = refuse_other_work(work) if not isinstance(work, TrialJobs) and folder.files() else []
     ticket = _ticket_of(folder, queue)
-    if isinstance(work, Job) and read_result(folder):
+    if isinstance(work, Job) and read_result(folder) and not longer:
         outcome = "already finished"
     elif dry_run:
         outcome = "checked"
     else:
         definition = _definition(tree, work, queue, warnings)
-        submission = Submission(
-            owner="", priority=0, time=time.time(), need=_first_need(work, check), definition=definition
-        )
+        need = _first_need(work, check, longer)
+        submission = Submission(owner="", priority=0, time=time.time(), need=need, definition=definition)
         ticket = _ticket_of(folder, queue)  # someone may have taken the name while the files were copied
         outcome = "already queued" if ticket else "queued"
         ticket = _enter(submission, folder, queue, ticket, choices)
@@ -167,10 +167,7 @@ def _check(work: Work, warnings: list[str]) -> "Check | None":
         check_trackers(work.sweep.trackers)
         check_sweep(work, warnings.append)
         return None
-    check = check_jobs(work, uploading=False)
-    if folder_of(work).files():
-        refuse_other_work(work)
-    return check
+    return check_jobs(work, uploading=False)
 
 
 def _definition(tree: JobTree, work: Work, queue: Queue, warnings: list[str]) -> Definition:
@@ -201,13 +198,13 @@ def _essence(definition: Definition) -> object:
     return sweep, [job.model_dump() for job in _jobs_of(work)], definition.modules
 
 
-def _first_need(work: Work, check: "Check | None") -> Need:
+def _first_need(work: Work, check: "Check | None", longer: list[str]) -> Need:
     """Return the need of a sweep's first trial, or of the first stage that has yet to finish."""
     if isinstance(work, TrialJobs):
         return need_of_a_sweep(_jobs_of(work))
     assert check
     for job in _jobs_of(work):
-        if not (run_folder(job) / RESULT).is_file():
+        if job.path in longer or not (run_folder(job) / RESULT).is_file():
             planned = check.stages[job.stage] if job.stage else check
             return Need.of(job.with_values("cluster", workers=planned.workers))
     return Need()

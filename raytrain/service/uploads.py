@@ -12,9 +12,9 @@ from raytrain.config.job import Job, is_users_own
 from raytrain.config.paths import with_inputs
 from raytrain.data.io.sources import find_sources
 from raytrain.errors import InputError
-from raytrain.models.hf import model_location
+from raytrain.models.hf import find_folder
 from raytrain.service.queue import Queue
-from raytrain.storage import Location
+from raytrain.storage import Location, locate
 from raytrain.storage.location import digest, file_digest
 from raytrain.storage.retries import in_parallel
 
@@ -64,10 +64,8 @@ def _upload_input(kind: str, given: str, queue: Queue, warn: Callable[[str], Non
     if queue.storage.path and path.is_relative_to(queue.storage.path):
         return str(path)
     if kind == "model":
-        location = model_location(str(path))
-        assert location and location.path
-        path = location.path
-        files = [path / name for name in location.files() if not _HIDDEN.search(name)]
+        path = find_folder(str(path), weights=True)
+        files = [path / name for name in locate(path).files() if not _HIDDEN.search(name)]
     else:
         files = [each.path for source in find_sources([str(path)]) for each in (source, *source.partners)]
     if len(files) > MAX_INPUT_FILES or sum(file.stat().st_size for file in files) > MAX_INPUT_BYTES:

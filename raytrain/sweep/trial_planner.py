@@ -9,7 +9,7 @@ from typing import Any
 from raytrain.config.job import Job
 from raytrain.config.stages import with_models
 from raytrain.errors import InputError
-from raytrain.models import hub
+from raytrain.models import pins
 from raytrain.pipeline import defaults, stored_run
 from raytrain.pipeline import fingerprint as fingerprints
 from raytrain.pipeline.multi_stage import plans_of
@@ -115,7 +115,7 @@ class TrialPlanner:
                         f"An earlier stage of {trial.name} has changed, or its folder is gone. "
                         "Undo the change, or give the sweep another name (name=...)."
                     )
-                fingerprints.refuse_another_job(spec.run_spec.run, spec.run_spec.job, spec.inputs)
+                fingerprints.refuse_another_job(spec.run_spec, spec.inputs)
 
     def next_run(self, setting: Setting, trial: Trial) -> TrialSpec:
         """Return the run of the first of the trial's stages that has yet to be done."""
@@ -166,7 +166,7 @@ class TrialPlanner:
     @contextmanager
     def _pinning_models(self) -> Iterator[None]:
         """Make every trial start from the same commit of a model on the hub, however long the sweep takes."""
-        with hub.pinned(self._commits) as used:
+        with pins.pinned(self._commits) as used:
             yield
         self._commits = used | self._commits
 

@@ -20,6 +20,7 @@ BUILT_IN = {
     "relations": "raytrain.tasks.relations:Relations",
     "multiple_choice": "raytrain.tasks.multiple_choice:MultipleChoice",
     "question_answering": "raytrain.tasks.question_answering:QuestionAnswering",
+    "question_generation": "raytrain.tasks.question_generation:QuestionGeneration",
     "retrieval": "raytrain.tasks.retrieval:Retrieval",
     "search": "raytrain.tasks.search:Search",
     "extractive_summarization": "raytrain.tasks.extractive_summarization:ExtractiveSummarization",

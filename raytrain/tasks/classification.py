@@ -17,7 +17,7 @@ from raytrain.data.records import BadRow, Encoded, Example, Record, as_text
 from raytrain.errors import InputError
 from raytrain.metrics.classification import Counts
 from raytrain.tasks.core.batch import IGNORE, Batch
-from raytrain.tasks.core.capabilities import Confusion, FisherLikelihoods, ReportsConfusions
+from raytrain.tasks.core.capabilities import NEVER, Auditable, Confusion, FisherLikelihoods, ReportsConfusions, Review
 from raytrain.tasks.core.class_labels import ClassTask, labels_set_in
 from raytrain.tasks.core.sequence import SequenceOptions
 from raytrain.tasks.core.task import Scores, label_config
@@ -41,7 +41,7 @@ class ClassOutcome(NamedTuple):
     """None if the model does not have the gold label."""
 
 
-class Classification(ClassTask, ReportsConfusions, FisherLikelihoods):
+class Classification(ClassTask, ReportsConfusions, FisherLikelihoods, Auditable):
     """Gives one label to a text or a pair. A record's `answer` is its label."""
 
     Options: ClassVar[type[Section]] = ClassificationOptions
@@ -107,6 +107,12 @@ class Classification(ClassTask, ReportsConfusions, FisherLikelihoods):
         gold = item.record.answer
         loss = -float(log_softmax(self.pooled(outputs))[self._ids[gold]]) if gold in self._ids else None
         return list(ClassOutcome(gold, self.decode(item, outputs)["label"], loss))
+
+    def review(self, item: Encoded, outputs: Sequence[np.ndarray]) -> Review:
+        gold, predicted, loss = self.judge(item, outputs)[:3]
+        score = self.decode(item, outputs)["score"]
+        claim = predicted, score, predicted == gold
+        return Review(predicted, predicted != gold, NEVER if loss is None else loss, score, [claim])
 
     def score(self, outcomes: Sequence[Any]) -> Scores:
         read = [ClassOutcome(*outcome) for outcome in outcomes]

@@ -18,10 +18,12 @@ from raytrain.data.records import BadRow, Encoded, Example, Record, as_text
 from raytrain.errors import InputError
 from raytrain.metrics.classification import Counts
 from raytrain.tasks.core.batch import Batch
+from raytrain.tasks.core.capabilities import NEVER, Auditable, Review
 from raytrain.tasks.core.class_labels import ClassTask, labels_set_in
 from raytrain.tasks.core.sequence import SequenceOptions, flag_truncation
 from raytrain.tasks.core.task import Scores, label_config
 
+_LEAST_CLAIMED = 0.02
 _SHARE = regex.compile(r"0?\.\d+|[01](\.0*)?|\d(\.\d+)?e-\d+")
 
 
@@ -42,7 +44,7 @@ class LabelsOutcome(NamedTuple):
     loss: float
 
 
-class MultiLabel(ClassTask):
+class MultiLabel(ClassTask, Auditable):
     """Gives any number of labels to a text or a pair. A record's `answer` is its labels, sorted."""
 
     Options = MultiLabelOptions
@@ -118,6 +120,21 @@ class MultiLabel(ClassTask):
         losses = np.logaddexp(0, logits) - logits * self._indicator(item.examples[0])
         predicted = sorted(self.decode(item, outputs)["labels"])
         return list(LabelsOutcome(item.record.answer, predicted, float(losses.mean())))
+
+    def review(self, item: Encoded, outputs: Sequence[np.ndarray]) -> Review:
+        logits = self.pooled(outputs).astype(np.float64)
+        given = self._indicator(item.examples[0]) > 0
+        predicted = sorted(self.decode(item, outputs)["labels"])
+        surprise = float((np.logaddexp(0, logits) - logits * given).max())
+        claims = [
+            (label, probability, has_it)
+            for label, probability, has_it in zip(self.labels, expit(logits).tolist(), given.tolist(), strict=True)
+            if probability >= _LEAST_CLAIMED
+        ]
+        is_disputed = predicted != item.record.answer
+        confidence = -np.expm1(-surprise) if is_disputed else np.exp(-surprise)
+        is_known = given.sum() == len(item.record.answer)
+        return Review(predicted, is_disputed, surprise if is_known else NEVER, float(confidence), claims)
 
     def score(self, outcomes: Sequence[Any]) -> Scores:
         read = [LabelsOutcome(*outcome) for outcome in outcomes]

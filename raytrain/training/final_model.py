@@ -4,22 +4,16 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from raytrain.data.records import Record
-from raytrain.inference.card import model_card
-from raytrain.inference.metadata import ModelMetadata
-from raytrain.models.frozen import stored_dtype
-from raytrain.models.hf import save_model
-from raytrain.models.lora import fold_adapters
+from raytrain.inference.trained_model import write_trained_model
 from raytrain.runs.layout import OUTCOMES, new_draft
 from raytrain.runs.result import RESULT_FORMAT, FinalScores
 from raytrain.storage.location import without_nan
 from raytrain.tasks.core import capabilities
-from raytrain.tasks.core.loading import build_model
 from raytrain.tasks.core.task import Scores, Task, outputs_of
 from raytrain.training.run_spec import RunSpec
 
@@ -28,21 +22,9 @@ def save_final_model(
     run_spec: RunSpec, task: Task, weights: Mapping[str, torch.Tensor], steps: int, scores: dict[str, Scores]
 ) -> str:
     """Write the model to a draft folder, and return its path in the run. The driver renames it to `model/`."""
-    # The model is built afresh, since the one in training may be sharded, compiled or in half precision.
-    start = run_spec.model.fetch()
-    dtype = stored_dtype(start) if run_spec.job.lora else torch.float32
-    model = build_model(run_spec.job, task, start, frozen=dtype)
-    state = model.state_dict()
-    for name, tensor in weights.items():
-        state[name].copy_(tensor.detach())
-    if run_spec.job.lora:
-        fold_adapters(model, dtype)
     name = new_draft()
     with (run_spec.run / name).writing() as folder:
-        save_model(model, folder)
-        capabilities.save(task, folder, model.config)
-        ModelMetadata.of(run_spec.job).write(folder)
-        Path(folder, "README.md").write_text(model_card(run_spec.job, task, steps, scores), encoding="utf-8")
+        write_trained_model(run_spec.job, task, run_spec.model.fetch(), weights, steps, scores, folder)
     return name
 
 

@@ -14,7 +14,9 @@ import torch
 from raytrain.data.samplers import derive_seed
 from raytrain.errors import TrainingError
 from raytrain.models.buffers import BufferGuard
+from raytrain.runs import manifest
 from raytrain.runs.events import Evaluated, LossSpike, StepMetrics
+from raytrain.runs.layout import CHECKPOINTS
 from raytrain.tasks.core.grad_cache import GradCacheObjective
 from raytrain.tasks.core.loading import build_model, open_task
 from raytrain.tasks.mlm import MaskedLanguageModel
@@ -100,7 +102,9 @@ class Trainer:
                 self._evaluate(group)
             if state.progress.step >= self._total or state.progress.out_of_patience(train.patience):
                 break
-            if state.progress.save_due(self._run_spec.job.checkpoint.interval):
+            if state.progress.step == train.last_step_before_cooldown(self._total):
+                self._save_before_cooldown(group)
+            elif state.progress.save_due(self._run_spec.job.checkpoint.interval):
                 self.save(group)
             self._verifier.audit_if_due(group)
             self._step(group)
@@ -114,6 +118,13 @@ class Trainer:
         """Start a checkpoint, once the workers have shown that they hold the same state."""
         self._verifier.verify(group)
         self.state.save(group)
+
+    def _save_before_cooldown(self, group: GroupMember) -> None:
+        """Save the state that a longer run would go on from. All wait, so that a lost writer's work is done again."""
+        saved = group.from_rank_zero(lambda: manifest.newest_step(self._run_spec.run / CHECKPOINTS))
+        if saved < self.state.progress.step:
+            self.save(group)
+            group.from_rank_zero(self.state.saver.wait)
 
     def _step(self, group: GroupMember) -> None:
         progress, engine, train = self.state.progress, self._engine, self._train

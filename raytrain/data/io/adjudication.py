@@ -204,7 +204,7 @@ class Adjudicator:
 
     def _with_choice(self, annotation: Annotation, field: str) -> Annotation:
         """Mark an annotation with no label as blank. If one label was suggested throughout, a no is the other class."""
-        if len(self._questions) == 1 and annotation.question and self._schema.kind == "label":
+        if len(self._questions) == 1 and annotation.question and self._schema.kind == "label" and field != "answers":
             if annotation.status == "rejected":
                 return dataclasses.replace(annotation, status="done", choices={field: [f"not {annotation.question}"]})
         elif self._schema.kind != "labels" and annotation.is_usable and not annotation.choices.get(field):

@@ -18,6 +18,8 @@ from raytrain.storage.location import FileVersion
 
 STAGE_OUTPUT_SUFFIX = ".raytrain.jsonl"
 """The files that a corpus stage writes have this ending."""
+STAGE_SQUAD_SUFFIX = ".raytrain.json"
+"""Those of a questions stage have this one."""
 
 _GLOB = re.compile(r"[*?\[]")
 _BRACES = re.compile(r"\{([^{}]*,[^{}]*)\}")
@@ -63,8 +65,8 @@ class Source:
 
     @property
     def is_stage_output(self) -> bool:
-        """Whether a corpus stage wrote it. If so, it is read with default settings, whatever the job's are."""
-        return self.location.name.endswith(STAGE_OUTPUT_SUFFIX)
+        """Whether a stage wrote it. If so, it is read with default settings, whatever the job's are."""
+        return self.location.name.endswith((STAGE_OUTPUT_SUFFIX, STAGE_SQUAD_SUFFIX))
 
     @property
     def place(self) -> dict[str, str]:

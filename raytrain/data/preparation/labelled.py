@@ -4,7 +4,7 @@ import dataclasses
 import re
 import shutil
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 
@@ -21,6 +21,7 @@ from raytrain.data.records import Column, CorpusEncoder, Encoder, Record, TraitC
 from raytrain.data.splits import POOL, SPLITS, SplitIndex
 from raytrain.errors import InputError
 from raytrain.storage import Location
+from raytrain.storage.local import scratch_folder
 from raytrain.storage.location import file_digest
 
 MAX_LABELS = 50_000
@@ -42,6 +43,8 @@ def prepare(
             raise InputError(
                 "A language model's texts need no labels. Put distill.unlabeled in data.train or data.mix."
             )
+        if data.limit:
+            raise InputError("data.limit is for labelled data. To train on less of a corpus, lower train.steps.")
         return prepare_corpus(data, task, storage, prepare_options)
     if data.mix or data.terms:
         raise InputError(
@@ -82,15 +85,10 @@ def _build(
             shutil.rmtree(scratch)
             return _build(data, sources, task.with_labels(label_counts), folder, distill_data)
         index.hold_out()
+        if data.limit:
+            index.limit(data.limit)
         if distill_data and sources[POOL]:
             _spool_pool(distill_data.reading, sources[POOL], task, report, index, spool)
-
-        def records(split: str) -> Iterator[Record]:
-            wanted = (split, POOL) if split == "train" else (split,)
-            with spool.open("rb") as lines:
-                for line, assigned in zip(lines, index.splits(), strict=True):
-                    if assigned in wanted:
-                        yield Record.from_json(line)
 
         sizes = Counter(index.splits())
         refuse_empty_splits(data, sizes, report)
@@ -101,11 +99,31 @@ def _build(
         for name in filter(sizes.get, SPLITS):
             overlap = 0 if name == "train" else index.overlap(name)
             passages = () if name == "train" else passages_of(data)
-            splits[name] = write_split(name, records(name), passages, task, folder, overlap, distill_data)
+            records = _spooled(spool, index, [name, POOL] if name == "train" else [name])
+            splits[name] = write_split(name, records, passages, task, folder, overlap, distill_data)
     shutil.rmtree(scratch)
     pool = {"kept": sizes[POOL], "held_out": sizes["held_out"], "repeated": sizes["repeated"]} if sources[POOL] else {}
     counts = {label: splits["train"].labels.get(label, 0) for label in label_counts}
     return Summary(splits, counts, report, pool, traits=dict(traits))
+
+
+def records_of(data: Data, task: Encoder, splits: Sequence[str]) -> Iterator[Record]:
+    """Yield the labelled records that a job with this data has in these splits. `task` must know its labels."""
+    with scratch_folder() as scratch, closing(SplitIndex(scratch, data.split)) as index:
+        spool = scratch / "records.jsonl"
+        sources = {name: find_sources(getattr(data, name), data.root) for name in splits}
+        _spool(data, sources, task, ReadReport(), index, spool)
+        index.hold_out()
+        if data.limit:
+            index.limit(data.limit)
+        yield from _spooled(spool, index, splits)
+
+
+def _spooled(spool: Path, index: SplitIndex, splits: Sequence[str]) -> Iterator[Record]:
+    with spool.open("rb") as lines:
+        for line, assigned in zip(lines, index.splits(), strict=True):
+            if assigned in splits:
+                yield Record.from_json(line)
 
 
 def _spool(

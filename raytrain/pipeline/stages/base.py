@@ -102,7 +102,7 @@ class Plan:
     summary: str = ""
     """What `Stage.check` said."""
     commits: dict[str, str] = field(default_factory=dict)
-    """The commit of each model that the job names on the hub."""
+    """The commit of each model that the job names on the hub, and the version of each that it names in a storage."""
     tokenizer_key: str = ""
     """If the stage learns a tokenizer, the keys that decide it. A sweep cannot rank losses across tokenizers."""
 

@@ -15,7 +15,8 @@ from raytrain.models.hf import make_config, meta_model
 from raytrain.pipeline import defaults
 from raytrain.pipeline.stages.base import OptionsT, Plan, Stage
 from raytrain.pipeline.stages.task_plan import TaskPlan
-from raytrain.pipeline.stored_run import COMMITS, DEFAULTS, INPUTS_FORMAT, Inputs, rules_for, run_folder
+from raytrain.pipeline.stored_run import DEFAULTS, INPUTS_FORMAT, Inputs, rules_for, run_folder
+from raytrain.runs.layout import COMMITS
 from raytrain.storage import Location, locate
 from raytrain.tasks.core.loading import head_changes
 from raytrain.training.run_spec import RunSpec

@@ -13,11 +13,13 @@ from raytrain.errors import InputError
 from raytrain.models import padding
 from raytrain.pipeline import defaults
 from raytrain.pipeline.data_warnings import data_warnings, differences_in_reading
+from raytrain.pipeline.extension import warnings_about_wsd
 from raytrain.pipeline.stages.base import Plan, StageContext, keys_in_sections
 from raytrain.pipeline.stages.task_base import TaskStage, inputs_of, scoring_keys
 from raytrain.pipeline.stages.task_plan import TaskPlan, plan_task
 from raytrain.pipeline.stored_run import Inputs, run_folder
 from raytrain.runs import repair
+from raytrain.runs.layout import START
 from raytrain.storage import Location, locate
 from raytrain.tasks.core import capabilities
 from raytrain.tasks.core.hooks import unused_hooks
@@ -40,7 +42,7 @@ class TrainStage(TaskStage[Train]):
         task = plan.task
         warnings = plan.model_spec.warnings + data_warnings(job, plan.data.summary)
         warnings += unused_hooks(task, bool(job.distill))
-        warnings += plan.warnings
+        warnings += plan.warnings + warnings_about_wsd(job.train, plan.steps)
         if job.weights == "pretrained" and task.data_rules > 1:
             warnings += WarmStart.of(job, task, plan.model_spec.config).warnings()
         if job.data.rules == 1:
@@ -55,7 +57,7 @@ class TrainStage(TaskStage[Train]):
         spec = plan.model_spec
         model, weights = upload_model(job, spec.config, spec.task.tokenizer, storage, spec.stack, spec.as_encoder)
         teacher = teachers.stage_teacher(job, spec.task, plan.teacher, plan.data, storage) if plan.teacher else None
-        inputs = inputs_of(plan, weights, teacher.weights if teacher else None)
+        inputs = inputs_of(plan, weights, teacher.weights if teacher else None) | {START: model.name}
         return RunSpec(job, model, plan.data, run_folder(job), teacher), inputs
 
     def fingerprint_keys(self) -> dict[str, Any]:

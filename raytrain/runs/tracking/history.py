@@ -2,13 +2,14 @@
 
 import itertools
 import json
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from raytrain.config.job import Job
 from raytrain.config.stages import dotted
-from raytrain.runs.events import Evaluated, StepMetrics, parse_event
+from raytrain.runs.events import Evaluated, Extended, StepMetrics, parse_event
 from raytrain.runs.jsonl import backwards, each_line, offset_after
 from raytrain.runs.logs import EVENTS, METRICS
 from raytrain.runs.result import read_result
@@ -102,9 +103,12 @@ def _steps_from(run: Location, step: int) -> Iterator[StepMetrics]:
 def _evaluations_from(run: Location, step: int) -> dict[int, Evaluated]:
     """Return the latest evaluation of each step from `step` on."""
     found: dict[int, Evaluated] = {}
+    last_that_stands = math.inf
     for _, line in backwards(GrowingFile(run / EVENTS), quietly=True):
         event = parse_event(line)
-        if isinstance(event, Evaluated):
+        if isinstance(event, Extended):
+            last_that_stands = min(last_that_stands, event.step)
+        elif isinstance(event, Evaluated) and event.step <= last_that_stands:
             if event.step < step:
                 break
             found.setdefault(event.step, event)

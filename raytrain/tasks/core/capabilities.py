@@ -7,7 +7,7 @@ Where several callers need a capability, the function below its class gives the 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Self, TypeGuard, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self, TypeGuard, TypeVar
 
 import torch
 
@@ -183,6 +183,32 @@ class ReportsConfusions(Task):
 
 def confusions(task: Task, outcomes: Sequence[Any]) -> list[Confusion]:
     return task.confusions(outcomes) if isinstance(task, ReportsConfusions) else []
+
+
+class Review(NamedTuple):
+    """What a model makes of one record's label. An answer here is a label, a list of labels, or a list of spans."""
+
+    predicted: Any
+    is_disputed: bool
+    """Whether the prediction differs from the record's own answer."""
+    surprise: float
+    """The negative log of the probability that the model gives to the record's own answer, or to its weakest part."""
+    confidence: float
+    """The probability of the prediction or, if it has several parts, of the surest one that is disputed."""
+    claims: Sequence[tuple[str, float, bool]]
+    """Each label or entity that a threshold could let through, with its probability and whether the record has it."""
+
+
+class Auditable(Task):
+    """A task whose labels `raytrain audit` can question."""
+
+    @abstractmethod
+    def review(self, item: Encoded, outputs: Sequence[Any]) -> Review:
+        """Compare the model's outputs with the answer of a labelled record."""
+
+
+NEVER = 1000.0
+"""The `surprise` of a label that the model does not have."""
 
 
 class FisherLikelihoods(Task):

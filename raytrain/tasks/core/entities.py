@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 import re
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,7 +17,15 @@ from raytrain.data.records import BadRow, Column, Encoded, Record, as_text
 from raytrain.data.tags import TAG_FORMS, Span, is_tag, spans_of
 from raytrain.errors import InputError
 from raytrain.metrics.classification import Counts
-from raytrain.tasks.core.capabilities import Confusion, CustomReplies, OptionsFromData, ReportsConfusions
+from raytrain.tasks.core.capabilities import (
+    NEVER,
+    Auditable,
+    Confusion,
+    CustomReplies,
+    OptionsFromData,
+    ReportsConfusions,
+    Review,
+)
 from raytrain.tasks.core.task import Scores
 from raytrain.tasks.core.units import Units, inexact, unit_spans
 
@@ -70,7 +79,7 @@ class SpanOutcome(NamedTuple):
         return cls(*stored[: len(cls._fields)])
 
 
-class EntityTask(OptionsFromData, ReportsConfusions, CustomReplies):
+class EntityTask(OptionsFromData, ReportsConfusions, CustomReplies, Auditable):
     """A task that finds entities in a text.
 
     A record's `answer` is its entities as character spans. If it came in words, its `extra` is their spans.
@@ -174,6 +183,18 @@ class EntityTask(OptionsFromData, ReportsConfusions, CustomReplies):
         gold = [((start, end), kind) for start, end, kind in item.record.answer]
         predicted = [((each["start"], each["end"]), each["label"]) for each in self.decode(item, outputs)["entities"]]
         return list(SpanOutcome.of(gold, predicted, *self.summed_loss(item, outputs)))
+
+    def review(self, item: Encoded, outputs: Sequence[Any]) -> Review:
+        given = set(map(tuple, item.record.answer))
+        entities = self.decode(item, outputs)["entities"]
+        found = {(each["start"], each["end"], each["label"]): each["score"] for each in entities}
+        loss, _ = self.summed_loss(item, outputs)
+        is_known = set(self.labels_in(item.record)) <= set(self.labels)
+        spurious = [score for span, score in found.items() if span not in given]
+        missed = [-math.expm1(-loss)] if given - found.keys() and not spurious else []
+        confidence = max(spurious + missed, default=math.exp(-loss))
+        claims = [(span[2], score, span in given) for span, score in found.items()]
+        return Review(sorted(map(list, found)), found.keys() != given, loss if is_known else NEVER, confidence, claims)
 
     def confusions(self, outcomes: Sequence[Any]) -> list[Confusion]:
         """An entity with wrong edges counts as one that is missed and one that is spurious."""

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from raytrain.config.train import Train
+from raytrain.config.train import Train, in_steps
 
 _SLANTED_FLOOR = 1 / 32
 """ULMFiT's ratio of the lowest rate to the highest."""
@@ -23,6 +23,8 @@ class Position(NamedTuple):
     """The number of steps in the warm-up."""
     total: int
     """The number of steps in the run, or in the phase if that has a schedule of its own."""
+    cooldown: int = 0
+    """The number of steps in the cool-down, for a schedule that has one."""
 
     @property
     def elapsed(self) -> float:
@@ -57,12 +59,18 @@ def slanted_triangular(at: Position) -> float:
     return 1 - (1 - _SLANTED_FLOOR) * at.elapsed
 
 
+def warmup_stable_decay(at: Position) -> float:
+    """Until the cool-down the rate does not depend on the length of the run, which can therefore be raised later."""
+    return min((at.total - at.step + 1) / (at.cooldown + 1), 1.0)
+
+
 SCHEDULES = {
     "linear": Schedule(linear),
     "cosine": Schedule(cosine),
     "constant": Schedule(constant),
     "inverse_sqrt": Schedule(inverse_sqrt),
     "slanted_triangular": Schedule(slanted_triangular, warmup_from=_SLANTED_FLOOR),
+    "wsd": Schedule(warmup_stable_decay),
 }
 
 
@@ -71,11 +79,11 @@ def learning_rate(train: Train, step: int, total: int) -> float:
     if any(phase.lr or phase.warmup is not None for phase in train.phases):
         return _rate_within_its_phase(train, step)
     schedule = SCHEDULES[train.schedule]
-    warmup = math.ceil(train.warmup * total) if train.warmup < 1 else int(train.warmup)
+    warmup = in_steps(train.warmup, total)
     if step <= warmup:
         floor = schedule.warmup_from
         return train.lr * (floor * warmup + (1 - floor) * step) / warmup
-    return train.lr * schedule.after_warmup(Position(step, warmup, total))
+    return train.lr * schedule.after_warmup(Position(step, warmup, total, in_steps(train.cooldown, total)))
 
 
 def _rate_within_its_phase(train: Train, step: int) -> float:

@@ -53,6 +53,7 @@ BUILT_IN = (
     "xlsx:XLSX",
     "html:HTML",
     "pdf:PDF",
+    "label_page:LABEL_PAGE",
     "prodigy:PRODIGY",
     "label_studio:LABEL_STUDIO",
     "doccano:DOCCANO",

@@ -1,0 +1,1 @@
+"""`raytrain audit`: wrong labels, confident errors, weak groups, calibration and thresholds."""
