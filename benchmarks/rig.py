@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from raytrain import Job, Status, Stopped
+from raytrain import Job, Result, Status, Stopped
 from raytrain.config.loading import job_from
 from raytrain.pipeline.launchers import Launcher, TrainFunction, in_this_process, on_ray
 from raytrain.pipeline.runner import run_job
@@ -45,6 +45,12 @@ def clauses_job(data: Path, storage: str, name: str, overrides: dict[str, Any]) 
     tree = {"name": name, "storage": storage, "task": "classification", "model": BERT_TINY}
     files = {"root": data, "train": "train.jsonl", "max_length": 128}
     return job_from(tree | {"data": files, "train": {"lr": 5e-4}, "cluster": {"gpus": 0}}, overrides)
+
+
+def run_here(storage: Path, name: str, keys: dict[str, Any]) -> Result:
+    """Run a job in this process, on all its cores."""
+    job = job_from(keys | {"name": name, "storage": storage, "cluster": {"threads": os.cpu_count()}})
+    return run_job(job, Callback(), in_this_process)
 
 
 def lines(job: Job, name: str = "metrics") -> list[dict[str, Any]]:

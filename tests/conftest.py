@@ -79,3 +79,16 @@ def bucket(s3_server, monkeypatch):
     for name, value in s3_server.environment.items():
         monkeypatch.setenv(name, value)
     return s3_server.new_prefix()
+
+
+@pytest.fixture
+def command(capfd):
+    """Calls a command in this process, and gives its exit status, its output and its errors."""
+    from raytrain.cli.app import main
+
+    def call(*arguments):
+        with pytest.raises(SystemExit) as ending:
+            main(list(map(str, arguments)))
+        return ending.value.code, *capfd.readouterr()
+
+    return call

@@ -9,7 +9,7 @@ from raytrain.data.samplers import derive_seed
 from raytrain.inference.batching import predictions_for
 from raytrain.inference.saved_model import SavedModel
 from raytrain.metrics.text import answer_match
-from raytrain.questions.passages import Passage, Span
+from raytrain.questions.passages import QUESTION_MARKS, Passage, Span
 from raytrain.tasks.question_generation import asking_for
 
 _ANY_QUESTION = "What?"
@@ -92,6 +92,6 @@ class PairWriter:
         if len(pair.question) < _SHORTEST_QUESTION or answer.casefold() in pair.question.casefold():
             return "dropped"
         _, f1 = answer_match(context[slice(*found)], [answer])
-        if f1 >= self._min_f1:
+        if f1 >= self._min_f1 and pair.question.endswith(QUESTION_MARKS):  # or the writer may have run out of room
             return "kept"
         return "doubtful" if f1 else "dropped"

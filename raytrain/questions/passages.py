@@ -9,6 +9,8 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from raytrain.data.io.whole_documents import Document
 from raytrain.data.sentences import sentence_spans
 
+QUESTION_MARKS = ("?", "\uff1f", "\u061f")
+
 _QUESTION_WORD = re.compile(r"(what|when|where|which|who|whom|whose|why|how|do|does|can|could)\s", re.IGNORECASE)
 _SUMMARY = re.compile(r"^\W*(\d[\d.]*\s+)?(abstract|summary|conclusions?)\s*([:.]|$)", re.IGNORECASE | re.MULTILINE)
 _SUMMARY_CHARACTERS = 2500
@@ -58,7 +60,7 @@ def question_in(title: str) -> str | None:
     title = " ".join(title.split())
     if len(title) > _LONGEST_TITLE or title.startswith("WHO "):
         return None
-    if title.endswith(("?", "\uff1f", "\u061f")):
+    if title.endswith(QUESTION_MARKS):
         return title
     if not _QUESTION_WORD.match(title):
         return None
@@ -67,7 +69,12 @@ def question_in(title: str) -> str | None:
 
 def _is_a_statement(sentence: str, title: str) -> bool:
     is_long = len(sentence.split()) >= _SHORTEST_SENTENCE or (not sentence.isascii() and len(sentence) >= 20)
-    return is_long and not sentence.endswith("?") and sentence not in title and not sentence.startswith(title + "\n")
+    return (
+        is_long
+        and not sentence.endswith(QUESTION_MARKS)
+        and sentence not in title
+        and not sentence.startswith(title + "\n")
+    )
 
 
 def _closest(question: str, text: str, sentences: list[Span]) -> Span | None:

@@ -6,23 +6,12 @@ import sys
 import pytest
 
 import raytrain
-from raytrain.cli.app import main
 from raytrain.process import free_port
 from raytrain.storage import locate
 from tests.rigs import corpora
 from tests.rigs.project import folder_of, run
 from tests.rigs.queue import enqueue
 from tests.rigs.sweeps import sweep_of, tune
-
-
-@pytest.fixture
-def command(capfd):
-    def call(*arguments):
-        with pytest.raises(SystemExit) as ending:
-            main(list(map(str, arguments)))
-        return ending.value.code, *capfd.readouterr()
-
-    return call
 
 
 def test_help_imports_nothing_heavy():

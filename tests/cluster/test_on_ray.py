@@ -32,6 +32,7 @@ from raytrain.pipeline.executors import choose_executor
 from raytrain.pipeline.launchers import on_ray
 from raytrain.pipeline.plan import make_plan
 from raytrain.process import free_port
+from raytrain.runs.callbacks import Callback
 from raytrain.sweep.callback import SweepCallback
 from raytrain.sweep.runner import run_sweep
 from raytrain.sweep.trial_jobs import TrialJobs
@@ -39,6 +40,7 @@ from tests.rigs import corpora
 from tests.rigs.background import Command, RayRun
 from tests.rigs.metadata import metadata_service
 from tests.rigs.project import assert_undisturbed, changed, events, folder_of, lines, losses, run, sizes, weights
+from tests.rigs.questions import pairs_of, questions_job
 from tests.rigs.scripted import gated, scripted
 from tests.rigs.servers import wait_for
 from tests.rigs.sweeps import HookLog, sweep_of
@@ -234,6 +236,25 @@ def test_the_nodes_tokenize_a_corpus(project, cluster, monkeypatch):
     assert (
         make_plan(job, PrepareOptions(choose_executor(job))).data.summary == expected and len(expected.corpora[0]) > 5
     )
+
+
+def test_the_nodes_write_questions_through_the_loss_of_one(project, cluster, trained, monkeypatch):
+    job = questions_job(project, trained, documents=600)
+    monkeypatch.setattr("raytrain.pipeline.executors._is_a_clusters_driver", lambda: False)
+    expected = run(changed(job, name="alone"))
+    monkeypatch.undo()
+    monkeypatch.setattr("raytrain.data.executor.map_serially", lambda *_: pytest.fail("the driver had to do it"))
+
+    class LosesANode(Callback):
+        lost = False
+
+        def on_status(self, status):
+            if status.message.startswith("2 of") and not self.lost:
+                self.lost = True
+                living(cluster)[0].kill()
+
+    result = run(changed(job, cluster__workers=2), callback := LosesANode())
+    assert callback.lost and result.report == expected.report and pairs_of(result) == pairs_of(expected)
 
 
 def test_a_submitted_job_gets_the_slots_of_a_run_that_has_too_few(project, cluster, monkeypatch):

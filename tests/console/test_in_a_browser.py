@@ -11,7 +11,7 @@ from raytrain.service.allocator import Resources
 from raytrain.service.cluster_view import Holding
 from raytrain.storage import locate
 from tests.rigs import corpora
-from tests.rigs.browser import running_browser, running_console
+from tests.rigs.browser import running_console
 from tests.rigs.project import Killed, Killer, Project, changed, run
 from tests.rigs.queue import enqueue, listed, team_on
 from tests.rigs.scripted import scripted
@@ -20,33 +20,9 @@ from tests.rigs.sweeps import sweep_of, tune
 from tests.rigs.threads import ThreadCluster, Worker, once
 
 pytestmark = pytest.mark.xdist_group("browser")
-expect.set_options(timeout=120_000)  # the limit is only there to end a hang
 
 HOSTILE = '</script><img src=x onerror="document.title=1"><b>&amp;'
 TOKEN = "0123456789abcdef"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with running_browser() as browser:
-        yield browser
-
-
-@pytest.fixture
-def page(browser):
-    """A page on which no script may fail, break the content policy, or ask anything of another machine."""
-    faults = []
-    with browser.new_context() as context:
-        context.set_default_timeout(120_000)
-        page = context.new_page()
-        page.on("pageerror", faults.append)
-        page.on("console", lambda said: "Content Security Policy" in said.text and faults.append(said.text))
-        page.on(
-            "request", lambda asked: re.match(r"http://(127.0.0.1|\w+\.test):", asked.url) or faults.append(asked.url)
-        )
-        page.on("dialog", lambda dialog: dialog.accept() if dialog.type == "confirm" else faults.append(dialog))
-        yield page
-    assert not faults
 
 
 @pytest.fixture(scope="module")

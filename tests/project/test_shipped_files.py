@@ -45,7 +45,8 @@ def test_a_job_parses_and_names_a_public_source(file):
 
 def is_public(job, file):
     cloned = "git clone https://" in file.read_text()
-    return cloned or all(each.root.startswith("https://") for each in job.data.corpora.values())
+    corpora = [each for each in job.data.corpora.values() if not each.train[0].startswith("@")]
+    return cloned or all(each.root.startswith("https://") for each in corpora)
 
 
 @pytest.mark.parametrize("file", sorted((ROOT / "serve").glob("*.yaml")), ids=lambda file: file.stem)
@@ -68,7 +69,7 @@ def test_the_reference_has_every_key_and_no_other():
     own = {key for key in keys(Job) if not key.startswith(("train.parts.", "train.phases.", "data.mix."))}
     sections = {key.rpartition(".")[0] for key in own}
     names = ("job-file.md", "tasks.md", "long-texts.md", "entities.md", "generation.md", "pretraining.md")
-    pages = "".join((ROOT / "docs" / name).read_text() for name in names)
+    pages = "".join((ROOT / "docs" / name).read_text() for name in (*names, "questions.md"))
     listed = set(re.findall(r"^\| `([\w.]+)` \|", pages, re.MULTILINE))
     assert listed == (own - sections) | options | set(BUILT_IN) | {"stages"}
 

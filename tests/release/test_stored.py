@@ -168,3 +168,16 @@ def test_public_names_stay():
     assert set(SUPPORTED_MEMBERS.split()) <= members
     assert vars(raytrain.Batch({}, {}, 2)).keys() >= {"inputs", "answers", "targets"}
     assert Record("a", "b", "c", "d", "e") == Record(text="a", pair="b", answer="c", extra="d", mended="e")
+
+
+@pytest.mark.parametrize("name", ["exact", "adapted"])
+def test_its_checkpoints_are_models(stored, name):
+    job = jobs_from(stored / f"{name}.yaml")
+    (checkpoint,) = (stored / "runs" / name / "checkpoints").glob("step-000000006-*")
+    saved = SavedModel.find(str(checkpoint))
+    assert saved.task.data_rules == 1 and len(raytrain.load(checkpoint).predict(EXPECTED["texts"])) == len(
+        EXPECTED["texts"]
+    )
+    if not job.lora:
+        ours = load_file(saved.folder / "model.safetensors")
+        assert all(ours[key].equal(value) for key, value in load_file(checkpoint / "weights.safetensors").items())

@@ -112,6 +112,18 @@ def question_answering(count, seed=0):
     return rows
 
 
+def question_generation(count, seed=0):
+    """The question follows from the kind of name that is marked."""
+    rng, rows = random.Random(seed), []
+    for _ in range(count):
+        kind = rng.choice(list(NAMES))
+        name = rng.choice(NAMES[kind])
+        context = " ".join([*rng.choices(FILLERS[:12], k=rng.randint(1, 5)), name, rng.choice(FILLERS[:12])])
+        question = "the first case of that ?" if kind == "PER" else "the last city in this ?"
+        rows.append({"answer": name, "context": context, "question": question})
+    return rows
+
+
 def multiple_choice(count, seed=0):
     rng, rows = random.Random(seed), []
     for _ in range(count):
@@ -164,6 +176,7 @@ BY_TASK = {
     "relations": relations,
     "multiple_choice": multiple_choice,
     "question_answering": question_answering,
+    "question_generation": question_generation,
     "retrieval": retrieval,
     "extractive_summarization": extraction,
     **dict.fromkeys(("summarization", "translation", "seq2seq", "completion"), rewriting),

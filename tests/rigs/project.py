@@ -17,6 +17,8 @@ _MODELS |= dict.fromkeys(("summarization", "infilling", "back_translation"), "ba
 _MODELS |= {"span_corruption": "t5", "electra": "electra", "permutation": "xlnet", "mlm_sop": "albert"}
 _OPTIONS = {task: {"max_new_tokens": 8} for task in ("summarization", "translation", "seq2seq", "completion")}
 _OPTIONS |= {"extractive_summarization": {"sentences": 1}, "prompted": {"template": "{text}:"}}
+_MODELS["question_generation"] = "t5"
+_OPTIONS["question_generation"] = {"max_new_tokens": 8, "num_beams": 1, "template": "{text} {text_pair}"}
 _OPTIONS["back_translation"] = {"max_new_tokens": 8, "num_beams": 1}
 
 

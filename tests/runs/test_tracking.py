@@ -67,6 +67,16 @@ def test_a_tracker_that_is_added_halfway_gets_the_settings_every_step_and_the_sc
     assert "trackers" not in (folder_of(job) / "job.yaml").read_text() and "trackers" not in result.provenance["job"]
 
 
+def test_a_run_that_is_made_longer_gets_a_new_run_without_the_old_cool_down(project, store, mlflow):
+    job = project.job(train__steps=10, train__schedule="wsd", train__warmup=2, train__eval_every=4, trackers=mlflow)
+    run(job)
+    (shorter,) = store.runs()
+    run(longer := changed(job, train__steps=14))
+    (tracked,) = [each for each in store.runs() if each.info.run_id != shorter.info.run_id]
+    assert store.points(tracked) == list(enumerate(losses(longer), start=1))
+    assert store.steps(tracked, "dev/accuracy") == [4, 8, 12, 14]
+
+
 def test_each_finished_stage_is_filled_in_once_for_each_destination(project, store, mlflow):
     keys = project.staged(project.job(train__steps=2), first={}, second={"model": "@first"})
     run_jobs(jobs_from(keys), Recorder(), in_this_process)

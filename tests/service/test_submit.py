@@ -343,3 +343,19 @@ def test_the_first_releases_runs_are_listed_beside_damage_and_without_torch(proj
         "sweep": ("sweep", "stopped", 10, 0),
         "odd": ("run", "damaged", 0, 0),
     }
+
+
+def test_a_finished_run_is_made_longer_through_the_queue_from_a_checkpoint_elsewhere(project):
+    parent = project.job(name="parent", storage=project.folder / "elsewhere", train=TRAIN)
+    run(parent)
+    (checkpoint,) = (folder_of(parent) / "checkpoints").iterdir()
+    job = project.job(model="bert", train=TRAIN | {"schedule": "wsd", "warmup": 1}, name="child")
+    job = changed(job, model=checkpoint)
+    run(job)
+    longer = changed(job, train__steps=8)
+    assert raytrain.submit(longer).outcome == "queued" and listed(job.storage)["child"].state == "queued"
+    assert read_submission(locate(job.storage) / "child").need == Need(1, 1, gpus=None)
+    run(expected := changed(longer, name="expected"))
+    shutil.rmtree(parent.storage)
+    drive(job.storage, "child")
+    assert listed(job.storage)["child"].state == "finished" and weights(job) == weights(expected)

@@ -34,6 +34,7 @@ GOALS = {
     "relations": 0.9,
     "multiple_choice": 0.9,
     "question_answering": 0.9,
+    "question_generation": 0.85,
     "retrieval": 0.9,
     "extractive_summarization": 0.9,
     "summarization": 0.85,
