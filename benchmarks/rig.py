@@ -48,8 +48,10 @@ def clauses_job(data: Path, storage: str, name: str, overrides: dict[str, Any]) 
 
 
 def run_here(storage: Path, name: str, keys: dict[str, Any]) -> Result:
-    """Run a job in this process, on all its cores."""
-    job = job_from(keys | {"name": name, "storage": storage, "cluster": {"threads": os.cpu_count()}})
+    """Run a job in this process, with the threads that torch has."""
+    import torch
+
+    job = job_from(keys | {"name": name, "storage": storage, "cluster": {"threads": torch.get_num_threads()}})
     return run_job(job, Callback(), in_this_process)
 
 

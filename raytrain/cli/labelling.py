@@ -118,7 +118,7 @@ def label(
         str | None, typer.Option(help="classification, multi_label, ner, spans or question_answering.")
     ] = None,
     labels: Annotated[str, typer.Option(help="The labels, with commas between them.", show_default=False)] = "",
-    labels_from: Annotated[Path | None, typer.Option(help="A file with one label on each line.")] = None,
+    labels_from: Annotated[Path | None, typer.Option(help="A file with a label on each line, or a .json list.")] = None,
     guidelines: Annotated[Path | None, typer.Option(help="A text file to show beside each text.")] = None,
     model: Annotated[
         str | None, typer.Option(help="A trained model, for the labels and the first suggestions.")
@@ -146,10 +146,10 @@ def label(
 
     location = storage_at(storage)
     token_for(host)
-    from raytrain.labelling.creation import Request, open_project, read_small_text
+    from raytrain.labelling.creation import Request, labels_in_file, open_project
     from raytrain.labelling.project import read_settings
 
-    named = labels.split(",") + (read_small_text(labels_from).splitlines() if labels_from else [])
+    named = labels.split(",") + (labels_in_file(labels_from) if labels_from else [])
     request = Request(
         pool, overrides or (), name, task, named, guidelines, model, encoder, strategy, test, overlap, keep or (), seed
     )
@@ -157,6 +157,8 @@ def label(
     settings = read_settings(folder)
     assert settings
     keys = f"data.train={folder / 'train'}" + (f" data.test={folder / 'test'}" if settings.test else "")
+    if settings.has_pairs:
+        keys += " data.text_pair=text_pair"
     print_line(f"The answers train as they are, with task={settings.task} {keys}")
     if serve:
         run_console(location, host, port, None, None, print_line, folder.name)

@@ -32,13 +32,13 @@ def promote(model: Address, address: Address, note: str = "") -> Version:
     files = [file for file in locate(folder).files() if "/" not in file or file.split("/")[0] in hf.SUBFOLDERS]
     copy = f"{COPIES}/{digest({file: file_digest(folder / file) for file in files})}"
     history = read_history(name)
-    if history and history[-1].copy == copy and not note:
-        return history[-1]
-    if copy not in {version.copy for version in history}:
+    if copy not in {version.copy for version in history} or set(files) - set((name / copy).files()):
         with (name / copy).writing() as target:
             for file in files:
                 (target / file).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(folder / file, target / file)
+    if history and history[-1].copy == copy and not note:
+        return history[-1]
     source = str(locate(model)) if location else model
     version = Version(0, source, copy, saved.metadata.task, _scores_of(location), current_owner(), time.time(), note)
     return append_version(name, version)
@@ -85,6 +85,8 @@ def _name_to_write(address: Address, note: str) -> Location:
     if name.is_file() or any(not file.startswith((f"{VERSIONS}/", f"{COPIES}/", ".")) for file in name.files()):
         raise InputError(f"{name} holds other files. A name needs a folder of its own, as in STORAGE/models/NAME/TAG.")
     for parent in (name.parent, name.parent.parent):
+        if read_history(parent):
+            raise InputError(f"{name} is inside the name {parent}. Choose an address beside that one.")
         if any((parent / file).is_file() for file in (STATUS, STAGES, SWEEP)):
             raise InputError(f"{name} is inside the run {parent}. Choose an address such as STORAGE/models/NAME/TAG.")
     return name

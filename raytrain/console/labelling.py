@@ -13,8 +13,9 @@ from raytrain.console.site import Site
 from raytrain.errors import InputError
 from raytrain.labelling.desk import Card, Desk
 from raytrain.labelling.progress import Point
-from raytrain.labelling.project import FOLDER, SETTINGS, Project, read_settings
+from raytrain.labelling.project import SETTINGS, Project, read_settings
 from raytrain.report.figures import BLUE, styled
+from raytrain.runs.layout import LABELS
 from raytrain.storage.location import FileVersion
 
 Annotator = Annotated[str, Body(embed=True)]
@@ -28,7 +29,7 @@ def labelling_routes(site: Site) -> APIRouter:
 
     def desk_of(name: str) -> Desk:
         """A project is opened at its first visit, and again when its settings have changed."""
-        folder = site.folder(FOLDER, name)
+        folder = site.folder(LABELS, name)
         version = (folder / SETTINGS).version()
         if version is None or site.project not in (None, name):
             raise HTTPException(404, f"There is no labelling project named {name}.")
@@ -40,9 +41,9 @@ def labelling_routes(site: Site) -> APIRouter:
     @routes.get("/label")
     def all_projects() -> Response:
         projects = {}
-        for name in [site.project] if site.project else (site.storage / FOLDER).folders():
+        for name in [site.project] if site.project else (site.storage / LABELS).folders():
             try:
-                if settings := read_settings(site.storage / FOLDER / name):
+                if settings := read_settings(site.storage / LABELS / name):
                     projects[name] = f"review, {settings.task}" if settings.is_review else settings.task
             except InputError:
                 projects[name] = "damaged"

@@ -1,5 +1,6 @@
 """The texts whose labels a model has learnt, found again through its provenance and that of its parents."""
 
+from pathlib import Path
 from typing import Any
 
 from raytrain.config.data import Data
@@ -30,9 +31,14 @@ def seen_by(model: SavedModel, with_held_out: bool = False, visited: frozenset[s
     if trains(provenance):
         data = validate(Data, provenance["job"]["data"], model.name)
         known = set(provenance["files"].values())
-        if any(file_digest(source.path) not in known for source in find_sources(data.train, data.root)):
+        is_same = all(file_digest(source.path) in known for source in find_sources(data.train, data.root))
+        own = list(map(record_hash, records_of(data, model.task, ["train"]))) if is_same else []
+        has_a_pool = (provenance["job"]["distill"] or {}).get("unlabeled")  # which counts among its records
+        if not own or (len(own) != provenance["inputs"]["records"]["train"] and not has_a_pool):
             raise InputError(f"The training data of {model.name} has changed since.")
-        seen.update(map(record_hash, records_of(data, model.task, SPLITS if with_held_out else ["train"])))
+        seen.update(own)
+        if with_held_out:
+            seen.update(map(record_hash, records_of(data, model.task, SPLITS)))
     return seen
 
 
@@ -43,11 +49,21 @@ def seen_by_parents(model: SavedModel, visited: frozenset[str] = frozenset(), te
     named = [parents.get("model"), parents.get("teacher") if teacher else None, *parents.get("models", ())]
     seen: set[int] = set()
     with pins.pinned(provenance["inputs"].get(COMMITS, {})):
-        for name in (parent["source"] for parent in named if parent and parent.get("weights")):
+        for parent in (each for each in named if each and each.get("weights")):
+            name = parent["source"]
             folder = hf.find_folder(name, weights=False) if hf.model_location(name) else None
             if folder and (folder / PROVENANCE).is_file() and (folder / metadata.FILE).is_file():
-                seen |= seen_by(SavedModel.open(folder, name), visited=visited | {str(model.folder)})
+                seen |= seen_by(_as_it_was(folder, name, parent["weights"]), visited=visited | {str(model.folder)})
     return seen
+
+
+def _as_it_was(folder: Path, name: str, weights: str) -> SavedModel:
+    """Return the parent that had these weights. If its run has been made longer since, it lies beside `folder`."""
+    for each in [folder, *sorted(folder.parent.glob("model-*"))]:
+        parent = SavedModel.open(each, name)
+        if parent.weights_digest() == weights:
+            return parent
+    raise InputError(f"{name}, which it was made from, is another model now.")
 
 
 def is_held_out_file(model: SavedModel, file: str) -> bool:

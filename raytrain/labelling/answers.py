@@ -121,7 +121,8 @@ def line_for(task: Kind, item: Item, answer: Answer, is_review: bool = False) ->
     elif value is not None:
         cells["label" if task == "classification" else "labels"] = value
     line = cells | {"annotator": answer.annotator, "status": status, "time": answer.time, ITEM: answer.item}
-    return json.dumps(line | item.cells, ensure_ascii=False) + "\n"
+    text = json.dumps(line | item.cells, ensure_ascii=False)
+    return text.encode(errors="backslashreplace").decode() + "\n"  # a kept cell may hold half a surrogate pair
 
 
 def _parse(line: dict[str, Any], project: Project) -> Answer:

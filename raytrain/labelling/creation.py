@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import cast, get_args
 
 import numpy as np
+from pydantic import TypeAdapter, ValidationError
 from safetensors.numpy import save
 
 from raytrain.config.job import Job
@@ -26,9 +27,9 @@ from raytrain.inference.vectors import Encoder
 from raytrain.labelling import project, strategies
 from raytrain.labelling.answers import GIVEN, Answer, line_for
 from raytrain.labelling.pool import Pool, value_of
-from raytrain.labelling.project import ANSWER, Item, Kind, Settings, as_set, read_settings
+from raytrain.labelling.project import ANSWER, Item, Kind, Settings, as_set, likeliest_of, read_settings
 from raytrain.pipeline.data_warnings import reading_warnings
-from raytrain.runs.layout import STAGES, STATUS, SWEEP
+from raytrain.runs.layout import LABELS, STAGES, STATUS, SWEEP
 from raytrain.runs.lease import Lease
 from raytrain.storage import Location
 from raytrain.storage.location import digest
@@ -89,6 +90,8 @@ def open_project(
     settings = Settings.model_validate(
         {"task": task, "labels": labels, "source": source, "seed": request.seed or 0} | changes
     )
+    has_pairs = items[0].pair is not None and task != "question_answering"
+    settings = settings.model_copy(update={"has_pairs": has_pairs})
     with Lease(folder, on_wait=note):
         if read_settings(folder) or (folder / "test").files() or set((folder / "train").files()) - {"given.jsonl"}:
             raise InputError(f"{folder} holds the answers of another project. Choose another --name.")
@@ -100,13 +103,24 @@ def open_project(
             settings = settings.model_copy(update={"test": _test_size(request, pool, task, len(items))})
             (folder / project.VECTORS).write(save(_vectors(items, settings, request.encoder or ENCODER, note)))
             items = _with_suggestions(items, model, settings, note) if model else items
-        lines = (json.dumps(dataclasses.asdict(item), ensure_ascii=False) + "\n" for item in items)
+        lines = (json.dumps(dataclasses.asdict(item)) + "\n" for item in items)
         (folder / project.ITEMS).write("".join(lines).encode())
         (folder / project.SETTINGS).write(settings.model_dump_json().encode())
     return folder
 
 
-def read_small_text(file: Path) -> str:
+def labels_in_file(file: Path) -> list[str]:
+    """Return the labels in a JSON list, or in a text file with one on each line."""
+    text = _read_small_text(file)
+    if file.suffix.lower() != ".json":
+        return text.splitlines()
+    try:
+        return TypeAdapter(list[str]).validate_json(text)
+    except ValidationError:
+        raise InputError(f"{file} is not a JSON list of texts.") from None
+
+
+def _read_small_text(file: Path) -> str:
     """Return the guidelines, or the list of labels, in a file of UTF-8."""
     try:
         if file.expanduser().stat().st_size > MAX_GUIDELINES_BYTES:
@@ -124,7 +138,7 @@ def _folder_for(storage: Location, request: Request) -> Location:
         name = Job.is_folder_name(name)
     except ValueError as error:
         raise InputError(f"--name: {error}.") from None
-    projects = storage / project.FOLDER
+    projects = storage / LABELS
     if any((projects / file).is_file() for file in (STATUS, STAGES, SWEEP)):
         raise InputError(f"{projects} is a run, and projects need a folder of that name. Choose another --storage.")
     return projects / name
@@ -135,7 +149,7 @@ def _changes(request: Request) -> dict[str, object]:
     if not 0 <= (request.overlap or 0) <= 1:
         raise InputError("--overlap is a share, from 0 to 1.")
     changes = {
-        "guidelines": read_small_text(request.guidelines) if request.guidelines else None,
+        "guidelines": _read_small_text(request.guidelines) if request.guidelines else None,
         "strategy": strategies.strategy_named(request.strategy) if request.strategy else None,
         "overlap": request.overlap,
     }
@@ -259,7 +273,10 @@ def _with_suggestions(
     )
     return [
         dataclasses.replace(
-            item, suggestion=value_of(found), uncertainty=strategies.uncertainty_of(found, settings.strategy) or 0
+            item,
+            suggestion=value_of(found),
+            uncertainty=strategies.uncertainty_of(found, settings.strategy) or 0,
+            likeliest=likeliest_of(found.get("probabilities", {})),
         )
         for item, found in zip(items, predictions, strict=True)
     ]

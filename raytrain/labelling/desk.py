@@ -3,8 +3,8 @@
 import logging
 import threading
 import time
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +14,7 @@ from raytrain.errors import InputError
 from raytrain.labelling import progress
 from raytrain.labelling.answers import Answer, AnswerLog, checked_name, checked_value
 from raytrain.labelling.learner import BATCH, Fit, Learner
-from raytrain.labelling.project import Project, Value
+from raytrain.labelling.project import Project, Value, likeliest_of
 
 _HELD_SECONDS = 15 * 60
 _TRAINING_TEXTS_FOR_A_TEST_TEXT = 3
@@ -36,6 +36,8 @@ class Card:
     """What the model would say, where the file's answer is filled in."""
     last: int | None = None
     """The item of their latest answer, which they can undo."""
+    likeliest: Sequence[str] = ()
+    """The labels that get the number keys, if there are too many for each to have one."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,8 @@ class Desk:
         self._lock = threading.Lock()
         self._held: dict[str, tuple[int, float]] = {}
         """The item that each annotator was last shown, and when."""
+        self._undone: dict[str, dict[int, Value]] = defaultdict(dict)
+        """The answers that each annotator has taken back, and is shown again before any other text."""
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="refit")
         self._predictions: dict[int, list[Value]] = {}
         self._log.refresh()
@@ -84,6 +88,7 @@ class Desk:
         with self._lock:
             self._log.refresh()
             self._log.put(item, annotator, value)
+            self._undone[annotator].pop(item, None)
             return self._next_for(annotator)
 
     def undo(self, annotator: str, item: int) -> Card:
@@ -91,13 +96,11 @@ class Desk:
         annotator = checked_name(annotator)
         with self._lock:
             self._log.refresh()
-            own = [each for each in self._log.all() if each.annotator == annotator]
-            undone = next((each for each in own if each.item == item), None)
-            if undone is None:
-                return self._next_for(annotator)
-            self._log.remove(item, annotator)
-            self._held[annotator] = item, time.monotonic()
-            return self._card(item, [each for each in own if each is not undone], undone.value)
+            for each in self._log.all():
+                if (each.annotator, each.item) == (annotator, item):
+                    self._log.remove(item, annotator)
+                    self._undone[annotator][item] = each.value
+            return self._next_for(annotator)
 
     def progress(self) -> Progress:
         with self._lock:
@@ -135,16 +138,18 @@ class Desk:
         own = [each for each in answers if each.annotator == annotator]
         now = time.monotonic()
         taken = {item for who, (item, since) in self._held.items() if who != annotator and now - since < _HELD_SECONDS}
+        taken.update(item for who, items in self._undone.items() if who != annotator for item in items)
         taken.update(each.item for each in own)
         item = next((item for item in self._wanted(annotator, answers) if item not in taken), None)
         if item is not None:
             self._held[annotator] = item, now
-        return self._card(item, own)
+        return self._card(item, own, None if item is None else self._undone[annotator].get(item))
 
     def _wanted(self, annotator: str, answers: list[Answer]) -> Iterator[int]:
         """Yield the items that need an answer, the most pressing first."""
         settings = self.project.settings
         answered = progress.by_item(answers)
+        yield from reversed(self._undone[annotator])
         if annotator in self._held:
             yield self._held[annotator][0]
         for item, own in answered.items():
@@ -156,26 +161,28 @@ class Desk:
             yield from test
         yield from (item for item in self._fit.order if item not in answered)
         yield from test
-        yield from (item for item in self._fit.answers if item not in answered)  # undone since the last fit
+        yield from (item for item in self._fit.answers if item not in answered)  # undone through another server
 
-    def _card(self, number: int | None, own: list[Answer], undone: Value = None) -> Card:
+    def _card(self, number: int | None, own: list[Answer], undone: Value) -> Card:
         last = own[-1].item if own else None
         if number is None:
             return Card(None, last=last)
         item = self.project.items[number]
         head = self._fit.head
         if self.project.split_of(number) == "test":  # a suggestion would pull the answer towards itself
-            suggestion, origin = None, "test"
+            suggestion, origin, likeliest = None, "test", []
         elif head:
             suggestion, origin = head.predict([number])[0], "head"
+            likeliest = likeliest_of(head.label_probabilities(number))
         else:
             suggestion, origin = item.suggestion, "" if item.suggestion is None else "model"
+            likeliest = item.likeliest
         other = None
         if item.given is not None:
             suggestion, origin, other = item.given, "file", suggestion
         if undone is not None and (undone or self.project.settings.task != "question_answering"):
             suggestion, origin = undone, "you"
-        return Card(number, item.text, item.pair, suggestion, origin, other, last)
+        return Card(number, item.text, item.pair, suggestion, origin, other, last, likeliest)
 
     def _refit_if_due(self, train: dict[int, Value], test: dict[int, Value]) -> None:
         changed = sum(self._fit.answers.get(item) != train.get(item) for item in {*train, *self._fit.answers})

@@ -53,6 +53,10 @@ class Head(ABC):
     def uncertainty(self, strategy: Strategy) -> np.ndarray:
         """Return a number from 0 to 1 for each item of the project."""
 
+    def label_probabilities(self, item: int) -> dict[str, float]:
+        """Return the probability of each label that the head knows, if it gives labels to whole texts."""
+        return {}
+
 
 class ClassHead(Head):
     """Gives a text one label."""
@@ -66,6 +70,10 @@ class ClassHead(Head):
 
     def uncertainty(self, strategy: Strategy) -> np.ndarray:
         return uncertainty_of_classes(self._classifier.probabilities(self._texts), strategy)
+
+    def label_probabilities(self, item: int) -> dict[str, float]:
+        (row,) = self._classifier.probabilities(self._texts[[item]]).tolist()
+        return {label: p for label, p in zip(self._classifier.classes, row, strict=True) if isinstance(label, str)}
 
 
 class PairHead(ClassHead):
@@ -96,6 +104,9 @@ class LabelsHead(Head):
 
     def uncertainty(self, strategy: Strategy) -> np.ndarray:
         return uncertainty_of_labels(self._probabilities(self._texts.astype(np.float32)))
+
+    def label_probabilities(self, item: int) -> dict[str, float]:
+        return dict(zip(self._labels, self._probabilities(self._texts[[item]])[0].tolist(), strict=True))
 
     def _probabilities(self, vectors: np.ndarray) -> np.ndarray:
         return np.stack([each.probabilities(vectors)[:, -1] * each.classes[-1] for each in self._classifiers], axis=1)

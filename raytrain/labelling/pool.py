@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast, get_args
 
 from raytrain.config.data import ReadOptions
@@ -50,18 +50,20 @@ class Pool:
     sources: list[Source]
     reading: ReadOptions
     first: dict[str, Any]
+    """The cells of its first record, by their names without case."""
+    columns: list[str]
 
     @classmethod
     def open(cls, name: str, reading: ReadOptions) -> "Pool":
         sources = find_sources([name])
         source = sources[0]
-        first: dict[str, Any] = {}
+        cells: Mapping[str, Any] = {}
         if FORMAT_OF_SUFFIX.get(source.suffix) in ("json", "jsonl", "parquet", "csv", "tsv") and not reading.format:
             default = "squad" if source.suffix == ".json" else FORMAT_OF_SUFFIX[source.suffix]
             text = Column.named("data.text", reading.text, "text", "question", "tokens", "words")
             rows = read_rows(source, default, reading, [text])
-            first = {fold(key): cell for key, cell in next((row.cells for row in rows if row.cells), {}).items()}
-        return cls(name, sources, reading, first)
+            cells = next((row.cells for row in rows if row.cells), {})
+        return cls(name, sources, reading, {fold(name): cell for name, cell in cells.items()}, list(cells))
 
     @property
     def is_review(self) -> bool:
@@ -84,9 +86,9 @@ class Pool:
         if self.is_review:
             if self.sources[0].suffix in (".csv", ".tsv", ".tab"):
                 raise InputError("A spreadsheet may have changed the texts. To review findings, write them as .jsonl.")
-            keep = [name for name in self.first if name not in (*_OF_A_FINDING, *_OF_AN_ANSWER)]
-        if taken := [name for name in keep if fold(name) in (*_OF_AN_ANSWER, ITEM)]:
-            raise InputError(f"--keep {taken[0]}: the answers have a column of that name. Rename it in the file.")
+            keep = [name for name in self.columns if name not in _OF_A_FINDING]
+        elif kind == "question_answering" and "title" in self.first:  # by which pairs are split
+            keep = list(dict.fromkeys([*keep, "title"]))
         most = MAX_FINDINGS if self.is_review else MAX_ITEMS
         items = list(itertools.islice(self._items(kind, keep, report), most + 1))
         if len(items) > most:
@@ -99,6 +101,7 @@ class Pool:
         task = _parser_for(kind)
         is_pair = kind == "question_answering"
         also = [Column("--keep", (name,)) for name in keep] + [Column("", ("predicted",), required=False)]
+        names = [f"input_{name}" if fold(name) in (*_OF_AN_ANSWER, ITEM) else name for name in keep]
         seen = set()
         for number, (record, (*kept, predicted)) in enumerate(self._records(task, is_pair, also, report), 1):
             if len(record.text) + len(record.pair or "") > MAX_CHARACTERS:
@@ -106,7 +109,7 @@ class Pool:
                     f"Text {number:,} of {self.name} has over {MAX_CHARACTERS:,} characters, which is the limit for "
                     "one page. Cut long documents into paragraphs, for example with data.unit=paragraph."
                 )
-            item = Item(record.text, record.pair, cells=dict(zip(keep, kept, strict=True)))
+            item = Item(record.text, record.pair, cells=dict(zip(names, kept, strict=True)))
             if self.is_review:
                 judged = task.parse({"text": record.text, "answer": predicted}, labelled=True)
                 yield dataclasses.replace(item, given=record.answer, suggestion=judged.answer)

@@ -16,7 +16,10 @@ from raytrain.labelling.project import Kind, Value, as_set
 FEWEST_TEST_ANSWERS = 20
 
 _RESAMPLES = 500
-_NO_GAIN = 0.02
+_TEST_ANSWERS_TO_STOP_BY = 100
+_NO_GAIN = 0.01
+_NO_HIDDEN_GAIN = 0.05
+"""A test set that leaves room for a larger gain than this is too small to stop by."""
 
 
 @dataclass(frozen=True)
@@ -98,9 +101,10 @@ def curve_of(
         return points, "It is too early to say whether more labels help."
     gains = scores[last] - scores[earlier]
     low, high = np.percentile(gains[1:], [2.5, 97.5])
+    can_tell = len(test) >= _TEST_ANSWERS_TO_STOP_BY and points[-1].score > 0
     if low > 0:
         verdict = "More labels still help."
-    elif high < _NO_GAIN and len(test) >= 5 * FEWEST_TEST_ANSWERS and points[-1].score > 0:
+    elif gains[0] < _NO_GAIN and high < _NO_HIDDEN_GAIN and can_tell:
         verdict = "The curve has flattened, so this is a good time to stop and train."
     else:
         verdict = "The test set cannot tell yet whether more labels help."

@@ -8,6 +8,7 @@ train/, test/         the answers, which a job reads as they are
 
 import functools
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -21,7 +22,6 @@ from raytrain.labelling.strategies import Strategy
 from raytrain.storage import Location
 
 FORMAT_VERSION = 1
-FOLDER = "labels"
 SETTINGS = "project.json"
 ITEMS = "items.jsonl"
 VECTORS = "vectors.safetensors"
@@ -49,6 +49,8 @@ class Settings(Section):
     """The share of texts that a second annotator is asked about."""
     test: int = 0
     """The first this many items are the test set. The items are stored in a random order."""
+    has_pairs: bool = False
+    """Whether a label is for two texts."""
     is_review: bool = False
     """Whether the items are an audit's findings, which stay in their order."""
     seed: int = 0
@@ -72,6 +74,8 @@ class Item:
     suggestion: Value = None
     """What the project's model or the audit's judge answers."""
     uncertainty: float = 0.0
+    likeliest: list[str] = field(default_factory=list)
+    """The labels that the project's model ranks highest."""
     cells: dict[str, Any] = field(default_factory=dict)
     """Columns of the pool that are carried into the answers."""
 
@@ -114,6 +118,11 @@ def read_settings(folder: Location) -> Settings | None:
     if settings and settings.format_version != FORMAT_VERSION:
         raise InputError(f"{folder} was written by a newer raytrain. Upgrade to open it.")
     return settings
+
+
+def likeliest_of(probabilities: Mapping[str, float]) -> list[str]:
+    """Return as many of the likeliest labels as there are number keys."""
+    return sorted(probabilities, key=lambda label: -probabilities[label])[:9]
 
 
 def as_set(value: Value) -> frozenset[Any]:

@@ -64,7 +64,7 @@ def find_folder(name: str, weights: bool) -> Path:
     if name.startswith("@"):
         raise InputError(f"{name} names a stage, and this job has no `stages`.")
     if location := model_location(name):
-        if names_a_checkpoint(name) and not (location / "config.json").is_file():
+        if names_a_checkpoint(str(location)) and not (location / "config.json").is_file():
             return Path(pkgutil.resolve_name(_MODEL_OF_CHECKPOINT)(location))
         if not location.files():
             raise InputError(f"There is no model folder at {name}.")

@@ -69,12 +69,8 @@ def question_in(title: str) -> str | None:
 
 def _is_a_statement(sentence: str, title: str) -> bool:
     is_long = len(sentence.split()) >= _SHORTEST_SENTENCE or (not sentence.isascii() and len(sentence) >= 20)
-    return (
-        is_long
-        and not sentence.endswith(QUESTION_MARKS)
-        and sentence not in title
-        and not sentence.startswith(title + "\n")
-    )
+    is_the_title = sentence in title or sentence.partition("\n")[0].strip() == title
+    return is_long and not is_the_title and not sentence.endswith(QUESTION_MARKS)
 
 
 def _closest(question: str, text: str, sentences: list[Span]) -> Span | None:

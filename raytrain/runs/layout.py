@@ -14,6 +14,8 @@ OUTCOMES = "outcomes"
 TRACKERS = "trackers"
 STOP = "stop.json"
 DRAFTS = ".drafts"
+LABELS = "labels"
+"""The folder of a storage that holds its labelling projects."""
 QUEUE = ".queue"
 """The queue's own folder, both in a storage and in the folder of a run that was submitted."""
 

@@ -13,6 +13,7 @@ from raytrain.config.paths import with_inputs
 from raytrain.data.io.sources import find_sources
 from raytrain.errors import InputError
 from raytrain.models.hf import find_folder
+from raytrain.runs.layout import LABELS
 from raytrain.service.queue import Queue
 from raytrain.storage import Location, locate
 from raytrain.storage.location import digest, file_digest
@@ -61,7 +62,8 @@ def upload_modules(jobs: Iterable[Job], callbacks: Iterable[str], queue: Queue) 
 
 def _upload_input(kind: str, given: str, queue: Queue, warn: Callable[[str], None]) -> str:
     path = Path(os.path.normpath(Path(given).expanduser()))
-    if queue.storage.path and path.is_relative_to(queue.storage.path):
+    storage = queue.storage.path
+    if storage and path.is_relative_to(storage) and not path.is_relative_to(storage / LABELS):  # those still grow
         return str(path)
     if kind == "model":
         path = find_folder(str(path), weights=True)

@@ -115,7 +115,11 @@ class TrialPlanner:
                         f"An earlier stage of {trial.name} has changed, or its folder is gone. "
                         "Undo the change, or give the sweep another name (name=...)."
                     )
-                fingerprints.refuse_another_job(spec.run_spec, spec.inputs)
+                if longer := fingerprints.refuse_another_job(spec.run_spec, spec.inputs):
+                    raise InputError(
+                        f"{trial.name} began with {longer.steps_before:,} steps and would now have {longer.steps:,}. "
+                        "A sweep cannot be made longer. Undo the change, or give it another name (name=...)."
+                    )
 
     def next_run(self, setting: Setting, trial: Trial) -> TrialSpec:
         """Return the run of the first of the trial's stages that has yet to be done."""

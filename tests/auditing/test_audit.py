@@ -167,3 +167,19 @@ def test_refusals(project, trained, monkeypatch):
     monkeypatch.setattr("raytrain.auditing.audit.MAX_RECORDS", 8)
     with pytest.raises(InputError, match="takes 1 to 8 records"):
         raytrain.audit(model, file)
+
+
+def test_a_file_that_was_moved_or_a_parent_that_was_replaced_does_not_pass_for_unseen(project):
+    first, second = (project.write(f"parts/{seed}.jsonl", corpora.classification(30, seed)) for seed in (5, 6))
+    job = project.job(data__train="parts", train__steps=5, train__schedule="wsd")
+    parent = run(job)
+    child = run(changed(job, name="child", model=parent.folder, data__train="dev.jsonl"))
+    run(changed(job, train__steps=6))
+    found = raytrain.audit(child.model, first)
+    assert (found.judges, found.warnings) == ({"tf-idf": 30}, [])
+    second = second.rename(project.folder / "moved.jsonl")
+    assert "has changed since" in raytrain.audit(parent.model, second).warnings[0]
+    shutil.rmtree(parent.folder)
+    run(job)
+    found = raytrain.audit(child.model, second)
+    assert found.judges == {"tf-idf": 30} and "is another model now" in found.warnings[0]

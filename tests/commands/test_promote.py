@@ -94,8 +94,19 @@ def test_what_is_refused_leaves_the_name_as_it_was(project, trained, name):
         (trained("ner"), broken, "holds other files"),
         (trained("ner"), f"{name}@1", "is one version of a name"),
         (trained("ner"), f"{trained('ner')}/../best", "is inside the run"),
+        (trained("ner"), name / "staging", "is inside the name"),
         (f"{name}@7", name, "has no version 7"),
     ]:
         with pytest.raises(InputError, match=message):
             raytrain.promote(model, address)
     assert len(raytrain.versions(name)) == 1
+
+
+def test_a_copy_that_was_deleted_is_made_again(trained, name):
+    first = raytrain.promote(trained("ner"), name)
+    raytrain.promote(trained("classification"), name)
+    shutil.rmtree(name / first.copy)
+    with pytest.raises(InputError, match="is no longer in"):
+        raytrain.rollback(name)
+    raytrain.promote(trained("ner"), name)
+    assert raytrain.load(name).task == "ner"

@@ -16,7 +16,6 @@ import transformers
 
 import raytrain
 from raytrain import InputError
-from raytrain.cli.app import main
 from raytrain.commands import predict
 from raytrain.data.spreadsheets import escape_formula
 from raytrain.inference import tables
@@ -31,16 +30,6 @@ ROWS = [{"id": f"{number:03}", "text": text} for number, text in enumerate(TEXTS
 @pytest.fixture(scope="module")
 def model(trained):
     return raytrain.load(trained("classification"))
-
-
-@pytest.fixture
-def command(capfd):
-    def call(*arguments):
-        with pytest.raises(SystemExit) as ending:
-            main(list(map(str, arguments)))
-        return ending.value.code, *capfd.readouterr()
-
-    return call
 
 
 def table_in(file, separator=","):

@@ -10,6 +10,7 @@ from raytrain import InputError, StorageError
 from raytrain.labelling import progress
 from raytrain.labelling.heads import fit_head
 from raytrain.labelling.project import read_settings
+from raytrain.storage import locate
 from tests.rigs import corpora
 from tests.rigs.labelling import as_trained_on, desk_at, label, made
 
@@ -62,7 +63,7 @@ def test_the_curve_is_the_heads_accuracy_on_the_test_set_and_says_when_to_stop(p
         return progress.curve_of(predictions, dict.fromkeys(range(200), "a"), "classification")[1]
 
     assert "+10.0 points" in advice(150, 170) and "still help" in advice(150, 170)
-    assert "good time to stop" in advice(170, 171) and "cannot tell" in advice(170, 172)
+    assert "good time to stop" in advice(170, 171) and "cannot tell" in advice(170, 173)
 
 
 def test_a_models_suggestions_come_first_and_its_least_certain_texts(project, trained):
@@ -72,6 +73,7 @@ def test_a_models_suggestions_come_first_and_its_least_certain_texts(project, tr
     cards = label(desk, "legal", lambda card: "law", 25)
     assert [card.text for card in cards] == sorted(gold, key=lambda text: predictions[text]["score"])[:25]
     assert all((card.value, card.origin) == (predictions[card.text]["label"], "model") for card in cards)
+    assert all(card.likeliest[0] == card.value and set(card.likeliest) == set(TOPICS) for card in cards)
 
 
 def test_annotators_share_the_texts_and_their_agreement_is_what_a_job_reports(project):
@@ -117,7 +119,8 @@ def test_skip_undo_a_repeated_request_and_a_second_server(project, request, monk
 
 
 def test_pairs_are_accepted_mended_or_voted_out(project):
-    rows = [{"question": f"who {n} ?", "context": "🙂 alice met bruno", "answers": ["alice"]} for n in range(4)]
+    pair = {"title": "Oslo", "context": "🙂 alice met bruno", "answers": ["alice"]}
+    rows = [pair | {"question": f"who {n} ?"} for n in range(4)]
     folder = made(project, rows, overlap=0)
     desk = desk_at(folder)
     alice, bruno = [[2, 7, "answer"]], [[12, 17, "answer"]]
@@ -130,22 +133,31 @@ def test_pairs_are_accepted_mended_or_voted_out(project):
     expected = {desk.project.items[0].text: [2, 7], desk.project.items[1].text: [12, 17]}
     assert {record.text: record.answer["span"] for record in records} == expected
     assert desk_at(folder).progress().train == 4
+    written, _ = as_trained_on(project, folder / "train", "question_generation")
+    assert [(each.text, *each.answer) for each in written] == list(zip(("alice", "bruno"), expected, strict=True))
+    assert [each.text for each in as_trained_on(project, folder / "train", "retrieval")[0]] == list(expected)
+    assert all(item.cells == {"title": "Oslo"} for item in desk.project.items)
 
 
 @pytest.mark.parametrize("task", ["classification", "ner"])
 def test_a_review_of_an_audit_gives_the_whole_file_with_its_labels_mended(project, trained, task):
-    rows = [row | {"desk": "a"} for row in corpora.BY_TASK[task](40, 8)]
+    rows = [row | {"Desk": "a", "annotator": "\ud800"} for row in corpora.BY_TASK[task](40, 8)]
     clean = project.write("clean/rows.jsonl", rows)
     for row in rows[:3]:
         row |= {"label": "lwa"} if task == "classification" else {"tags": ["O"] * len(row["tags"])}
     findings = project.folder / "findings.jsonl"
-    audit = raytrain.audit(trained(task), project.write("rows.jsonl", rows), findings, seen=False, keep=["desk"])
+    audit = raytrain.audit(
+        trained(task), project.write("rows.jsonl", rows), findings, seen=False, keep=["Desk", "annotator"]
+    )
     folder = made(project, findings)
     desk = desk_at(folder)
     expected = {record.text: record.answer for record in as_trained_on(project, clean, task)[0]}
     cards = label(desk, "legal", lambda card: expected[card.text], audit.disputed)
     assert cards[0].origin == "file" and cards[0].other == expected[cards[0].text] != cards[0].value
-    assert desk.next_for("legal").item is None and b'"desk": "a"' in (folder / "train/given.jsonl").read()
+    assert (
+        desk.next_for("legal").item is None
+        and b'"Desk": "a", "input_annotator": "\\ud800"' in (folder / "train/given.jsonl").read()
+    )
     records, _ = as_trained_on(project, folder / "train", task)
     assert len(records) == 40 and {record.text: record.answer for record in records} == expected
 
@@ -189,9 +201,46 @@ def test_repeating_the_command_takes_the_project_up_and_another_pool_is_refused(
         (rows, {"task": "ner"}, "with other --task"),
         (rows, {"name": "new"}, "Name them with --labels"),
         (rows, {"name": "../up"}, "--name"),
-        (rows, {"name": "new", "labels": TOPICS, "keep": ["Status"]}, "the answers have a column of that name"),
         ([*rows, {"text": "more"}], {}, "over 30 texts"),
         ([{"text": "a" * 20_001}], {}, "over 20,000 characters"),
     ]:
         with pytest.raises(InputError, match=message):
             made(project, pool, **options)
+
+
+@pytest.mark.parametrize(("name", "content"), [("labels.txt", "a, b\r\n\r\n c\r\n"), ("labels.json", '["a, b", "c"]')])
+def test_the_command_takes_labels_from_a_file(project, command, name, content):
+    pool = project.write("Tickets.csv", "Id;Text\n1;a loan\n2;a lease\n")
+    options = ["--storage", project.folder, "--encoder", project.models["bert"], "--no-serve"]
+    assert command("label", pool, "--labels-from", project.write(name, content), *options)[0] == 0
+    assert read_settings(locate(project.folder / "labels" / "Tickets")).labels == ("a, b", "c")
+
+
+def test_answers_that_were_undone_to_reach_an_earlier_one_come_again(project):
+    gold = gold_of("classification", 80)
+    desk = desk_at(made(project, texts_of(gold), labels=TOPICS, test=0, overlap=0))
+    cards = label(desk, "legal", lambda card: gold[card.text], 21)[-3:]
+    for card in reversed(cards):
+        desk.undo("legal", card.item)
+    assert desk.next_for("health").item not in {card.item for card in cards}
+    again = label(desk, "legal", lambda card: card.value, 3)
+    assert [(card.item, card.value, card.origin) for card in again] == [(c.item, gold[c.text], "you") for c in cards]
+
+
+@pytest.mark.parametrize(("task", "value"), [("classification", "law"), ("ner", [[0, 1, "law"]]), ("multi_label", [])])
+def test_a_job_that_names_its_own_columns_reads_the_answers_too(project, task, value):
+    folder = made(project, [{"text": "a loan"}, {"text": "a fever"}], task=task, labels=TOPICS, test=0)
+    values = iter([value, {"classification": "health", "ner": [], "multi_label": ["law"]}[task]])
+    label(desk_at(folder), "legal", lambda card: next(values), 2)
+    named = as_trained_on(project, folder / "train", task, text="body", label="category")[0]
+    assert named == as_trained_on(project, folder / "train", task)[0] and named[0].answer == value
+
+
+def test_answers_for_two_texts_never_train_on_one(project):
+    rows = [{"a": "a loan", "b": "a bond"}, {"a": "a loan", "b": "a fever"}]
+    folder = made(project, rows, overrides=["data.text=a", "data.text_pair=b"], labels=["same", "other"], test=0)
+    label(desk_at(folder), "legal", lambda card: "same" if "bond" in card.pair else "other", 2)
+    with pytest.raises(InputError, match="the answer is for two texts"):
+        as_trained_on(project, folder / "train", "classification")
+    records, _ = as_trained_on(project, folder / "train", "classification", text="a", text_pair="b")
+    assert {(each.pair, each.answer) for each in records} == {("a bond", "same"), ("a fever", "other")}

@@ -18,6 +18,7 @@ from raytrain.storage import locate
 from raytrain.storage.local import LocalLocation
 from raytrain.training.optim.schedules import learning_rate
 from tests.rigs.project import Killed, Killer, Recorder, changed, folder_of, lines, run, stopping_when, weights
+from tests.rigs.sweeps import sweep_of, tune
 from tests.rigs.threads import ThreadCluster, Worker, once
 
 
@@ -152,3 +153,10 @@ def test_a_stage_is_not_made_longer_under_one_that_was_made_from_it(project, job
         run_jobs(jobs_from(keys, {"stages.first.train.steps": 12}), Recorder(), in_this_process)
     result = run_jobs(jobs_from(keys, {"stages.second.train.steps": 12}), Recorder(), in_this_process)
     assert [stage.steps for stage in result.stages.values()] == [10, 12]
+
+
+def test_a_sweep_is_refused_since_its_trials_would_differ_in_length(project, job):
+    sweep = sweep_of(project, changed(job, train__steps=5), space={"train.lr": {"grid": [1e-3]}})
+    tune(sweep)
+    with pytest.raises(InputError, match="A sweep cannot be made longer"):
+        tune(sweep, {"train.steps": 15})

@@ -7,8 +7,10 @@ import pytest
 
 import raytrain
 from raytrain import InputError
+from raytrain.config.data import ReadOptions
 from raytrain.config.stages import jobs_from
-from raytrain.data.io.whole_documents import Document
+from raytrain.data.io.reading import ReadReport
+from raytrain.data.io.whole_documents import Document, read_documents
 from raytrain.metrics.text import answer_match
 from raytrain.pipeline.launchers import in_this_process
 from raytrain.pipeline.multi_stage import run_jobs
@@ -143,3 +145,14 @@ def test_mistakes_are_found_before_any_work(project, trained):
     ]:
         with pytest.raises(InputError, match=message):
             raytrain.check(questions_job(project, trained, **keys))
+
+
+def test_a_first_line_is_a_title_only_if_it_looks_like_one(project):
+    first, second = "The tenant pays rent on the first day.", "The landlord mends the roof when it leaks."
+    texts = [f"{first} {second}", f"{first} {second}\nSee below.", f"Who pays?\n{first} {second}"]
+    file = project.write("documents.jsonl", [{"text": text} for text in texts])
+    documents = list(read_documents([str(file)], ReadOptions(), ReadReport()))
+    assert [document.title for document in documents] == ["", "", "Who pays?"]
+    for document in documents:
+        (passage,) = passages_of(document, 120, with_title=True)
+        assert [passage.text[start:end] for start, end in passage.sentences] == [first, second]

@@ -29,8 +29,8 @@ def label(desk, annotator, answer_for, count):
     return cards[:-1]
 
 
-def as_trained_on(project, folder, task):
+def as_trained_on(project, folder, task, **keys):
     """Return the records that a job reads from a project's folder of answers, and what `check` says of them."""
-    job = changed(project.job(task, [8]), data={"train": str(folder), "dev": str(folder), "max_length": 32})
+    job = changed(project.job(task, [8]), data={"train": str(folder), "dev": str(folder), "max_length": 32} | keys)
     plan = make_plan(job)
     return list(plan.data.open()["dev"].records()), " ".join(plan.warnings)

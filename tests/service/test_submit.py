@@ -359,3 +359,22 @@ def test_a_finished_run_is_made_longer_through_the_queue_from_a_checkpoint_elsew
     shutil.rmtree(parent.storage)
     drive(job.storage, "child")
     assert listed(job.storage)["child"].state == "finished" and weights(job) == weights(expected)
+
+
+def test_answers_that_are_still_being_given_are_copied_as_they_stand(project):
+    answers = project.write("runs/labels/pool/train/first.jsonl", corpora.classification(12)).parent
+    job = project.job(data__train=str(answers), train=TRAIN)
+    raytrain.submit(job)
+    project.write("runs/labels/pool/train/second.jsonl", corpora.classification(9, 4))
+    drive(job.storage, "run")
+    assert json.loads((folder_of(job) / "inputs.json").read_text())["records"]["train"] == 12
+
+
+def test_a_plain_run_with_trackers_is_not_resumed_without_its_file(project):
+    job = project.job(train=TRAIN)
+    with pytest.raises(Killed):
+        run(job, Killer(2))
+    (folder_of(job) / "trackers").mkdir()
+    (folder_of(job) / "trackers" / "mlflow.json").write_text('{"key": "0"}')
+    with pytest.raises(InputError, match="does not hold its whole file"):
+        raytrain.resume(folder_of(job))

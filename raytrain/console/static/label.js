@@ -120,11 +120,12 @@ function hueOf(label) {
   return (48 + project.labels.indexOf(label) * 137.5) % 360;
 }
 
-// A label keeps its number from text to text, unless a search narrows the list.
+// If each label can have a number, it keeps that from text to text. Otherwise the likeliest ones get the numbers.
 function listedLabels() {
   const plain = (text) => text.toLowerCase().replace(/[_-]/g, " ");
   const words = plain(part("search").value).split(" ");
-  const found = project.labels.filter((label) => words.every((word) => plain(label).includes(word)));
+  const first = project.labels.length > DIGITS.length && !HAS_SPANS ? [...card.likeliest, ...[card.value ?? [], card.other ?? []].flat()] : [];
+  const found = [...new Set([...first, ...project.labels])].filter((label) => words.every((word) => plain(label).includes(word)));
   const isExact = (label) => plain(label) === words.join(" ");
   return [...found.filter(isExact), ...found.filter((label) => !isExact(label))];
 }
@@ -137,10 +138,7 @@ function showChoices() {
     else button.setAttribute("aria-pressed", picked.has(label));
     return button;
   });
-  // In a long list, what is chosen goes to the front, where it can be seen.
-  const isLong = buttons.length > DIGITS.length && !part("search").value;
-  const front = buttons.filter((button) => isLong && picked.has(button.dataset.label));
-  part("choices").replaceChildren(...front, ...buttons.filter((button) => !front.includes(button)));
+  part("choices").replaceChildren(...buttons);
 }
 
 function choose(label) {

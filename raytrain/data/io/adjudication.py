@@ -11,7 +11,14 @@ from typing import IO, Any
 from raytrain.config.data import ReadOptions
 from raytrain.config.validation import some
 from raytrain.data.io.agreement import Agreement
-from raytrain.data.io.formats.annotations import Annotated, AnnotatedEntity, Annotation, Relation, with_spans
+from raytrain.data.io.formats.annotations import (
+    JUDGED_ANSWERS,
+    Annotated,
+    AnnotatedEntity,
+    Annotation,
+    Relation,
+    with_spans,
+)
 from raytrain.data.records import BadRow, Column, Row, TaskSchema, fold
 from raytrain.data.tags import Span
 from raytrain.errors import InputError
@@ -129,6 +136,10 @@ class Adjudicator:
     def _column(self) -> Column:
         return self._schema.answers[0]
 
+    @property
+    def _judges_pairs(self) -> bool:
+        return self._fields == {JUDGED_ANSWERS} and bool(self._questions)
+
     def _text_key(self, row: Annotated) -> bytes:
         """Return a hash that is equal for rows with the same identity, the same text and the same second text."""
         inputs = self._schema.inputs
@@ -148,6 +159,8 @@ class Adjudicator:
 
     def _answer_field(self) -> str | None:
         """Return the one field of the annotations that has the answer. Spans come from all, unless one is named."""
+        if self._judges_pairs:
+            return JUDGED_ANSWERS
         if not self._fields or self._column.key not in ("data.label", "data.target"):
             return None
         if self._schema.takes_spans and not self._schema.is_named:
@@ -204,7 +217,12 @@ class Adjudicator:
 
     def _with_choice(self, annotation: Annotation, field: str) -> Annotation:
         """Mark an annotation with no label as blank. If one label was suggested throughout, a no is the other class."""
-        if len(self._questions) == 1 and annotation.question and self._schema.kind == "label" and field != "answers":
+        if (
+            len(self._questions) == 1
+            and annotation.question
+            and self._schema.kind == "label"
+            and field != JUDGED_ANSWERS
+        ):
             if annotation.status == "rejected":
                 return dataclasses.replace(annotation, status="done", choices={field: [f"not {annotation.question}"]})
         elif self._schema.kind != "labels" and annotation.is_usable and not annotation.choices.get(field):
@@ -276,6 +294,8 @@ class Adjudicator:
         labels = list(dict.fromkeys(label for label in given if label in winner))
         if len(groups) == len(groups[0]) == 1 and first.is_usable:
             labels = given  # as it stands, which matters if it is a vector of 0s and 1s
+        if self._judges_pairs:
+            return {**cells, field: labels[0]}
         if field not in self._column.names and isinstance(cells.get(field), str):  # it could as well be metadata
             self._counts[f"texts whose answer is taken from {field!r}, since {self._column.key} names no field"] += 1
         answer = labels[0] if is_single and len(labels) == 1 else labels

@@ -9,8 +9,10 @@ from raytrain.data.io.formats import FORMAT_OF_SUFFIX, read_rows
 from raytrain.data.io.reading import ReadReport
 from raytrain.data.io.sources import find_sources
 from raytrain.data.records import BadRow, Column, Row, as_text
+from raytrain.data.sentences import sentence_spans
 from raytrain.storage import locate, store_of
 
+_LONGEST_HEADING = 300
 _TITLE = Column("data.text", ("title",), required=False)
 _NAME = Column("data.text", ("title", "document_id", "id"), required=False)
 
@@ -21,7 +23,7 @@ class Document(NamedTuple):
     citation: str
     """Its file, and the title, the id or the place of a record."""
     title: str
-    """Its cell of that name, or else its first line."""
+    """Its cell of that name, or else its first line if that looks like one. It may be empty."""
     text: str
 
 
@@ -52,6 +54,13 @@ def read_documents(
                 if text.strip() and key not in seen:
                     seen.add(key)
                     place = row.where.removeprefix(source.name) if "file" not in row.cells or reading.unit else ""
-                    title = name if _TITLE.find(row.cells) else text.strip().partition("\n")[0]
+                    title = name if _TITLE.find(row.cells) else _heading_of(text)
                     yield Document(f"{file}: {name}" if name else file + place, title.strip(), text)
     report.refuse_bad_rows(reading)
+
+
+def _heading_of(text: str) -> str:
+    """A first line is a heading if it is short, more text follows it, and it is not a paragraph of statements."""
+    line, _, rest = (part.strip() for part in text.strip().partition("\n"))
+    is_a_paragraph = line.endswith(".") and (len(sentence_spans(line[:_LONGEST_HEADING])) > 1 or len(line) > 100)
+    return line if rest and len(line) <= _LONGEST_HEADING and not is_a_paragraph else ""

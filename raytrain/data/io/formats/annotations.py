@@ -14,6 +14,10 @@ Blank work may never have been looked at, so any other work overrules it.
 """
 
 
+JUDGED_ANSWERS = "answers"
+"""The field of a question-answer pair that was accepted or rejected whole, whichever part of it a task learns."""
+
+
 class AnnotatedEntity(NamedTuple):
     """A stretch of characters that an annotator marked."""
 
