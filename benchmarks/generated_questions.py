@@ -46,6 +46,8 @@ def main(covid_qa: Path, squad: Path, writer: str, storage: Path) -> None:
             low, high = np.percentile(gains, [2.5, 97.5])
             print(f"{size} {name}: {before.mean():.3f} before, {after.mean():.3f} after", end="")
             print(f" (95% interval of the gain {low:+.3f} to {high:+.3f})", flush=True)
+    control = trained("control", "retrieval", RETRIEVER, squad, 3e-5, 1, limit=pairs.report["kept"])
+    print(f"strong retriever, on as many of SQuAD's pairs: {reciprocal_ranks(control, passages, questions).mean():.3f}")
 
 
 def experts_questions(papers: list[dict[str, Any]]) -> tuple[list[str], list[tuple[str, str, int]]]:

@@ -6,6 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+from scipy.stats import rankdata
+
 from raytrain.auditing.judges import Verdict
 from raytrain.auditing.reliability import Calibration, Threshold, calibration_of, threshold_for
 from raytrain.data.records import Record
@@ -36,7 +39,11 @@ class Finding:
         label, predicted = self.record.answer, review.predicted
         if isinstance(task, EntityTask):
             label, predicted = self._entities(label), self._entities(predicted)
-        row = texts_of(self.record) | {"label": label, "predicted": predicted, "doubt": -math.expm1(-review.surprise)}
+        row = texts_of(self.record) | {
+            "label": label,
+            "predicted": predicted,
+            "doubt": -math.expm1(-max(review.surprises)),
+        }
         return row | {"score": review.confidence, "judge": self.verdict.judge, "record": self.number, "task": kind}
 
     def _entities(self, spans: Sequence[Sequence[Any]]) -> list[Answer]:
@@ -76,7 +83,10 @@ class Audit:
 
 
 def likeliest_wrong_first(findings: Sequence[Finding]) -> list[Finding]:
-    return sorted(findings, key=lambda each: (not each.verdict.review.is_disputed, -each.verdict.review.surprise))
+    """The disputed records come first. If there are several kinds of mistake, their rankings take turns."""
+    reviews = [each.verdict.review for each in findings]
+    ranks = rankdata([review.surprises for review in reviews], axis=0).max(axis=1)
+    return [findings[place] for place in np.lexsort((-ranks, [not review.is_disputed for review in reviews]))]
 
 
 def confident_errors(findings: Sequence[Finding]) -> list[Finding]:

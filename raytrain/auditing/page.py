@@ -22,7 +22,7 @@ _LONGEST_VALUE = 60
 _JUDGES = {
     "model": "by the model",
     "retrained": "by models that its job trained without them",
-    "tf-idf": "by a cross-validated TF-IDF classifier, since the model has memorised them",
+    "tf-idf": "by a cross-validated TF-IDF classifier, since the model was trained on them",
 }
 
 

@@ -112,7 +112,7 @@ class Classification(ClassTask, ReportsConfusions, FisherLikelihoods, Auditable)
         gold, predicted, loss = self.judge(item, outputs)[:3]
         score = self.decode(item, outputs)["score"]
         claim = predicted, score, predicted == gold
-        return Review(predicted, predicted != gold, NEVER if loss is None else loss, score, [claim])
+        return Review(predicted, predicted != gold, [NEVER if loss is None else loss], score, [claim])
 
     def score(self, outcomes: Sequence[Any]) -> Scores:
         read = [ClassOutcome(*outcome) for outcome in outcomes]

@@ -134,7 +134,7 @@ class MultiLabel(ClassTask, Auditable):
         is_disputed = predicted != item.record.answer
         confidence = -np.expm1(-surprise) if is_disputed else np.exp(-surprise)
         is_known = given.sum() == len(item.record.answer)
-        return Review(predicted, is_disputed, surprise if is_known else NEVER, float(confidence), claims)
+        return Review(predicted, is_disputed, [surprise if is_known else NEVER], float(confidence), claims)
 
     def score(self, outcomes: Sequence[Any]) -> Scores:
         read = [LabelsOutcome(*outcome) for outcome in outcomes]

@@ -192,6 +192,17 @@ class EntityRecognition(EntityTask, DistillableTask, PredictsThroughLogits):
         known = np.flatnonzero(tags != IGNORE)
         return -float(self._log_probabilities(item, outputs)[known, tags[known]].sum()), len(known)
 
+    def surprises(self, item: Encoded, outputs: Sequence[np.ndarray]) -> list[float]:
+        """Return the highest loss of a unit outside the entities, and of one inside them.
+
+        Most units are outside, so a model is far surer of that tag. Ranked together, missing entities would never show.
+        """
+        tags = np.concatenate([example["tags"] for example in item.examples])
+        known = np.flatnonzero(tags != IGNORE)
+        losses = -self._log_probabilities(item, outputs)[known, tags[known]]
+        is_outside = np.array([tag.rpartition("/")[2] == "O" for tag in self.tags])[tags[known]]
+        return [float(losses[which].max(initial=0)) for which in (is_outside, ~is_outside)]
+
 
 class TagDistillation(Distillation):
     """Unless both have words for units, each of the student's units learns from the teacher's unit that it is in."""

@@ -191,8 +191,11 @@ class Review(NamedTuple):
     predicted: Any
     is_disputed: bool
     """Whether the prediction differs from the record's own answer."""
-    surprise: float
-    """The negative log of the probability that the model gives to the record's own answer, or to its weakest part."""
+    surprises: Sequence[float]
+    """The negative log of the probability that the model gives to the record's own answer, or to its weakest part.
+
+    There is one for each kind of mistake that is ranked by itself, such as an entity that is missing.
+    """
     confidence: float
     """The probability of the prediction or, if it has several parts, of the surest one that is disputed."""
     claims: Sequence[tuple[str, float, bool]]
@@ -208,7 +211,7 @@ class Auditable(Task):
 
 
 NEVER = 1000.0
-"""The `surprise` of a label that the model does not have."""
+"""The surprise of a label that the model does not have."""
 
 
 class FisherLikelihoods(Task):

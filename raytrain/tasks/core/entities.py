@@ -184,17 +184,23 @@ class EntityTask(OptionsFromData, ReportsConfusions, CustomReplies, Auditable):
         predicted = [((each["start"], each["end"]), each["label"]) for each in self.decode(item, outputs)["entities"]]
         return list(SpanOutcome.of(gold, predicted, *self.summed_loss(item, outputs)))
 
+    def surprises(self, item: Encoded, outputs: Sequence[Any]) -> list[float]:
+        """Return the `surprises` of a record's `Review`."""
+        return [self.summed_loss(item, outputs)[0]]
+
     def review(self, item: Encoded, outputs: Sequence[Any]) -> Review:
         given = set(map(tuple, item.record.answer))
         entities = self.decode(item, outputs)["entities"]
         found = {(each["start"], each["end"], each["label"]): each["score"] for each in entities}
-        loss, _ = self.summed_loss(item, outputs)
-        is_known = set(self.labels_in(item.record)) <= set(self.labels)
+        surprises = self.surprises(item, outputs)
+        loss = max(surprises)
+        if not set(self.labels_in(item.record)) <= set(self.labels):
+            surprises[-1] = NEVER
         spurious = [score for span, score in found.items() if span not in given]
         missed = [-math.expm1(-loss)] if given - found.keys() and not spurious else []
         confidence = max(spurious + missed, default=math.exp(-loss))
         claims = [(span[2], score, span in given) for span, score in found.items()]
-        return Review(sorted(map(list, found)), found.keys() != given, loss if is_known else NEVER, confidence, claims)
+        return Review(sorted(map(list, found)), found.keys() != given, surprises, confidence, claims)
 
     def confusions(self, outcomes: Sequence[Any]) -> list[Confusion]:
         """An entity with wrong edges counts as one that is missed and one that is spurious."""
