@@ -39,11 +39,8 @@ class Finding:
         label, predicted = self.record.answer, review.predicted
         if isinstance(task, EntityTask):
             label, predicted = self._entities(label), self._entities(predicted)
-        row = texts_of(self.record) | {
-            "label": label,
-            "predicted": predicted,
-            "doubt": -math.expm1(-max(review.surprises)),
-        }
+        doubt = -math.expm1(-max(review.surprises))
+        row = texts_of(self.record) | {"label": label, "predicted": predicted, "doubt": doubt}
         return row | {"score": review.confidence, "judge": self.verdict.judge, "record": self.number, "task": kind}
 
     def _entities(self, spans: Sequence[Sequence[Any]]) -> list[Answer]:

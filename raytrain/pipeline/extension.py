@@ -39,6 +39,8 @@ class Extension:
                 f"Only a run that began with train.schedule: wsd can be made longer, and this one has "
                 f"{before.schedule}. {start_anew} Add train.schedule=wsd, so that the new run can be made longer."
             )
+        if now.schedule != "wsd":
+            return "To make the run longer, keep train.schedule: wsd."
         if before.phases:
             return f"A run with train.phases cannot be made longer, since each phase is a share of it. {start_anew}"
         shares = now.warmup_shares()

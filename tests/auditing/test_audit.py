@@ -28,10 +28,12 @@ def read(file):
 
 
 def with_swaps(rows, count):
-    """Return the numbers, from 1, of the rows that now have a wrong answer."""
+    """Return the numbers, from 1, of the rows that now have a wrong answer. Entities are dropped and added by turns."""
     numbers = random.Random(0).sample(range(len(rows)), count)
-    for row in (rows[number] for number in numbers):
-        if "tags" in row:
+    for turn, row in enumerate(rows[number] for number in numbers):
+        if "tags" in row and turn % 2:
+            row["tags"][0] = "B-PER"
+        elif "tags" in row:
             row["tags"][-1] = "O"
         elif "labels" in row:
             row["labels"] = sorted(set(row["labels"]) ^ {"law"})

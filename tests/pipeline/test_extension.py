@@ -129,6 +129,7 @@ def test_each_refusal_names_a_way_out_that_works(job):
         ({"train__steps": 14}, r"Set train\.warmup=3, "),
         ({"train__steps": 14, "train__warmup": 4}, r"train\.warmup was 0\.25 and is now 4"),
         ({"train__steps": 14, "train__warmup": 3, "train__lr": 1e-4}, r"train\.lr was"),
+        ({"train__steps": 14, "train__schedule": "linear"}, r"keep train\.schedule: wsd\.\nUndo"),
         ({"train__steps": 6}, "longer, but not shorter"),
     ]:
         with pytest.raises(InputError, match=message):
