@@ -1,4 +1,5 @@
 # Train a sentiment model for each of three languages, as three sites might, and merge them in three ways.
+# Beside those stand their ensemble, and one model that is trained on all the data.
 # Data: NusaX (Winata, Aji, Cahyawijaya et al., 2023; CC BY-SA 4.0).
 task: classification
 model: google/bert_uncased_L-2_H-128_A-2
@@ -13,3 +14,8 @@ stages:
   average: {merge: {models: &all ["@english", "@indonesian", "@buginese"]}}
   fisher: {merge: {models: *all, method: fisher}}
   regmean: {merge: {models: *all, method: regmean}}
+  ensemble: {merge: {models: *all, method: ensemble}}
+  joint:
+    data:
+      train: [english/train.csv, indonesian/train.csv, buginese/train.csv]
+      dev: [english/test.csv, indonesian/test.csv, buginese/test.csv]

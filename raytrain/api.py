@@ -102,14 +102,27 @@ def load(model: str | os.PathLike[str], device: str | None = None, overrides: Ov
 def index(
     papers: str | os.PathLike[str],
     retriever: str | os.PathLike[str],
-    reader: str | os.PathLike[str],
+    reader: str | os.PathLike[str] | None,
     output: str | os.PathLike[str],
     overrides: Overrides = (),
+    *,
+    reranker: str | os.PathLike[str] | None = None,
+    keep: Sequence[str] = (),
 ) -> "Index":
-    """Write a model folder that answers questions from these papers. Overrides say how to read them."""
+    """Write a model folder that searches these papers and, with a reader, answers questions from them."""
     from raytrain.commands.index import make_index
 
-    return make_index(os.fspath(papers), os.fspath(retriever), os.fspath(reader), os.fspath(output), overrides)
+    reader, reranker = (os.fspath(each) if each else None for each in (reader, reranker))
+    return make_index(
+        os.fspath(papers), os.fspath(retriever), reader, os.fspath(output), overrides, str, reranker, keep
+    )
+
+
+def link(recognizer: str | os.PathLike[str], linker: str | os.PathLike[str], output: str | os.PathLike[str]) -> str:
+    """Write a model folder that finds a text's entities and gives each its concept, and return its address."""
+    from raytrain.commands.link import join_models
+
+    return join_models(os.fspath(recognizer), os.fspath(linker), os.fspath(output))
 
 
 def serve(models: Mapping[str, str | os.PathLike[str]], **settings: Any) -> AbstractContextManager[str]:

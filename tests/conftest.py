@@ -6,7 +6,7 @@ from raytrain.process import collect_less_often
 collect_less_often()
 
 # Before anything is imported: no test may reach a hub, a metadata address or the user's own cluster and credentials.
-for name in [name for name in os.environ if name.startswith("AWS_") or name == "RAY_ADDRESS"]:
+for name in [name for name in os.environ if name.startswith("AWS_") or name in ("RAY_ADDRESS", "RAYTRAIN_STORAGE")]:
     del os.environ[name]
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of Ray's many processes compiles the package again
 os.environ.update(
@@ -51,8 +51,8 @@ def trained(tmp_path_factory, models):
         train = {"steps": 100, "batch_size": 24, "micro_batch": 24, "lr": 1e-2, "eval_every": 100}
         if task == "extractive_summarization":  # after 100 steps, most seeds are still on a plateau
             train |= {"steps": 200, "lr": 5e-3, "eval_every": 200}
-        config = {"dropout_rate": 0.0} if task == "sentscore" else {}
-        return run(project.job(task, (480, 24), model, train=train, config=config)).model
+        keys = {"config": {"dropout_rate": 0.0}} if task == "sentscore" else {}
+        return run(project.job(task, (480, 24), model, train=train, **keys)).model
 
     return folder_for
 

@@ -10,10 +10,7 @@ import numpy as np
 import torch
 from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax
-from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
-from sklearn.pipeline import make_union
-from sklearn.svm import LinearSVC
 
 from raytrain.config.data import Data
 from raytrain.config.job import Job
@@ -28,6 +25,7 @@ from raytrain.inference.output import texts_of
 from raytrain.inference.saved_model import SavedModel
 from raytrain.inference.seen import seen_by_parents, trains
 from raytrain.models import pins
+from raytrain.models.shallow import linear_margins, tf_idf_vectorizer
 from raytrain.pipeline.launchers import in_this_process
 from raytrain.pipeline.runner import run_job
 from raytrain.runs.callbacks import Callback
@@ -43,7 +41,6 @@ from raytrain.tasks.multi_label import MultiLabel
 Judge = Literal["model", "retrained", "tf-idf"]
 
 _FEWEST_IN_A_FOLD = 4
-_MOST_FEATURES = 200_000
 
 
 class Verdict(NamedTuple):
@@ -77,18 +74,10 @@ def by_tf_idf(model: SavedModel, records: Sequence[Record], folds: int) -> list[
     counts = Counter(label for record in records for label in model.task.labels_in(record))
     task = kind(model.task.tokenizer, kind.Options(), label_counts=dict(counts))
     given = np.array([np.isin(task.labels, task.labels_in(record)) for record in records])
-    words = TfidfVectorizer(token_pattern=r"\w+|\S", ngram_range=(1, 2), sublinear_tf=True, max_features=_MOST_FEATURES)
-    characters = TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 5), sublinear_tf=True, max_features=_MOST_FEATURES)
-    features = make_union(words, characters).fit_transform([f"{each.text} {each.pair or ''}" for each in records])
+    features = tf_idf_vectorizer().fit_transform([f"{each.text} {each.pair or ''}" for each in records])
     scores = np.zeros(given.shape)
     for held_out in _folds(records, folds):
-        learnt, judged = features[~held_out], features[held_out]
-        for column, wanted in enumerate(given[~held_out].T):
-            if wanted.all() or not wanted.any():
-                scores[held_out, column] = 1 if wanted.all() else -1
-            else:
-                classifier = LinearSVC(C=0.3, tol=0.01, dual=True, random_state=0).fit(learnt, wanted)
-                scores[held_out, column] = classifier.decision_function(judged)
+        scores[held_out] = linear_margins(features[~held_out], given[~held_out], features[held_out], penalty=0.3)
     logits = _platt_scaled(scores, given) if kind is MultiLabel else _temperature_scaled(scores, given)
     items = (item for chunk in in_chunks(records, *EVALUATION_CHUNK) for item in task.encode(chunk))
     return [Verdict("tf-idf", task.review(item, [row]), None) for item, row in zip(items, logits, strict=True)]

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from raytrain.cli import deploy, labelling, models, queue
+from raytrain.cli import assembling, deploy, labelling, models, queue
 from raytrain.cli.arguments import (
     AsJson,
     DataFile,
@@ -19,6 +19,8 @@ from raytrain.cli.arguments import (
     Overrides,
     ReadingKeys,
     RunName,
+    Shots,
+    ShotsFrom,
     UseKeys,
     print_json,
 )
@@ -33,6 +35,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.add_typer(assembling.app)
 app.add_typer(labelling.app)
 app.add_typer(models.app)
 app.add_typer(queue.app)
@@ -175,8 +178,8 @@ def evaluate(
     model: ModelName,
     file: DataFile,
     overrides: UseKeys = None,
-    shots: Annotated[int, typer.Option(min=0, help="Answered records to show a prompted model first.")] = 0,
-    shots_from: Annotated[str | None, typer.Option(help="The file that they come from.")] = None,
+    shots: Shots = 0,
+    shots_from: ShotsFrom = None,
     as_json: AsJson = False,
 ) -> None:
     """Score a model on labelled data."""
@@ -210,6 +213,8 @@ def predict(
     ] = None,
     from_name: Annotated[str, typer.Option(help="For Label Studio, the name of the project's control.")] = "label",
     to_name: Annotated[str, typer.Option(help="For Label Studio, the name of the project's text.")] = "text",
+    shots: Shots = 0,
+    shots_from: ShotsFrom = None,
 ) -> None:
     """Write a prediction for each record of a file, in order."""
     from raytrain.cli.terminal import print_data, print_line
@@ -219,27 +224,11 @@ def predict(
     target = Output.named(output or None, format, file, model, from_name, to_name)
     from raytrain.commands.predict import answers_for
 
-    entries = answers_for(model, file, overrides or (), keep or (), workers, probabilities, target.entry)
+    entries = answers_for(model, file, overrides or (), keep or (), workers, probabilities, target.entry, shots, shots_from)
     if output:
         print_line(f"Wrote {counted(target.write(entries), 'prediction')} to {output}")
     else:
         print_data(target.lines(entries))
-
-
-@app.command()
-def index(
-    papers: Annotated[str, typer.Argument(metavar="PAPERS", help="A folder, glob or file of texts.")],
-    retriever: Annotated[str, typer.Option(help="A model for retrieval.", show_default=False)],
-    reader: Annotated[str, typer.Option(help="A model for question answering.", show_default=False)],
-    output: Annotated[str, typer.Option("--output", "-o", help="A new folder.", show_default=False)],
-    overrides: ReadingKeys = None,
-) -> None:
-    """Make a model that answers questions from papers, with the span and its source."""
-    from raytrain.cli import tables
-    from raytrain.cli.terminal import print_line
-    from raytrain.commands.index import make_index
-
-    tables.show_index(make_index(papers, retriever, reader, output, overrides or (), note=print_line))
 
 
 @app.command()

@@ -22,6 +22,8 @@ UseKeys = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="Such as data.text=sentence, options.num_beams=1 or task=prompted."),
 ]
+Shots = Annotated[int, typer.Option(min=0, help="How many answered records to put before each prompt.")]
+ShotsFrom = Annotated[str | None, typer.Option(help="The file that they come from.")]
 RunName = Annotated[str, typer.Argument(metavar="RUN", help="Its folder, its file, or its name.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 

@@ -19,6 +19,7 @@ from raytrain.inference.batching import check_probabilities, predictions_for
 from raytrain.inference.files import Predictor, answer_file, split_overrides
 from raytrain.inference.output import Answer, MakeEntry, plain_entry
 from raytrain.inference.saved_model import SavedModel
+from raytrain.inference.shots import with_shots_from
 from raytrain.models.hf import model_location
 from raytrain.process import cluster_address
 
@@ -36,12 +37,15 @@ def answers_for(
     workers: int | None,
     probabilities: bool = False,
     entry: MakeEntry = plain_entry,
+    shots: int = 0,
+    shots_from: str | None = None,
 ) -> Iterator[Answer]:
     """Yield a model's answer for each record of a file, in order.
 
     With no `workers`, a cluster gives one for each GPU, or else each CPU, that it has or can start.
     """
     use, reading = split_overrides(overrides)
+    use = with_shots_from(model, use, shots, shots_from, reading)
     saved = SavedModel.find(model, use)
     if probabilities:
         check_probabilities(saved.task)

@@ -18,7 +18,10 @@ from raytrain.config.section import Fraction, Section, Strings
 RULES = 2
 """The present value of `data.rules`."""
 
-_PATH_KEYS = ("train", "dev", "test", "terms")
+KNOWLEDGE_KEYS = ("dictionary", "graph", "descriptions")
+"""The keys whose files only some tasks read, beside their records."""
+
+_PATH_KEYS = ("train", "dev", "test", "terms", *KNOWLEDGE_KEYS)
 
 
 class Split(Section):
@@ -144,6 +147,12 @@ class Data(ReadOptions):
     """Scored once, with the best model."""
     terms: Strings = ()
     """Phrases for masked LM to hide whole, one on each line."""
+    dictionary: Strings = ()
+    """The concepts that mentions are linked to, each with its ids and names."""
+    graph: Strings = ()
+    """Triples, or a model for `link_prediction`, which has the vectors of their entities too."""
+    descriptions: Strings = ()
+    """A text for each entity of a graph."""
     split: Split = Split()
     limit: PositiveInt | None = None
     """Train on a stratified sample of this many records. With one `split.seed`, a smaller one is part of a larger."""

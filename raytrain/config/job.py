@@ -146,6 +146,8 @@ class Distill(Section):
     temperature: float = Field(default=2, gt=0)
     gold: float = Field(default=0.25, ge=0, le=1)
     """The share of a labelled example's loss that comes from its own answer."""
+    pseudo_labels: bool = False
+    """Whether that share of an unlabelled text's loss comes from the teacher's likeliest answer."""
     hidden: float = Field(default=0, ge=0)
     """The weight of hidden-state matching."""
 

@@ -16,6 +16,8 @@ STAGES = {
     "vocabulary": "raytrain.pipeline.stages.vocabulary:VocabularyStage",
     "corpus": "raytrain.pipeline.stages.corpus:CorpusStage",
     "questions": "raytrain.pipeline.stages.questions:QuestionsStage",
+    "topics": "raytrain.pipeline.stages.topics:TopicsStage",
+    "baseline": "raytrain.pipeline.stages.baseline:BaselineStage",
 }
 """The class of each kind, by the name of its section in a job file. A job that has no other kind's section trains."""
 

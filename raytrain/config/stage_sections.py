@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt, model_validator
 
 from raytrain.config.section import Section, Strings
 from raytrain.config.stage_kinds import ModelStageSection, StageSection
@@ -49,7 +49,9 @@ class Merge(StageSection):
     may_be_bare = False
 
     models: tuple[str, ...]
-    method: Literal["average", "fisher", "regmean"] = "average"
+    method: Literal["average", "fisher", "regmean", "ensemble"] = "average"
+    heads: Literal["merge", "keep"] = "merge"
+    """With `keep`, only the encoders are merged, so the models may be for different labels and tasks."""
     alpha: float = Field(default=0.9, ge=0, le=1)
     """RegMean's factor for what is off the diagonal."""
     examples: PositiveInt = 1000
@@ -63,6 +65,8 @@ class Merge(StageSection):
     def _one_for_each_model(self) -> Self:
         if len(set(self.models)) < max(len(self.models), 2):
             raise ValueError("models: name two or more, each once")
+        if self.method == "ensemble" and self.heads == "keep":
+            raise ValueError("an ensemble's models must all have the same labels; leave heads out")
         for name in ("statistics", "dev"):
             if len(getattr(self, name)) not in (0, len(self.models)):
                 raise ValueError(f"{name}: give one file, or null, for each of the {len(self.models)} models")
@@ -86,7 +90,11 @@ class Merge(StageSection):
         return [MergeSource(*each) for each in itertools.zip_longest(self.models, self.statistics, self.dev)]
 
     def describe_origin(self, quote: Callable[[str], str]) -> str:
-        return f"A merge of {', '.join(map(quote, self.models))} by the {self.method} method."
+        models = ", ".join(map(quote, self.models))
+        if self.method == "ensemble":
+            return f"An ensemble of {models}. transformers alone would load only the first of them."
+        kept = " Only their encoders were merged, and each kept its head." if self.heads == "keep" else ""
+        return f"A merge of {models} by the {self.method} method.{kept}"
 
 
 class Vocabulary(StageSection):
@@ -129,6 +137,10 @@ class Corpus(StageSection):
     topics: Topics | None = None
     tldr: bool = False
     """Whether to keep only posts that have a TL;DR, as pairs of a text and its summary."""
+    keep: Strings = ()
+    """Columns to copy to the output."""
+    where: dict[str, JsonValue] = {}
+    """For some columns, the value or the values that a document must have."""
 
     @model_validator(mode="after")
     def _some_length_passes(self) -> Self:

@@ -170,7 +170,7 @@ def _starts_of(name: str, own: dict[str, Any], inherited: Starts, top_level: Sta
 def _references(job: Job) -> Iterator[tuple[str, str, str | None]]:
     """Yield each stage that the job names, the key that names it, and the output that the key needs (None for any)."""
     named: list[tuple[str, str, str | None]] = [(key, name, "model") for key, name in job.named_models()]
-    named += [(key, path, "corpus") for key, path in job.data.paths()]
+    named += [(key, path, "model" if key == "data.graph" else "corpus") for key, path in job.data.paths()]
     named += [(key, path, None) for key, path in job.named_files() if names_a_stages_output(path)]
     for key, value, needed in named:
         stage = stage_named(value)
@@ -201,7 +201,7 @@ def _refuse_bad_references(job: Job, where: str, earlier: Mapping[str, _ParsedSt
         if stage not in earlier:
             raise InputError(f"{start} does not come before this one.")
         output = earlier[stage].job.output
-        if needed and output != needed and (needed, output) != ("corpus", "questions"):
+        if needed and output != needed and not (needed == "corpus" and output in ("questions", "topics")):
             made = f"a {output}" if output in ("model", "corpus") else f"no {needed}"
             raise InputError(f"{start} makes {made}.")
 

@@ -9,7 +9,7 @@ from typing import Any
 from raytrain.config.data import ReadOptions
 from raytrain.config.validation import some
 from raytrain.data.cells import parse_cell
-from raytrain.data.records import BadRow, Column, Row
+from raytrain.data.records import BadRow, Column, Row, fold
 from raytrain.errors import InputError
 
 _INTEGER = re.compile(r"(-?(?:0|[1-9][0-9]{0,17}))(?:\.0*|,00?)?")
@@ -212,3 +212,8 @@ def _flag_columns(row: Row, flags: dict[str, bool]) -> dict[str, bool]:
         except BadRow:
             continue
     return kept
+
+
+def comparable_values(cell: Any) -> set[str]:
+    """Return a value, or each of a list, in the form in which a filter compares it: 2020 is 2020.0, and A is a."""
+    return {plain_number(fold("" if each is None else str(each))) for each in (cell if isinstance(cell, list) else [cell])}

@@ -60,6 +60,8 @@ class Summary:
     """The hash of `data.terms`."""
     traits: dict[str, int] = dataclasses.field(default_factory=dict)
     """The task's `traits_in`, counted over train."""
+    mixture: list[int] = dataclasses.field(default_factory=list)
+    """For labelled data in `data.mix`, how many training examples each entry has. They are stored in that order."""
 
 
 @dataclass(frozen=True)

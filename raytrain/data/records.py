@@ -238,6 +238,20 @@ class Packer(Protocol):
 
 
 @runtime_checkable
+class RecordAdder(Protocol):
+    """A task that subclasses `AddsRecords`."""
+
+    def added_records(self) -> list[Record]: ...
+
+
+@runtime_checkable
+class Mixer(Protocol):
+    """A task that subclasses `MixesSources`."""
+
+    def for_source(self, name: str) -> Parser: ...
+
+
+@runtime_checkable
 class Student(Protocol):
     """The part of a `DistillableTask` that tokenizing needs."""
 

@@ -11,10 +11,12 @@ from raytrain.data.records import Encoded, Record
 from raytrain.data.samplers import group_by_length
 from raytrain.errors import InputError
 from raytrain.tasks.core import capabilities
+from raytrain.tasks.core.knowledge import IndexedTask
 from raytrain.tasks.core.sequence import SequenceTask
 from raytrain.tasks.core.task import Task
 
 BATCH_SIZE = 16
+_INDEX_BATCH = 128
 
 
 def outputs_for(
@@ -35,7 +37,26 @@ def outcomes_for(
     task: Task, model: Any, items: Sequence[Encoded], batch_size: int, before_batch: Callable[[], None] = lambda: None
 ) -> list[Any]:
     """Return, for each labelled record, what the task's `score` needs to know of it."""
+    task = with_index(task, model)
     return list(map(task.judge, items, outputs_for(task, model, items, batch_size, before_batch)))
+
+
+def index_batches(task: Task) -> list[range]:
+    """Return the entries whose vectors the task still lacks, in batches. Most tasks need none."""
+    if not isinstance(task, IndexedTask) or task.index is not None:
+        return []
+    starts = range(0, task.index_size, _INDEX_BATCH)
+    return [range(start, min(start + _INDEX_BATCH, task.index_size)) for start in starts]
+
+
+def with_index(task: Task, model: Any) -> Task:
+    """Return the task with any vectors that it needs of this model, which must be in evaluation mode."""
+    batches = index_batches(task)
+    if not batches:
+        return task
+    assert isinstance(task, IndexedTask)
+    with torch.no_grad():
+        return task.with_index(np.concatenate([task.index_rows(model, entries) for entries in batches]))
 
 
 def embed(retriever: Task, model: Any, texts: Iterable[str]) -> np.ndarray:

@@ -34,7 +34,7 @@ def model_card(job: Job, task: Task, steps: int, scores: Mapping[str, Scores], o
 
 def _usage(job: Job, task: Task, onnx: bool) -> str:
     start = "## Use\n\nWith raytrain, run `raytrain predict FOLDER FILE`, or open the folder with `raytrain.load`."
-    example = example_for(task, job.data)
+    example = None if job.merge and job.merge.method == "ensemble" else example_for(task, job.data)
     if example is None:
         return f"{start} This card has no code that gives the same answers with transformers alone.\n"
     same = "the answers of `model.safetensors`" if onnx else "the same answers"

@@ -213,7 +213,8 @@ def predict(text, text_pair=""):
 def example_for(task: Task, reading: ReadOptions) -> str | None:
     """Return the code for this task, or None if there is no short way to the same answers."""
     write = _WRITERS.get(type(task))
-    body = write(task, reading) if write else None
+    has_own_framing = any(getattr(task.options, key, None) for key in ("shots", "sentence_markers"))
+    body = write(task, reading) if write and not has_own_framing else None
     if not body:
         return None
     settings = "" if _template_has_special_tokens(task) else ", split_special_tokens=True"
@@ -273,7 +274,7 @@ def _question_answering_example(task: Task, reading: ReadOptions) -> str:
 
 def _entities_example(task: Task, reading: ReadOptions) -> str | None:
     options = task.options.model_dump()
-    if options.get("units") not in (None, "words"):
+    if options.get("units") not in (None, "words") or options.get("heads") in ("adapters", "mixture"):
         return None
     if options.get("heads") == "domain":
         entities = _ENTITIES % ("text, domain", _TAGS_OF_A_DOMAIN)

@@ -17,7 +17,8 @@ from raytrain.runs import layout, manifest
 from raytrain.storage import Location, locate
 from raytrain.storage.cache import cached
 from raytrain.storage.location import digest, node_cache
-from raytrain.tasks.core.loading import open_task, resolve_model, upload_model
+from raytrain.tasks.core.knowledge import knowledge_of
+from raytrain.tasks.core.loading import open_task, resolve_model
 
 
 def model_of_checkpoint(checkpoint: Location) -> Path:
@@ -74,8 +75,9 @@ def _starting_model(job: Job, inputs: dict[str, Any], checkpoint: Location) -> P
     try:
         with pins.pinned(inputs.get(layout.COMMITS, {})):
             spec = resolve_model(job)
-            start, weights = upload_model(job, spec.config, spec.task.tokenizer, storage, spec.stack, spec.as_encoder)
-        if weights != inputs["weights"]:
+            start, weights = spec.upload(job, storage)
+        knowledge = knowledge_of(spec.task)
+        if weights != inputs["weights"] or (knowledge and knowledge.digest != inputs["knowledge"]):
             raise InputError("It has changed since.")
     except InputError as error:
         raise InputError(f"{checkpoint} needs {job.model}, the model that its run began with. {error}") from None

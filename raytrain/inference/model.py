@@ -21,7 +21,8 @@ from raytrain.inference.output import File, Output
 from raytrain.inference.saved_model import Input, SavedModel
 from raytrain.metrics.text import UNSEEN
 from raytrain.tasks.core import capabilities
-from raytrain.tasks.prompted import Prompted
+from raytrain.tasks.core.shots import TakesShots
+from raytrain.inference.shots import shots_in
 
 
 @dataclass(frozen=True)
@@ -96,13 +97,12 @@ class Model:
     ) -> Evaluation:
         """Score the model on a labelled file.
 
-        A prompted model may first be shown `shots` answered records of the file `shots_from`.
+        A model that takes a prompt may first be shown `shots` answered records of the file `shots_from`.
         """
         task = self._task
         if shots or shots_from:
-            shown = self._shots(shots, shots_from, overrides)
-            if not isinstance(task, Prompted):
-                raise InputError("Only the prompted task takes shots. Add task=prompted.")
+            shown = shots_in(self._saved, shots, shots_from, overrides)
+            assert isinstance(task, TakesShots)
             task = task.with_shots(shown)
         report = ReadReport()
         outcomes = []
@@ -136,20 +136,6 @@ class Model:
         return Evaluation(
             len(outcomes), scores.metrics, scores.per_label, task.properties.scoring, warnings + report.repairs
         )
-
-    def _shots(self, count: int, file: File | None, overrides: Overrides) -> list[Record]:
-        """Return the file's first records of each label, with the labels taking turns."""
-        if file is None or count < 1:
-            raise InputError("Shots need both a number (--shots) and a file to take them from (--shots-from).")
-        by_label: dict[str, list[Record]] = defaultdict(list)
-        for record in labelled_records(self._saved, file, overrides, ReadReport()):
-            with_this_label = by_label[str(self._task.labels_in(record))]
-            if len(with_this_label) < count:
-                with_this_label.append(record)
-        shots = [record for turn in itertools.zip_longest(*by_label.values()) for record in turn if record]
-        if len(shots) < count:
-            raise InputError(f"{os.fspath(file)} has only {len(shots):,} records to take {count:,} shots from.")
-        return shots[:count]
 
     def _predictor(self, probabilities: bool) -> Predictor:
         if probabilities:

@@ -15,7 +15,8 @@ from raytrain.config.validation import validate
 from raytrain.data.records import BadRow, Record
 from raytrain.data.tokenizer import Tokenizer
 from raytrain.errors import InputError
-from raytrain.inference.batching import embed
+from raytrain.inference.batching import BATCH_SIZE, outputs_for
+from raytrain.inference.ensemble import Ensemble
 from raytrain.inference.metadata import ONNX_FILE, ModelMetadata, load_metadata
 from raytrain.kernels.attention import avoid_cudnn_attention
 from raytrain.models import generation_config, hf, padding
@@ -23,10 +24,10 @@ from raytrain.runs.layout import PROVENANCE
 from raytrain.storage import locate
 from raytrain.storage.location import digest, file_digest
 from raytrain.tasks import task_class
-from raytrain.tasks.core import capabilities, passage_index
+from raytrain.tasks.core import capabilities
 from raytrain.tasks.core.loading import DEFAULT_MAX_LENGTH, load_model
+from raytrain.tasks.core.parts import AssembledTask, Part
 from raytrain.tasks.core.task import Task
-from raytrain.tasks.search import Retriever, Search
 
 Input = str | tuple[str, str] | list[str] | Mapping[str, Any]
 
@@ -64,16 +65,15 @@ class SavedModel:
             padding.follow_the_config(tokenizer, config)
         elif getattr(config, "pad_token_id", None) is None:
             config.pad_token_id = tokenizer.pad_id
-        if isinstance(task, Search):
-            task = task.with_retriever(cls._retriever_in(folder))
+        if isinstance(task, AssembledTask):
+            task = task.with_parts(folder, cls.part_in)
         return cls(name, folder, config, metadata, capabilities.in_folder(task, folder, config))
 
     @classmethod
-    def _retriever_in(cls, folder: Path) -> Retriever:
-        index = passage_index.PassageIndex(folder)
-        model = cls.open(folder / passage_index.FOLDER, str(folder / passage_index.FOLDER))
-        embed_texts = functools.partial(embed, model.task, model.module("cpu"))
-        return Retriever(index, embed_texts, model.task.options.temperature)
+    def part_in(cls, folder: Path) -> Part:
+        """Load one of the models that another was assembled with. It runs on the CPU."""
+        model = cls.open(folder, str(folder))
+        return Part(model.task, functools.partial(outputs_for, model.task, model.module("cpu"), batch_size=BATCH_SIZE))
 
     @property
     def warnings(self) -> list[str]:
@@ -97,7 +97,16 @@ class SavedModel:
         return locate(self.folder / PROVENANCE).read_json() or {}
 
     def weights_digest(self) -> str:
-        return digest([file_digest(file) for file in self.weight_files])
+        others = (file for member in self.other_members for file in hf.weight_files(member, self.name))
+        return digest([file_digest(file) for file in (*self.weight_files, *others)])
+
+    @property
+    def other_members(self) -> list[Path]:
+        """Return the folders of an ensemble's models after the first. Any other model has none."""
+        return sorted((self.folder / hf.MEMBERS).glob("*"))
+
+    def refuse_an_ensemble(self) -> None:
+        hf.refuse_an_ensemble(self.folder, self.name)
 
     @property
     def running_files(self) -> list[Path]:
@@ -116,6 +125,8 @@ class SavedModel:
         self.metadata.write(folder)
         for file in {*self.weight_files, *self.running_files}:
             shutil.copyfile(file, folder / file.name)
+        for member in self.other_members:
+            shutil.copytree(member, folder / hf.MEMBERS / member.name)
 
     def module(self, device: str | None = None, threads: int | None = None) -> Any:
         """Load an export on ONNX Runtime, and any other model on PyTorch, by default on a GPU if there is one."""
@@ -123,10 +134,18 @@ class SavedModel:
             from raytrain.inference.onnx.module import OnnxModule
 
             return OnnxModule(self.folder / ONNX_FILE, self.task.tokenizer, threads)
-        return self.torch_module(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+        if self.other_members:
+            others = [SavedModel.open(member, self.name).torch_module(device) for member in self.other_members]
+            return Ensemble(self.task, [self._own_module(device), *others])
+        return self.torch_module(device)
 
     def torch_module(self, device: Any, **settings: Any) -> Any:
         """Load the PyTorch model in evaluation mode. `settings` are for `from_pretrained`."""
+        self.refuse_an_ensemble()
+        return self._own_module(device, **settings)
+
+    def _own_module(self, device: Any, **settings: Any) -> Any:
         hf.weight_files(self.folder, self.name)  # raises if they are missing or pickled
         module, fresh = load_model(self.task, self.folder, copy.deepcopy(self.config), **settings)
         if fresh:

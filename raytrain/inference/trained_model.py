@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from raytrain.config.job import Job
+from raytrain.inference.batching import with_index
 from raytrain.inference.card import model_card
 from raytrain.inference.metadata import ModelMetadata
 from raytrain.models.frozen import stored_dtype
@@ -35,6 +36,6 @@ def write_trained_model(
     if job.lora:
         fold_adapters(model, dtype)
     save_model(model, folder)
-    capabilities.save(task, folder, model.config)
+    capabilities.save(with_index(task, model.eval()), folder, model.config)
     ModelMetadata.of(job).write(folder)
     (folder / "README.md").write_text(model_card(job, task, steps, scores), encoding="utf-8")

@@ -16,8 +16,10 @@ from raytrain.kernels.switch import kernels_are_on
 PLAIN_HEADS = frozenset(
     {
         "albert",
+        "awd_lstm",
         "bert",
         "distilbert",
+        "elmo",
         "encoder-decoder",
         "gpt2",
         "llama",

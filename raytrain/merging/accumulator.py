@@ -1,5 +1,6 @@
 """The arithmetic of a merge. Models are added one at a time, so that only one is ever in memory."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,16 +22,20 @@ class MergeAccumulator:
 
     def __init__(self, settings: Merge) -> None:
         self._settings = settings
-        self._count = 0
+        self._counts: Counter[str] = Counter()
         self._sums: dict[str, torch.Tensor] = {}
         self._weight_sums: dict[str, torch.Tensor] = {}
         self._weighted_sums: dict[str, torch.Tensor] = {}
 
     def add(self, model: Any, statistics: Mapping[str, torch.Tensor]) -> None:
         """Add a model. A parameter that has no entry in `statistics` is simply averaged."""
-        self._count += 1
+        if self._settings.heads == "keep":
+            prefix = "" if model.base_model is model else f"{model.base_model_prefix}."
+            statistics = {name.removeprefix(prefix): each for name, each in statistics.items()}
+        model = self._merged_part(model)
         transposed = _transposed(model)
-        for name, value in _inputs_first(model).items():
+        for name, value in self._parameters(model).items():
+            self._counts[name] += 1
             self._sums[name] = self._sums.get(name, 0) + value.double()
             if name not in statistics:
                 continue
@@ -48,8 +53,8 @@ class MergeAccumulator:
 
     def write_into(self, model: Any) -> None:
         """Overwrite a model's parameters with the merge of all those that were added."""
-        for name, value in _inputs_first(model).items():
-            mean = self._sums[name] / self._count
+        for name, value in self._parameters(self._merged_part(model)).items():
+            mean = self._sums[name] / self._counts[name]
             weight = self._weight_sums.get(name)
             if weight is None:
                 value.copy_(mean)
@@ -62,6 +67,14 @@ class MergeAccumulator:
                         weight + ridge * torch.eye(len(weight)), self._weighted_sums[name] + ridge * mean
                     )
                 )
+
+    def _merged_part(self, model: Any) -> Any:
+        return model.base_model if self._settings.heads == "keep" else model
+
+    def _parameters(self, model: Any) -> dict[str, torch.Tensor]:
+        """A pooler serves one task's head, so it is kept with the heads."""
+        kept = ("own_head.", "pooler.") if self._settings.heads == "keep" else ()
+        return {name: each for name, each in _inputs_first(model).items() if not name.startswith(kept)}
 
 
 def _transposed(model: Any) -> set[str]:

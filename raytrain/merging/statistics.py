@@ -19,7 +19,8 @@ from raytrain.models.lora import linear_layers
 from raytrain.tasks.core import capabilities
 from raytrain.tasks.core.batch import Batch
 from raytrain.tasks.core.grad_cache import GradCacheObjective
-from raytrain.tasks.core.task import Task
+from raytrain.tasks.core.knowledge import KnowledgeTask
+from raytrain.tasks.core.task import Task, is_exportable
 
 FORMAT_VERSION = 1
 Tensors = dict[str, torch.Tensor]
@@ -75,6 +76,10 @@ METHODS: dict[str, Callable[[Task, Any, Iterable[Batch]], Tensors]] = {"regmean"
 
 def refuse_unsuitable(method: str, task: Task) -> None:
     """Raise `InputError` if this method cannot merge models of this task."""
+    if isinstance(task, KnowledgeTask):
+        raise InputError("Models that have a dictionary or a graph cannot be merged.")
+    if method == "ensemble" and (not is_exportable(task) or isinstance(task, GradCacheObjective)):
+        raise InputError("An ensemble takes the mean of logits, and this task does not answer from one pass of those.")
     if method == "fisher" and isinstance(task, GradCacheObjective):
         raise InputError("Fisher's method needs a loss for each example, and this task's spans a batch. Use regmean.")
 

@@ -1,5 +1,6 @@
 """Precision, recall and F1 from pooled counts."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -33,6 +34,13 @@ class Counts:
         """Return the mean of the labels' F1."""
         scores = [rates["f1"] for rates in self.per_label().values()]
         return sum(scores) / max(len(scores), 1)
+
+    def matthews(self) -> float:
+        """Return Matthews' correlation for one label a text, or 0 if either side always has the same label."""
+        total = self.gold.total()
+        chance = sum(count * self.predicted[label] for label, count in self.gold.items())
+        spreads = (total**2 - sum(count**2 for count in side.values()) for side in (self.gold, self.predicted))
+        return (self.correct.total() * total - chance) / (math.sqrt(math.prod(spreads)) or 1)
 
 
 def _rates(correct: int, predicted: int, gold: int) -> dict[str, float]:

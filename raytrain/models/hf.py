@@ -16,12 +16,17 @@ from raytrain.config.paths import is_a_local_model, names_a_checkpoint
 from raytrain.data.tokenizer import Tokenizer
 from raytrain.errors import InputError, RaytrainError, StorageError
 from raytrain.models import compat, hub, versions
+from raytrain.models.architectures import is_a_model_type
 from raytrain.runs.layout import STAGES
 from raytrain.storage import Location, locate
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
-SUBFOLDERS = ("1_Pooling", "library")
-"""These are part of a model: how sentence-transformers pools, and the passages that a search looks through."""
+MEMBERS = "members"
+"""An ensemble's folder is that of its first model, and has the others in this subfolder."""
+SUBFOLDERS = ("1_Pooling", "library", "reranker", "recognizer", MEMBERS)
+"""These are part of a model: how sentence-transformers pools, and the other models that it was assembled with."""
+INDEX_FILE = "vectors.safetensors"
+"""This holds the vectors of the entries of a model's dictionary or graph."""
 WEIGHT_FILES = ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]
 _MODEL_OF_CHECKPOINT = "raytrain.inference.checkpoint_model:model_of_checkpoint"
 """This function needs the run's task, which lies above this package, so it is imported only when it is called."""
@@ -69,7 +74,7 @@ def find_folder(name: str, weights: bool) -> Path:
         if not location.files():
             raise InputError(f"There is no model folder at {name}.")
         return location.fetch()
-    return hub.download(name, _SMALL_FILES + WEIGHT_FILES if weights else _SMALL_FILES)
+    return hub.download(name, [*_SMALL_FILES, *WEIGHT_FILES, INDEX_FILE] if weights else _SMALL_FILES)
 
 
 def refuse_pickled_weights(name: str) -> None:
@@ -86,6 +91,11 @@ def refuse_pickled_weights(name: str) -> None:
         has_weights = bool(files)
     if has_weights and not any(fnmatch.filter(files, pattern) for pattern in WEIGHT_FILES):
         raise _no_safetensors(name)
+
+
+def refuse_an_ensemble(folder: Path, name: str) -> None:
+    if (folder / MEMBERS).is_dir():
+        raise InputError(f"{name} is an ensemble, which has no one set of weights. It can answer, and it can teach.")
 
 
 def weight_files(folder: Path, name: str) -> list[Path]:
@@ -124,7 +134,7 @@ def load_config(folder: Path, name: str, **changes: Any) -> Any:
 
 def make_config(model_type: str = "", **values: Any) -> Any:
     """Return a config of this type, which never names code to fetch from the hub."""
-    if model_type not in transformers.CONFIG_MAPPING:
+    if not is_a_model_type(model_type):
         raise InputError(f"transformers does not know the model type {model_type!r}, and raytrain runs no remote code.")
     try:
         return transformers.AutoConfig.for_model(model_type, **compat.without_hub_kernels(values))

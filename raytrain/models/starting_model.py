@@ -35,6 +35,8 @@ def changes_for_tokenizer(job: Job, original: Any, tokenizer: Any) -> dict[str, 
     """Return the changes that fit a config to the tokenizer. A pretrained model takes only a pad token it lacks."""
     if job.weights == "random":
         ids = {f"{kind}_token_id": getattr(tokenizer, f"{kind}_token_id") for kind in ("pad", "bos", "eos")}
+        if hasattr(original, "spellings"):
+            ids["spellings"] = tokenizer.convert_ids_to_tokens(list(range(len(tokenizer))))
         return ids | {"vocab_size": len(tokenizer)}
     if getattr(original, "pad_token_id", None) is None:
         return {"pad_token_id": tokenizer.pad_token_id}
@@ -44,6 +46,10 @@ def changes_for_tokenizer(job: Job, original: Any, tokenizer: Any) -> dict[str, 
 def tokenizer_of(job: Job) -> tuple[Any, list[str]]:
     """Return the job's transformers tokenizer, and any warnings about it."""
     name = job.tokenizer or job.model
+    if name == "transe":
+        from raytrain.models.architectures.transe import byte_tokenizer
+
+        return byte_tokenizer(), []
     changes: dict[str, Any] = {} if job.lowercase is None else {"do_lower_case": job.lowercase}
     folder = hf.find_folder(name, weights=False)
     if named_type(job) and not job.tokenizer:

@@ -26,8 +26,8 @@ _AS_BERT = {
 
 def without_norms(config: Any) -> Any:
     """Return the MobileBERT config that is this BERT config without its LayerNorms."""
-    if config.model_type != "bert":
-        raise InputError(f"init: t-fixup is for BERT's architecture, and this is {config.model_type}.")
+    if config.model_type not in ("bert", "roberta", "xlm-roberta"):
+        raise InputError(f"init: t-fixup is for the architecture of BERT and RoBERTa, and this is {config.model_type}.")
     sizes = {name: getattr(config, name) for name in _CARRIED_OVER} | {"embedding_size": config.hidden_size}
     return make_config("mobilebert", normalization_type="no_norm", **_AS_BERT, **sizes)
 

@@ -157,6 +157,14 @@ def effect(name: str, settings: Sequence[Setting], metric: str, numeric: bool, l
     return styled(figure, 270)
 
 
+def topic_sizes(topics: Sequence[Mapping[str, Any]]) -> go.Figure:
+    """Plot a bar for each topic, under its first words."""
+    names = [escaped(f"{each['topic']}: {' '.join(each['words'][:4])}") for each in topics]
+    figure = go.Figure(go.Bar(x=[each["documents"] for each in topics], y=names, orientation="h", marker_color=BLUE))
+    figure.update_xaxes(title_text="documents").update_yaxes(autorange="reversed", type="category")
+    return styled(figure, 90 + 22 * len(topics))
+
+
 def styled(figure: go.Figure, height: int, legend: bool = False) -> go.Figure:
     axes = {"gridcolor": "#e8ecf0", "zeroline": False, "automargin": True, "title_standoff": 12}
     return (

@@ -9,13 +9,14 @@ import jinja2
 from raytrain.report import figures
 from raytrain.report.history import evaluations, history_of
 from raytrain.report.runs import StoredRun, read_run, runs_in, shown
-from raytrain.runs.layout import QUEUE, STATUS
+from raytrain.runs.layout import QUEUE, STATUS, TOPICS
 from raytrain.runs.status import read_status, stages_in
 from raytrain.storage import Location
 from raytrain.storage.retries import in_parallel
 from raytrain.sweep.state import TRIALS, Setting, SweepState
 
 _QUICK_CURVES = 40
+_TOPIC_SCORES = ("coherence", "mutual_information", "coverage")
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ def _run_section(run: StoredRun, title: str, quick: bool) -> PageSection:
     job = run.job
     result = run.result
     blocks = []
-    facts = [job.task, _model_in_words(run)]
+    facts = [job.task, _model_in_words(run)] if job.trains or job.model else [job.kind]
     if (run.folder / STATUS).is_file():
         status = read_status(run.folder)
         facts.append(f"{status.state}: {status.message}" if status.message else status.state)
@@ -90,7 +91,28 @@ def _run_section(run: StoredRun, title: str, quick: bool) -> PageSection:
         weakest_first = sorted(result.per_label[split].items(), key=lambda item: item[1]["f1"])
         rows = [[label, *(scores[name] for name in names)] for label, scores in weakest_first]
         blocks.append(Block(f"Labels on {split}, weakest first", table=[["label", *names], *rows]))
+    if result and (topics := (run.folder / TOPICS).read_json()):
+        facts += [f"{key.replace('_', ' ')} {topics[key]:.3f}" for key in _TOPIC_SCORES if key in topics]
+        blocks += _topic_blocks(topics)
     return PageSection(title, facts, blocks)
+
+
+def _topic_blocks(found: dict[str, Any]) -> list[Block]:
+    topics = found["topics"]
+    names = [name for name in ("topic", "words", "documents", "coherence", "label", "similarity") if name in topics[0]]
+    rows = [[" ".join(each[name]) if name == "words" else each[name] for name in names] for each in topics]
+    examples = [[each["topic"], text] for each in topics for text in each["examples"]]
+    blocks = [
+        Block("Documents by their main topic", figures.topic_sizes(topics)),
+        Block("Topics", table=[names, *rows], has_text=True),
+        Block("The most typical documents", table=[["topic", "text"], *examples], has_text=True),
+    ]
+    if len(found["tried"]) > 1:
+        blocks.append(Block("Counts that were tried", table=[["topics", "coherence"], *found["tried"]], narrow=True))
+    if uncovered := found.get("uncovered"):
+        table = [["label"], *([label] for label in uncovered)]
+        blocks.append(Block("Labels that are no topic's nearest", table=table, narrow=True))
+    return blocks
 
 
 def _model_in_words(run: StoredRun) -> str:

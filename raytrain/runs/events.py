@@ -36,12 +36,14 @@ class StepMetrics:
     """How long the step would take at the GPUs' peak speed, if that is known."""
     paused: float | None = None
     """For the first step after a change of workers, the seconds since the step before. The writer sets it."""
+    seconds: dict[str, float] | None = None
+    """The time that one worker spent on the step's data, forward and backward passes, exchange and optimizer."""
 
     def to_json(self) -> Line:
         line = dict(vars(self))
         if not self.skipped:
             del line["skipped"]
-        for key in ("ideal_seconds", "paused"):
+        for key in ("ideal_seconds", "paused", "seconds"):
             if line[key] is None:
                 del line[key]
         return line

@@ -47,7 +47,7 @@ class Classification(ClassTask, ReportsConfusions, FisherLikelihoods, Auditable)
     Options: ClassVar[type[Section]] = ClassificationOptions
     options: ClassificationOptions
     function = "softmax"
-    metrics = ("accuracy", "macro_f1", "loss")
+    metrics = ("accuracy", "macro_f1", "matthews", "loss")
     answer_holds = "class"
 
     def parse_answer(self, cell: Any) -> str:
@@ -123,6 +123,8 @@ class Classification(ClassTask, ReportsConfusions, FisherLikelihoods, Auditable)
             correct=[outcome.gold for outcome in read if outcome.gold == outcome.predicted],
         )
         metrics = {"accuracy": counts.micro()["recall"], "macro_f1": counts.macro_f1()}
+        if self.data_rules > 1:
+            metrics["matthews"] = counts.matthews()
         losses = [outcome.loss for outcome in read if outcome.loss is not None]
         if losses:
             metrics["loss"] = sum(losses) / len(losses)

@@ -50,3 +50,11 @@ class CausalLanguageModel(LanguageModel, OpenAIRoutes):
 
     def logits(self, model: Any, batch: Batch) -> torch.Tensor:
         return logits_at(model, batch.inputs, batch.answers["positions"])
+
+    def loss(self, model: Any, batch: Batch) -> torch.Tensor:
+        """AWD-LSTM adds a penalty on its states, which its base model gives while it trains."""
+        if not (model.training and hasattr(model.config, "activation_penalty")):
+            return super().loss(model, batch)
+        penalties = []
+        with model.base_model.register_forward_hook(lambda _module, _inputs, output: penalties.append(output.penalty)):
+            return super().loss(model, batch) + penalties[0]

@@ -1,7 +1,8 @@
 """Named entities in several domains or languages, with one encoder.
 
 A domain's head is its own run of rows in the one output layer, with its own O and its own types. So the model is an
-ordinary token classifier, whose outputs are called `law/O`, `law/B-court` and so on.
+ordinary token classifier, whose outputs are called `law/O`, `law/B-court` and so on. With adapters there is one set of
+tags, and the domains differ in layers of the task's own.
 """
 
 import dataclasses
@@ -18,18 +19,26 @@ from raytrain.config.data import ReadOptions
 from raytrain.data.records import BadRow, Column, Encoded, Example, Record, as_text
 from raytrain.errors import InputError
 from raytrain.metrics.classification import Counts
+from raytrain.models.adapter_heads import AdapterHeads
+from raytrain.models.head_rows import output_layer
 from raytrain.tasks.core.batch import Batch
 from raytrain.tasks.core.capabilities import SampleRecord
 from raytrain.tasks.core.entities import SpanOutcome
 from raytrain.tasks.core.task import MASKED_LOGIT, Scores
 from raytrain.tasks.ner import EntityOptions, EntityRecognition
 
+_WITHOUT_ADAPTERS = 0.15
+"""The share of examples that are trained without their domain, so that the shared head can serve an unknown one."""
+
 
 class DomainOptions(EntityOptions):
     """The options of `ner`, and whether the domains share a head."""
 
-    heads: Literal["domain", "pooled"] = "domain"
-    """`domain` gives each domain a head, and `pooled` has one for all."""
+    heads: Literal["domain", "pooled", "adapters", "mixture"] = "domain"
+    """`domain` gives each domain a head, and `pooled` has one for all. The others add layers below that one."""
+    domains: tuple[str, ...] = ()
+    """The domains that have adapters. By default they are those in train, and so are the `languages`."""
+    languages: tuple[str, ...] = ()
 
 
 class _Head(NamedTuple):
@@ -40,7 +49,7 @@ class _Head(NamedTuple):
 
 
 class DomainEntityRecognition(EntityRecognition, SampleRecord):
-    """Tags entities with the head of the text's domain. A record's `pair` is its domain.
+    """Tags entities with the head of the text's domain. A record's `pair` is its domain, or `domain/language`.
 
     An outcome is that of `ner`, with the domain added at its end.
     """
@@ -52,17 +61,59 @@ class DomainEntityRecognition(EntityRecognition, SampleRecord):
     def columns(self, reading: ReadOptions, labelled: bool) -> dict[str, Column]:
         needed = labelled or not self._pooled
         domain = Column.named("data.domain", reading.domain, "domain", "language", "folder", required=needed)
-        return super().columns(reading, labelled) | {"domain": domain}
+        columns = super().columns(reading, labelled) | {"domain": domain}
+        if self._has_adapters:
+            columns["language"] = Column("data.domain", ("language", "lang"), required=False)
+        return columns
 
     def parse(self, cells: Mapping[str, Any], labelled: bool) -> Record:
         domain = as_text(cells.get("domain"), "domain", required=labelled or not self._pooled)
         domain = domain.strip().casefold().replace("/", "-")
+        language = as_text(cells.get("language"), "language", required=False).strip().casefold()
+        if language and language != domain:
+            domain += f"/{language}"
         if self.output_names and not self._pooled and domain not in self._heads:
             raise BadRow(f"the domain is none of this model's: {', '.join(self._heads)}")
         return dataclasses.replace(super().parse(cells, labelled), pair=domain)
 
     def sample(self, reading: ReadOptions) -> Record:
         return Record("a b", next(iter(self._heads), ""))
+
+    def traits_in(self, record: Record) -> list[str]:
+        return [*super().traits_in(record), *([f"from {record.pair}"] if self._has_adapters else [])]
+
+    def with_traits(self, counts: Mapping[str, int]) -> Self:
+        task = super().with_traits(counts)
+        seen = [trait.removeprefix("from ").partition("/") for trait in counts if trait.startswith("from ")]
+        if not seen:
+            return task
+        domains, _, languages = (tuple(sorted(set(each) - {""})) for each in zip(*seen, strict=True))
+        found = {"domains": task.options.domains or domains, "languages": task.options.languages or languages}
+        return dataclasses.replace(task, options=task.options.model_copy(update=found))
+
+    def own_head(self, config: Any) -> torch.nn.Module | None:
+        options = self.options
+        if not self._has_adapters:
+            return None
+        return AdapterHeads(config.hidden_size, options.domains, options.languages, options.heads == "mixture")
+
+    def inputs(self, examples: Sequence[Example]) -> dict[str, torch.Tensor]:
+        inputs = super().inputs(examples)
+        if self._has_adapters:
+            numbers = torch.from_numpy(np.stack([each["adapters"] for each in examples]))
+            inputs |= {
+                name: numbers[:, [n]] * inputs["attention_mask"] for n, name in enumerate(("domains", "languages"))
+            }
+        return inputs
+
+    def forward(self, model: Any, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        if not self._has_adapters:
+            return super().forward(model, inputs)
+        text = dict(inputs)
+        numbers = text.pop("domains"), text.pop("languages")
+        _, layer = output_layer(model, len(self.tags))
+        with layer.register_forward_pre_hook(lambda _, states: (model.own_head(states[0], *numbers),)):
+            return super().forward(model, text)
 
     def labels_in(self, record: Record) -> list[str]:
         return [kind if self._pooled else f"{record.pair}/{kind}" for kind in super().labels_in(record)]
@@ -87,12 +138,19 @@ class DomainEntityRecognition(EntityRecognition, SampleRecord):
         for domain in {record.pair for record in records}:
             numbers = [number for number, record in enumerate(records) if record.pair == domain]
             head, own = self._head_of(domain)
+            added = {"head": np.array([own.start, own.stop], dtype=np.int32)}
+            if self._has_adapters:
+                added["adapters"] = self._adapter_numbers(domain or "")
             for number, item in zip(numbers, head.encode([records[n] for n in numbers]), strict=True):
-                examples = [each | {"head": np.array([own.start, own.stop], dtype=np.int32)} for each in item.examples]
+                examples = [each | added for each in item.examples]
                 encoded[number] = dataclasses.replace(item, examples=examples)
         return [encoded[number] for number in range(len(records))]
 
     def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
+        if self._has_adapters:
+            examples = [
+                each | {"adapters": each["adapters"] * (rng.random(2) >= _WITHOUT_ADAPTERS)} for each in examples
+            ]
         batch = super().collate([each | {"tags": each["tags"] + each["head"][0]} for each in examples], rng)
         heads = np.repeat([each["head"] for each in examples], [len(each["at"]) for each in examples], axis=0)
         return dataclasses.replace(batch, answers=batch.answers | {"heads": torch.from_numpy(heads)})
@@ -133,7 +191,18 @@ class DomainEntityRecognition(EntityRecognition, SampleRecord):
 
     @property
     def _pooled(self) -> bool:
-        return self.options.heads == "pooled"
+        return self.options.heads != "domain"
+
+    @property
+    def _has_adapters(self) -> bool:
+        return self.options.heads in ("adapters", "mixture")
+
+    def _adapter_numbers(self, origin: str) -> np.ndarray:
+        """Number a text's domain and its language from 1. One that has no adapter is 0."""
+        domain, _, language = origin.partition("/")
+        pairs = (domain, self.options.domains), (language, self.options.languages)
+        known = [(name, [each.casefold() for each in names]) for name, names in pairs]
+        return np.array([names.index(name) + 1 if name in names else 0 for name, names in known], dtype=np.int32)
 
     def _plain(self, kinds: Sequence[str] = (), outputs: Sequence[str] = ()) -> EntityRecognition:
         return EntityRecognition(

@@ -21,6 +21,7 @@ from raytrain.tasks.classification import Classification, ClassificationOptions
 from raytrain.tasks.core.batch import pad
 from raytrain.tasks.core.capabilities import FirstReleaseFaults, ModelFiles, OptionsFromData
 from raytrain.tasks.core.generation_budget import within_budget
+from raytrain.tasks.core.shots import ShotOptions, TakesShots
 from raytrain.tasks.core.task import TaskProperties
 from raytrain.tasks.core.templates import Part, Prompter, Template, check_pair_is_used, joined, spaced
 from raytrain.tasks.core.token_logits import logits_at
@@ -36,7 +37,7 @@ def _as_mapping_of_texts(value: Any) -> Any:
     return dict([str(each).lower() if isinstance(each, bool) else str(each) for each in pair] for pair in pairs)
 
 
-class PromptOptions(ClassificationOptions):
+class PromptOptions(ClassificationOptions, ShotOptions):
     """The prompt, and the words that stand for each label."""
 
     long_texts: Literal["cut"] = "cut"
@@ -46,7 +47,7 @@ class PromptOptions(ClassificationOptions):
 
 
 @dataclasses.dataclass(frozen=True)
-class Prompted(Classification, OptionsFromData, ModelFiles, FirstReleaseFaults):
+class Prompted(Classification, OptionsFromData, ModelFiles, FirstReleaseFaults, TakesShots):
     """Classifies with a language model. A label's logit is the summed log-likelihood of its words after the prompt."""
 
     Options = PromptOptions
@@ -55,8 +56,6 @@ class Prompted(Classification, OptionsFromData, ModelFiles, FirstReleaseFaults):
     properties = TaskProperties(
         scoring="the label whose words have the highest summed log-likelihood", outputs_are_labels=True
     )
-
-    shots: Sequence[Record] = ()
 
     def settled_options(self) -> dict[str, Any]:
         return {"labels": self._words}
@@ -77,10 +76,6 @@ class Prompted(Classification, OptionsFromData, ModelFiles, FirstReleaseFaults):
         task.check(config)
         return task
 
-    def with_shots(self, records: Sequence[Record]) -> Self:
-        """Return this task with these answered records before each text."""
-        return dataclasses.replace(self, shots=records)
-
     def check(self, config: Any) -> None:
         hf.refuse_an_encoder(config)
         super().check(config)
@@ -92,10 +87,7 @@ class Prompted(Classification, OptionsFromData, ModelFiles, FirstReleaseFaults):
         return self._prompter.faults_of_the_first_rules()
 
     def encode(self, records: Sequence[Record]) -> list[Encoded]:
-        shown = list[Part]()
-        for shot in self.shots:
-            answer = spaced(self._any_prompt, self._words.get(shot.answer, shot.answer))
-            shown += [*self._parts(shot), Part(f"{answer}\n\n", may_be_cut=False)]
+        shown = self.shown(self._parts, lambda label: self._words.get(label, label))
         room = self.tokenizer.max_content_length() - max(map(len, self._label_tokens)) + 1
         examples = self._prompter.examples([shown + self._parts(each) for each in records], room)
         encoded = []

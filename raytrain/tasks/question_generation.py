@@ -25,6 +25,7 @@ class QuestionGeneration(SequenceToSequence, SampleRecord):
     """Writes a question. A record's `text` is the answer, and its `pair` is the passage with that answer marked."""
 
     Options = QuestionOptions
+    options: QuestionOptions
     writes_prose = True
 
     @property

@@ -9,12 +9,11 @@ import hashlib
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from pydantic import PositiveFloat
-from torch.nn.functional import cross_entropy, normalize
+from torch.nn.functional import cross_entropy
 
 from raytrain.config.data import ReadOptions
 from raytrain.config.job import Distill
@@ -22,12 +21,12 @@ from raytrain.config.section import Section
 from raytrain.data.cells import parse_cell
 from raytrain.data.io.collection import PASSAGE
 from raytrain.data.records import BadRow, Column, Encoded, Example, Record, as_text
-from raytrain.errors import InputError
 from raytrain.metrics.ranking import RANKING, rank_scores, ranks_of
-from raytrain.models import hf, sentence_transformers
+from raytrain.models import sentence_transformers
 from raytrain.tasks.core.batch import IGNORE, Batch, bundle, pad, unbundle
-from raytrain.tasks.core.capabilities import CustomReplies, ModelFiles, OpenAIRoutes, SampleRecord, SettlesOutcomes
+from raytrain.tasks.core.capabilities import CustomReplies, OpenAIRoutes, SampleRecord, SettlesOutcomes
 from raytrain.tasks.core.distillation import DistillableTask, Distillation
+from raytrain.tasks.core.embedding import EmbeddingOptions, EmbeddingTask
 from raytrain.tasks.core.grad_cache import GradCacheObjective
 from raytrain.tasks.core.sequence import flag_truncation
 from raytrain.tasks.core.task import MASKED_LOGIT, Scores, Task, TaskProperties
@@ -35,12 +34,8 @@ from raytrain.tasks.core.task import MASKED_LOGIT, Scores, Task, TaskProperties
 MAX_NEGATIVES = 8
 
 
-class RetrievalOptions(Section):
-    """How a text's states become its vector, and how sharp the loss is."""
-
-    pooling: Literal["mean", "cls"] = "mean"
-    temperature: PositiveFloat = 0.05
-    """Cosines are divided by it in the loss."""
+class RetrievalOptions(EmbeddingOptions):
+    """The options of `retrieval`."""
 
 
 class _Embedded(NamedTuple):
@@ -54,9 +49,7 @@ class _Embedded(NamedTuple):
     """The key and the vector of each passage."""
 
 
-class Retrieval(
-    GradCacheObjective, SettlesOutcomes, ModelFiles, SampleRecord, CustomReplies, OpenAIRoutes, DistillableTask
-):
+class Retrieval(EmbeddingTask, SettlesOutcomes, SampleRecord, CustomReplies, OpenAIRoutes, DistillableTask):
     """Embeds a text. A record's `answer` lists passages, each with its gain, which is 0 for a hard negative.
 
     An example bundles the query with one of its relevant passages and with its hard negatives. A text is known by its
@@ -65,20 +58,11 @@ class Retrieval(
 
     Options = RetrievalOptions
     options: RetrievalOptions
-    head = "AutoModel"
     metrics = RANKING
     properties = TaskProperties(
         scoring="by cosine, among the passages of the split or of its collection; nDCG with linear gains, as trec_eval",
         uses_pooler=False,
     )
-
-    @classmethod
-    def implied_options(cls, folder: Path) -> dict[str, Any]:
-        return (
-            {"pooling": sentence_transformers.pooling_of(folder)}
-            if sentence_transformers.is_model_folder(folder)
-            else {}
-        )
 
     def default_format(self, suffix: str) -> str | None:
         return "squad" if suffix == ".json" else super().default_format(suffix)
@@ -106,10 +90,6 @@ class Retrieval(
 
     def sample(self, reading: ReadOptions) -> Record:
         return Record("a b")
-
-    def check(self, config: Any) -> None:
-        if hf.has_decoder(config):
-            raise InputError(f"Retrieval needs a model with one stack of layers, and {config.model_type} has two.")
 
     def save(self, folder: Path, config: Any) -> None:
         super().save(folder, config)
@@ -149,15 +129,6 @@ class Retrieval(
         if passages:
             answers |= {f"passage_{name}": values for name, values in self.inputs(passages).items()}
         return Batch(self.inputs([own[0] for own in parts]), answers, len(examples))
-
-    def forward(self, model: Any, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
-        states = model(**inputs).last_hidden_state.float()
-        mask = inputs["attention_mask"][:, :, None].float()
-        return normalize(states[:, 0] if self.options.pooling == "cls" else (states * mask).sum(dim=1), dim=1)
-
-    def vectors(self, model: Any, batch: Batch) -> torch.Tensor:
-        passages = {k.removeprefix("passage_"): v for k, v in batch.answers.items() if k.startswith("passage_")}
-        return torch.cat([self.forward(model, inputs) for inputs in (batch.inputs, passages) if inputs])
 
     def query_losses(self, vectors: Sequence[torch.Tensor], batches: Sequence[Batch]) -> list[torch.Tensor]:
         """Return, for each micro-batch, the loss of each query. It is 0 for a text that has no passage."""

@@ -2,20 +2,22 @@
 
 import dataclasses
 import itertools
+import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from pydantic import Field
 
 from raytrain.config.data import ReadOptions
+from raytrain.data.cells import parse_cell
 from raytrain.data.records import Column, Encoded, Record, as_text
-from raytrain.errors import InputError
 from raytrain.metrics.text import answer_match, answer_words
-from raytrain.tasks.core.capabilities import CustomArchitecture
-from raytrain.tasks.core.passage_index import Passage, PassageIndex
+from raytrain.tasks.core.library import FOLDER, Hit, Library, Passage, RankingOptions
+from raytrain.tasks.core.parts import AssembledTask, Part
 from raytrain.tasks.core.task import Scores, TaskProperties
+from raytrain.tasks.passage_search import FILTER
 from raytrain.tasks.question_answering import (
     AnswerOptions,
     AnswerParameters,
@@ -24,21 +26,12 @@ from raytrain.tasks.question_answering import (
     answer_at,
 )
 
-
-class SearchOptions(AnswerOptions):
-    """The options of the reader, and how much it is given to read."""
-
-    passages: int = Field(default=5, ge=1, le=100)
-    """How many passages the reader reads."""
+_NOTHING = -1
+"""This is read, as an empty passage, if no passage has a query's keywords or passes its filter."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Retriever:
-    """The first half of a search. `SavedModel.open` loads it from the search's folder."""
-
-    index: PassageIndex
-    embed: Callable[[Sequence[str]], np.ndarray]
-    temperature: float
+class SearchOptions(AnswerOptions, RankingOptions):
+    """The options of the reader, and how the passages that it reads are found."""
 
 
 class SearchOutcome(NamedTuple):
@@ -50,10 +43,10 @@ class SearchOutcome(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Search(QuestionAnswering, CustomArchitecture):
+class Search(QuestionAnswering, AssembledTask):
     """Answers a question from the passages that are nearest to it. The task's model is the reader.
 
-    A window also has the number of its `passage`, and the retriever's `logit` for it.
+    A window also has the number of its `passage`, and the search's `logit` for it. A record's `extra` is its filter.
     """
 
     Options = SearchOptions
@@ -63,31 +56,34 @@ class Search(QuestionAnswering, CustomArchitecture):
         scoring=f"{QuestionAnswering.properties.scoring}; retrieved is how often a passage that was read holds one",
         exportable=False,
     )
+    how_to_assemble = "A search is not trained. Train its reader and its retriever, and run `raytrain index`."
 
-    retriever: Retriever | None = None
+    library: Library | None = None
+    retriever: Part | None = None
 
-    @classmethod
-    def architecture(cls, config: Any, options: SearchOptions, tokenizer: Any) -> Any:
-        raise InputError("A search is not trained. Train its reader and its retriever, and run `raytrain index`.")
-
-    def with_retriever(self, retriever: Retriever) -> Self:
-        return dataclasses.replace(self, retriever=retriever)
+    def with_parts(self, folder: Path, open_part: Callable[[Path], Part]) -> Self:
+        library = Library(folder, open_part)
+        library.check(self.options)
+        return dataclasses.replace(self, library=library, retriever=open_part(folder / FOLDER))
 
     def columns(self, reading: ReadOptions, labelled: bool) -> dict[str, Column]:
-        return {role: each for role, each in super().columns(reading, labelled).items() if role != "context"}
+        columns = {role: each for role, each in super().columns(reading, labelled).items() if role != "context"}
+        return columns | {"filter": FILTER}
 
     def parse(self, cells: Mapping[str, Any], labelled: bool) -> Record:
+        assert self.library
         answer = {"texts": [text for text, _ in self.answers_of(cells)]} if labelled else None
-        return Record(as_text(cells["question"], "question", required=labelled).strip(), answer=answer)
+        only = self.library.wanted_values(parse_cell(cells.get("filter")) or {})
+        return Record(as_text(cells["question"], "question", required=labelled).strip(), answer=answer, extra=only)
 
     def encode(self, records: Sequence[Record]) -> list[Encoded]:
-        assert self.retriever
-        index = self.retriever.index
-        vectors = self.retriever.embed([record.text for record in records])
+        assert self.library and self.retriever
+        vectors = self.retriever.first_outputs([Record(record.text) for record in records])
         encoded = []
         for record, vector in zip(records, vectors, strict=True):
-            found = index.nearest(vector, self.options.passages, self.retriever.temperature)
-            items = super().encode([Record(record.text, index[number].text) for number, _ in found])
+            hits = self.library.search(record.text, vector, self.options, self.options.passages, record.extra)
+            found = [(hit.number, self._logit(hit, rank)) for rank, hit in enumerate(hits, 1)] or [(_NOTHING, 0.0)]
+            items = super().encode([Record(record.text, self._passage(number).text) for number, _ in found])
             examples = [
                 example | {"passage": np.array([number]), "logit": np.array([logit])}
                 for item, (number, logit) in zip(items, found, strict=True)
@@ -96,24 +92,36 @@ class Search(QuestionAnswering, CustomArchitecture):
             encoded.append(Encoded(record, examples, truncated=items[0].truncated))
         return encoded
 
+    def _logit(self, hit: Hit, rank: int) -> float:
+        """BM25's scores and fused ranks are no logits, so there a passage's odds fall in proportion to its rank."""
+        assert self.library and self.retriever
+        if self.library.reranker and self.options.rerank >= self.options.passages:
+            return hit.score
+        if self.options.ranking == "dense" and not (self.library.reranker and self.options.rerank):
+            return float(hit.score / self.retriever.task.options.temperature)
+        return -math.log(rank)
+
     def ranked(self, item: Encoded, outputs: Sequence[np.ndarray], parameters: AnswerParameters) -> list[Candidate]:
-        """The reader alone decides which spans beat no answer. Among those, the retriever's logit counts too."""
+        """The reader alone decides which spans beat no answer. Among those, the search's logit counts too."""
         spans = super().ranked(item, outputs, parameters)
         answers = list(itertools.takewhile(lambda span: span.end, spans))
         answers.sort(key=lambda span: -span.logit - item.examples[span.window]["logit"][0])
         return answers + spans[len(answers) :]
 
     def describe(self, item: Encoded, span: Candidate) -> dict[str, Any]:
-        passage = self._passage(item, span.window)
+        assert self.library
+        number = int(item.examples[span.window]["passage"][0])
+        passage = self._passage(number)
         found = answer_at(passage.text, span)
         if not found["answer"]:
             return found | {"source": None, "passage": None}
         place = {"start": passage.start + found["start"], "end": passage.start + found["end"]}
-        return found | place | {"source": passage.source, "passage": passage.text}
+        return found | place | {"source": passage.source, "passage": passage.text} | self.library.columns_of(number)
 
     def judge(self, item: Encoded, outputs: Sequence[np.ndarray]) -> Any:
         right = item.record.answer["texts"]
-        read = [f" {' '.join(answer_words(self._passage(item, n).text))} " for n in range(len(item.examples))]
+        texts = (self._passage(int(example["passage"][0])).text for example in item.examples)
+        read = [f" {' '.join(answer_words(text))} " for text in texts]
         retrieved = not right or any(f" {' '.join(answer_words(text))} " in each for text in right for each in read)
         exact, f1 = answer_match(self.decode(item, outputs)["answer"], right, self.data_rules)
         return list(SearchOutcome(f1, exact, int(retrieved)))
@@ -122,6 +130,6 @@ class Search(QuestionAnswering, CustomArchitecture):
         means = map(statistics.fmean, zip(*outcomes, strict=True))
         return Scores(dict(zip(SearchOutcome._fields, means, strict=True)))
 
-    def _passage(self, item: Encoded, window: int) -> Passage:
-        assert self.retriever
-        return self.retriever.index[int(item.examples[window]["passage"][0])]
+    def _passage(self, number: int) -> Passage:
+        assert self.library
+        return Passage("", 0, "") if number == _NOTHING else self.library[number]

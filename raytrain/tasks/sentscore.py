@@ -1,34 +1,42 @@
 """A T5 tagger, after SenTScore (Farina et al., 2023).
 
 It reads `<0> word <1> word` and writes `<0> tag <1> tag`. Nothing is generated freely: a beam search chooses among the
-tags that may follow, so its output is always valid, and each tag of each word has a score for a student to learn. Here
-a tag is one token, and the loss is over the tags rather than the vocabulary.
+tags that may follow, so its output is always valid, and each tag of each word has a score for a student to learn. By
+default a tag is one token, and the loss is over the tags. `core/tag_names.py` has the paper's own, slower form.
 """
 
 import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from raytrain.data.records import Encoded, Example
 from raytrain.errors import InputError
 from raytrain.tasks.core.batch import IGNORE, Batch, pad
 from raytrain.tasks.core.capabilities import CustomArchitecture
 from raytrain.tasks.core.generation_budget import within_budget
+from raytrain.tasks.core.tag_names import TagNames, as_bio
 from raytrain.tasks.core.token_logits import logits_at
 from raytrain.tasks.ner import EntityRecognition, TagOptions
 from raytrain.tasks.seq2seq import with_decoder_start
 
 
 class SentScoreOptions(TagOptions):
-    """The options of a tagger, and the width of the beam search."""
+    """The options of a tagger, how a tag is written, and the width of the beam search."""
 
+    tags: Literal["tokens", "names"] = "tokens"
     num_beams: int = Field(default=1, ge=1, le=16)
+
+    @model_validator(mode="after")
+    def _names_are_chosen_greedily(self) -> Self:
+        if self.tags == "names" and self.num_beams > 1:
+            raise ValueError("with tags: names, num_beams must be 1")
+        return self
 
 
 class SentScore(EntityRecognition, CustomArchitecture):
@@ -51,28 +59,38 @@ class SentScore(EntityRecognition, CustomArchitecture):
 
     def in_windows(self, ids: np.ndarray, firsts: np.ndarray, gold: np.ndarray) -> list[Example]:
         """Cut a text into windows that do not overlap, and have no more units than there are sentinels."""
-        room = self.tokenizer.max_content_length()
+        closing = int(self.options.tags == "names")  # whether a sentinel also follows the last word
+        room = self.tokenizer.max_content_length() - closing
         used = 0
         runs: list[list[np.ndarray]] = [[]]
         for own in np.split(ids, firsts)[1:]:
-            if runs[-1] and (len(runs[-1]) == len(self._sentinels) or used + 1 + len(own) > room):
+            if runs[-1] and (len(runs[-1]) == len(self._sentinels) - closing or used + 1 + len(own) > room):
                 runs.append([])
                 used = 0
             runs[-1].append(np.concatenate([self._sentinels[len(runs[-1]), None], own[: room - 1]]))
             used += len(runs[-1][-1])
         return [
-            self.tokenizer.add_special_tokens(np.concatenate([ids[:0], *run]))
+            self.tokenizer.add_special_tokens(np.concatenate([ids[:0], *run, self._sentinels[len(run) :][:closing]]))
             | {"tags": tags, "opens": np.array([number == 0], dtype=np.int8)}
             for number, (run, tags) in enumerate(zip(runs, np.split(gold, np.cumsum([*map(len, runs)])), strict=False))
         ]
 
     def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
-        return self._batch(examples, [example["tags"] for example in examples])
+        if self.options.tags == "tokens":
+            return self._batch(examples, [example["tags"] for example in examples])
+        targets = [self._names.target(example["tags"]) for example in examples]
+        return self._decoder_batch(examples, [np.append(self.tokenizer.pad_id, each[:-1]) for each in targets], targets)
 
     def logits(self, model: Any, batch: Batch) -> torch.Tensor:
-        return logits_at(model, batch.inputs, batch.answers["positions"])[:, self._tokens]
+        logits = logits_at(model, batch.inputs, batch.answers["positions"])
+        return logits[:, self._tokens] if self.options.tags == "tokens" else logits
 
     def infer(self, model: Any, examples: Sequence[Example]) -> list[np.ndarray]:
+        if self.options.tags == "names":
+            alone = [(Batch(self.inputs([each])).to(model.device).inputs, each) for each in examples]
+            return [
+                self._names.decode(model, inputs, len(each["tags"]), not each["opens"][0]) for inputs, each in alone
+            ]
         groups = within_budget(model, examples, self.options.num_beams, 2 * max(len(each["tags"]) for each in examples))
         return [rows for group in groups for rows in self._infer(model, group)]
 
@@ -85,10 +103,13 @@ class SentScore(EntityRecognition, CustomArchitecture):
         ]
 
     def rows_of(self, item: Encoded, outputs: Sequence[np.ndarray]) -> np.ndarray:
-        return np.concatenate(outputs)[:, :-1]
+        return self._rows(outputs)[:, :-1]
 
     def best_tags(self, item: Encoded, outputs: Sequence[np.ndarray]) -> np.ndarray:
-        return np.concatenate(outputs)[:, -1].astype(int)
+        return self._rows(outputs)[:, -1].astype(int)
+
+    def _rows(self, outputs: Sequence[np.ndarray]) -> np.ndarray:
+        return np.concatenate(outputs) if self.options.tags == "tokens" else as_bio(np.concatenate(outputs))
 
     def _batch(self, examples: Sequence[Example], tags: Sequence[np.ndarray]) -> Batch:
         """The decoder reads its start, then sentinels and tags in turn. A sentinel's label is the tag after it."""
@@ -98,6 +119,9 @@ class SentScore(EntityRecognition, CustomArchitecture):
             pairs = np.column_stack([self._sentinels[: len(own)], self._tokens[own]])
             read.append(np.append(self.tokenizer.pad_id, pairs))
             labels.append(np.append(IGNORE, np.column_stack([own, np.full(len(own), IGNORE)])))
+        return self._decoder_batch(examples, read, labels)
+
+    def _decoder_batch(self, examples: Sequence[Example], read: list[np.ndarray], labels: list[np.ndarray]) -> Batch:
         padded = pad(labels, IGNORE)
         answers = {"labels": padded, "positions": (padded != IGNORE).flatten().nonzero()[:, 0]}
         inputs = self.inputs(examples) | {"decoder_input_ids": pad(read, self.tokenizer.pad_id)}
@@ -135,6 +159,10 @@ class SentScore(EntityRecognition, CustomArchitecture):
             decoder_start_token_id=self.tokenizer.pad_id,
         )
         return np.asarray((generated[:, 2::2, None] == tokens).int().argmax(dim=2).cpu().numpy())
+
+    @functools.cached_property
+    def _names(self) -> TagNames:
+        return TagNames(self.tokenizer, [tag[2:] for tag in self.tags[1::2]])
 
     @functools.cached_property
     def _legal(self) -> torch.Tensor:

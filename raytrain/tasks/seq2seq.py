@@ -10,7 +10,8 @@ import transformers
 from pydantic import Field, PositiveInt
 
 from raytrain.config.section import Section
-from raytrain.data.records import Example
+from raytrain.data.records import Encoded, Example, Record
+from raytrain.data.sentences import sentence_spans
 from raytrain.errors import InputError
 from raytrain.metrics import text as text_metrics
 from raytrain.models import hf
@@ -27,6 +28,8 @@ class Seq2SeqOptions(GenerationOptions):
     num_beams: int = Field(default=4, ge=1, le=16)
     decoder_layers: PositiveInt | None = None
     """The depth of a fresh decoder. By default it has as many layers as the encoder."""
+    sentence_markers: bool = False
+    """Whether each sentence has its own special tokens and segment, as in BERTSUM."""
 
 
 class SequenceToSequence(Generation, CustomArchitecture):
@@ -46,12 +49,35 @@ class SequenceToSequence(Generation, CustomArchitecture):
 
     def check(self, config: Any) -> None:
         limit = _decoder_limit(config)
+        if self._marks_sentences and (config.model_type != "encoder-decoder" or self.options.template != "{text}"):
+            raise InputError("options.sentence_markers is for an encoder such as BERT, with no template.")
         if self.options.max_new_tokens >= limit:
             raise InputError(f"options.max_new_tokens must be under {limit}, which is what this decoder reads.")
 
     @property
     def prompt_room(self) -> int:
         return self.tokenizer.max_content_length()
+
+    @property
+    def _marks_sentences(self) -> bool:
+        return getattr(self.options, "sentence_markers", False)  # a user's subclass may have options of another class
+
+    def encode(self, records: Sequence[Record]) -> list[Encoded]:
+        encoded = super().encode(records)
+        return list(map(self._with_sentence_markers, encoded)) if self._marks_sentences else encoded
+
+    def _with_sentence_markers(self, item: Encoded) -> Encoded:
+        """Frame the text as `extractive_summarization` does, so that its encoder can be started from."""
+        most = self.tokenizer.max_length
+        text, _ = self.tokenizer.drop_middle(item.record.text, most)
+        sentences = [text[start:end] for start, end in sentence_spans(text, self.data_rules)] or [""]
+        framed = [self.tokenizer.add_special_tokens(ids)["input_ids"] for ids in self.tokenizer.encode(sentences)]
+        ids = np.concatenate(framed)
+        marked = {"input_ids": np.append(ids[:-1][: most - 1], ids[-1])}
+        if self.tokenizer.has_segments:
+            marked["token_type_ids"] = np.repeat(np.arange(len(framed)) % 2, [*map(len, framed)]).astype(np.int8)[:most]
+        tokens = max(item.tokens, len(ids))
+        return dataclasses.replace(item, examples=[item.examples[0] | marked], tokens=tokens, truncated=tokens > most)
 
     def target(self, prompt: str, text: str) -> np.ndarray:
         most = self.options.max_new_tokens

@@ -72,8 +72,11 @@ def _open_labeller(run_spec: RunSpec) -> Labeller:
     device = _device_of(job)
     set_up_process(job, device)
     saved = SavedModel.open(teacher.model.fetch(), job.distill.teacher)
-    module = saved.torch_module(device)
-    speed_up_on_cpu(module)
+    if saved.other_members:
+        module = saved.module(str(device))
+    else:
+        module = saved.torch_module(device)
+        speed_up_on_cpu(module)
     student = open_task(job, run_spec.model.fetch()).with_labels(run_spec.data.summary.label_counts)
     objective = distillation_for(student, job.distill).learning_from(teacher.columns)
     return Labeller(saved, module, objective, run_spec.data.open()["train"], teacher.labelled)

@@ -22,6 +22,7 @@ def finish_run(
     scores = {"dev": Scores(**progress.dev)} if progress.dev else {}
     with state.final_weights(group, best=step < progress.step) as weights:
         outcomes = {split: evaluator.outcomes(split, step, group) for split in evaluator.held_out_splits}
+        task = evaluator.task_at(step, group)
         if "test" in outcomes:
             scores["test"] = task.score(outcomes["test"])
         if state.engine.has_replicas(group):

@@ -129,6 +129,7 @@ class Trainer:
     def _step(self, group: GroupMember) -> None:
         progress, engine, train = self.state.progress, self._engine, self._train
         step = progress.step + 1
+        engine.clock.restart()
 
         # Every worker works out the same batch, and the same share of its micro-batches for each of them.
         paces = self._balancer.paces()
@@ -139,6 +140,7 @@ class Trainer:
         self._accumulate(batch, step, group)
 
         # One exchange sums the gradients, and with them the few signals that the workers must agree on.
+        engine.clock.begin("data")
         now = time.monotonic()
         own_signals = pack_signals(
             group.rank,
@@ -176,9 +178,11 @@ class Trainer:
         share = engine.begin(batch, group, self.state.progress.loss_scale)
         seeds = {number: derive_seed(self._train.seed, "dropout", step, number) for number, _ in share}
         if isinstance(self._objective, GradCacheObjective):
+            engine.clock.begin("forward")
             batch = with_embedding_grads(batch, share, seeds, self._objective, engine, group)
         with self._stopwatch.timing(sum(batch.costs[number] for number, _ in share)):
             for number, weight in share:
+                engine.clock.begin("data")
                 group.check()
                 with engine.dropout_seeded(seeds[number]):
                     engine.accumulate(batch.micro_batch(number), weight)
@@ -210,6 +214,7 @@ class Trainer:
                 tokens=batch.tokens,
                 skipped=skipped_spike or not update.finite,
                 ideal_seconds=ideal_seconds,
+                seconds=self._engine.clock.seconds(),
             )
         )
         if spike:

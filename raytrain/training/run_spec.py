@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from raytrain.config.job import Job
 from raytrain.data.prepared import Prepared
-from raytrain.data.samplers import ShuffleSampler
+from raytrain.data.samplers import MixtureSampler, ShuffleSampler
 from raytrain.distillation.teacher_spec import Teacher
 from raytrain.storage import Location
 
@@ -21,10 +21,13 @@ class RunSpec:
     teacher: Teacher | None = None
 
 
-def sampler_of(job: Job, data: Prepared) -> ShuffleSampler:
+def sampler_of(job: Job, data: Prepared) -> ShuffleSampler | MixtureSampler:
     """Return the sampler of the training examples. With phases, its epoch is about as long as the first phase's."""
     examples = data.summary.splits["train"].examples
     batch_size = job.train.batch_size
+    if data.summary.mixture:
+        weights = [source.weight for source in job.data.mix.values()]
+        return MixtureSampler(data.summary.mixture, weights, batch_size, job.train.seed)
     if job.train.phases:
         first = job.train.phases[0]
         examples = examples * (job.data.max_length or 1) // (first.max_length or 1)

@@ -34,6 +34,8 @@ class Waits(Callback):
 
 
 def without_dropout(job):
+    if job.weights == "random":
+        return job
     config = transformers.AutoConfig.from_pretrained(job.model).to_dict()
     return changed(job, config={key: 0.0 for key, value in config.items() if "drop" in key and value})
 

@@ -9,7 +9,7 @@ TOPICS = {
 }
 FILLERS = "the a of and in was with for on by this that new old report case year city first last".split()  # noqa: SIM905
 NAMES = {"PER": ["alice", "bruno", "chen"], "LOC": ["oslo", "lima", "cairo"]}
-ANSWERS = {"label", "labels", "target", "tags", "answers", "positive", "spans", "relations"}
+ANSWERS = {"label", "labels", "target", "tags", "answers", "positive", "spans", "relations", "concept", "tail"}
 WORDS = [*FILLERS, *(word for words in (*TOPICS.values(), *NAMES.values()) for word in words)]
 
 
@@ -150,6 +150,16 @@ def rewriting(count, seed=0):
     return [{"text": row["text"], "target": target(row["label"])} for row in classification(count, seed)]
 
 
+def two_tasks(count, seed=0):
+    """One text in two is rewritten, and the other gets only the first word of that."""
+    rows = [row | {"task": "words"} for row in rewriting(count, seed)]
+    return [row if n % 2 else row | {"task": "first", "target": row["target"].split()[0]} for n, row in enumerate(rows)]
+
+
+def factoid(count, seed=0):
+    return [row for row in question_answering(2 * count, seed) if row["answers"]][:count]
+
+
 def two_languages(count, seed=0):
     """One row in six has no translation."""
     rows = [row | {"language": "en"} for row in rewriting(count, seed)]
@@ -165,6 +175,31 @@ def extraction(count, seed=0):
     return rows
 
 
+def linking(count, seed=0):
+    """A topic's words are names of one concept. The dictionary lacks the last two of each."""
+    rng = random.Random(seed)
+    topics = rng.choices(list(TOPICS), k=count)
+    return [{"mention": f"{rng.choice(FILLERS)} {rng.choice(TOPICS[each][3:])}", "concept": each} for each in topics]
+
+
+DICTIONARY = [{"id": topic, "name": word} for topic, words in TOPICS.items() for word in words[:3]]
+GRAPH = [
+    {"head": head, "relation": relation, "tail": tail}
+    for topic, words in TOPICS.items()
+    for word in words
+    for head, relation, tail in [(word, "in", topic), (topic, "with", word)]
+]
+
+
+def triples(count, seed=0):
+    return random.Random(seed).choices(GRAPH, k=count)
+
+
+def graph_questions(count, seed=0):
+    """The graph's candidates for a question are its topic and the other words of that."""
+    return [{"question": row["text"], "label": row["label"]} for row in classification(count, seed)]
+
+
 BY_TASK = {
     "classification": classification,
     "multi_label": multi_label,
@@ -176,12 +211,18 @@ BY_TASK = {
     "relations": relations,
     "multiple_choice": multiple_choice,
     "question_answering": question_answering,
+    "factoid": factoid,
+    "multitask": two_tasks,
     "question_generation": question_generation,
     "retrieval": retrieval,
+    "linking": linking,
+    **dict.fromkeys(("link_prediction", "kepler"), triples),
+    "graph_classification": classification,
+    "graph_qa": graph_questions,
     "extractive_summarization": extraction,
     **dict.fromkeys(("summarization", "translation", "seq2seq", "completion"), rewriting),
     "prompted": classification,
-    **dict.fromkeys(("mlm", "clm", "mlm_nsp", "mlm_sop", "electra", "permutation"), language),
+    **dict.fromkeys(("mlm", "clm", "bilm", "mlm_nsp", "mlm_sop", "spanbert", "electra", "permutation"), language),
     **dict.fromkeys(("span_corruption", "infilling", "mass"), language),
     "back_translation": two_languages,
 }

@@ -7,7 +7,7 @@ import tokenizers
 import torch
 import transformers
 
-from raytrain.models.hf import save_model
+from raytrain.models.hf import make_config, save_model
 from tests.rigs.corpora import WORDS
 
 SIZE = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 130}
@@ -51,6 +51,10 @@ def _roberta():
 
 
 _BART = {"decoder_layers": 1, "decoder_attention_heads": 2, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64}
+_ELMO = {"intermediate_size": 48, "filters": [8, 16, 16], "max_characters": 8, "classifier_size": 24}
+_ELMO["classifier_dropout"] = 0.1
+_AWD_LSTM = {f"{kind}_dropout": 0.05 for kind in ("weight", "word", "input", "hidden", "output")}
+_AWD_LSTM |= {"intermediate_size": 48, "num_hidden_layers": 2}
 KINDS = {
     "t5": (with_sentinels, "AutoModelForSeq2SeqLM", {"d_kv": 16, "d_ff": 64, "num_decoder_layers": 1}),
     "bart": (_roberta, "AutoModelForSeq2SeqLM", _BART | {"init_std": 0.1}),
@@ -61,6 +65,9 @@ KINDS = {
     "electra": (wordpiece, "AutoModelForPreTraining", {"intermediate_size": 64, "embedding_size": 32}),
     "xlnet": (_xlnet, "AutoModelForCausalLM", {"d_inner": 64, "d_head": 16}),
     "gpt2": (lambda: byte_pairs(transformers.GPT2Tokenizer, ["<|endoftext|>"]), "AutoModelForCausalLM", {}),
+    "bilstm": (wordpiece, "AutoModel", {"embedding_size": 16}),
+    "awd_lstm": (wordpiece, "AutoModelForCausalLM", _AWD_LSTM),
+    "elmo": (wordpiece, "AutoModelForPreTraining", _ELMO),
 }
 
 
@@ -76,7 +83,9 @@ class Models:
             tokenizer = make_tokenizer()
             ids = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("pad", "bos", "eos")}
             size = {key: value for key, value in SIZE.items() if (kind, key) != ("xlnet", "max_position_embeddings")}
-            config = transformers.AutoConfig.for_model(kind, vocab_size=len(tokenizer), **size, **settings, **ids)
+            if kind == "elmo":
+                ids["spellings"] = tokenizer.convert_ids_to_tokens(list(range(len(tokenizer))))
+            config = make_config(kind, vocab_size=len(tokenizer), **size | settings, **ids)
             torch.manual_seed(0)
             save_model(getattr(transformers, head).from_config(config), folder)
             tokenizer.save_pretrained(folder)

@@ -20,6 +20,13 @@ _OPTIONS |= {"extractive_summarization": {"sentences": 1}, "prompted": {"templat
 _MODELS["question_generation"] = "t5"
 _OPTIONS["question_generation"] = {"max_new_tokens": 8, "num_beams": 1, "template": "{text} {text_pair}"}
 _OPTIONS["back_translation"] = {"max_new_tokens": 8, "num_beams": 1}
+_MODELS |= {"bilm": "elmo"}
+_OPTIONS |= {"graph_classification": {"fusion": "kbert"}, "graph_qa": {"candidates": 3}, "linking": {"threshold": 0}}
+_MODELS["multitask"] = "t5"
+_OPTIONS["multitask"] = {"max_new_tokens": 8, "num_beams": 1, "templates": {"words": "alice {text}", "first": "oslo {text}"}}
+_OPTIONS["kepler"] = {"negatives": 8}
+_KNOWLEDGE = {"linking": ("dictionary", corpora.DICTIONARY)}
+_KNOWLEDGE |= dict.fromkeys(("graph_classification", "graph_qa"), ("graph", corpora.GRAPH))
 
 
 class Project:
@@ -42,6 +49,9 @@ class Project:
             if given:
                 content = corpora.BY_TASK[task](given, seed) if isinstance(given, int) else given
                 data[split] = self.write(f"{split}.jsonl", content).name
+        if task in _KNOWLEDGE:
+            key, content = _KNOWLEDGE[task]
+            data[key] = self.write(f"{key}.jsonl", content).name
         tree = {
             "name": "run",
             "storage": str(self.folder / "runs"),
@@ -51,6 +61,8 @@ class Project:
             "data": data,
             "train": {"steps": 12, "batch_size": 8, "micro_batch": 2, "lr": 3e-3},
         }
+        if task == "link_prediction":
+            tree |= {"model": "transe", "weights": "random", "config": {"hidden_size": 32}}
         return changed(tree, **keys)
 
     def staged(self, job, **stages):

@@ -34,8 +34,16 @@ GOALS = {
     "relations": 0.9,
     "multiple_choice": 0.9,
     "question_answering": 0.9,
+    "factoid": 0.9,
+    "multitask": 0.85,
+    "spanbert": 3.9,
     "question_generation": 0.85,
     "retrieval": 0.9,
+    "linking": 0.9,
+    "link_prediction": 0.9,
+    "kepler": 0.7,
+    "graph_classification": 0.9,
+    "graph_qa": 0.9,
     "extractive_summarization": 0.9,
     "summarization": 0.85,
     "translation": 85,
@@ -44,6 +52,7 @@ GOALS = {
     "prompted": 0.9,
     "mlm": 3.8,
     "clm": 1.5,
+    "bilm": 2.0,
     "mlm_nsp": 3.9,
     "mlm_sop": 3.9,
     "electra": 3.9,
@@ -56,7 +65,7 @@ GOALS = {
 
 
 def test_no_task_is_left_out():
-    assert set(GOALS) == set(BUILT_IN) - {"search"}, "which is made of two trained models"
+    assert set(GOALS) == set(BUILT_IN) - {"search", "passage_search", "entity_linking"}, "made of trained models"
 
 
 @pytest.mark.parametrize("task", GOALS)
@@ -106,7 +115,7 @@ def assert_the_same_answer(reply, prediction):
         assert (reply[0]["label"], reply[0]["score"]) == expected
     else:
         near = {
-            key: pytest.approx(value, **{"rel" if key == "perplexity" else "abs": 1e-4})
+            key: value if key == "path" else pytest.approx(value, **{"rel" if key == "perplexity" else "abs": 1e-4})
             for key, value in prediction.items()
         }
         assert reply == near

@@ -14,7 +14,9 @@ from raytrain.tasks.core.hooks import unused_hooks
 from raytrain.tasks.core.loading import build_model
 from tests.rigs import corpora
 
-WITH_LOGITS = [name for name in corpora.BY_TASK if name not in ("retrieval", "spans")]
+WITH_LOGITS = [
+    name for name in corpora.BY_TASK if name not in ("retrieval", "spans", "linking", "link_prediction", "kepler")
+]
 
 
 def subclassed(task, **methods):

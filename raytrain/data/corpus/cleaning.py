@@ -28,6 +28,8 @@ from raytrain.data.corpus.tldr import post_and_summary
 from raytrain.data.executor import Executor, process_remaining
 from raytrain.data.io.reading import ReadReport, sample_evenly
 from raytrain.data.io.sources import STAGE_OUTPUT_SUFFIX
+from raytrain.data.labels import comparable_values
+from raytrain.data.records import Column
 from raytrain.data.splits import text_hash
 from raytrain.storage import Location
 
@@ -95,15 +97,15 @@ class CorpusCleaner:
 
     def _filtered(self, partition: Partition, counts: Counter[str], report: ReadReport) -> Iterator[Document]:
         """Yield the documents that pass the filters which need no other document."""
-        for text, group in partition.documents(report, self.group, may_be_empty=True):
+        for document, is_wanted in documents_in(partition, self.settings, self.group, report):
             counts["read"] += 1
-            document: Document = {"text": text}
-            if self.group:
-                document[self.group] = group
+            text = document["text"]
             if self.settings.tldr and (pair := post_and_summary(text)):
                 document["text"], document["target"] = pair
             words = len(document["text"].split())
-            if self.settings.tldr and "target" not in document:
+            if not is_wanted:
+                counts["filtered_out"] += 1
+            elif self.settings.tldr and not pair:
                 counts["no_summary"] += 1
             elif words < max(self.settings.min_words, 1):
                 counts["too_short"] += 1
@@ -159,6 +161,22 @@ class CorpusCleaner:
             (self.output / _output_name(number)).upload(file)
         (self.work_dir / f"{number}.json").write_json({"counts": counts, "leftovers": asdict(report)})
         return True
+
+
+def documents_in(
+    partition: Partition, settings: Corpus, group: str | None, report: ReadReport
+) -> Iterator[tuple[Document, bool]]:
+    """Yield each document with the cells that are kept, and whether it passes `settings.where`."""
+    groups = [Column("data.split.group", (group,))] if group else []
+    kept = [Column("corpus.keep", (name,)) for name in settings.keep]
+    wanted = {Column("corpus.where", (name,)): comparable_values(values) for name, values in settings.where.items()}
+    columns = [*groups, *kept, *wanted]
+    for text, cells in partition.rows(report, columns, may_be_empty=True):
+        found = dict(zip(columns, cells, strict=True))
+        document: Document = {"text": text} | {column.names[0]: found[column] for column in kept}
+        document |= {column.names[0]: str(found[column]) if found[column] else None for column in groups}
+        document["text"] = text
+        yield document, all(values.intersection(comparable_values(found[column])) for column, values in wanted.items())
 
 
 def _output_name(number: int) -> str:

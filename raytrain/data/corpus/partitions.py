@@ -103,11 +103,15 @@ class Partition:
     ) -> Iterator[tuple[str, str | None]]:
         """Yield each text, with its cell in the column `group`."""
         also = [Column("data.split.group", (group,))] if group else []
+        for text, cells in self.rows(report, also, may_be_empty):
+            yield text, str(cells[0]) if cells and cells[0] else None
+
+    def rows(self, report: ReadReport, also: Sequence[Column], may_be_empty: bool) -> Iterator[tuple[str, list[object]]]:
+        """Yield each text, with its cells in these columns."""
         for file_range in self.ranges:
             with file_range.on_disk(self.reading) as source:
-                records = read_records([source], PlainText(), self.reading, report, not may_be_empty, also)
-                for record, cells in records:
-                    yield record.text, str(cells[0]) if cells and cells[0] else None
+                for record, cells in read_records([source], PlainText(), self.reading, report, not may_be_empty, also):
+                    yield record.text, cells
 
 
 def partition_sources(sources: Sequence[Source], reading: ReadOptions) -> list[Partition]:

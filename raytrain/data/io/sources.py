@@ -96,7 +96,7 @@ def suffix_of(name: str) -> str:
 
 def find_sources(paths: Sequence[str], root: str | None = None) -> list[Source]:
     """Return the files that these paths, folders, globs and addresses name. Relative paths start at `root`."""
-    return _with_standoff([source for path in paths for source in _find_aligned(_join_root(root, path))])
+    return _with_standoff([source for path in paths for source in _find_aligned(under_root(root, path))])
 
 
 def _with_standoff(sources: list[Source]) -> list[Source]:
@@ -127,7 +127,8 @@ def _with_txt_suffix(name: str | None) -> str | None:
     return name.removesuffix(".ann") + ".txt" if name else name
 
 
-def _join_root(root: str | None, path: str) -> str:
+def under_root(root: str | None, path: str) -> str:
+    """Return the address of a path that a job gives beside `data.root`."""
     if root is None or "://" in path or path.startswith(("/", "~")):
         return path
     return f"{root.rstrip('/')}/{path}"

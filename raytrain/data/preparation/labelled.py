@@ -1,6 +1,7 @@
 """Reading, splitting and tokenizing a job's data once, and caching the result under the hash of what went in."""
 
 import dataclasses
+import itertools
 import re
 import shutil
 from collections import Counter
@@ -17,7 +18,7 @@ from raytrain.data.labels import plain_number
 from raytrain.data.preparation.corpus import PrepareOptions, prepare_corpus
 from raytrain.data.preparation.encoding import DistillData, refuse_empty_splits, write_split
 from raytrain.data.prepared import Prepared, Summary
-from raytrain.data.records import Column, CorpusEncoder, Encoder, Record, TraitCounter
+from raytrain.data.records import Column, CorpusEncoder, Encoder, Mixer, Parser, Record, RecordAdder, TraitCounter
 from raytrain.data.splits import POOL, SPLITS, SplitIndex
 from raytrain.errors import InputError
 from raytrain.storage import Location
@@ -46,11 +47,11 @@ def prepare(
         if data.limit:
             raise InputError("data.limit is for labelled data. To train on less of a corpus, lower train.steps.")
         return prepare_corpus(data, task, storage, prepare_options)
-    if data.mix or data.terms:
+    if (data.mix and not isinstance(task, Mixer)) or data.terms:
         raise InputError(
             f"data.{'mix' if data.mix else 'terms'} is for pretraining on a corpus, which this task does not do."
         )
-    sources = {name: find_sources(getattr(data, name), data.root) for name in SPLITS}
+    sources = _sources_of(data, SPLITS)
     sources[POOL] = find_sources(distill_data.pool if distill_data else (), data.root)
     groups = [[each for source in split for each in (source, *source.partners)] for split in sources.values()]
     groups.append(collection_sources(data, "corpus", "queries"))
@@ -66,6 +67,20 @@ def prepare(
         distill_settings = [distill_data.reading.model_dump(mode="json"), distill_data.with_records]
     key = [inputs, settings, distill_settings, task.signature()]
     return Prepared.from_cache(storage, key, lambda folder: _build(data, sources, task, folder, distill_data), files)
+
+
+def _sources_of(data: Data, splits: Sequence[str]) -> dict[str, list[Source]]:
+    sources = {name: find_sources(getattr(data, name), data.root) for name in splits}
+    if data.mix and "train" in sources:
+        sources["train"] = [source for each in data.corpora.values() for source in find_sources(each.train, each.root)]
+    return sources
+
+
+def _readers(data: Data, split: str, files: list[Source], task: Encoder) -> list[tuple[list[Source], Parser, ReadOptions]]:
+    """Return a split's files with the way to read them. Each entry of a mixture has its own."""
+    if not (data.mix and split == "train" and isinstance(task, Mixer)):
+        return [(files, task, data)]
+    return [(find_sources(each.train, each.root), task.for_source(name), each) for name, each in data.corpora.items()]
 
 
 def _build(
@@ -92,6 +107,7 @@ def _build(
 
         sizes = Counter(index.splits())
         refuse_empty_splits(data, sizes, report)
+        mixture = _mixture_sizes(data, _spooled(spool, index, ["train"])) if data.mix else []
         task = task.with_labels(label_counts)
         if isinstance(task, TraitCounter):
             task = task.with_traits(traits)
@@ -100,19 +116,28 @@ def _build(
             overlap = 0 if name == "train" else index.overlap(name)
             passages = () if name == "train" else passages_of(data)
             records = _spooled(spool, index, [name, POOL] if name == "train" else [name])
+            if name == "train" and isinstance(task, RecordAdder):
+                records = itertools.chain(records, task.added_records())
             splits[name] = write_split(name, records, passages, task, folder, overlap, distill_data)
     shutil.rmtree(scratch)
     pool = {"kept": sizes[POOL], "held_out": sizes["held_out"], "repeated": sizes["repeated"]} if sources[POOL] else {}
     counts = {label: splits["train"].labels.get(label, 0) for label in label_counts}
-    return Summary(splits, counts, report, pool, traits=dict(traits))
+    return Summary(splits, counts, report, pool, traits=dict(traits), mixture=mixture)
+
+
+def _mixture_sizes(data: Data, train: Iterator[Record]) -> list[int]:
+    sizes = Counter(record.extra for record in train)
+    for name in data.mix:
+        if not sizes[name]:
+            raise InputError(f"data.mix.{name} has no records to train on.")
+    return [sizes[name] for name in data.mix]
 
 
 def records_of(data: Data, task: Encoder, splits: Sequence[str]) -> Iterator[Record]:
     """Yield the labelled records that a job with this data has in these splits. `task` must know its labels."""
     with scratch_folder() as scratch, closing(SplitIndex(scratch, data.split)) as index:
         spool = scratch / "records.jsonl"
-        sources = {name: find_sources(getattr(data, name), data.root) for name in splits}
-        _spool(data, sources, task, ReadReport(), index, spool)
+        _spool(data, _sources_of(data, splits), task, ReadReport(), index, spool)
         index.hold_out()
         if data.limit:
             index.limit(data.limit)
@@ -136,7 +161,9 @@ def _spool(
     with spool.open("w", encoding="utf-8") as lines:
         for split, files in sources.items():
             also = [Column("data.split.group", (data.split.group,))] if data.split.group and split == "train" else []
-            for record, cells in read_records(files, task, data, report, also=also):
+            readers = _readers(data, split, files, task)
+            rows = (read_records(*reader, report, also=also) for reader in readers)
+            for record, cells in itertools.chain.from_iterable(rows):
                 labels = task.labels_in(record)
                 label_counts.update(labels)
                 if counter and split == "train":
@@ -146,7 +173,7 @@ def _spool(
                 group = str(cells[0]) if cells and cells[0] else None
                 if group and task.data_rules != 1:  # patient 12 is 12.0 in a file that has been through a data frame
                     group = plain_number(group.strip()) or None
-                index.add(split, record, min(labels, default=""), group)
+                index.add(split, record, record.extra if data.mix else min(labels, default=""), group)
                 lines.write(record.to_json() + "\n")
     return label_counts, traits
 

@@ -53,7 +53,7 @@ def convert(task: Task, model: Any, reading: ReadOptions, file: Path, int8: bool
         try:
             _trace(task, model, reading, traced)
             heads = getattr(config, "num_attention_heads", 0)
-            width = getattr(config, "hidden_size", 0)
+            width = getattr(config, "hidden_size", 0) if heads else 0
             fused = optimize_model(str(traced), "bert", heads, width, options, opt_level=0)
             fused.topological_sort()
             onnx.save(fused.model, traced)

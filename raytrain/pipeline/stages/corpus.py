@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from raytrain.config.first_keys import stable_dump
+from raytrain.data.io.reading import ReadReport
 from raytrain.config.stage_sections import Corpus
 from raytrain.config.validation import some
-from raytrain.data.corpus.cleaning import CorpusCleaner
+from raytrain.data.corpus.cleaning import CorpusCleaner, Document, documents_in
 from raytrain.data.io.sources import STAGE_OUTPUT_SUFFIX
 from raytrain.data.preparation.corpus import PrepareOptions, partitions_of
 from raytrain.errors import InputError
@@ -28,7 +30,7 @@ from raytrain.training.run_spec import RunSpec
 class CorpusPlan(Plan):
     """The plan of a corpus stage. Its first documents stand in for its output."""
 
-    first_documents: list[str]
+    first_documents: list[Document]
 
 
 class CorpusStage(TextStage[Corpus]):
@@ -38,7 +40,12 @@ class CorpusStage(TextStage[Corpus]):
     state = "cleaning"
 
     def plan(self, prepare_options: PrepareOptions, run: Location) -> Plan:
-        documents = self.first_documents(may_be_empty=True)
+        documents: list[Document] = [{"text": text} for text in self.first_documents(may_be_empty=True)]
+        if self.options.keep or self.options.where:
+            first, report = next(iter(partitions_of(self.job.data).values()))[0], ReadReport()
+            found = (each for each, _ in documents_in(first, self.options, None, report) if each["text"].strip())
+            documents = list(itertools.islice(found, len(documents)))
+            report.refuse_bad_rows(first.reading)
         warnings = []
         if self.job.data.mix:
             warnings.append("The corpus stage pools data.mix. To keep the weights, give each corpus a stage.")
@@ -47,7 +54,7 @@ class CorpusStage(TextStage[Corpus]):
     def write_stand_in(self, plan: Plan, folder: Path) -> None:
         assert isinstance(plan, CorpusPlan)
         group = self.job.data.split.group or ""
-        rows = ({group: number, "text": text, "target": text[:80]} for number, text in enumerate(plan.first_documents))
+        rows = ({group: number, "target": each["text"][:80]} | each for number, each in enumerate(plan.first_documents))
         (locate(folder) / f"sample{STAGE_OUTPUT_SUFFIX}").write(
             "".join(json.dumps(row) + "\n" for row in rows).encode()
         )
@@ -60,7 +67,7 @@ class CorpusStage(TextStage[Corpus]):
         job = self.job
         options = self.options
         partitions = list(itertools.chain.from_iterable(partitions_of(job.data).values()))
-        notes_name = f"{DRAFTS}/{digest([options.model_dump(), self._texts_key()])}"
+        notes_name = f"{DRAFTS}/{digest([stable_dump(options), self._texts_key()])}"
         notes = context.run_spec.run / notes_name
         discard_damaged_notes(notes)
         context.draft = f"{notes_name}/output"

@@ -1,6 +1,8 @@
 """The merge stage, which combines the weights of several models into one. The arithmetic is in `merging/`."""
 
+import dataclasses
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,7 +23,7 @@ from raytrain.inference.saved_model import SavedModel
 from raytrain.merging import source_data, statistics
 from raytrain.merging.accumulator import MergeAccumulator
 from raytrain.merging.compatibility import check_compatible, check_same_base
-from raytrain.models.hf import save_model
+from raytrain.models.hf import MEMBERS, save_model
 from raytrain.pipeline.stages.base import Plan, StageContext, StageResult
 from raytrain.pipeline.stages.task_base import TaskStage
 from raytrain.pipeline.stages.task_plan import TaskPlan, metric_of
@@ -33,6 +35,9 @@ from raytrain.tasks.core.loading import ModelSpec
 from raytrain.tasks.core.task import Task
 from raytrain.training.final_model import leave_outcomes, reported
 from raytrain.training.run_spec import RunSpec
+
+HEADS = "heads"
+"""With `merge.heads: keep`, this subfolder has the merged encoder under the head of each model but the first."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,10 +57,12 @@ class MergeStage(TaskStage[Merge]):
 
     def plan_model(self, job: Job, prepare_options: PrepareOptions, run: Location) -> TaskPlan:
         models = [SavedModel.find(name) for name in self.options.models]
-        check_compatible(models)
+        check_compatible(models, keep_heads=self.options.heads == "keep")
         find_sources([path for _, path in job.named_files()])
         first = models[0]
-        statistics.refuse_unsuitable(self.options.method, first.task)
+        for model in models:
+            model.refuse_an_ensemble()
+            statistics.refuse_unsuitable(self.options.method, model.task)
         job = job.model_copy(update={"task": first.metadata.task, "options": first.metadata.options})
         model_spec = ModelSpec(first.config, first.task, first.meta_model().num_parameters(), [])
         job = job.with_values("train", metric=metric_of(job, first.task))
@@ -90,43 +97,63 @@ class MergeStage(TaskStage[Merge]):
         job = self.job
         torch.set_num_threads(job.cluster.threads or torch.get_num_threads())
         device = "cuda" if job.cluster.gpus and torch.cuda.is_available() else "cpu"
-        first = SavedModel.find(job.model)
-        task = first.task
-        merged = first.torch_module("cpu")
+        models = [SavedModel.find(source.model) for source in self.options.sources]
+        first = models[0]
+        keeps_heads = self.options.heads == "keep"
         accumulator = MergeAccumulator(self.options)
+        base = _embeddings(first.torch_module("cpu"))
 
         dev_sets, rows = [], []
-        for number, source in enumerate(self.options.sources, 1):
-            model = SavedModel.find(source.model)
+        for number, (source, model) in enumerate(zip(self.options.sources, models, strict=True), 1):
             module = model.torch_module(device)
-            check_same_base((first.name, source.model), _embeddings(merged), _embeddings(module))
             records = self._dev_records(model, source.dev, context)
             dev_sets.append(records)
             context.progress(f"scoring model {number}")
-            before = self._score(model.task, _outcomes(model.task, module, records, context))
-            rows.append({"model": source.model, "metric": job.train.metric, "before": before})
-            context.progress(f"measuring model {number}")
-            measured = self._statistics(model, module, source.statistics, context)
-            accumulator.add(module.cpu(), measured)
-        accumulator.write_into(merged)
-
-        pooled = []
-        for row, records in zip(rows, dev_sets, strict=True):
-            context.progress("scoring the merge")
-            after = _outcomes(task, merged.to(device), records, context)
-            row["after"] = self._score(task, after)
-            pooled += after
-        outcomes = {"dev": pooled} if pooled else {}
-        scores = {split: task.score(found) for split, found in outcomes.items()}
+            metric = model.task.metrics[0] if type(model.task) is not type(first.task) else str(job.train.metric)
+            before = _score(model.task, _outcomes(model.task, module, records, context), metric)
+            rows.append({"model": source.model, "metric": metric, "before": before})
+            if self.options.method != "ensemble":
+                check_same_base((first.name, source.model), base, _embeddings(module))
+                context.progress(f"measuring model {number}")
+                measured = self._statistics(model, module, source.statistics, context)
+                accumulator.add(module.cpu(), measured)
 
         with context.writing_output() as folder:
-            save_model(merged, folder)
-            capabilities.save(task, folder, merged.config)
-            first.metadata.model_copy(update={"onnx": None}).write(folder)
-            (folder / "README.md").write_text(model_card(job, task, 0, scores), encoding="utf-8")
-        scored_records = [record for records in dev_sets for record in records]
-        leave_outcomes(context.run_spec, context.draft, task, outcomes, scored_records)
-        return StageResult(scores=reported(scores, outcomes, task), fields={"sources": rows})
+            pooled, scored_records = [], []
+            merged = self._write(models, accumulator, folder, device)
+            for number, (row, records) in enumerate(zip(rows, dev_sets, strict=True)):
+                context.progress("scoring the merge")
+                has_its_own = keeps_heads and number > 0
+                task = models[number].task if has_its_own else first.task
+                if has_its_own:
+                    own = folder / HEADS / str(number + 1)
+                    merged = self._write(models[number:], accumulator, own, device)
+                after = _outcomes(task, merged, records, context)
+                row["after"] = _score(task, after, str(row["metric"]))
+                if not has_its_own:
+                    pooled += after
+                    scored_records += records
+            outcomes = {"dev": pooled} if pooled else {}
+            scores = {split: first.task.score(found) for split, found in outcomes.items()}
+            (folder / "README.md").write_text(model_card(job, first.task, 0, scores), encoding="utf-8")
+        leave_outcomes(context.run_spec, context.draft, first.task, outcomes, scored_records)
+        return StageResult(scores=reported(scores, outcomes, first.task), fields={"sources": rows})
+
+    def _write(self, models: list[SavedModel], accumulator: MergeAccumulator, folder: Path, device: str) -> Any:
+        """Write the merge as a model that is used as the first of these is, and return its module."""
+        first = models[0]
+        folder.mkdir(parents=True, exist_ok=True)
+        if self.options.method == "ensemble":
+            for number, model in enumerate(models, 1):
+                plain = dataclasses.replace(model, metadata=model.metadata.model_copy(update={"onnx": None}))
+                plain.copy_to(folder / MEMBERS / str(number) if number > 1 else folder)
+            return SavedModel.open(folder, self.job.path).module(device)
+        merged = first.torch_module("cpu")
+        accumulator.write_into(merged)
+        save_model(merged, folder)
+        capabilities.save(first.task, folder, merged.config)
+        first.metadata.model_copy(update={"onnx": None}).write(folder)
+        return merged.to(device)
 
     def parents(self, run_spec: RunSpec, inputs: Inputs) -> dict[str, Any]:
         merged = zip(self.options.models, inputs["merged"], strict=True)
@@ -153,8 +180,9 @@ class MergeStage(TaskStage[Merge]):
         sample = source_data.training_sample(model, self.options.examples, locate(self.job.storage), advice)
         return statistics.measure(method, model.task, module, sample, context.progress)
 
-    def _score(self, task: Task, outcomes: list[Any]) -> float | None:
-        return task.score(outcomes).metrics[str(self.job.train.metric)] if outcomes else None
+
+def _score(task: Task, outcomes: list[Any], metric: str) -> float | None:
+    return task.score(outcomes).metrics[metric] if outcomes else None
 
 
 def _file_digests(path: str | None) -> list[str]:

@@ -18,6 +18,7 @@ from raytrain.pipeline.stages.task_plan import TaskPlan
 from raytrain.pipeline.stored_run import DEFAULTS, INPUTS_FORMAT, Inputs, rules_for, run_folder
 from raytrain.runs.layout import COMMITS
 from raytrain.storage import Location, locate
+from raytrain.tasks.core.knowledge import knowledge_of
 from raytrain.tasks.core.loading import head_changes
 from raytrain.training.run_spec import RunSpec
 
@@ -35,13 +36,15 @@ class TaskStage(Stage[OptionsT]):
         """Do the rest of `plan` for `job`, which is this stage's with `data.rules` settled."""
 
     def write_stand_in(self, plan: Plan, folder: Path) -> None:
-        """A plan reads only a model's config, tokenizer and metadata."""
+        """A plan reads only a model's config, tokenizer, knowledge and metadata."""
         assert isinstance(plan, TaskPlan)
         start = plan.model_spec.config
         config = make_config(**(start.to_dict() | head_changes(plan.task, start)))
         config.architectures = [type(meta_model(plan.task.head, copy.deepcopy(config))).__name__]
         config.save_pretrained(folder)
         plan.task.tokenizer.save(folder)
+        if knowledge := knowledge_of(plan.task):
+            knowledge.save(folder)
         self.output_metadata().write(folder)
 
     def output_metadata(self) -> ModelMetadata:
@@ -63,6 +66,8 @@ class TaskStage(Stage[OptionsT]):
         differences = []
         if old.get("terms") != new.get("terms"):
             differences.append("data.terms has changed")
+        if old.get("knowledge") != new.get("knowledge"):
+            differences.append("the dictionary or the graph has changed")
         if before.distill and now.distill and old["teacher"] != new["teacher"]:
             differences.append(f"the teacher {now.distill.teacher} is not the model that taught it")
         if any(old[key] != new[key] for key in ("weights", "architecture", "parameters")):
@@ -80,7 +85,8 @@ class TaskStage(Stage[OptionsT]):
 def inputs_of(plan: TaskPlan, weights: str | None, teacher: str | None) -> Inputs:
     """Return the inputs of a planned job, given the hashes of its starting weights and of its teacher's."""
     summary = plan.data.summary
-    return {
+    knowledge = knowledge_of(plan.task)
+    inputs = {
         "format_version": INPUTS_FORMAT,
         "data": {name: split.content for name, split in summary.splits.items()},
         "records": {name: split.records for name, split in summary.splits.items()},
@@ -92,6 +98,7 @@ def inputs_of(plan: TaskPlan, weights: str | None, teacher: str | None) -> Input
         "parameters": plan.model_spec.parameters,
         DEFAULTS: plan.left_open,
     }
+    return inputs | {"knowledge": knowledge.digest} if knowledge else inputs
 
 
 def scoring_keys(job: Job) -> dict[str, Any]:

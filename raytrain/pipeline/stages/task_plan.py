@@ -86,7 +86,7 @@ def plan_task(job: Job, prepare_options: PrepareOptions) -> TaskPlan:
 def metric_of(job: Job, task: Task) -> str:
     """Return the metric that the job's model is judged by, which must be one of the task's."""
     metric = job.train.metric or task.metrics[0]
-    if metric not in task.metrics:
+    if metric not in task.metrics or (metric == "matthews" and task.data_rules == 1):
         raise InputError(
             f"train.metric: the {job.task} task has no {metric!r}.{suggest(metric, task.metrics)} "
             f"Choose from {', '.join(task.metrics)}."

@@ -23,7 +23,6 @@ from raytrain.runs.layout import START
 from raytrain.storage import Location, locate
 from raytrain.tasks.core import capabilities
 from raytrain.tasks.core.hooks import unused_hooks
-from raytrain.tasks.core.loading import upload_model
 from raytrain.tasks.core.warm_start import WarmStart
 from raytrain.training.run_spec import RunSpec
 
@@ -54,9 +53,8 @@ class TrainStage(TaskStage[Train]):
         assert isinstance(plan, TaskPlan)
         job = self.job
         storage = locate(job.storage)
-        spec = plan.model_spec
-        model, weights = upload_model(job, spec.config, spec.task.tokenizer, storage, spec.stack, spec.as_encoder)
-        teacher = teachers.stage_teacher(job, spec.task, plan.teacher, plan.data, storage) if plan.teacher else None
+        model, weights = plan.model_spec.upload(job, storage)
+        teacher = teachers.stage_teacher(job, plan.task, plan.teacher, plan.data, storage) if plan.teacher else None
         inputs = inputs_of(plan, weights, teacher.weights if teacher else None) | {START: model.name}
         return RunSpec(job, model, plan.data, run_folder(job), teacher), inputs
 

@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import transformers
-
 from raytrain.config.job import Job
 from raytrain.config.stage_sections import Vocabulary
 from raytrain.data.corpus.partitions import assign_splits
@@ -14,6 +12,7 @@ from raytrain.data.io.reading import ReadReport
 from raytrain.data.preparation.corpus import PrepareOptions, partitions_of
 from raytrain.data.tokenizer import Tokenizer
 from raytrain.models import embeddings, hf, vocabulary
+from raytrain.models.architectures import is_a_model_type
 from raytrain.models.starting_model import named_type, tokenizer_of
 from raytrain.pipeline.data_warnings import reading_warnings
 from raytrain.pipeline.stages.base import Plan, StageContext, StageResult
@@ -152,6 +151,6 @@ def _sample(job: Job, characters: float, read_report: ReadReport) -> Iterator[tu
 
 
 def _config_of(job: Job) -> Any:
-    if job.weights == "random" and job.model in transformers.CONFIG_MAPPING:
+    if job.weights == "random" and is_a_model_type(job.model):
         return hf.make_config(job.model)
     return hf.load_config(hf.find_folder(job.model, weights=False), job.model, **named_type(job))

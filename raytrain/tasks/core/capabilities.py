@@ -53,6 +53,24 @@ class PacksExamples(Task):
         """Regroup or drop training examples. They are those of some consecutive records."""
 
 
+class AddsRecords(Task):
+    """A task that trains on records of its own making too."""
+
+    @abstractmethod
+    def added_records(self) -> list[Record]:
+        """Return labelled records to follow those of train."""
+
+
+class MixesSources(Task):
+    """A task whose labelled training data may be `data.mix`. A record gives one example, and has its entry's name
+    as its `extra`.
+    """
+
+    @abstractmethod
+    def for_source(self, name: str) -> Self:
+        """Return the task that parses the rows of this entry of the mixture."""
+
+
 class CorpusTask(Task):
     """A language model, which trains on blocks of a corpus's tokens rather than on the examples of records."""
 

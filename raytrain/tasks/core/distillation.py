@@ -13,7 +13,11 @@ from raytrain.data.records import Encoded, Example, Record
 from raytrain.errors import InputError
 from raytrain.tasks.core import overrides
 from raytrain.tasks.core.batch import Batch
+from raytrain.tasks.core.capabilities import Auditable
 from raytrain.tasks.core.task import Task
+
+_CERTAIN = 1e4
+"""Logits that are multiplied by this put all the probability on the likeliest answer."""
 
 
 class DistillableTask(Task):
@@ -77,6 +81,8 @@ class Distillation:
             raise InputError(f"The {name} task cannot be distilled: it has no `logits` that a student can follow.")
         if self._settings.hidden and not (self.supports_hidden and task.properties.one_state_per_token):
             raise InputError(f"distill.hidden cannot be used with the {name} task.")
+        if self._settings.pseudo_labels and not isinstance(task, Auditable):
+            raise InputError(f"distill.pseudo_labels is for labels and entities, and not for the {name} task.")
         if self._settings.loss not in self.losses:
             raise InputError(f"distill.loss: {self._settings.loss} cannot be used with the {name} task.")
 
@@ -124,6 +130,9 @@ class Distillation:
         soft = self._soft_losses(logits, teacher_logits)
         share = settings.gold * batch.answers.get("gold", 1.0)
         total: torch.Tensor = ((1 - share) * soft + share * self._task.row_losses(logits, batch)).sum()
+        if settings.pseudo_labels:
+            hard = self._soft_losses_at(logits, teacher_logits * _CERTAIN, temperature=1)
+            total = total + ((settings.gold - share) * (hard - soft)).sum()
         if settings.hidden:
             distances = hidden_distances(states, teacher_states, batch.inputs.get("attention_mask"))
             total = total + settings.hidden * distances.mean() * len(logits)
@@ -141,9 +150,12 @@ class Distillation:
     def _soft_losses(self, logits: torch.Tensor, teacher: torch.Tensor) -> torch.Tensor:
         if self._settings.loss == "mse":
             return (logits - teacher).square().mean(dim=1)
+        return self._soft_losses_at(logits, teacher, self._settings.temperature)
+
+    def _soft_losses_at(self, logits: torch.Tensor, teacher: torch.Tensor, temperature: float) -> torch.Tensor:
         if isinstance(self._task, DistillableTask):
-            return self._task.soft_losses(logits, teacher, self._settings.temperature)
-        return kl_losses(logits, teacher, self._settings.temperature)
+            return self._task.soft_losses(logits, teacher, temperature)
+        return kl_losses(logits, teacher, temperature)
 
     def _row_counts(self, examples: Sequence[Example]) -> list[int]:
         if isinstance(self._task, DistillableTask):

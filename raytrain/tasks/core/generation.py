@@ -14,7 +14,7 @@ from torch.nn.functional import cross_entropy
 
 from raytrain.config.data import ReadOptions
 from raytrain.config.job import Distill
-from raytrain.config.section import Section, Strings
+from raytrain.config.section import Fraction, Section, Strings
 from raytrain.data.records import Column, Encoded, Example, Record, as_text
 from raytrain.metrics import text as text_metrics
 from raytrain.models import generation_config, hf
@@ -24,6 +24,7 @@ from raytrain.tasks.core.distillation import DistillableTask, Distillation
 from raytrain.tasks.core.generation_budget import within_budget
 from raytrain.tasks.core.references import READ_AS_REFERENCES, Lists, references_in, unpacked
 from raytrain.tasks.core.sequence import flag_truncation
+from raytrain.tasks.core.shots import BETWEEN_SHOTS, ShotOptions, TakesShots
 from raytrain.tasks.core.task import Scores, Task, TaskProperties
 from raytrain.tasks.core.templates import Prompter, Template, check_pair_is_used, joined
 from raytrain.tasks.core.token_logits import logits_at, token_loss
@@ -53,7 +54,7 @@ class Decoding(Section):
     """The text ends before the first of these."""
 
 
-class GenerationOptions(Decoding):
+class GenerationOptions(Decoding, ShotOptions):
     """The options of a task that generates text."""
 
     template: Template = "{text}"
@@ -62,6 +63,8 @@ class GenerationOptions(Decoding):
     bleu_lowercase: bool = False
     list_targets: Lists = None
     """How to read a target that spells a list of texts."""
+    label_smoothing: Fraction = 0
+    """The share of each target's probability that training spreads over the whole vocabulary."""
 
 
 class GenerationParameters(Decoding):
@@ -95,7 +98,7 @@ class GenerationOutcome(TypedDict):
 
 
 @dataclasses.dataclass(frozen=True)
-class Generation(CustomReplies, OpenAIRoutes, ModelFiles, FirstReleaseFaults, DistillableTask):
+class Generation(CustomReplies, OpenAIRoutes, ModelFiles, FirstReleaseFaults, DistillableTask, TakesShots):
     """A task that generates text. A record's `answer` is its references, and a step trains on one of them.
 
     An example has the tokens of them all in `labels`, and where each one stops in `ends`.
@@ -173,7 +176,8 @@ class Generation(CustomReplies, OpenAIRoutes, ModelFiles, FirstReleaseFaults, Di
         return faults
 
     def encode(self, records: Sequence[Record]) -> list[Encoded]:
-        prompts = [self.prompter.parts(record) for record in records]
+        shown = self.shown(self.prompter.parts)
+        prompts = [shown + self.prompter.parts(record) for record in records]
         encoded = []
         examples = self.prompter.examples(prompts, self.prompt_room, keep_the_end=self.continues)
         for record, parts, (example, lost) in zip(records, prompts, examples, strict=True):
@@ -207,7 +211,12 @@ class Generation(CustomReplies, OpenAIRoutes, ModelFiles, FirstReleaseFaults, Di
         return logits_at(model, batch.inputs, batch.answers["positions"])
 
     def loss(self, model: Any, batch: Batch) -> torch.Tensor:
-        return token_loss(self, model, batch)
+        smoothing = getattr(self.options, "label_smoothing", 0)
+        if not smoothing:
+            return token_loss(self, model, batch)
+        logits = self.logits(model, batch)
+        uniform = -logits.log_softmax(dim=1).mean(dim=1)
+        return ((1 - smoothing) * self.row_losses(logits, batch) + smoothing * uniform).sum()
 
     def row_losses(self, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
         return cross_entropy(logits, batch.answers["labels"], reduction="none")
@@ -311,7 +320,11 @@ class Generation(CustomReplies, OpenAIRoutes, ModelFiles, FirstReleaseFaults, Di
 
     def _stopped(self, generated: Generated) -> Generated:
         """Cut the text before its first stop string."""
-        places = [generated.text.index(stop) for stop in self.decoding.stop if stop and stop in generated.text]
+        stops = list(self.decoding.stop)
+        shots = getattr(self.options, "shots", ())
+        if shots and not any(BETWEEN_SHOTS in shot.answer for shot in shots):  # or it would make up the next example
+            stops.append(BETWEEN_SHOTS)
+        places = [generated.text.index(stop) for stop in stops if stop and stop in generated.text]
         if not places:
             return generated
         text = generated.text[: min(places)]

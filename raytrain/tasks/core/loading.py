@@ -13,10 +13,12 @@ import transformers
 from raytrain.config.data import RULES
 from raytrain.config.job import Job
 from raytrain.config.validation import validate
+from raytrain.data.knowledge.base import Knowledge
 from raytrain.data.samplers import derive_seed
 from raytrain.data.tokenizer import Tokenizer
 from raytrain.errors import InputError
 from raytrain.models import generation_config, hf, layers, padding, starting_model, t_fixup
+from raytrain.models.architectures import OWN_TYPES, is_a_model_type
 from raytrain.models.buffers import refuse_running_statistics
 from raytrain.models.frozen import PRECISIONS, matrices_of
 from raytrain.models.lora import add_adapters, is_in_body, refuse_unknown_parts
@@ -25,6 +27,7 @@ from raytrain.storage.cache import cached
 from raytrain.storage.location import digest, file_digest
 from raytrain.tasks import task_class
 from raytrain.tasks.core import capabilities
+from raytrain.tasks.core.knowledge import knowledge_of, with_knowledge, with_stored_knowledge
 from raytrain.tasks.core.task import Task, label_config
 from raytrain.tasks.core.warm_start import WarmStart
 
@@ -47,19 +50,28 @@ class ModelSpec:
     as_encoder: bool = False
     """This is true if the pretrained weights become the encoder of an encoder-decoder."""
 
+    def upload(self, job: Job, storage: Location) -> tuple[Location, str | None]:
+        """Call `upload_model` for this model."""
+        task = self.task
+        return upload_model(job, self.config, task.tokenizer, storage, self.stack, self.as_encoder, knowledge_of(task))
+
 
 def resolve_model(job: Job) -> ModelSpec:
     """Check the job's model, tokenizer and options against each other, without reading any weights."""
     hf.quiet()
     cls = task_class(job.task)
     validate(cls.Options, job.options, f"The {job.task} task", prefix="options.")
-    by_type = job.weights == "random" and job.model in transformers.CONFIG_MAPPING
-    if by_type and not job.tokenizer:
+    by_type = job.weights == "random" and is_a_model_type(job.model)
+    if job.model in OWN_TYPES and not by_type:
+        raise InputError(f"model: {job.model} is only an architecture. Set weights: random.")
+    if by_type and not job.tokenizer and job.model != "transe":
         raise InputError(f"model: {job.model} is only an architecture. Name a model or folder in `tokenizer` too.")
     tokenizer, warnings = starting_model.tokenizer_of(job)
     folder = None if by_type else hf.find_folder(job.model, weights=False)
     if job.weights == "pretrained":
         hf.refuse_pickled_weights(job.model)
+    if folder and job.weights == "pretrained":
+        hf.refuse_an_ensemble(folder, job.model)
     options = cls.Options.model_validate((capabilities.implied_options(cls, folder) if folder else {}) | job.options)
 
     def meta_model(config: Any) -> Any:
@@ -93,8 +105,8 @@ def resolve_model(job: Job) -> ModelSpec:
     if limit and max_length > limit:
         raise InputError(f"data.max_length is {max_length}, but {job.model} reads at most {limit} tokens.")
     tokenizer.model_max_length = limit or max_length
-    task = cls(Tokenizer(tokenizer, max_length), options, data_rules=rules)
     whole = capabilities.architecture(cls, config, options, tokenizer)
+    task = with_knowledge(cls(Tokenizer(tokenizer, max_length), options, data_rules=rules), job, folder)
     with torch.device("meta"):
         _add_own_head(task, model)
     refuse_unknown_parts(model, job)
@@ -104,11 +116,17 @@ def resolve_model(job: Job) -> ModelSpec:
 
 
 def upload_model(
-    job: Job, config: Any, tokenizer: Tokenizer, storage: Location, stack: str | None = None, as_encoder: bool = False
+    job: Job,
+    config: Any,
+    tokenizer: Tokenizer,
+    storage: Location,
+    stack: str | None = None,
+    as_encoder: bool = False,
+    knowledge: Knowledge | None = None,
 ) -> tuple[Location, str | None]:
     """Put the config, tokenizer and weights where every node can read them. Return that place and the weights' hash.
 
-    `stack` and `as_encoder` come from the job's `ModelSpec`.
+    The last three arguments come from the job's `ModelSpec`.
     """
     files = []
     if job.weights == "pretrained":
@@ -124,6 +142,8 @@ def upload_model(
         if eos_ids:
             generation_config.write_initial(folder, config, eos_ids)
         tokenizer.save(folder)
+        if knowledge:
+            knowledge.save(folder)
         if files and job.layers and stack:
             layers.copy_layers(files, stack, job.layers, folder)
         elif files and as_encoder:
@@ -133,8 +153,8 @@ def upload_model(
                 shutil.copyfile(file, folder / file.name)
 
     side = tokenizer.pretrained.padding_side
-    key = digest([weights, job.layers, config.to_json_string(), tokenizer.fingerprint, side, eos_ids])
-    return cached(storage, "models", key, build), weights
+    key = [weights, job.layers, config.to_json_string(), tokenizer.fingerprint, side, eos_ids]
+    return cached(storage, "models", digest([*key, knowledge.digest] if knowledge else key), build), weights
 
 
 def open_task(job: Job, folder: Path) -> Task:
@@ -142,7 +162,8 @@ def open_task(job: Job, folder: Path) -> Task:
     hf.quiet()
     cls = task_class(job.task)
     tokenizer = Tokenizer(hf.load_tokenizer(folder, job.model), job.data.max_length or DEFAULT_MAX_LENGTH)
-    return cls(tokenizer, cls.Options.model_validate(job.options), data_rules=job.data.rules or RULES)
+    task = cls(tokenizer, cls.Options.model_validate(job.options), data_rules=job.data.rules or RULES)
+    return with_stored_knowledge(task, folder)
 
 
 def build_model(job: Job, task: Task, folder: Path, frozen: torch.dtype | None = None) -> Any:
@@ -172,6 +193,9 @@ def build_model(job: Job, task: Task, folder: Path, frozen: torch.dtype | None =
         )
     if job.lora:
         add_adapters(model, job.lora, fresh)
+    if hasattr(model, "frozen_modules") and job.weights == "pretrained" and not job.lora:
+        for module in model.frozen_modules():
+            module.requires_grad_(False)
     for name, parameter in model.named_parameters():
         if "pooler" in name and not task.properties.uses_pooler:
             parameter.requires_grad_(False)

@@ -14,6 +14,7 @@ from raytrain.tasks.core.task import Objective
 from raytrain.training.data_loader import StepBatch
 from raytrain.training.group import Group
 from raytrain.training.optim.model_optimizer import ModelOptimizer
+from raytrain.training.step_clock import StepClock
 
 Tensors = Mapping[str, torch.Tensor]
 """Tensors by the name of the parameter that each belongs to."""
@@ -56,6 +57,7 @@ class Engine(ABC):
     def __init__(self, model: Any, objective: Objective, train: Train, device: torch.device) -> None:
         self.model = model
         self.device = device
+        self.clock = StepClock()
 
     @abstractmethod
     def begin(self, step: StepBatch, group: Group, loss_scale: float) -> list[tuple[int, float]]:

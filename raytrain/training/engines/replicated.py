@@ -75,6 +75,7 @@ class ReplicatedEngine(Engine):
         return [(number, 1.0) for number in reversed(share)]
 
     def accumulate(self, batch: Batch, weight: float) -> None:
+        self.clock.begin("forward")
         self._passes_left -= 1
         if self._counted_targets is not None:
             self._counted_targets += weight * batch.targets
@@ -84,15 +85,18 @@ class ReplicatedEngine(Engine):
             loss = self._objective.loss(self.model, batch.to(self.device)) * (weight / self._divisor)
         if self._group and not self._passes_left:
             self._gradients.send_when_ready(self._group)
+        self.clock.begin("backward")
         scaled_loss = loss * self._loss_scale if self.scales_loss else loss
         scaled_loss.backward()
         self._gradients.add_loss(loss.detach())
 
     def update(self, group: Group, signals: torch.Tensor, accept: Accept) -> Update:
+        self.clock.begin("exchange")
         own_targets = signals.new_full([1], self._counted_targets or 0)
         totals = self._gradients.exchange(group, torch.cat([own_targets, signals]))
         # This is the step's one wait for the device: whether to apply the step must be known here.
         norm, loss, counted, *summed = torch.cat([self._gradients.norm().double()[None], totals]).tolist()
+        self.clock.begin("optimizer")
         correction = self._divisor / counted if counted else 1.0
         factor = correction / self._loss_scale
         norm *= factor

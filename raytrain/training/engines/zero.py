@@ -89,14 +89,18 @@ class ZeroEngine(Engine):
 
     def accumulate(self, batch: Batch, weight: float) -> None:
         weight *= self._size / self._divisor  # DeepSpeed takes the mean over workers
+        self.clock.begin("forward")
         loss = self._engine(batch.to(self.device), weight)
+        self.clock.begin("backward")
         self._engine.backward(loss)
         self._loss += loss.detach() / self._size
 
     def update(self, group: Group, signals: torch.Tensor, accept: Accept) -> Update:
         """DeepSpeed updates before the loss is known, so `accept` is not asked."""
+        self.clock.begin("optimizer")
         with self.optimizer.checking_state():
             self._engine.step()
+        self.clock.begin("exchange")
         totals = torch.cat([self._loss.double()[None], signals])
         group.all_reduce(totals)
         loss, *summed = totals.tolist()

@@ -49,6 +49,7 @@ BUILT_IN = (
     "text:TEXT",
     "conll:CONLL",
     "squad:SQUAD",
+    "bioasq:BIOASQ",
     "smart:SMART",
     "xlsx:XLSX",
     "html:HTML",

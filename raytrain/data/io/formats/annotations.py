@@ -93,8 +93,9 @@ class Annotated(Row):
     """Why the annotations could not be read. A text that is to be answered does not need them."""
 
     def without_answer(self, schema: TaskSchema) -> Row:
-        """Return the row for a model to answer. A model that finds relations is given the entities."""
-        if schema.kind != "relations" or self.fault:
+        """Return the row for a model to answer. A model that relates or links entities is given them."""
+        reads_entities = schema.kind == "relations" or any("entities" in column.names for column in schema.inputs)
+        if self.fault or not reads_entities:
             return Row(self.where, self.cells)
         usable = [annotation.entities for annotation in self.annotations if annotation.is_usable]
         return Row(self.where, with_spans(self.cells, usable[-1] if usable else [], [], schema))

@@ -1,0 +1,1 @@
+"""Finding the topics of a collection of documents, with no seed words."""
