@@ -1,7 +1,7 @@
 # Pretrain a small ELMo on contract clauses, and sort them with 100 labels on its mix of layers.
-# Data: CUAD (The Atticus Project, 2021; CC BY 4.0):
-#   git clone https://github.com/TheAtticusProject/cuad, fetch its master_clauses.csv as that page says, and run
-#   python -m benchmarks.cuad_clauses master_clauses.csv jobs/clauses
+# Data: CUAD (The Atticus Project, 2021; CC BY 4.0). Fetch CUAD first, beside this job:
+#   git clone https://github.com/YiYang02/Legal-Text-Classification
+#   python -m benchmarks.cuad_clauses jobs/Legal-Text-Classification/master_clauses.csv jobs/clauses
 task: classification
 data: {root: clauses, train: train.jsonl, max_length: 96}
 train: {batch_size: 16, micro_batch: 16}

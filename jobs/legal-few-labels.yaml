@@ -1,7 +1,8 @@
 # Sort contract clauses with only 100 labels: by ULMFiT's three stages, by continued pretraining, and without either.
-# Data: WikiText-2 (Merity et al., 2016; CC BY-SA), and CUAD (The Atticus Project, 2021; CC BY 4.0):
-#   git clone https://github.com/TheAtticusProject/cuad, fetch its master_clauses.csv as that page says, and run
-#   python -m benchmarks.cuad_clauses master_clauses.csv jobs/clauses
+# Data: WikiText-2 (Merity et al., 2016; CC BY-SA), and CUAD (The Atticus Project, 2021; CC BY 4.0).
+# Fetch CUAD first, beside this job, and derive the clauses:
+#   git clone https://github.com/YiYang02/Legal-Text-Classification
+#   python -m benchmarks.cuad_clauses jobs/Legal-Text-Classification/master_clauses.csv jobs/clauses
 # With a GPU, leave out each `config`, which gives AWD-LSTM its published size, and pretrain on WikiText-103.
 task: classification
 data: {root: clauses, train: train.jsonl, max_length: 96}
