@@ -3,17 +3,19 @@
 import re
 from collections.abc import Mapping
 from pathlib import PurePosixPath
+from typing import Any
 
 from raytrain.config.job import Job
 from raytrain.config.paths import names_a_checkpoint
 from raytrain.inference.card_code import example_for
+from raytrain.models.architectures import OWN_TYPES
 from raytrain.tasks.core.task import Scores, Task, outputs_of
 
 _MARKUP = re.compile(r"[^\w .,+=()/@'-]|(?<![^\W_])_|_(?![^\W_])")
 """Markdown or HTML might act on these characters. An underscore inside a word is harmless."""
 
 
-def model_card(job: Job, task: Task, steps: int, scores: Mapping[str, Scores], onnx: bool = False) -> str:
+def model_card(job: Job, task: Task, config: Any, steps: int, scores: Mapping[str, Scores], onnx: bool = False) -> str:
     labels = task.labels if outputs_of(task) else ()
     has_labels = f" and has {len(labels):,} labels" if labels else ""
     lines = [
@@ -29,14 +31,16 @@ def model_card(job: Job, task: Task, steps: int, scores: Mapping[str, Scores], o
         for split, found in scores.items():
             lines += [f"| {split} | {_escape(metric)} | {value:.4f} |" for metric, value in found.metrics.items()]
         lines.append("\nThese scores hold for data like the training data. Nothing else was measured.")
-    return "\n".join(lines).rstrip() + "\n\n" + _usage(job, task, onnx)
+    return "\n".join(lines).rstrip() + "\n\n" + _usage(job, task, config.model_type, onnx)
 
 
-def _usage(job: Job, task: Task, onnx: bool) -> str:
+def _usage(job: Job, task: Task, model_type: str, onnx: bool) -> str:
     start = "## Use\n\nWith raytrain, run `raytrain predict FOLDER FILE`, or open the folder with `raytrain.load`."
     example = None if job.merge and job.merge.method == "ensemble" else example_for(task, job.data)
     if example is None:
         return f"{start} This card has no code that gives the same answers with transformers alone.\n"
+    if model_type in OWN_TYPES:
+        example = f"import raytrain.models.architectures.{model_type}  # tells transformers of this type\n{example}"
     same = "the answers of `model.safetensors`" if onnx else "the same answers"
     return (
         f"{start} With transformers alone, this gives {same}, for any text that does not spell one of the "

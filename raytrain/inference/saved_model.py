@@ -45,6 +45,7 @@ class SavedModel:
     @classmethod
     def find(cls, name: str, overrides: Mapping[str, Any] | None = None) -> "SavedModel":
         """Open a model given its folder, its run, a bucket's address or a hub name, downloading it if need be."""
+        hf.quiet()
         return cls.open(hf.find_folder(name, weights=True), name, overrides)
 
     @classmethod

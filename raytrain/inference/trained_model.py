@@ -38,4 +38,4 @@ def write_trained_model(
     save_model(model, folder)
     capabilities.save(with_index(task, model.eval()), folder, model.config)
     ModelMetadata.of(job).write(folder)
-    (folder / "README.md").write_text(model_card(job, task, steps, scores), encoding="utf-8")
+    (folder / "README.md").write_text(model_card(job, task, model.config, steps, scores), encoding="utf-8")

@@ -33,6 +33,7 @@ class Encoder:
     """The body of a model, loaded to give vectors."""
 
     def __init__(self, name: str, task: str) -> None:
+        hf.quiet()
         folder = hf.find_folder(name, weights=True)
         if hf.has_decoder(hf.load_config(folder, name)):
             raise InputError(f"Vectors come from a model with one stack of layers, and {name} has two.")

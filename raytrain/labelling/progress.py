@@ -91,8 +91,10 @@ def curve_of(
 
     Every point is scored on all the test answers that there are now, so the points can be compared.
     """
-    if len(test) < FEWEST_TEST_ANSWERS or not predictions:
+    if len(test) < FEWEST_TEST_ANSWERS:
         return [], f"The curve appears once {FEWEST_TEST_ANSWERS} of the randomly drawn test texts have an answer."
+    if not predictions:
+        return [], "The curve is being worked out."
     scores = {labels: scores_of(predicted, test, task) for labels, predicted in sorted(predictions.items())}
     points = [Point(labels, each[0], *np.percentile(each[1:], [2.5, 97.5]).tolist()) for labels, each in scores.items()]
     last = points[-1].labels

@@ -9,7 +9,7 @@ That search is state which a new worker would lack, so here the step's other nam
 import random
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -78,7 +78,7 @@ class Linking(EmbeddingTask, IndexedTask, PacksExamples, AddsRecords, CustomRepl
     Kind = Dictionary
     knowledge: Dictionary
     data_keys = ("dictionary",)
-    metrics: Any = ("accuracy", "accuracy_at_5", "seen_accuracy", "unseen_accuracy", "no_match_accuracy")
+    metrics: ClassVar[tuple[str, ...]] = ("accuracy", "accuracy_at_5")
     properties = TaskProperties(
         scoring="over all mentions; one that has several concepts is right with any of them", uses_pooler=False
     )
@@ -161,10 +161,8 @@ class Linking(EmbeddingTask, IndexedTask, PacksExamples, AddsRecords, CustomRepl
             names = self.names_in(record) or [""]  # every record needs an example
             examples = self._tokenized(names)
             if record.answer is not None:
-                answers = record.answer or [[]]
-                examples = [
-                    each | self._candidates(*rest) for each, *rest in zip(examples, names, answers, strict=True)
-                ]
+                candidates = map(self._candidates, names, record.answer or [[]])
+                examples = [each | own for each, own in zip(examples, candidates, strict=True)]
             encoded.append(Encoded(record, examples, max(len(each["input_ids"]) for each in examples)))
         return encoded
 
@@ -289,7 +287,7 @@ class Linking(EmbeddingTask, IndexedTask, PacksExamples, AddsRecords, CustomRepl
         mentions = [MentionOutcome(*each) for outcome in outcomes for each in outcome]
         groups = {
             "accuracy": [each.correct for each in mentions] or [0],
-            "accuracy_at_5": [each.among_the_first for each in mentions],
+            "accuracy_at_5": [each.among_the_first for each in mentions] or [0],
             "seen_accuracy": [each.correct for each in mentions if each.has_concept and each.seen],
             "unseen_accuracy": [each.correct for each in mentions if each.has_concept and not each.seen],
             "no_match_accuracy": [each.correct for each in mentions if not each.has_concept],

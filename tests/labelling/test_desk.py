@@ -62,6 +62,8 @@ def test_the_curve_is_the_heads_accuracy_on_the_test_set_and_says_when_to_stop(p
         predictions = {100: ["a"] * before + ["b"] * (200 - before), 200: ["a"] * after + ["b"] * (200 - after)}
         return progress.curve_of(predictions, dict.fromkeys(range(200), "a"), "classification")[1]
 
+    assert "being worked out" in progress.curve_of({}, dict.fromkeys(range(200), "a"), "classification")[1]
+
     assert "+10.0 points" in advice(150, 170) and "still help" in advice(150, 170)
     assert "good time to stop" in advice(170, 171) and "cannot tell" in advice(170, 173)
 

@@ -94,10 +94,10 @@ def test_a_bilstm_is_taught_and_exported(project, trained, task):
     alone, exported = (next(iter(stages[name].metrics["dev"].values())) for name in ("alone", "release"))
     assert exported > 0.9 > alone
     if task == "ner":
-        code = "import raytrain.models.architectures.bilstm, sys, transformers as t; "
-        code += "print(t.pipeline('ner', sys.argv[1])('the alice')[0]['entity'])"
-        printed = subprocess.run([sys.executable, "-c", code, stages["student"].model], capture_output=True, text=True)
-        assert printed.stdout == "B-PER\n", printed.stderr
+        code = Path(stages["student"].model, "README.md").read_text().split("```")[1].removeprefix("python")
+        code += "print(predict('the alice')['entities'][0]['label'])"
+        printed = subprocess.run([sys.executable, "-c", code], cwd=stages["student"].model, capture_output=True, text=True)
+        assert printed.stdout == "PER\n", printed.stderr
 
 
 def test_refusals(project):

@@ -63,6 +63,12 @@ def test_filtered_ranks_against_a_plain_count(project):
     assert result.metrics["test"]["mrr"] == pytest.approx(np.mean(1 / np.array(ranks))) and max(ranks) > 3
 
 
+def test_triples_that_are_split_off_or_beyond_the_limit_still_filter_the_ranks(project):
+    result = run(project.job("link_prediction", [FACTS], data__split={"test": 0.3}, data__limit=40, train__steps=1))
+    graph = Graph.in_folder(Path(result.model))
+    assert (len(graph.triples), len(graph.held_out), len(graph.entities)) == (40, 50, 93)
+
+
 def test_tails_are_predicted_and_kepler_reads_a_new_entity(project, trained):
     (found,) = raytrain.load(trained("link_prediction")).predict([("Fever", "in")])
     assert (found["tails"][0], found["known"][:2]) == ("health", [True, False])

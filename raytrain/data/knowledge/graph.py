@@ -58,7 +58,7 @@ class Graph(Knowledge):
     relations: list[str] = dataclasses.field(default_factory=list)
     triples: list[list[int]] = dataclasses.field(default_factory=list)
     held_out: list[list[int]] = dataclasses.field(default_factory=list)
-    """The triples of dev and test. They serve only to leave other right answers out of a ranking."""
+    """The triples that were not trained on. They serve only to leave other right answers out of a ranking."""
     names: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     descriptions: dict[str, str] = dataclasses.field(default_factory=dict)
     encoded_vectors: str = ""
@@ -78,7 +78,7 @@ class Graph(Knowledge):
         relations = {name: number for number, name in enumerate(self.relations)}
 
         def numbered(given: Iterable[Sequence[str]]) -> list[list[int]]:
-            found = {}
+            found: dict[tuple[int, int, int], None] = {}
             for head, relation, tail in given:
                 first, last = (entities.setdefault(each, len(entities)) for each in (head, tail))
                 found[first, relations.setdefault(relation, len(relations)), last] = None
@@ -87,8 +87,9 @@ class Graph(Knowledge):
             return list(map(list, found))
 
         own, others = numbered(triples), numbered(held_out)
-        lists = {"entities": list(entities), "relations": list(relations), "triples": own, "held_out": others}
-        return dataclasses.replace(self, encoded_vectors="", **lists)
+        return dataclasses.replace(
+            self, entities=list(entities), relations=list(relations), triples=own, held_out=others, encoded_vectors=""
+        )
 
     def with_texts(self, data: Data) -> Self:
         """Return the graph with the names in `data.dictionary` and the texts in `data.descriptions`, if set."""
@@ -101,8 +102,8 @@ class Graph(Knowledge):
         if data.descriptions:
             rows = _cells_in(data, "descriptions", [("entity", "id"), ("description", "text")])
             descriptions = {entity: text for entity, text in rows if entity in self.entity_numbers}
-        for key, found in (("dictionary", names), ("descriptions", descriptions)):
-            if getattr(data, key) and not found:
+        for key, matched in (("dictionary", len(names)), ("descriptions", len(descriptions))):
+            if getattr(data, key) and not matched:
                 raise InputError(f"data.{key} has none of the graph's entities, such as {self.entities[0]!r:.40}.")
         return dataclasses.replace(self, names=names, descriptions=descriptions)
 

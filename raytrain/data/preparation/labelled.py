@@ -134,10 +134,14 @@ def _mixture_sizes(data: Data, train: Iterator[Record]) -> list[int]:
 
 
 def records_of(data: Data, task: Encoder, splits: Sequence[str]) -> Iterator[Record]:
-    """Yield the labelled records that a job with this data has in these splits. `task` must know its labels."""
+    """Yield the labelled records that a job with this data has in these splits. `task` must know its labels.
+
+    Train's files are always read, since `data.split` takes from them. `left_out` are those beyond `data.limit`.
+    """
     with scratch_folder() as scratch, closing(SplitIndex(scratch, data.split)) as index:
         spool = scratch / "records.jsonl"
-        _spool(data, _sources_of(data, splits), task, ReadReport(), index, spool)
+        read = [name for name in SPLITS if name == "train" or name in splits]
+        _spool(data, _sources_of(data, read), task, ReadReport(), index, spool)
         index.hold_out()
         if data.limit:
             index.limit(data.limit)

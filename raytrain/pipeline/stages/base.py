@@ -201,7 +201,7 @@ class StageContext:
             save_model(module, folder)
             capabilities.save(like.task, folder, module.config)
             like.metadata.model_copy(update={"onnx": None}).write(folder)
-            (folder / "README.md").write_text(model_card(job, like.task, 0, {}), encoding="utf-8")
+            (folder / "README.md").write_text(model_card(job, like.task, like.config, 0, {}), encoding="utf-8")
 
     def train(self) -> None:
         """Run the training loop on the workers that the launcher has started. Only a job that trains has any."""

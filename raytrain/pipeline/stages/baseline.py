@@ -92,9 +92,10 @@ class BaselineStage(Stage[Baseline]):
             answers = np.array([[record.answer] for record in train], dtype=float)
         if self.options.method == "tfidf":
             return shallow.tf_idf(texts, answers, others, balanced=bool(self.job.options.get("class_weights")))
-        loss: shallow.RowLosses = {
+        losses: dict[str, shallow.RowLosses] = {
             "classification": functional.cross_entropy,
             "multi_label": functional.binary_cross_entropy_with_logits,
             "regression": functional.mse_loss,
-        }[self.job.task.lower()]
+        }
+        loss = losses[self.job.task.lower()]
         return shallow.fasttext(texts, answers, others, loss, self.job.train.seed, context.progress)

@@ -75,7 +75,7 @@ class ExportStage(TaskStage[Export]):
             teacher = teacher_of(source.provenance(), source.task, context.warn)
             parents = {"teacher": teacher, "student": original} if teacher else {"original": original}
             comparison = self._compare(parents | {"export": exported}, scores, data, context)
-            card = model_card(job, source.task, 0, scores, onnx=True)
+            card = model_card(job, source.task, source.config, 0, scores, onnx=True)
             (folder / "README.md").write_text(card, encoding="utf-8")
         leave_outcomes(context.run_spec, context.draft, source.task, outcomes)
         return StageResult(scores=reported(scores, outcomes, source.task), fields={"comparison": comparison})

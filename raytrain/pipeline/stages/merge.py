@@ -135,7 +135,7 @@ class MergeStage(TaskStage[Merge]):
                     scored_records += records
             outcomes = {"dev": pooled} if pooled else {}
             scores = {split: first.task.score(found) for split, found in outcomes.items()}
-            (folder / "README.md").write_text(model_card(job, first.task, 0, scores), encoding="utf-8")
+            (folder / "README.md").write_text(model_card(job, first.task, first.config, 0, scores), encoding="utf-8")
         leave_outcomes(context.run_spec, context.draft, first.task, outcomes, scored_records)
         return StageResult(scores=reported(scores, outcomes, first.task), fields={"sources": rows})
 

@@ -100,7 +100,7 @@ class TopicsStage(Stage[TopicDiscovery]):
         if empty := sum(not words for words in bags.documents):
             context.warn(f"{counted(empty, 'document')} had only words that are too rare or too common for a topic.")
         topics, tried = self._most_coherent(bags, context)
-        found = self._described(topics, bags, documents) | {"tried": tried}
+        found: dict[str, Any] = self._described(topics, bags, documents) | {"tried": tried}
         (context.run_spec.run / TOPICS).write_json(found)
         with context.writing_output() as folder:
             _write_documents(folder, zip(documents, topics.document_shares, strict=True))
@@ -175,7 +175,7 @@ def _write_documents(folder: Path, documents: Iterator[tuple[Document, np.ndarra
             kept = {
                 f"input_{name}" if fold(name) in _OWN_COLUMNS else name: cell for name, cell in document.cells.items()
             }
-            row = {"text": document.text, "source": document.citation, **kept}
+            row: dict[str, Any] = {"text": document.text, "source": document.citation, **kept}
             row |= {
                 "topic": int(shares.argmax()) + 1 if shares.any() else 0,
                 "shares": shares.astype(float).round(4).tolist(),

@@ -64,7 +64,7 @@ class TripleTask(IndexedTask, SampleRecord):
         def triples(*splits: str) -> Iterator[tuple[str, str, str]]:
             return ((each.text, each.extra, each.answer) for each in records(self.knowing(None), splits))
 
-        graph = (self.knowledge or Graph()).with_triples(triples("train"), triples("dev", "test"))
+        graph = (self.knowledge or Graph()).with_triples(triples("train"), triples("dev", "test", "left_out"))
         return graph.with_texts(data) if graph.triples else graph
 
     def default_format(self, suffix: str) -> str | None:
@@ -198,7 +198,7 @@ class TripleTask(IndexedTask, SampleRecord):
 
     @functools.cached_property
     def _answers(self) -> Mapping[tuple[int | None, int, int | None], list[int]]:
-        found = defaultdict(list)
+        found: dict[tuple[int | None, int, int | None], list[int]] = defaultdict(list)
         for head, relation, tail in (*self.knowledge.triples, *self.knowledge.held_out):
             found[head, relation, None].append(tail)
             found[None, relation, tail].append(head)
