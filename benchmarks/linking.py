@@ -27,7 +27,9 @@ def main(run: str, test: Path) -> None:
     removed = set(random.Random(0).sample(used, len(used) // 4))
     kept = {old: new for new, old in enumerate(sorted(set(range(len(whole.concepts))) - removed))}
     mentions = [[name, kept[concept], count] for name, concept, count in whole.mentions if concept in kept]
-    smaller = dataclasses.replace(saved.task, knowledge=Dictionary([whole.concepts[old] for old in kept], mentions), index=None)
+    smaller = dataclasses.replace(
+        saved.task, knowledge=Dictionary([whole.concepts[old] for old in kept], mentions), index=None
+    )
     module = saved.module()
     task = with_index(smaller, module)
     items = task.encode(list(labelled_records(dataclasses.replace(saved, task=task), test, (), ReadReport())))

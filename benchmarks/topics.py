@@ -23,9 +23,16 @@ def main(file: Path, text: str, label: str, seeds: int = 3) -> None:
                 documents = [json.loads(line) for each in Path(result.output).iterdir() for line in each.open()]
             topics = random.Random(seed).sample([each["topic"] for each in documents], len(documents))
             shuffled = adjusted_mutual_info_score([each[label] for each in documents], topics)
-            rows.append([len(found["topics"]), found["coherence"], found["mutual_information"], shuffled, found["coverage"]])
+            rows.append(
+                [len(found["topics"]), found["coherence"], found["mutual_information"], shuffled, found["coverage"]]
+            )
         names = ("topics", "coherence", "mutual information", "shuffled", "coverage")
-        print(method, "; ".join(f"{name} {interval(list(own))}" for name, own in zip(names, zip(*rows, strict=True), strict=True)))
+        print(
+            method,
+            "; ".join(
+                f"{name} {interval(list(own))}" for name, own in zip(names, zip(*rows, strict=True), strict=True)
+            ),
+        )
 
 
 if __name__ == "__main__":

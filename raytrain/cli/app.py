@@ -224,7 +224,9 @@ def predict(
     target = Output.named(output or None, format, file, model, from_name, to_name)
     from raytrain.commands.predict import answers_for
 
-    entries = answers_for(model, file, overrides or (), keep or (), workers, probabilities, target.entry, shots, shots_from)
+    entries = answers_for(
+        model, file, overrides or (), keep or (), workers, probabilities, target.entry, shots, shots_from
+    )
     if output:
         print_line(f"Wrote {counted(target.write(entries), 'prediction')} to {output}")
     else:

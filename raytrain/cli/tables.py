@@ -41,7 +41,10 @@ def show_result(result: "Result") -> None:
         if stage.sources:
             metric = stage.sources[0]["metric"]
             names = (row["model"] + (f" ({row['metric']})" if row["metric"] != metric else "") for row in stage.sources)
-            rows = ([name, number(row["before"]), number(row["after"])] for name, row in zip(names, stage.sources, strict=True))
+            rows = (
+                [name, number(row["before"]), number(row["after"])]
+                for name, row in zip(names, stage.sources, strict=True)
+            )
             _table([f"{stage.name}: {metric} on the dev data of", "before", "after"], rows)
         if stage.vocabulary:
             _show_vocabulary(stage)

@@ -65,6 +65,9 @@ def make_index(
     reranker_model = _open_reranker(reranker) if reranker else None
     use, reading = split_overrides(overrides)
     metadata, options = _metadata(main, "search" if reader else "passage_search", use)
+    if not reader:  # the passages must be embedded as the queries will be
+        of_vectors = {"options.pooling": getattr(options, "pooling", None), "data.max_length": metadata.max_length}
+        retriever_model = SavedModel.find(retriever, of_vectors)
 
     passages: list[Passage] = []
     owners: list[Document] = []

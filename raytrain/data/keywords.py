@@ -39,13 +39,23 @@ class Keywords:
 
     def stems_with_spans(self, text: str) -> tuple[list[str], list[tuple[int, int]]]:
         """Return the stem of each word that counts, and where that word is in the text."""
-        matches = [match for match in _PARTS.finditer(text) if _folded(match[0]) not in self._stop_words]
+        parts = list(_PARTS.finditer(text))
+        is_shouted = len(parts) > 1 and text.isupper()
+        matches = [match for match in parts if self._counts(match, is_shouted)]
         return self.stems([_folded(match[0]) for match in matches]), [match.span() for match in matches]
 
     def terms(self, text: str) -> list[str]:
         """Return the stems, and then whole each code that has a digit, such as 1:19-cv-0042 or E11.9."""
         codes = (code for code in _CODES.findall(_folded(text)) if not code.isalnum() and any(map(str.isdigit, code)))
-        return [*self.stems(self.words(text)), *codes]
+        return [*self.stems_with_spans(text)[0], *codes]
+
+    def _counts(self, word: "regex.Match[str]", is_shouted: bool) -> bool:
+        """A stop word counts if it may be a name: a lone letter, as in vitamin D, or capitals, as in ALL."""
+        if _folded(word[0]) not in self._stop_words:
+            return True
+        if len(word[0]) == 1:
+            return word.string[word.start() - 1 : word.start()] not in ("'", "\u2019")
+        return word[0].isupper() and not is_shouted
 
 
 def _folded(text: str) -> str:

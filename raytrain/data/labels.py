@@ -216,4 +216,6 @@ def _flag_columns(row: Row, flags: dict[str, bool]) -> dict[str, bool]:
 
 def comparable_values(cell: Any) -> set[str]:
     """Return a value, or each of a list, in the form in which a filter compares it: 2020 is 2020.0, and A is a."""
-    return {plain_number(fold("" if each is None else str(each))) for each in (cell if isinstance(cell, list) else [cell])}
+    return {
+        plain_number(fold("" if each is None else str(each))) for each in (cell if isinstance(cell, list) else [cell])
+    }

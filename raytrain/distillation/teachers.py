@@ -34,6 +34,8 @@ def find_suitable(job: Job, task: Task) -> SavedModel | None:
     if not is_variant_of(teacher.task, type(task)) and isinstance(completing, type(task)):
         teacher = SavedModel.find(job.distill.teacher, {"task": job.task, "options": job.options})
     _check_suitable(job, task, teacher.task, teacher.metadata.task)
+    if teacher.other_members and is_asked_at_each_step(job.distill, task):
+        raise InputError(f"The teacher {teacher.name} is an ensemble, which has no hidden states of its own to match.")
     return teacher
 
 

@@ -1,10 +1,8 @@
 """A trained model, ready to predict and to be scored."""
 
 import functools
-import itertools
 import logging
 import os
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,16 +11,15 @@ from raytrain.config.overrides import Overrides
 from raytrain.config.validation import some
 from raytrain.data.io.reading import ReadReport, in_chunks
 from raytrain.data.preparation.encoding import EVALUATION_CHUNK
-from raytrain.data.records import Record
 from raytrain.errors import InputError
 from raytrain.inference.batching import BATCH_SIZE, check_probabilities, outcomes_for, predictions_for
 from raytrain.inference.files import Predictor, answer_file, labelled_records, split_overrides
 from raytrain.inference.output import File, Output
 from raytrain.inference.saved_model import Input, SavedModel
+from raytrain.inference.shots import shots_in
 from raytrain.metrics.text import UNSEEN
 from raytrain.tasks.core import capabilities
 from raytrain.tasks.core.shots import TakesShots
-from raytrain.inference.shots import shots_in
 
 
 @dataclass(frozen=True)

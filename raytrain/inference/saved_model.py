@@ -25,9 +25,11 @@ from raytrain.storage import locate
 from raytrain.storage.location import digest, file_digest
 from raytrain.tasks import task_class
 from raytrain.tasks.core import capabilities
+from raytrain.tasks.core.knowledge import IndexedTask
 from raytrain.tasks.core.loading import DEFAULT_MAX_LENGTH, load_model
 from raytrain.tasks.core.parts import AssembledTask, Part
 from raytrain.tasks.core.task import Task
+from raytrain.tasks.passage_search import PassageSearch
 
 Input = str | tuple[str, str] | list[str] | Mapping[str, Any]
 
@@ -66,6 +68,8 @@ class SavedModel:
             padding.follow_the_config(tokenizer, config)
         elif getattr(config, "pad_token_id", None) is None:
             config.pad_token_id = tokenizer.pad_id
+        if overrides and isinstance(task, IndexedTask | PassageSearch):
+            _refuse_other_pooling(metadata, load_metadata(folder, config, {}), name)
         if isinstance(task, AssembledTask):
             task = task.with_parts(folder, cls.part_in)
         return cls(name, folder, config, metadata, capabilities.in_folder(task, folder, config))
@@ -181,3 +185,8 @@ class SavedModel:
             raise BadRow(f"this model takes {takes}")
         except BadRow as reason:
             raise InputError(f"Input {number}: {reason}.") from None
+
+
+def _refuse_other_pooling(wanted: ModelMetadata, stored: ModelMetadata, name: str) -> None:
+    if wanted.options.get("pooling", "mean") != stored.options.get("pooling", "mean"):
+        raise InputError(f"options.pooling cannot be changed, since {name} holds vectors that were made with its own.")

@@ -1,6 +1,6 @@
 """A small residual layer for each domain and each language, between an encoder and its one output layer."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from urllib.parse import quote
 
 import torch
@@ -16,6 +16,12 @@ class AdapterHeads(nn.Module):
         super().__init__()
         self.domains, self.languages = _adapters(width, domains), _adapters(width, languages)
         self.gate = nn.Linear(width, len(domains)) if gated and domains else None
+
+    def take_over(self, stored: Mapping[str, torch.Tensor]) -> None:
+        """Keep the adapters that a starting model had for the same domains and languages."""
+        self.load_state_dict(
+            {name: each for name, each in stored.items() if not name.startswith("gate.")}, strict=False
+        )
 
     def forward(self, states: torch.Tensor, domains: torch.Tensor, languages: torch.Tensor) -> torch.Tensor:
         """`domains` and `languages` number each token's own from 1. With 0, a token has the shared head alone."""

@@ -59,22 +59,21 @@ class DomainEntityRecognition(EntityRecognition, SampleRecord):
     metrics = ("mean_f1", *EntityRecognition.metrics)
 
     def columns(self, reading: ReadOptions, labelled: bool) -> dict[str, Column]:
+        if self._has_adapters:
+            domain = Column.named("data.domain", reading.domain, "domain", "folder", required=False)
+            language = Column("data.domain", ("language", "lang"), required=False)
+            return super().columns(reading, labelled) | {"domain": domain, "language": language}
         needed = labelled or not self._pooled
         domain = Column.named("data.domain", reading.domain, "domain", "language", "folder", required=needed)
-        columns = super().columns(reading, labelled) | {"domain": domain}
-        if self._has_adapters:
-            columns["language"] = Column("data.domain", ("language", "lang"), required=False)
-        return columns
+        return super().columns(reading, labelled) | {"domain": domain}
 
     def parse(self, cells: Mapping[str, Any], labelled: bool) -> Record:
-        domain = as_text(cells.get("domain"), "domain", required=labelled or not self._pooled)
-        domain = domain.strip().casefold().replace("/", "-")
         language = as_text(cells.get("language"), "language", required=False).strip().casefold()
-        if language and language != domain:
-            domain += f"/{language}"
+        domain = as_text(cells.get("domain"), "domain", required=(labelled and not language) or not self._pooled)
+        domain = domain.strip().casefold().replace("/", "-")
         if self.output_names and not self._pooled and domain not in self._heads:
             raise BadRow(f"the domain is none of this model's: {', '.join(self._heads)}")
-        return dataclasses.replace(super().parse(cells, labelled), pair=domain)
+        return dataclasses.replace(super().parse(cells, labelled), pair=f"{domain}/{language}" if language else domain)
 
     def sample(self, reading: ReadOptions) -> Record:
         return Record("a b", next(iter(self._heads), ""))
@@ -176,7 +175,7 @@ class DomainEntityRecognition(EntityRecognition, SampleRecord):
 
     def judge(self, item: Encoded, outputs: Sequence[np.ndarray]) -> Any:
         head, own = self._head_of(item.record.pair)
-        return [*head.judge(item, [output[:, own] for output in outputs]), item.record.pair]
+        return [*head.judge(item, [output[:, own] for output in outputs]), str(item.record.pair).lstrip("/")]
 
     def score(self, outcomes: Sequence[Any]) -> Scores:
         """Each domain has an F1 of its own, and weighs the same in `mean_f1`."""

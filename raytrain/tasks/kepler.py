@@ -30,6 +30,7 @@ class Kepler(TripleTask):
 
     Options = KeplerOptions
     options: KeplerOptions
+    data_keys = ("dictionary", "descriptions")
     head = "AutoModelForMaskedLM"
 
     def check(self, config: Any) -> None:

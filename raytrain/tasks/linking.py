@@ -31,6 +31,7 @@ from raytrain.tasks.core.task import MASKED_LOGIT, Scores, TaskProperties
 
 _NO_CONCEPT = ("nil", "none", "cui-less", "-")
 _UNKNOWN = "a concept's id is not in the dictionary, so its mention counts as having no match"
+_NO_SYNONYM = "name a concept that has no other name, so there is nothing to learn from them"
 _RANKED_NAMES = 200
 _SCORED_CONCEPTS = 5
 
@@ -96,8 +97,7 @@ class Linking(EmbeddingTask, IndexedTask, PacksExamples, AddsRecords, CustomRepl
         ]
         if labelled and not any(concepts for _, concepts in labelled):
             raise InputError(
-                "No mention in data.train has a concept whose id is in the dictionary, where ids look like "
-                f"{dictionary.describe(0)['id']!r:.40}. Does data.label name the right column?"
+                "No mention in data.train has an id of the dictionary. Does data.label name the right column?"
             )
         return dictionary.with_mentions((name, own[0]) for name, concepts in labelled for own in concepts)
 
@@ -163,7 +163,9 @@ class Linking(EmbeddingTask, IndexedTask, PacksExamples, AddsRecords, CustomRepl
             if record.answer is not None:
                 candidates = map(self._candidates, names, record.answer or [[]])
                 examples = [each | own for each, own in zip(examples, candidates, strict=True)]
-            encoded.append(Encoded(record, examples, max(len(each["input_ids"]) for each in examples)))
+            is_alone = any(record.answer or ()) and not any(len(each["right"]) for each in examples)
+            tokens = max(len(each["input_ids"]) for each in examples)
+            encoded.append(Encoded(record, examples, tokens, caution=_NO_SYNONYM if is_alone else None))
         return encoded
 
     def _tokenized(self, names: Sequence[str]) -> list[Example]:
@@ -189,7 +191,7 @@ class Linking(EmbeddingTask, IndexedTask, PacksExamples, AddsRecords, CustomRepl
     def pack(self, examples: list[Example]) -> list[Example]:
         """Train on each distinct mention once, if it has a synonym to find."""
         distinct = {(each["keys"].tobytes(), each["right"].tobytes()): each for each in examples if len(each["right"])}
-        return list(distinct.values())
+        return list(distinct.values()) or examples[:1]  # a dictionary with no synonyms still gets its vectors
 
     def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
         candidates = np.concatenate([example["keys"][1:] for example in examples])

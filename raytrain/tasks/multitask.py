@@ -31,7 +31,8 @@ class Multitask(SequenceToSequence, MixesSources, SampleRecord):
     options: MultitaskOptions
     metrics = ("mean_rougeL", *SequenceToSequence.metrics)
     properties = dataclasses.replace(
-        SequenceToSequence.properties, why_no_student="The multitask task cannot be distilled. Distil each of its tasks."
+        SequenceToSequence.properties,
+        why_no_student="The multitask task cannot be distilled. Distil each of its tasks.",
     )
 
     source: str | None = None

@@ -23,7 +23,7 @@ from raytrain.tasks.core.capabilities import FirstReleaseFaults, ModelFiles, Opt
 from raytrain.tasks.core.generation_budget import within_budget
 from raytrain.tasks.core.shots import ShotOptions, TakesShots
 from raytrain.tasks.core.task import TaskProperties
-from raytrain.tasks.core.templates import Part, Prompter, Template, check_pair_is_used, joined, spaced
+from raytrain.tasks.core.templates import Part, Prompter, Template, check_pair_is_used, joined
 from raytrain.tasks.core.token_logits import logits_at
 
 _UNKNOWN_IN_LABEL = "have a label whose words have characters that the tokenizer lacks; see options.labels"

@@ -8,7 +8,6 @@ import base64
 import hashlib
 import math
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +21,6 @@ from raytrain.data.cells import parse_cell
 from raytrain.data.io.collection import PASSAGE
 from raytrain.data.records import BadRow, Column, Encoded, Example, Record, as_text
 from raytrain.metrics.ranking import RANKING, rank_scores, ranks_of
-from raytrain.models import sentence_transformers
 from raytrain.tasks.core.batch import IGNORE, Batch, bundle, pad, unbundle
 from raytrain.tasks.core.capabilities import CustomReplies, OpenAIRoutes, SampleRecord, SettlesOutcomes
 from raytrain.tasks.core.distillation import DistillableTask, Distillation
@@ -90,10 +88,6 @@ class Retrieval(EmbeddingTask, SettlesOutcomes, SampleRecord, CustomReplies, Ope
 
     def sample(self, reading: ReadOptions) -> Record:
         return Record("a b")
-
-    def save(self, folder: Path, config: Any) -> None:
-        super().save(folder, config)
-        sentence_transformers.write(folder, self.options.pooling, config.hidden_size, self.tokenizer.max_length)
 
     def encode(self, records: Sequence[Record]) -> list[Encoded]:
         texts = list({text: None for each in records for text in (each.text, *(text for text, _ in each.answer or ()))})

@@ -49,7 +49,8 @@ class SequenceToSequence(Generation, CustomArchitecture):
 
     def check(self, config: Any) -> None:
         limit = _decoder_limit(config)
-        if self._marks_sentences and (config.model_type != "encoder-decoder" or self.options.template != "{text}"):
+        has_a_template = self.options.template != "{text}" or getattr(self.options, "templates", None)
+        if self._marks_sentences and (config.model_type != "encoder-decoder" or has_a_template):
             raise InputError("options.sentence_markers is for an encoder such as BERT, with no template.")
         if self.options.max_new_tokens >= limit:
             raise InputError(f"options.max_new_tokens must be under {limit}, which is what this decoder reads.")
@@ -63,6 +64,8 @@ class SequenceToSequence(Generation, CustomArchitecture):
         return getattr(self.options, "sentence_markers", False)  # a user's subclass may have options of another class
 
     def encode(self, records: Sequence[Record]) -> list[Encoded]:
+        if self._marks_sentences and self.options.shots:
+            raise InputError("A model with options.sentence_markers takes no shots.")
         encoded = super().encode(records)
         return list(map(self._with_sentence_markers, encoded)) if self._marks_sentences else encoded
 

@@ -63,7 +63,9 @@ class SpanBert(MaskedLanguageModel):
         ends = rows * width + np.array([len(example["input_ids"]) for example in framed])[rows] - 1
         neighbours = np.column_stack([np.maximum(firsts - 1, rows * width), np.minimum(lasts + 1, ends)])
         added = {"neighbours": neighbours, "places": np.minimum(positions - firsts, _PLACES - 1)}
-        return dataclasses.replace(batch, answers=batch.answers | {name: torch.from_numpy(each) for name, each in added.items()})
+        return dataclasses.replace(
+            batch, answers=batch.answers | {name: torch.from_numpy(each) for name, each in added.items()}
+        )
 
     def loss(self, model: Any, batch: Batch) -> torch.Tensor:
         of_masks, of_boundaries = self._losses(model, batch)

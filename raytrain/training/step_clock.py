@@ -7,7 +7,7 @@ Part = Literal["data", "forward", "backward", "exchange", "optimizer"]
 
 
 class StepClock:
-    """It reads the host's clock. A GPU works behind the host, so its time shows where the host waits: in the exchange."""
+    """It reads the host's clock. A GPU works behind the host, so its time shows in the exchange's wait."""
 
     def __init__(self) -> None:
         self.restart()

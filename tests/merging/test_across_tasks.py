@@ -43,12 +43,15 @@ def test_an_ensemble_answers_with_the_mean_logits_and_can_teach(project, trained
     models = [trained("classification"), run(job).model]
     folder = merged(project, models, method="ensemble").model
     texts = ["the loan", "a court and a fever"]
-    logs = [[list(each["probabilities"].values()) for each in raytrain.load(model).predict(texts, True)] for model in (*models, folder)]
+    logs = [
+        [list(each["probabilities"].values()) for each in raytrain.load(model).predict(texts, True)]
+        for model in (*models, folder)
+    ]
     expected = torch.tensor(np.log(logs[:2]).mean(axis=0)).softmax(dim=1)
     assert np.allclose(logs[2], expected, atol=1e-5)
     with running(project.folder / "shelf", {"it": folder}) as url:
         assert ask(url, "it", texts[0]).json()[0][0]["score"] == pytest.approx(max(logs[2][0]), abs=1e-5)
     assert run(changed(job, name="student", distill={"teacher": folder})).steps == 3
-    for keys in ({"model": folder}, {"export": {"model": folder}}):
+    for keys in ({"model": folder}, {"export": {"model": folder}}, {"distill": {"teacher": folder, "hidden": 1}}):
         with pytest.raises(InputError, match="is an ensemble"):
             run(changed(job, name="refused", **keys))

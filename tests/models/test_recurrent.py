@@ -28,7 +28,9 @@ TRAIN = {"steps": 60, "batch_size": 24, "micro_batch": 24, "lr": 1e-2, "eval_eve
 
 def test_padded_rows_are_read_as_torch_reads_packed_ones():
     ours, theirs = BidirectionalLstm(5, 8), torch.nn.LSTM(5, 4, batch_first=True, bidirectional=True)
-    weights = ours.forwards.state_dict() | {f"{name}_reverse": each for name, each in ours.backwards.state_dict().items()}
+    weights = ours.forwards.state_dict() | {
+        f"{name}_reverse": each for name, each in ours.backwards.state_dict().items()
+    }
     theirs.load_state_dict(weights)
     states, lengths = torch.randn(3, 6, 5), torch.tensor([6, 3, 1])
     mask = (torch.arange(6) < lengths[:, None]).long()
@@ -38,11 +40,19 @@ def test_padded_rows_are_read_as_torch_reads_packed_ones():
 
 @pytest.mark.parametrize(
     ("model", "task"),
-    [("bilstm", "ner"), ("bilstm", "classification"), ("awd_lstm", "classification"), ("awd_lstm", "clm"), ("elmo", "ner")],
+    [
+        ("bilstm", "ner"),
+        ("bilstm", "classification"),
+        ("awd_lstm", "classification"),
+        ("awd_lstm", "clm"),
+        ("elmo", "ner"),
+    ],
 )
 def test_the_contract(project, trained, model, task):
     folder = trained(task, model)
-    (score, *_) = raytrain.load(folder).evaluate(project.write("dev.jsonl", corpora.BY_TASK[task](24, 1))).metrics.values()
+    (score, *_) = (
+        raytrain.load(folder).evaluate(project.write("dev.jsonl", corpora.BY_TASK[task](24, 1))).metrics.values()
+    )
     assert score < math.log(len(corpora.WORDS)) - 0.4 if task == "clm" else score > 0.8, "counting words gives the log"
     assert_no_trace_of_padding(SavedModel.find(folder), project.folder / "dev.jsonl")
     job = project.job(task, (25, 3, 3), model, train__steps=4, train__exact=True, cluster__workers=[1, 2])
@@ -88,20 +98,27 @@ def test_a_bilstm_is_taught_and_exported(project, trained, task):
     pool = str(project.write("pool.jsonl", corpora.BY_TASK[task](200, 5)))
     few = [{"tokens": ["the", "alice", "in", "oslo"], "tags": ["O", "B-PER", "O", "B-LOC"]}] if task == "ner" else 3
     job = project.job(task, (few, 24), train=TRAIN)
-    student = {"model": "bilstm", **keys, "distill": {"teacher": trained(task), "unlabeled": pool, "pseudo_labels": True}}
-    tree = project.staged(job, alone={"model": "bilstm", **keys}, student=student, release={"export": {"max_drop": 0.05}})
+    student = {
+        "model": "bilstm",
+        **keys,
+        "distill": {"teacher": trained(task), "unlabeled": pool, "pseudo_labels": True},
+    }
+    tree = project.staged(
+        job, alone={"model": "bilstm", **keys}, student=student, release={"export": {"max_drop": 0.05}}
+    )
     stages = run_jobs(jobs_from(tree), Recorder(), in_this_process).stages
     alone, exported = (next(iter(stages[name].metrics["dev"].values())) for name in ("alone", "release"))
     assert exported > 0.9 > alone
     if task == "ner":
         code = Path(stages["student"].model, "README.md").read_text().split("```")[1].removeprefix("python")
         code += "print(predict('the alice')['entities'][0]['label'])"
-        printed = subprocess.run([sys.executable, "-c", code], cwd=stages["student"].model, capture_output=True, text=True)
+        printed = subprocess.run(
+            [sys.executable, "-c", code], cwd=stages["student"].model, capture_output=True, text=True
+        )
         assert printed.stdout == "PER\n", printed.stderr
 
 
 def test_refusals(project):
-
 
     for keys, message in [({"model": "bilstm"}, "Set weights: random"), ({"task": "bilm"}, "is for model: elmo")]:
         with pytest.raises(InputError, match=message):

@@ -14,7 +14,10 @@ from tests.rigs.project import Recorder
 
 
 def test_a_filtered_corpus_trains_a_classifier(project):
-    rows = [row | {"id": f"n{n}", "year": (2019, "2020.0", None)[n % 4 % 3]} for n, row in enumerate(corpora.classification(40))]
+    rows = [
+        row | {"id": f"n{n}", "year": (2019, "2020.0", None)[n % 4 % 3]}
+        for n, row in enumerate(corpora.classification(40))
+    ]
     job = project.job(rows=[rows], train__steps=2)
 
     def run(**section):
@@ -26,5 +29,7 @@ def test_a_filtered_corpus_trains_a_classifier(project):
     stages = run(keep=["label", "id"], where={"Year": [2020], "label": ["LAW", "health"]})
     (file,) = Path(stages["clean"].output).iterdir()
     wanted = [row for row in rows if row["year"] == "2020.0" and row["label"] != "finance"]
-    assert list(map(json.loads, file.read_text().splitlines())) == [{key: row[key] for key in ("text", "label", "id")} for row in wanted]
+    assert list(map(json.loads, file.read_text().splitlines())) == [
+        {key: row[key] for key in ("text", "label", "id")} for row in wanted
+    ]
     assert stages["clean"].corpus["documents"]["filtered_out"] == 40 - len(wanted) and stages["learn"].steps == 2

@@ -40,7 +40,9 @@ def find(project):
 def test_the_topics_that_the_documents_were_made_from(find, section):
     result = find(keep=["id"], **section)
     found = json.loads(Path(result.folder, "topics.json").read_text())
-    assert {each["label"]: set(each["words"]) for each in found["topics"]} == {key: set(own) for key, own in WORDS.items()}
+    assert {each["label"]: set(each["words"]) for each in found["topics"]} == {
+        key: set(own) for key, own in WORDS.items()
+    }
     assert (len(found["topics"]), found["coverage"], found["mutual_information"]) == (3, 1, pytest.approx(1))
     (file,) = Path(result.output).iterdir()
     for row, written in zip(ROWS, map(json.loads, file.read_text().splitlines()), strict=True):

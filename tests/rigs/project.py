@@ -23,7 +23,11 @@ _OPTIONS["back_translation"] = {"max_new_tokens": 8, "num_beams": 1}
 _MODELS |= {"bilm": "elmo"}
 _OPTIONS |= {"graph_classification": {"fusion": "kbert"}, "graph_qa": {"candidates": 3}, "linking": {"threshold": 0}}
 _MODELS["multitask"] = "t5"
-_OPTIONS["multitask"] = {"max_new_tokens": 8, "num_beams": 1, "templates": {"words": "alice {text}", "first": "oslo {text}"}}
+_OPTIONS["multitask"] = {
+    "max_new_tokens": 8,
+    "num_beams": 1,
+    "templates": {"words": "alice {text}", "first": "oslo {text}"},
+}
 _OPTIONS["kepler"] = {"negatives": 8}
 _KNOWLEDGE = {"linking": ("dictionary", corpora.DICTIONARY)}
 _KNOWLEDGE |= dict.fromkeys(("graph_classification", "graph_qa"), ("graph", corpora.GRAPH))

@@ -24,7 +24,11 @@ from tests.rigs.project import Project, Recorder, changed, run
 from tests.tasks.test_contract import assert_no_trace_of_padding
 
 CODES = ["".join(each) for each in itertools.product("bcdfgk", "aeiou", "mnp")]
-FACTS = [{"head": code, "relation": "in", "tail": topic} for code in CODES for topic in [random.Random(code).choice(list(corpora.TOPICS))]]
+FACTS = [
+    {"head": code, "relation": "in", "tail": topic}
+    for code in CODES
+    for topic in [random.Random(code).choice(list(corpora.TOPICS))]
+]
 TRAIN = {"steps": 80, "batch_size": 24, "micro_batch": 24, "lr": 5e-3, "eval_every": 80}
 
 
@@ -46,6 +50,24 @@ def test_a_graph_is_read_searched_and_walked(project, name, content):
     assert path.weight == 0.5
 
 
+def test_a_lone_letter_or_capitals_tell_names_apart(project):
+    names = ["Vitamin_A", "Vitamin_D", "Hepatitis_A", "T_cell", "ALL", "Crohn_disease"]
+    graph = Graph().with_triples([name, "is", "known"] for name in names)
+    found = graph.mentions_in("Low vitamin d, hepatitis C, a cell phone, all Crohn's disease, and ALL.", "english")
+    assert [[graph.entities[n] for n in each.entities] for each in found] == [["Vitamin_D"], ["Crohn_disease"], ["ALL"]]
+    with pytest.raises(InputError, match="looks like a header"):
+        Graph.read(Data(graph=str(project.write("edges.csv", "source,target,kind\naspirin,fever,treats\n"))))
+
+
+def test_a_new_relation_leaves_the_others_what_they_have_learnt(project, trained):
+    job = project.job("link_prediction", [[*corpora.GRAPH, corpora.GRAPH[0] | {"relation": "near"}]], train__lr=1e-9)
+    more = run(changed(job, model=trained("link_prediction"), weights="pretrained", config={})).model
+    before, after = (
+        load_file(Path(each, "model.safetensors"))["own_head.weight"] for each in (trained("link_prediction"), more)
+    )
+    assert len(after) == 3 and np.allclose(after[:2], before, atol=1e-5)
+
+
 def test_filtered_ranks_against_a_plain_count(project):
     facts = corpora.GRAPH
     result = run(project.job("link_prediction", [facts[6:], facts[:3], facts[3:6]], train__steps=3))
@@ -58,8 +80,13 @@ def test_filtered_ranks_against_a_plain_count(project):
         return np.abs(vectors[head] + vectors[relation] - vectors[tail]).sum()
 
     for head, relation, tail in known[3:6]:
-        for others in ([(head, relation, each) for each in graph.entities], [(each, relation, tail) for each in graph.entities]):
-            ranks.append(1 + sum(distance(*each) < distance(head, relation, tail) for each in others if each not in known))
+        for others in (
+            [(head, relation, each) for each in graph.entities],
+            [(each, relation, tail) for each in graph.entities],
+        ):
+            ranks.append(
+                1 + sum(distance(*each) < distance(head, relation, tail) for each in others if each not in known)
+            )
     assert result.metrics["test"]["mrr"] == pytest.approx(np.mean(1 / np.array(ranks))) and max(ranks) > 3
 
 
@@ -82,14 +109,16 @@ def test_tails_are_predicted_and_kepler_reads_a_new_entity(project, trained):
 def stages(tmp_path_factory, models):
     """Test has other codes than train, and only the graph says what their topics are."""
 
-
     project, rng = Project(tmp_path_factory.mktemp("graphs"), models), random.Random(0)
     facts = rng.sample(FACTS, len(FACTS))
     rows = [{"text": f"{rng.choice(corpora.FILLERS)} {each['head']}", "label": each["tail"]} for each in facts]
     job = project.job("classification", [rows[:60], 0, rows[60:]], train=TRAIN)
     project.write("facts.jsonl", FACTS)
     vectors = {"task": "link_prediction", "model": "transe", "weights": "random", "config": {"hidden_size": 16}}
-    vectors |= {"data": {"train": "facts.jsonl", "test": []}, "train": {"lr": 5e-2, "batch_size": 90, "micro_batch": 90}}
+    vectors |= {
+        "data": {"train": "facts.jsonl", "test": []},
+        "train": {"lr": 5e-2, "batch_size": 90, "micro_batch": 90},
+    }
     fused = {
         name: {"task": "graph_classification", "options": {"fusion": name}, "data": {"graph": "@vectors"}}
         for name in ("ernie", "knowbert", "kbert")
@@ -113,7 +142,9 @@ def test_the_graph_answers_what_the_text_cannot(stages, name):
 
 def test_an_answer_comes_with_its_path(stages):
     model, fact = raytrain.load(stages[0]["paths"].model), FACTS[0]
-    free, chosen, none = model.predict([f"the {fact['head']}", {"text": fact["head"], "choices": ["old", fact["tail"].upper()]}, "the"])
+    free, chosen, none = model.predict(
+        [f"the {fact['head']}", {"text": fact["head"], "choices": ["old", fact["tail"].upper()]}, "the"]
+    )
     assert (free["choice"], free["path"]) == (fact["tail"], [list(fact.values())])
     assert (chosen["label"], chosen["path"], none["choice"]) == (1, free["path"], None)
 

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
 import raytrain
 from raytrain import InputError
@@ -14,7 +13,6 @@ from raytrain.config.data import Data
 from raytrain.config.stages import jobs_from
 from raytrain.data.abbreviations import abbreviations_in, spelt_out
 from raytrain.data.knowledge.dictionary import Dictionary
-from raytrain.data.records import Record
 from raytrain.inference.saved_model import SavedModel
 from raytrain.pipeline.launchers import in_this_process
 from raytrain.pipeline.multi_stage import run_jobs
@@ -39,7 +37,8 @@ PUBTATOR = """1|t|A new fever (NF) in oslo.
     ("name", "content"),
     [
         ("a.txt", "MEDIC\n\nD1|OMIM:7||Wilson Disease|Degeneration, Hepatolenticular\r\nD2||HER2+ cancer\r\n"),
-        ("a.csv", 'Terms\n\nID;Name\nD1|OMIM:7;Wilson Disease\n;\nD2;HER2+ cancer\nD1;"Degeneration, Hepatolenticular"\n'),
+        ("a.csv", 'Terms\n\nID;Name\nD1|OMIM:7;Wilson Disease\n;\nD2;HER2+ cancer\n'
+         'D1;"Degeneration, Hepatolenticular"\n'),
         ("a.tsv", "DiseaseName\tDiseaseID\tAltDiseaseIDs\tSynonyms\nWilson Disease\tD1\tOMIM:7\t"
          "Degeneration, Hepatolenticular\nHER2+ cancer\tD2\t\t\n"),
         ("a.jsonl", [{"id": ids, "name": names[0], "aliases": names[1:]} for ids, names in CONCEPTS]),
@@ -78,7 +77,10 @@ def test_the_loss_is_the_marginal_likelihood_of_the_synonyms(trained):
 
 
 def test_pubtator_is_scored_and_answered_by_mention(project, trained):
-    model, file = raytrain.load(trained("linking"), overrides={"options.threshold": 0.99}), project.write("a.txt", PUBTATOR)
+    model, file = (
+        raytrain.load(trained("linking"), overrides={"options.threshold": 0.99}),
+        project.write("a.txt", PUBTATOR),
+    )
     first, second = model.stream(file)
     assert [(each["text"], each["id"]) for each in first["entities"]] == [
         ("fever", "health"),
@@ -108,6 +110,17 @@ def test_only_the_mentions_of_train_join_the_dictionary(project):
     project.write("dictionary.jsonl", [*corpora.DICTIONARY, {"id": "law", "name": "tort"}])
     with pytest.raises(InputError, match="the dictionary or the graph has changed"):
         run(job)
+
+
+def test_a_register_with_no_synonyms_and_no_mentions_gives_a_linker_that_keeps_its_pooling(project):
+    job = project.job("linking", [], data__train="dictionary.jsonl", options__pooling="cls")
+    callback = Recorder()
+    project.write("dictionary.jsonl", [{"id": "E11", "name": "fever"}, {"id": "250", "name": "court"}])
+    first = run(changed(job, train__steps=1), callback).model
+    assert any("nothing to learn" in warning for warning in callback.warnings)
+    again = SavedModel.find(run(changed(job, name="again", model=first, options={}, train__steps=1)).model)
+    assert again.task.options.pooling == "cls" and raytrain.load(first).predict(["Fever"])[0]["id"] == "E11"
+    assert again.task.knowledge.find("E11.0") == [] == again.task.knowledge.find("250.0")
 
 
 def test_an_export_links_as_its_model_does(project):

@@ -25,7 +25,9 @@ TEXTS = [row["text"] for row in ROWS]
 def index(project, trained):
     def index(name="index", reader=None, rows=ROWS, **settings):
         file = project.write("papers.jsonl", rows)
-        made = raytrain.index(file, trained("retrieval"), reader, project.folder / name, keep=["year", "desk"], **settings)
+        made = raytrain.index(
+            file, trained("retrieval"), reader, project.folder / name, keep=["year", "desk"], **settings
+        )
         return made.folder
 
     return index
@@ -66,7 +68,11 @@ def test_a_reader_reads_only_what_passes_the_filter(index, trained):
     rows = [ROWS[0] | {"text": "the old case of bruno"}, ROWS[2] | {"text": "the old case of alice"}]
     model = raytrain.load(index(reader=trained("question_answering"), rows=rows))
     found = model.predict([{"question": "the first", "filter": {"year": year}} for year in (2019, 2020, 1999)])
-    assert [(each["answer"], each.get("columns", {}).get("year")) for each in found] == [("bruno", "2019"), ("alice", "2020"), ("", None)]
+    assert [(each["answer"], each.get("columns", {}).get("year")) for each in found] == [
+        ("bruno", "2019"),
+        ("alice", "2020"),
+        ("", None),
+    ]
 
 
 def test_a_cross_encoder_puts_the_first_passages_in_its_order(project, index, trained):
@@ -76,24 +82,40 @@ def test_a_cross_encoder_puts_the_first_passages_in_its_order(project, index, tr
     plain, folder = list(search(index("plain"), "loan")), index(reranker=reranker)
     found = search(folder, "loan", rerank=3)
     assert list(found) == [*sorted(plain[:3], key=lambda number: -scores[number]), plain[3]]
-    assert list(found.values())[:3] == pytest.approx(sorted((scores[each] for each in plain[:3]), reverse=True), abs=1e-5)
+    assert list(found.values())[:3] == pytest.approx(
+        sorted((scores[each] for each in plain[:3]), reverse=True), abs=1e-5
+    )
     with pytest.raises(InputError, match="not trained on pairs"):
         index("other", reranker=trained("regression"))
 
 
 def test_dense_search_is_scored_as_its_retriever_is_and_a_long_document_counts_once(project, index, trained):
-    pairs = project.write("pairs.jsonl", [{"query": query, "positive": text} for query, text in zip("abcd", TEXTS, strict=True)])
+    pairs = project.write(
+        "pairs.jsonl", [{"query": query, "positive": text} for query, text in zip("abcd", TEXTS, strict=True)]
+    )
     dense = raytrain.load(index(), overrides={"options.ranking": "dense"})
     assert dense.evaluate(pairs).metrics == pytest.approx(raytrain.load(trained("retrieval")).evaluate(pairs).metrics)
-    long = raytrain.load(index("long", rows=[*ROWS, ROWS[0] | {"text": "cough " * 400}]), overrides={"options.ranking": "keywords"})
+    long = raytrain.load(
+        index("long", rows=[*ROWS, ROWS[0] | {"text": "cough " * 400}]), overrides={"options.ranking": "keywords"}
+    )
     found = long.evaluate(project.write("b.jsonl", [{"query": "cough", "positive": [TEXTS[2], "unheard of"]}]))
-    assert (found.metrics["mrr"], found.metrics["recall_100"]) == (0.5, 0.5) and "no document of the index" in found.warnings[0]
+    assert (found.metrics["mrr"], found.metrics["recall_100"]) == (
+        0.5,
+        0.5,
+    ) and "no document of the index" in found.warnings[0]
 
 
 def test_refusals_leave_nothing(project, index):
-    for overrides, message in [({"options.filter": {"court": 1}}, "only the columns"), ({"options.language": "x"}, "no stemmer")]:
+    for overrides, message in [
+        ({"options.filter": {"court": 1}}, "only the columns"),
+        ({"options.language": "x"}, "no stemmer"),
+    ]:
         with pytest.raises(InputError, match=message):
             index(overrides=overrides)
         assert not (project.folder / "index").exists()
+    by_cls = index("cls", overrides={"options.pooling": "cls", "options.ranking": "dense"})
+    assert search(by_cls, TEXTS[2])[2] == pytest.approx(1)
+    with pytest.raises(InputError, match="pooling cannot be changed"):
+        search(by_cls, "loan", pooling="mean")
     with pytest.raises(InputError, match="fixed when an index is made"):
         raytrain.load(index(), overrides={"options.language": "german"})

@@ -106,7 +106,9 @@ class Partition:
         for text, cells in self.rows(report, also, may_be_empty):
             yield text, str(cells[0]) if cells and cells[0] else None
 
-    def rows(self, report: ReadReport, also: Sequence[Column], may_be_empty: bool) -> Iterator[tuple[str, list[object]]]:
+    def rows(
+        self, report: ReadReport, also: Sequence[Column], may_be_empty: bool
+    ) -> Iterator[tuple[str, list[object]]]:
         """Yield each text, with its cells in these columns."""
         for file_range in self.ranges:
             with file_range.on_disk(self.reading) as source:

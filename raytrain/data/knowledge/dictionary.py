@@ -1,6 +1,7 @@
 """A dictionary of concepts, each with its ids and its names, and a search of those names by their spelling."""
 
 import functools
+import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -26,6 +27,8 @@ _ID = Column("data.dictionary", ("id", "concept", "concept_id", "cui", "code", "
 _NAME = Column("data.dictionary", ("name", "term", "DiseaseName", "ChemicalName"))
 _SYNONYMS = Column("data.dictionary", ("synonyms", "aliases"), required=False)
 _OTHER_IDS = Column("data.dictionary", ("alt_ids", "AltDiseaseIDs"), required=False)
+_FROM_A_DATA_FRAME = re.compile(r"(\d{1,2}|\d{4,})\.0")
+"""A whole number that has been a float. With three digits it may be a code of ICD-9, where 250.0 is not 250."""
 
 
 def normalize_name(name: str) -> str:
@@ -91,7 +94,9 @@ class Dictionary(Knowledge):
         A prefix such as `MESH:` may be left out on one side, but two ids with different prefixes differ.
         """
         prefix, _, bare = identifier.strip().casefold().rpartition(":")
-        found = self._by_id.get(bare) or self._by_id.get(bare.removesuffix(".0"), [])  # as a data frame writes a number
+        if bare not in self._by_id and _FROM_A_DATA_FRAME.fullmatch(bare):
+            bare = bare.removesuffix(".0")
+        found = self._by_id.get(bare, [])
         exact = [concept for own, concept in found if own == prefix]
         return exact or [concept for own, concept in found if not (own and prefix)]
 

@@ -16,12 +16,12 @@ from raytrain.data.io.sources import find_sources
 from raytrain.data.keywords import Keywords
 from raytrain.data.knowledge.base import Knowledge
 from raytrain.data.knowledge.dictionary import Dictionary, normalize_name
-from raytrain.data.records import BadRow, Column, Row, as_text
+from raytrain.data.records import BadRow, Column, Row, as_text, fold
 from raytrain.errors import InputError
 
 MAX_TRIPLES = 2_000_000
 HEAD = ("head", "subject", "source")
-RELATION = ("relation", "predicate", "rel")
+RELATION = ("relation", "predicate", "rel", "type")
 TAIL = ("tail", "object", "target")
 
 _LONGEST_NAME = 12
@@ -104,7 +104,7 @@ class Graph(Knowledge):
             descriptions = {entity: text for entity, text in rows if entity in self.entity_numbers}
         for key, matched in (("dictionary", len(names)), ("descriptions", len(descriptions))):
             if getattr(data, key) and not matched:
-                raise InputError(f"data.{key} has none of the graph's entities, such as {self.entities[0]!r:.40}.")
+                raise InputError(f"data.{key} has none of the graph's entities. Its ids must be theirs.")
         return dataclasses.replace(self, names=names, descriptions=descriptions)
 
     def with_vectors(self, vectors: np.ndarray) -> Self:
@@ -220,7 +220,11 @@ def _cells_in(data: Data, key: str, names: Sequence[tuple[str, ...]]) -> Iterato
     reading = ReadOptions(encoding=data.encoding, columns=tuple(each[0] for each in names))
     report = ReadReport()
     for source in find_sources(getattr(data, key), data.root):
-        for row in read_rows(source, FORMAT_OF_SUFFIX.get(source.suffix), reading, columns):
+        for number, row in enumerate(read_rows(source, FORMAT_OF_SUFFIX.get(source.suffix), reading, columns)):
+            headings = [cell for cell in row.cells.values() if any(fold(str(cell)) in each for each in names)]
+            if number == 0 and len(headings) >= len(names) - 1 and tuple(row.cells) == reading.columns:
+                wanted = ", ".join(each[0] for each in names)
+                raise InputError(f"{row.where} looks like a header, but does not name all of the columns {wanted}.")
             try:
                 if row.problem or row.note:
                     report.add(row)

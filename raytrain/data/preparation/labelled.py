@@ -76,7 +76,9 @@ def _sources_of(data: Data, splits: Sequence[str]) -> dict[str, list[Source]]:
     return sources
 
 
-def _readers(data: Data, split: str, files: list[Source], task: Encoder) -> list[tuple[list[Source], Parser, ReadOptions]]:
+def _readers(
+    data: Data, split: str, files: list[Source], task: Encoder
+) -> list[tuple[list[Source], Parser, ReadOptions]]:
     """Return a split's files with the way to read them. Each entry of a mixture has its own."""
     if not (data.mix and split == "train" and isinstance(task, Mixer)):
         return [(files, task, data)]

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from raytrain.config.first_keys import stable_dump
-from raytrain.data.io.reading import ReadReport
 from raytrain.config.stage_sections import Corpus
 from raytrain.config.validation import some
 from raytrain.data.corpus.cleaning import CorpusCleaner, Document, documents_in
+from raytrain.data.io.reading import ReadReport
 from raytrain.data.io.sources import STAGE_OUTPUT_SUFFIX
 from raytrain.data.preparation.corpus import PrepareOptions, partitions_of
 from raytrain.errors import InputError

@@ -69,6 +69,10 @@ def plan_task(job: Job, prepare_options: PrepareOptions) -> TaskPlan:
     if isinstance(task, TraitCounter):
         task = task.with_traits(data.summary.traits)
     task.check(model_spec.config)
+    train = data.summary.splits["train"]
+    if job.trains and not train.examples:
+        reasons = "".join(f" {count:,} {caution}." for caution, count in train.cautions.items())
+        raise InputError(f"None of the {train.records:,} training records gives an example to learn from.{reasons}")
     options = task.options.model_dump(mode="json", exclude_unset=True) | capabilities.settled_options(task)
     job = job.model_copy(update={"options": options})
     if teacher:

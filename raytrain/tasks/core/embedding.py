@@ -40,6 +40,10 @@ class EmbeddingTask(GradCacheObjective, ModelFiles):
         if hf.has_decoder(config):
             raise InputError(f"This task needs a model with one stack of layers, and {config.model_type} has two.")
 
+    def save(self, folder: Path, config: Any) -> None:
+        super().save(folder, config)
+        sentence_transformers.write(folder, self.options.pooling, config.hidden_size, self.tokenizer.max_length)
+
     def forward(self, model: Any, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
         states = model(**inputs).last_hidden_state.float()
         mask = inputs["attention_mask"][:, :, None].float()

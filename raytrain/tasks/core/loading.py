@@ -245,6 +245,8 @@ def load_model(task: Task, folder: Path, config: Any, **settings: Any) -> tuple[
         if {name: each.shape for name, each in stored.items()} == {n: v.shape for n, v in head.state_dict().items()}:
             head.load_state_dict(stored)
         else:
+            if hasattr(head, "take_over"):
+                head.take_over(stored)
             fresh += [f"own_head.{name}" for name, _ in head.named_parameters()]
     return model, [name for name in fresh if task.properties.uses_pooler or "pooler" not in name]
 

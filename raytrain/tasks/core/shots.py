@@ -43,7 +43,9 @@ class TakesShots(Task):
 
     def with_shots(self, records: Sequence[Record]) -> Self:
         """Return this task with these answered records before each text."""
-        return dataclasses.replace(self, options=self.options.model_copy(update={"shots": tuple(map(Shot.of, records))}))
+        return dataclasses.replace(
+            self, options=self.options.model_copy(update={"shots": tuple(map(Shot.of, records))})
+        )
 
     def shown(self, prompt_for: Callable[[Record], list[Part]], words_for: Callable[[str], str] = str) -> list[Part]:
         """Return the parts that go before a record's own prompt. A long text may be cut, and an answer may not."""

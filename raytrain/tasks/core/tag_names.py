@@ -45,7 +45,7 @@ class TagNames:
             output = model(
                 encoder_outputs=BaseModelOutput(last_hidden_state=states),
                 decoder_input_ids=pad(written, self._start).to(model.device),
-                past_key_values=cache,
+                cache=cache,
                 use_cache=True,
             )
             losses = torch.nn.functional.cross_entropy(output.logits.float().mT, labels, reduction="none")
@@ -55,7 +55,7 @@ class TagNames:
             best = int(scores.argmax())
             rows[unit] = [*scores, best]
             may_continue = best != OUTSIDE
-            cache = output.past_key_values
+            cache = output.cache
             own = cache.self_attention_cache
             own.reorder_cache(torch.full((count,), best, device=model.device))
             if padding := labels.shape[1] - len(written[best]):

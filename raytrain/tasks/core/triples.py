@@ -36,6 +36,16 @@ class TripleOptions(Section):
     top_k: int = Field(default=10, ge=1, le=1000)
 
 
+class RelationVectors(torch.nn.Embedding):
+    """A row for each relation."""
+
+    def take_over(self, stored: Mapping[str, torch.Tensor]) -> None:
+        """Keep the rows of a starting model that had fewer relations. New ones are numbered after those."""
+        rows = stored.get("weight")
+        if rows is not None and len(rows) <= self.num_embeddings and rows.shape[1:] == (self.embedding_dim,):
+            self.weight.data[: len(rows)] = rows
+
+
 class TripleTask(IndexedTask, SampleRecord):
     """Predicts the tail of a triple. A record's `text` is its head, its `extra` its relation and its `answer` its tail.
 
@@ -47,7 +57,7 @@ class TripleTask(IndexedTask, SampleRecord):
     options: TripleOptions
     Kind = Graph
     knowledge: Graph
-    data_keys = ("dictionary", "descriptions")
+    data_keys: ClassVar[tuple[str, ...]] = ("dictionary",)
     metrics = ("mrr", *(f"hits_{depth}" for depth in _HITS_AT), "mean_rank")
     lower_is_better = frozenset({"mean_rank"})
     properties = TaskProperties(
@@ -113,7 +123,7 @@ class TripleTask(IndexedTask, SampleRecord):
 
     def own_head(self, config: Any) -> torch.nn.Module:
         """A relation starts about as long as the margin. A shorter one would leave a head nearest to itself."""
-        relations = torch.nn.Embedding(len(self.knowledge.relations), config.hidden_size)
+        relations = RelationVectors(len(self.knowledge.relations), config.hidden_size)
         torch.nn.init.normal_(relations.weight, std=self.options.margin / config.hidden_size ** (1 / self.options.norm))
         return relations
 
