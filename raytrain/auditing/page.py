@@ -36,7 +36,7 @@ def overview(audit: Audit) -> list[str]:
     if not audit.scored:
         return [*lines, "For the model's scores, calibration and threshold, audit held-out data or add --retrain."]
     scores = ", ".join(f"{name} {number(value)}" for name, value in audit.metrics.items())
-    return [*lines, f"On the {audit.scored:,} that the judging model had not seen: {scores}."]
+    return [*lines, f"On the {audit.scored:,} that a model judged: {scores}."]
 
 
 def threshold_in_words(audit: Audit) -> str:

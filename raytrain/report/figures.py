@@ -151,6 +151,9 @@ def effect(name: str, settings: Sequence[Setting], metric: str, numeric: bool, l
             marker=marker | {"size": 9, "opacity": 0.8},
         )
     figure.update_xaxes(title_text=escaped(name), type="linear" if numeric else "category")
+    values = [each.values[name] for each in settings]
+    if not numeric and all(isinstance(value, int | float) for value in values):  # or the best would come first
+        figure.update_xaxes(categoryorder="array", categoryarray=[shown(value) for value in sorted(set(values))])
     if log:
         figure.update_xaxes(type="log", tickformat="~g", nticks=5)
     figure.update_yaxes(title_text=f"dev {escaped(metric)}")

@@ -12,7 +12,9 @@ from raytrain import Stopped
 from raytrain.config.stages import jobs_from
 from raytrain.pipeline.launchers import in_this_process
 from raytrain.pipeline.multi_stage import run_jobs
+from raytrain.report.sections import sections_of
 from raytrain.runs.callbacks import Callback
+from raytrain.storage import locate
 from tests.rigs import corpora
 from tests.rigs.browser import BROWSER
 from tests.rigs.project import folder_of, run
@@ -55,6 +57,12 @@ def test_a_sweep_that_has_not_finished(project):
         tune(sweep_of(project, project.job(), space=space, trials=4), on_report=stopping_after(2))
     elements, texts = drawn(project, project.folder / "runs" / "sweep")
     assert {"train.lr", "train.schedule", "best"} <= texts and "2 finished, 2 pending" in elements
+
+
+def test_a_grid_of_numbers_is_drawn_in_their_order_and_not_that_of_the_scores(project):
+    sweep = sweep_of(project, project.job(train__steps=1), space={"data.limit": {"grid": [30, 4, 12]}})
+    (blocks, *_) = (section.blocks for section in sections_of(locate(tune(sweep).folder)))
+    assert blocks[2].figure.layout.xaxis.categoryarray == ("4", "12", "30")
 
 
 def test_distillation_shows_quality_against_latency(project, trained):
