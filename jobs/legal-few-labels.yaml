@@ -43,7 +43,7 @@ stages:
     tokenizer: "@words"
     config: *small
     data: &few {limit: 100, test: test.jsonl}
-    train: {epochs: 30, lr: 5e-3}
+    train: {epochs: 30, lr: 2e-3}
   ulmfit:
     model: "@domain"
     data: *few

@@ -143,6 +143,7 @@ def test_a_kill_a_sigterm_a_drain_and_the_loss_of_the_coordinator(project, clust
     assert_undisturbed(job, result)
 
 
+@pytest.mark.trial
 def test_new_workers_keep_off_avoided_nodes_and_a_success_leaves_a_clean_dashboard(
     project, cluster, slow, worker_groups
 ):
@@ -257,6 +258,7 @@ def test_the_nodes_write_questions_through_the_loss_of_one(project, cluster, tra
     assert callback.lost and result.report == expected.report and pairs_of(result) == pairs_of(expected)
 
 
+@pytest.mark.trial
 def test_a_submitted_job_gets_the_slots_of_a_run_that_has_too_few(project, cluster, monkeypatch):
     monkeypatch.setattr("raytrain.cluster.driver._STARVED_SECONDS", (1, 3))
     job = project.job()
@@ -276,6 +278,7 @@ def test_a_submitted_job_gets_the_slots_of_a_run_that_has_too_few(project, clust
     assert raytrain.load(folder_of(job)).labels == ("finance", "health", "law")
 
 
+@pytest.mark.trial
 def test_a_sweep_through_ray_job_submit_outlives_a_node_and_its_driver(project, cluster, slow):
     job = scripted(project.job(train__steps=60, train__exact=True, checkpoint__every=2), slow_while=str(slow))
     project.write("upload/own_task.py", Path(sys.modules[scripted.__module__].__file__).read_text())
@@ -326,6 +329,7 @@ def test_a_sweep_through_ray_job_submit_outlives_a_node_and_its_driver(project, 
         assert sorted(shown.until(lambda: rates_in_tensorboard(port, len(rates)))) == rates
 
 
+@pytest.mark.trial
 def test_trials_of_two_workers_take_turns_and_a_pruned_one_gives_its_slots_back(project, cluster, slow):
     job = scripted(project.job(train__steps=40, cluster__workers=2), slow_while=str(slow))
     space = {"train.lr": {"grid": [1e30, 1e-2]}}

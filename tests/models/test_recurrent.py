@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+from transformers import AutoConfig, AutoModel
 
 import raytrain
 from raytrain import InputError, Stopped
@@ -24,6 +25,14 @@ from tests.rigs.threads import ThreadCluster
 from tests.tasks.test_contract import assert_no_trace_of_padding
 
 TRAIN = {"steps": 60, "batch_size": 24, "micro_batch": 24, "lr": 1e-2, "eval_every": 60}
+
+
+@pytest.mark.parametrize("name", ["awd_lstm", "bilstm"])
+def test_a_fresh_model_tells_texts_apart(name):
+    torch.manual_seed(0)
+    model = AutoModel.from_config(AutoConfig.for_model(name, vocab_size=500, hidden_size=64)).eval()
+    means = model(input_ids=torch.randint(1, 500, (16, 40))).last_hidden_state.mean(dim=1)
+    assert torch.cosine_similarity(means[:8], means[8:]).mean() < 0.7
 
 
 def test_padded_rows_are_read_as_torch_reads_packed_ones():

@@ -13,8 +13,12 @@ class RecurrentModel(transformers.PreTrainedModel):
 
     def _init_weights(self, module: nn.Module) -> None:
         if isinstance(module, nn.LSTM):
-            for weight in module.parameters():
-                init.uniform_(weight, -(module.hidden_size**-0.5), module.hidden_size**-0.5)
+            for name, weight in module.named_parameters():
+                if name.startswith("bias"):
+                    # Random biases, which are torch's default, drown small embeddings: all texts then look alike.
+                    init.zeros_(weight)
+                else:
+                    init.uniform_(weight, -(module.hidden_size**-0.5), module.hidden_size**-0.5)
         elif isinstance(module, nn.Embedding):
             init.uniform_(module.weight, -0.1, 0.1)
         elif isinstance(module, nn.Linear | nn.Conv1d):
