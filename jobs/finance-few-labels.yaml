@@ -1,4 +1,4 @@
-# With 500 labelled messages and 9,500 others, train a teacher, and have it teach a model that is 20 times as fast.
+# With 500 labelled messages and 9,500 others, train a teacher, and have it teach a much smaller model.
 # Data: BANKING77 (Casanueva, Temčinas, Gerz, Henderson and Vulić, PolyAI, 2020; CC BY 4.0). The labels of all but
 # data.limit of its training texts are never read.
 task: classification

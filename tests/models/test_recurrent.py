@@ -10,12 +10,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
-from transformers import AutoConfig, AutoModel
 
 import raytrain
 from raytrain import InputError, Stopped
 from raytrain.config.stages import jobs_from
 from raytrain.inference.saved_model import SavedModel
+from raytrain.models.architectures.awd_lstm import AwdLstmModel
+from raytrain.models.architectures.bilstm import BiLstmModel
 from raytrain.models.architectures.recurrent import BidirectionalLstm
 from raytrain.pipeline.launchers import in_this_process
 from raytrain.pipeline.multi_stage import run_jobs
@@ -27,10 +28,10 @@ from tests.tasks.test_contract import assert_no_trace_of_padding
 TRAIN = {"steps": 60, "batch_size": 24, "micro_batch": 24, "lr": 1e-2, "eval_every": 60}
 
 
-@pytest.mark.parametrize("name", ["awd_lstm", "bilstm"])
-def test_a_fresh_model_tells_texts_apart(name):
+@pytest.mark.parametrize("kind", [AwdLstmModel, BiLstmModel])
+def test_a_fresh_model_tells_texts_apart(kind):
     torch.manual_seed(0)
-    model = AutoModel.from_config(AutoConfig.for_model(name, vocab_size=500, hidden_size=64)).eval()
+    model = kind(kind.config_class(vocab_size=500, hidden_size=64)).eval()
     means = model(input_ids=torch.randint(1, 500, (16, 40))).last_hidden_state.mean(dim=1)
     assert torch.cosine_similarity(means[:8], means[8:]).mean() < 0.7
 
