@@ -12,6 +12,7 @@ from raytrain.kernels import attention, masks
 from raytrain.kernels import cross_entropy as chunked
 from raytrain.kernels.dropout import dropout
 from raytrain.kernels.packing import ENCODERS
+from raytrain.models.hf import make_config
 from raytrain.tasks.core.batch import Batch
 from raytrain.tasks.core.token_logits import logits_at
 from tests.rigs.card import DEVICE, simulated_card
@@ -21,6 +22,7 @@ OWN = {
     "t5": {"d_kv": 8, "d_ff": 32, "num_decoder_layers": 1},
     "bart": {"decoder_layers": 1, "decoder_attention_heads": 2, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32},
     "distilbert": {"hidden_dim": 32},
+    "elmo": {"intermediate_size": 32, "filters": [4, 4], "spellings": [str(number) for number in range(50)]},
     "gpt2": {"bos_token_id": 1, "eos_token_id": 1},
 }
 NO_DROPOUT = 1e-9
@@ -33,6 +35,7 @@ def model_of(kind):
     else:
         config = config_of(kind)
     head = "MaskedLM" if kind in ENCODERS else "Seq2SeqLM" if config.is_encoder_decoder else "CausalLM"
+    head = "PreTraining" if kind == "elmo" else head
     torch.manual_seed(0)
     model = getattr(transformers, f"AutoModelFor{head}").from_config(config).train()
     for parameter in model.parameters():  # large enough for attention to be far from even
@@ -42,7 +45,7 @@ def model_of(kind):
 
 def config_of(kind):
     grouped = {"num_key_value_heads": 1} if kind in ("llama", "mistral", "qwen2") else {}
-    config = transformers.AutoConfig.for_model(kind, **SIZE, **OWN.get(kind, {"intermediate_size": 32}), **grouped)
+    config = make_config(kind, **SIZE, **OWN.get(kind, {"intermediate_size": 32}), **grouped)
     config.update({key: NO_DROPOUT for key in config.to_dict() if "drop" in key and "layerdrop" not in key})
     return config
 
@@ -123,7 +126,7 @@ def test_the_chunked_loss_and_its_gradient(kind, alignment, rows, monkeypatch):
     twin, (inputs, positions, labels) = copy.deepcopy(model), batch_for(model, (9, 5, 2))
     found = outcome(twin, chunked.summed_loss(twin, lambda: logits_at(twin, inputs, positions), labels))
     torch.testing.assert_close(found, plain(model, inputs, positions, labels), rtol=1e-3, atol=1e-5)
-    assert twin(**inputs).logits.shape == (3, 9, 50)
+    assert twin(**inputs).logits.shape == (3, 18 if kind == "elmo" else 9, 50)
 
 
 def test_the_chunked_loss_under_autocast_with_a_frozen_head():

@@ -59,6 +59,7 @@ def test_padded_rows_are_read_as_torch_reads_packed_ones():
     ],
 )
 def test_the_contract(project, trained, model, task):
+    model = trained("bilm") if model == "elmo" else model  # A task leaves ELMo frozen, so it must know something.
     folder = trained(task, model)
     (score, *_) = (
         raytrain.load(folder).evaluate(project.write("dev.jsonl", corpora.BY_TASK[task](24, 1))).metrics.values()
@@ -80,9 +81,9 @@ def test_neither_direction_of_elmo_sees_the_token_that_it_predicts(trained):
     assert same.tolist() == [True, True, False, False, False, False, True, True]
 
 
-def test_a_task_learns_its_mix_and_leaves_elmo_as_it_is(project, trained):
-    before = load_file(project.models["elmo"] / "model.safetensors")
-    after = load_file(Path(trained("ner", "elmo"), "model.safetensors"))
+def test_a_task_learns_its_mix_and_leaves_elmo_as_it_is(trained):
+    before = load_file(Path(trained("bilm"), "model.safetensors"))
+    after = load_file(Path(trained("ner", trained("bilm")), "model.safetensors"))
     assert all(torch.equal(after[name], each) for name, each in before.items() if name.startswith("elmo."))
     assert after["task_encoder.mix"].std() > 0.01 and after["task_encoder.scale"] != 1
 

@@ -67,7 +67,7 @@ def test_each_evaluation_reaches_the_files_and_the_callbacks_as_it_happens(proje
     results = [json.loads(line) for line in (files / "result.json").read_text().splitlines()]
     assert results == [call["result"] for call in calls[1:4]]
     assert [each["done"] for each in results] == [False, False, True]
-    metrics = {"accuracy", "macro_f1", "loss"}
+    metrics = {"accuracy", "macro_f1", "matthews", "loss"}
     assert set(results[0]) == metrics | {"step", "training_iteration", "trial_id", "done", "config"}
     rows = list(csv.DictReader((files / "progress.csv").read_text().splitlines()))
     assert [float(row["loss"]) for row in rows] == [each["loss"] for each in results]

@@ -25,6 +25,7 @@ def test_classification(make_task, seed):
         {
             "accuracy": metrics.accuracy_score(gold, predicted),
             "macro_f1": metrics.f1_score(gold, predicted, average="macro"),
+            "matthews": metrics.matthews_corrcoef(gold, predicted),
             "loss": metrics.log_loss(gold, special.softmax(logits, axis=1), labels=LABELS),
         }
     )

@@ -100,7 +100,9 @@ class CharacterEncoder(nn.Module):
             changed, gate = highway(states).chunk(2, dim=1)
             carried = (gate + 1).sigmoid()
             states = carried * states + (1 - carried) * changed.relu()
-        return self.projection(states).view(input_ids.shape[0], input_ids.shape[1], -1)
+        # Without this norm, which the paper does not have, a small model at a high learning rate often fails to learn.
+        vectors = nn.functional.layer_norm(self.projection(states), (self.projection.out_features,))
+        return vectors.view(input_ids.shape[0], input_ids.shape[1], -1)
 
 
 class ElmoLayer(nn.Module):
