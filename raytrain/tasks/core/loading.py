@@ -246,7 +246,7 @@ def load_model(task: Task, folder: Path, config: Any, **settings: Any) -> tuple[
             head.load_state_dict(stored)
         else:
             if hasattr(head, "take_over"):
-                head.take_over(stored)
+                head.take_over(stored)  # type: ignore[operator]
             fresh += [f"own_head.{name}" for name, _ in head.named_parameters()]
     return model, [name for name in fresh if task.properties.uses_pooler or "pooler" not in name]
 
