@@ -17,6 +17,7 @@ from raytrain.config.stages import jobs_from
 from raytrain.inference.saved_model import SavedModel
 from raytrain.models.architectures.awd_lstm import AwdLstmModel
 from raytrain.models.architectures.bilstm import BiLstmModel
+from raytrain.models.architectures.elmo import CharacterEncoder, ElmoConfig
 from raytrain.models.architectures.recurrent import BidirectionalLstm
 from raytrain.pipeline.launchers import in_this_process
 from raytrain.pipeline.multi_stage import run_jobs
@@ -34,6 +35,13 @@ def test_a_fresh_model_tells_texts_apart(kind):
     model = kind(kind.config_class(vocab_size=500, hidden_size=64)).eval()
     means = model(input_ids=torch.randint(1, 500, (16, 40))).last_hidden_state.mean(dim=1)
     assert torch.cosine_similarity(means[:8], means[8:]).mean() < 0.7
+
+
+def test_a_fresh_elmo_tells_words_apart():
+    torch.manual_seed(0)
+    words = ["notice", "party", "shall", "of", "termination", "the", "licence", "royalties"]
+    vectors = CharacterEncoder(ElmoConfig(spellings=words, filters=[16, 16, 32]))(torch.arange(8)[None])[0]
+    assert torch.cosine_similarity(vectors[:4], vectors[4:]).mean() < 0.7
 
 
 def test_padded_rows_are_read_as_torch_reads_packed_ones():

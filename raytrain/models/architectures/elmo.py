@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
+from torch.nn.functional import layer_norm
 from transformers import initialization as init
 from transformers.modeling_outputs import (
     BaseModelOutput,
@@ -95,13 +96,14 @@ class CharacterEncoder(nn.Module):
 
     def forward(self, input_ids: torch.Tensor) -> torch.Tensor:
         spelt = self.characters(self._bytes_on(input_ids.device)[input_ids.flatten()]).transpose(1, 2)
-        states = torch.cat([each(spelt).amax(dim=2) for each in self.convolutions.values()], dim=1).relu()
+        # The paper has neither norm. Without them all tokens start out alike, and a small model often fails to learn.
+        maxima = [each(spelt).amax(dim=2) for each in self.convolutions.values()]
+        states = torch.cat([layer_norm(each, (int(each.shape[1]),)) for each in maxima], dim=1)
         for highway in self.highways:
             changed, gate = highway(states).chunk(2, dim=1)
             carried = (gate + 1).sigmoid()
             states = carried * states + (1 - carried) * changed.relu()
-        # Without this norm, which the paper does not have, a small model at a high learning rate often fails to learn.
-        vectors = nn.functional.layer_norm(self.projection(states), (self.projection.out_features,))
+        vectors = layer_norm(self.projection(states), (self.projection.out_features,))
         return vectors.view(input_ids.shape[0], input_ids.shape[1], -1)
 
 
@@ -166,7 +168,7 @@ class TaskEncoder(nn.Module):
         self._width = config.hidden_size
 
     def forward(self, layers: tuple[torch.Tensor, ...], mask: torch.Tensor) -> torch.Tensor:
-        normalized = nn.functional.layer_norm(torch.stack(layers), (self._width,))
+        normalized = layer_norm(torch.stack(layers), (self._width,))
         mixed = self.scale * (self.mix.softmax(dim=0)[:, None, None, None] * normalized).sum(dim=0)
         return self.lstm(self.dropout(mixed), mask)
 
