@@ -11,6 +11,7 @@ from tests.rigs.scripted import scripted
 
 
 @pytest.mark.own_cluster
+@pytest.mark.trial
 def test_a_replica_of_two_is_lost_and_replaced_as_a_whole(project):
     slow = project.write("slow", "")
     job = project.job(train__steps=400, train__exact=True, cluster={"workers": [2, 4], "replica": 2})

@@ -99,6 +99,7 @@ def test_a_run_gives_a_worker_to_an_urgent_job_and_takes_it_back(project):
     assert_right_bytes(urgent)
 
 
+@pytest.mark.trial
 def test_after_everything_is_killed_a_new_scheduler_finishes_three_runs(project):
     jobs = [slow_job(project, f"run-{seed}", 1, 60, train__seed=seed, checkpoint__every=2) for seed in range(3)]
     with scheduler(project, jobs[0].storage, "--slots=2") as command:

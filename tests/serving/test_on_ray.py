@@ -99,6 +99,7 @@ def test_ctrl_c_ends_the_command_and_its_cluster(project, trained):
         assert "Traceback" not in command.ends_with(0) and not command.survivors()
 
 
+@pytest.mark.trial
 def test_proxies_that_are_slow_to_start_give_an_answer_or_a_clear_error(project, trained):
     """Serve replaces a proxy that is not ready in time, as on a busy machine. Whether one survives is a race."""
     model = f"m={trained('classification')}"

@@ -42,7 +42,7 @@ def test_tunes_tools_work_while_a_sweep_runs_after_a_sigkill_and_after_it_resume
             best = grid.get_best_result("loss", "min")
             assert best.config == config and Path(best.checkpoint.path, "manifest.json").is_file()
         assert json.loads((folder / "tune/001-s0/params.json").read_text()) == config
-        assert (folder / "tune/001-s0/progress.csv").read_text().startswith("accuracy,macro_f1,loss,step,")
+        assert (folder / "tune/001-s0/progress.csv").read_text().startswith("accuracy,macro_f1,matthews,loss,step,")
         ((values, metrics),) = hparams_table(folder / "trials")
         assert values == config and "dev/loss" in metrics
 
