@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from raytrain.commands.output import new_folder
 from raytrain.config.overrides import Overrides, change
 from raytrain.config.validation import validate
 from raytrain.data.io.collection import MAX_PASSAGES
@@ -20,7 +21,6 @@ from raytrain.inference.files import read_options_from, split_overrides
 from raytrain.inference.metadata import ModelMetadata
 from raytrain.inference.saved_model import SavedModel
 from raytrain.pipeline.data_warnings import reading_warnings
-from raytrain.storage import locate
 from raytrain.tasks import task_class
 from raytrain.tasks.classification import Classification
 from raytrain.tasks.core.library import FOLDER, RERANKER, Library, Passage, RankingOptions, document_key, write_library
@@ -57,9 +57,7 @@ def make_index(
     keep: Sequence[str] = (),
 ) -> Index:
     """Cut papers into passages, embed those with the retriever, and write them to `output` with the models."""
-    target = locate(output)
-    if target.files() or target.is_file():
-        raise InputError(f"{target} is already there. Name a new folder.")
+    target = new_folder(output)
     retriever_model = _open("retriever", retriever, Retrieval)
     main = _open("reader", reader, QuestionAnswering) if reader else retriever_model
     reranker_model = _open_reranker(reranker) if reranker else None

@@ -1,9 +1,9 @@
 """`raytrain link`: a model for entities and a linker, made into one model folder that reads plain texts."""
 
+from raytrain.commands.output import new_folder
 from raytrain.config.data import ReadOptions
 from raytrain.errors import InputError
 from raytrain.inference.saved_model import SavedModel
-from raytrain.storage import locate
 from raytrain.tasks.core.entities import EntityTask
 from raytrain.tasks.entity_linking import RECOGNIZER, EntityLinking
 from raytrain.tasks.linking import Linking
@@ -11,9 +11,7 @@ from raytrain.tasks.linking import Linking
 
 def join_models(recognizer: str, linker: str, output: str) -> str:
     """Write both models to a new folder, and return its address."""
-    target = locate(output)
-    if target.files() or target.is_file():
-        raise InputError(f"{target} is already there. Name a new folder.")
+    target = new_folder(output)
     first, second = SavedModel.find(recognizer), SavedModel.find(linker)
     if not isinstance(first.task, EntityTask):
         raise InputError(f"{first.name} is a model for {first.metadata.task}, and the first model must find entities.")

@@ -77,6 +77,10 @@ class Tokenizer:
             encoded += [np.array(encoding.ids, dtype=np.int32) for encoding in encodings]
         return encoded
 
+    def encode_examples(self, texts: Sequence[str]) -> list[Example]:
+        """Return each text alone as the model reads it: cut to fit, and with its special tokens."""
+        return [self.add_special_tokens(ids) for ids, _ in self.encode_truncated(texts, self.max_content_length())]
+
     def encode_truncated(self, texts: Sequence[str], most: int, from_end: bool = False) -> list[tuple[np.ndarray, int]]:
         """Return the first `most` tokens of each text, or the last, and how many tokens it has in all.
 

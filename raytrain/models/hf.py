@@ -235,6 +235,11 @@ def refuse_an_encoder(config: Any) -> None:
         )
 
 
+def require_one_stack(config: Any) -> None:
+    if has_decoder(config):
+        raise InputError(f"This task needs a model with one stack of layers, and {config.model_type} has two.")
+
+
 def require_a_mask(tokenizer: Tokenizer) -> None:
     if tokenizer.mask_id is None:
         raise InputError("This task needs a tokenizer with a mask token, and this one has none.")

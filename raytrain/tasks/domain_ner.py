@@ -148,7 +148,8 @@ class DomainEntityRecognition(EntityRecognition, SampleRecord):
     def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
         if self._has_adapters:
             examples = [
-                each | {"adapters": each["adapters"] * (rng.random(2) >= _WITHOUT_ADAPTERS)} for each in examples
+                each | {"adapters": np.where(rng.random(2) < _WITHOUT_ADAPTERS, 0, each["adapters"])}
+                for each in examples
             ]
         batch = super().collate([each | {"tags": each["tags"] + each["head"][0]} for each in examples], rng)
         heads = np.repeat([each["head"] for each in examples], [len(each["at"]) for each in examples], axis=0)

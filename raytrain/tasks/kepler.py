@@ -39,14 +39,12 @@ class Kepler(TripleTask):
     def entity_examples(self, entities: Sequence[int]) -> list[Example]:
         graph = self.knowledge
         texts = [(graph.names_of(each)[0], graph.descriptions.get(graph.entities[each])) for each in entities]
-        return self._tokenized([": ".join(filter(None, parts)) for parts in texts])
+        return self.tokenizer.encode_examples([": ".join(filter(None, parts)) for parts in texts])
 
     def head_example(self, head: str) -> Example:
-        return self._tokenized([head])[0] if self.knowledge.entity_called(head) is None else super().head_example(head)
-
-    def _tokenized(self, texts: Sequence[str]) -> list[Example]:
-        cut = self.tokenizer.encode_truncated(texts, self.tokenizer.max_content_length())
-        return [self.tokenizer.add_special_tokens(ids) for ids, _ in cut]
+        if self.knowledge.entity_called(head) is None:
+            return self.tokenizer.encode_examples([head])[0]
+        return super().head_example(head)
 
     def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
         batch = super().collate(examples, rng)

@@ -159,7 +159,7 @@ class Linking(EmbeddingTask, IndexedTask, PacksExamples, AddsRecords, CustomRepl
         encoded = []
         for record in records:
             names = self.names_in(record) or [""]  # every record needs an example
-            examples = self._tokenized(names)
+            examples = self.tokenizer.encode_examples(names)
             if record.answer is not None:
                 candidates = map(self._candidates, names, record.answer or [[]])
                 examples = [each | own for each, own in zip(examples, candidates, strict=True)]
@@ -167,10 +167,6 @@ class Linking(EmbeddingTask, IndexedTask, PacksExamples, AddsRecords, CustomRepl
             tokens = max(len(each["input_ids"]) for each in examples)
             encoded.append(Encoded(record, examples, tokens, caution=_NO_SYNONYM if is_alone else None))
         return encoded
-
-    def _tokenized(self, names: Sequence[str]) -> list[Example]:
-        cut = self.tokenizer.encode_truncated(names, self.tokenizer.max_content_length())
-        return [self.tokenizer.add_special_tokens(ids) for ids, _ in cut]
 
     def _candidates(self, name: str, answer: Sequence[Sequence[int]]) -> Example:
         """Choose the right and the wrong names that are spelt most like this one, but never the name itself."""
@@ -195,7 +191,7 @@ class Linking(EmbeddingTask, IndexedTask, PacksExamples, AddsRecords, CustomRepl
 
     def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
         candidates = np.concatenate([example["keys"][1:] for example in examples])
-        names = self._tokenized([self.knowledge.names[number] for number in candidates.tolist()])
+        names = self.tokenizer.encode_examples([self.knowledge.names[number] for number in candidates.tolist()])
         counts = [len(example["overlaps"]) for example in examples]
         answers = {
             "keys": torch.from_numpy(np.append([example["keys"][0] for example in examples], candidates)),
@@ -234,7 +230,9 @@ class Linking(EmbeddingTask, IndexedTask, PacksExamples, AddsRecords, CustomRepl
         return len(self.knowledge.names)
 
     def index_rows(self, model: Any, entries: range) -> np.ndarray:
-        return np.stack(self.infer(model, self._tokenized(self.knowledge.names[entries.start : entries.stop])))
+        return np.stack(
+            self.infer(model, self.tokenizer.encode_examples(self.knowledge.names[entries.start : entries.stop]))
+        )
 
     def ranked(self, item: Encoded, outputs: Sequence[np.ndarray]) -> list[dict[int, float]]:
         """Return each mention's best concepts in order, with the score of the best name of each."""

@@ -49,25 +49,23 @@ class BiLstmModel(BiLstmBase):
         return BaseModelOutput(last_hidden_state=self.dropout(states[-1]), hidden_states=tuple(states))
 
 
-class BiLstmForTokenClassification(BiLstmBase):
+class BiLstmClassifier(BiLstmBase):
+    """The base of the models for tasks."""
+
     def __init__(self, config: BiLstmConfig) -> None:
         super().__init__(config)
         self.bilstm = BiLstmModel(config)
         self.classifier = nn.Linear(config.hidden_size, config.num_labels)
         self.post_init()
 
+
+class BiLstmForTokenClassification(BiLstmClassifier):
     def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None = None, **_: Any) -> Any:
         read = self.bilstm(input_ids, attention_mask)
         return TokenClassifierOutput(logits=self.classifier(read.last_hidden_state), hidden_states=read.hidden_states)
 
 
-class BiLstmForSequenceClassification(BiLstmBase):
-    def __init__(self, config: BiLstmConfig) -> None:
-        super().__init__(config)
-        self.bilstm = BiLstmModel(config)
-        self.classifier = nn.Linear(config.hidden_size, config.num_labels)
-        self.post_init()
-
+class BiLstmForSequenceClassification(BiLstmClassifier):
     def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None = None, **_: Any) -> Any:
         read = self.bilstm(input_ids, attention_mask)
         pooled = max_pooled(read.hidden_states[-1], mask_of(input_ids, attention_mask))

@@ -9,7 +9,6 @@ from pydantic import PositiveFloat
 from torch.nn.functional import normalize
 
 from raytrain.config.section import Section
-from raytrain.errors import InputError
 from raytrain.models import hf, sentence_transformers
 from raytrain.tasks.core.batch import Batch
 from raytrain.tasks.core.capabilities import ModelFiles
@@ -37,8 +36,7 @@ class EmbeddingTask(GradCacheObjective, ModelFiles):
         return {}
 
     def check(self, config: Any) -> None:
-        if hf.has_decoder(config):
-            raise InputError(f"This task needs a model with one stack of layers, and {config.model_type} has two.")
+        hf.require_one_stack(config)
 
     def save(self, folder: Path, config: Any) -> None:
         super().save(folder, config)

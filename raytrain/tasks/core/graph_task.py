@@ -45,8 +45,7 @@ class GraphTask(KnowledgeTask):
         return (_graph_of_a_model(data) or Graph.read(data)).with_texts(data)
 
     def check(self, config: Any) -> None:
-        if hf.has_decoder(config):
-            raise InputError(f"This task needs a model with one stack of layers, and {config.model_type} has two.")
+        hf.require_one_stack(config)
         super().check(config)
 
 
