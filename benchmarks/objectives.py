@@ -27,6 +27,7 @@ OBJECTIVES = {
     "mlm by word": ("bert", {"options": {"masking": "word"}}),
     "mlm by span": ("bert", {"options": {"masking": "span"}}),
     "mlm by term": ("bert", {"data.terms": "terms.txt"}),
+    "spanbert": ("bert", {}),
     "mlm_nsp": ("bert", {}),
     "mlm_sop": ("bert", {}),
     "electra": ("electra", {}),
@@ -38,7 +39,7 @@ OBJECTIVES = {
 }
 
 
-def main(text: Path, steps: int = 200) -> None:
+def main(text: Path, steps: int = 200, only: str | None = None) -> None:
     """TEXT has a document on each line. Its capitalised words of eight letters or more serve as the terms."""
     with scratch() as storage:
         words = {word for word in text.read_text(encoding="utf-8").split() if word.istitle() and len(word) >= 8}
@@ -52,6 +53,8 @@ def main(text: Path, steps: int = 200) -> None:
         usual = run("usual", {"model": BERT_TINY, "vocabulary": {"kind": "wordpiece", "size": 2000}})
         with_sentinels = run("t5", {"model": "google-t5/t5-small", "vocabulary": {"kind": "unigram", "size": 2000}})
         for name, (model, keys) in OBJECTIVES.items():
+            if only not in (None, name):
+                continue
             keys = keys | {"task": name.split()[0], "model": model, "config": CONFIGS[model], "cluster.threads": 2}
             keys["tokenizer"] = (with_sentinels if model == "t5" else usual).model
             before = run(f"{name} before", keys | {"train": {"steps": 1, "lr": 1e-12}})

@@ -29,8 +29,9 @@ def main(
     metric: Annotated[list[str] | None, typer.Option(help="By default each task's first.")] = None,
     once: Annotated[list[str] | None, typer.Option(help="A stage whose first seed serves all.")] = None,
     name: str | None = None,
+    split: str = "test",
 ) -> None:
-    """Runs in this process, and resumes. Scores are on test or, if a stage has none, on dev."""
+    """Runs in this process, and resumes. A stage that lacks the split is scored on dev."""
     scores: dict[tuple[str, str], list[float]] = defaultdict(list)
     shared: dict[str, str] = {}
     for seed in range(seeds):
@@ -43,7 +44,7 @@ def main(
         result = run_jobs(jobs, Warnings(), in_this_process)
         shared = shared or {stage: result.stages[stage].output for stage in once or ()}
         for stage, found in (result.stages or {file.stem: result}).items():
-            metrics = found.metrics.get("test") or found.metrics.get("dev") or {}
+            metrics = found.metrics.get(split) or found.metrics.get("dev") or {}
             for key in [each for each in metric or () if each in metrics] or list(metrics)[:1]:
                 scores[stage, key].append(metrics[key])
             for number, source in enumerate(found.sources, 1):

@@ -17,6 +17,7 @@ STAGES = {
     "corpus": "raytrain.pipeline.stages.corpus:CorpusStage",
     "questions": "raytrain.pipeline.stages.questions:QuestionsStage",
     "topics": "raytrain.pipeline.stages.topics:TopicsStage",
+    "lexicon": "raytrain.pipeline.stages.lexicon:LexiconStage",
     "baseline": "raytrain.pipeline.stages.baseline:BaselineStage",
 }
 """The class of each kind, by the name of its section in a job file. A job that has no other kind's section trains."""

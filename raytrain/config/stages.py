@@ -18,6 +18,7 @@ from raytrain.errors import InputError
 _SECTION = re.compile(r"(stages\.[^.]+\.)?([^.]+|data\.split|data\.collection|distill\.reading)|stages\.[^.]+")
 _RUN_FILES = {"model", "checkpoints", "lease", "tensorboard"}
 _TOP_LEVEL_ONLY = ("name", "storage", "stage", "stages")
+_OUTPUT_FOR = {"data.graph": "model", "data.dictionary": "lexicon"}
 # A stage that sets the first of a pair does not inherit the others, which belong to another model or source.
 _REPLACES = {
     "model": MODEL_SETTINGS,
@@ -170,7 +171,7 @@ def _starts_of(name: str, own: dict[str, Any], inherited: Starts, top_level: Sta
 def _references(job: Job) -> Iterator[tuple[str, str, str | None]]:
     """Yield each stage that the job names, the key that names it, and the output that the key needs (None for any)."""
     named: list[tuple[str, str, str | None]] = [(key, name, "model") for key, name in job.named_models()]
-    named += [(key, path, "model" if key == "data.graph" else "corpus") for key, path in job.data.paths()]
+    named += [(key, path, _OUTPUT_FOR.get(key, "corpus")) for key, path in job.data.paths()]
     named += [(key, path, None) for key, path in job.named_files() if names_a_stages_output(path)]
     for key, value, needed in named:
         stage = stage_named(value)

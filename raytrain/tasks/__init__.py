@@ -50,6 +50,7 @@ BUILT_IN = {
     "infilling": "raytrain.tasks.denoising:Infilling",
     "mass": "raytrain.tasks.mass:Mass",
     "back_translation": "raytrain.tasks.back_translation:BackTranslation",
+    "word_by_word": "raytrain.tasks.word_by_word:WordByWord",
 }
 
 

@@ -6,32 +6,26 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from pydantic import field_validator
 
 from raytrain.config.data import ReadOptions
+from raytrain.data.languages import TwoLanguages, is_plain_text, language_columns, language_of, tag
 from raytrain.data.records import Column, Encoded, Example, Record, as_text
 from raytrain.tasks.core.batch import IGNORE, Batch, pad
 from raytrain.tasks.core.generation import Generated
 from raytrain.tasks.core.generation_budget import within_budget
-from raytrain.tasks.core.language_tags import Language, is_plain_text, language_columns, language_of, tag
+from raytrain.tasks.core.language_embeddings import LanguageEmbeddings, adding_languages
 from raytrain.tasks.seq2seq import Seq2SeqOptions, Translation
 
 
 class BackTranslationOptions(Seq2SeqOptions):
     """The two languages to translate between. There is no template, since a tag leads each text."""
 
-    languages: tuple[Language, Language] = ("en", "de")
+    languages: TwoLanguages = ("en", "de")
+    language_embeddings: bool = False
     template: Literal["{text}"] = "{text}"
 
-    @field_validator("languages")
-    @classmethod
-    def _two(cls, value: tuple[str, str]) -> tuple[str, str]:
-        if value[0] == value[1]:
-            raise ValueError("name two different languages")
-        return value
 
-
-class BackTranslation(Translation):
+class BackTranslation(LanguageEmbeddings, Translation):
     """Learns to translate from texts in two languages. A record's `extra` is its language.
 
     If a record has no references, the model translates its text, then learns to recover the text from that translation.
@@ -63,16 +57,18 @@ class BackTranslation(Translation):
 
     def encode(self, records: Sequence[Record]) -> list[Encoded]:
         languages = self.options.languages
-        tagged = []
         tags = dict(zip(languages, self.tokenizer.encode([*map(tag, languages)]), strict=True))
-        for record in records:
-            other = languages[0] if record.extra == languages[1] else languages[1]
-            tagged.append(Record(f"{tag(other)} {record.text}", answer=self._with_itself_as_reference(record).answer))
-        backs = [tags[record.extra] if record.answer == [] else np.zeros(0, np.int32) for record in records]
-        return [
-            dataclasses.replace(item, record=record, examples=[item.examples[0] | {"back": back}])
-            for item, record, back in zip(super().encode(tagged), records, backs, strict=True)
+        others = [languages[0] if record.extra == languages[1] else languages[1] for record in records]
+        tagged = [
+            Record(f"{tag(other)} {record.text}", answer=self._with_itself_as_reference(record).answer)
+            for record, other in zip(records, others, strict=True)
         ]
+        encoded = []
+        for item, record, other in zip(super().encode(tagged), records, others, strict=True):
+            back = tags[record.extra] if record.answer == [] else np.zeros(0, np.int32)
+            example = self.with_languages(item.examples[0] | {"back": back}, record.extra or languages[0], other)
+            encoded.append(dataclasses.replace(item, record=record, examples=[example]))
+        return encoded
 
     def target(self, prompt: str, text: str) -> np.ndarray:
         """Return the target as MASS learns it, with no special token before the first word."""
@@ -81,17 +77,29 @@ class BackTranslation(Translation):
 
     def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
         batch = super().collate(examples, rng)
+        if not any(len(example["back"]) for example in examples):
+            return batch
         backs = pad([np.append(example["back"], IGNORE) for example in examples], IGNORE)
         return Batch(batch.inputs, batch.answers | {"back": backs}, batch.targets)
 
+    def logits(self, model: Any, batch: Batch) -> torch.Tensor:
+        with adding_languages(model, batch.inputs) as inputs:
+            return super().logits(model, Batch(inputs, batch.answers))
+
+    def generate_ids(
+        self, model: Any, inputs: Mapping[str, torch.Tensor], most: int, start: int
+    ) -> list[tuple[list[int], bool]]:
+        with adding_languages(model, inputs) as rest:
+            return super().generate_ids(model, rest, most, start)
+
     def loss(self, model: Any, batch: Batch) -> torch.Tensor:
-        rows = (
-            each.cpu().numpy()
-            for each in (batch.inputs["input_ids"], batch.inputs["attention_mask"], batch.answers["back"])
-        )
-        examples = [
-            {"input_ids": ids[mask > 0], "back": back[back != IGNORE]} for ids, mask, back in zip(*rows, strict=True)
-        ]
+        if "back" not in batch.answers:
+            return super().loss(model, batch)
+        rows = {name: each.cpu().numpy() for name, each in (batch.inputs | batch.answers).items()}
+        examples = []
+        for row, (ids, back) in enumerate(zip(rows["input_ids"], rows["back"], strict=True)):
+            example = {"input_ids": ids[rows["attention_mask"][row] > 0], "back": back[back != IGNORE]}
+            examples.append(example | {"languages": rows["languages"][row]} if "languages" in rows else example)
         inputs = Batch(self.inputs(self._back_translated(model, examples))).to(model.device).inputs
         return super().loss(model, Batch(batch.inputs | inputs, batch.answers))
 
@@ -118,10 +126,10 @@ class BackTranslation(Translation):
         finally:
             model.train(was_training)
         translations = iter(self.tokenizer.encode([f" {each.text}" for each in generated]))
-        replaced = []
-        for example in examples:
-            if len(example["back"]):
-                ids = np.append(example["back"], next(translations))[: self.prompt_room]
-                example = example | self.tokenizer.add_special_tokens(ids)
-            replaced.append(example)
-        return replaced
+        return [self.turned_back(each, next(translations)) if len(each["back"]) else each for each in examples]
+
+    def turned_back(self, example: Example, translation: np.ndarray) -> Example:
+        """Return the example that asks for a text's own language again, given the tokens of its translation."""
+        ids = np.append(example["back"], translation)[: self.prompt_room]
+        turned = example | self.tokenizer.add_special_tokens(ids) | {"back": ids[:0]}
+        return turned | {"languages": example["languages"][::-1]} if "languages" in example else turned

@@ -58,7 +58,8 @@ class Denoising(LanguageModel, CustomArchitecture):
 
     def batch(self, examples: Sequence[Example], rngs: Rngs) -> Batch:
         sources, targets = zip(*map(self.corrupt, examples, rngs), strict=True)
-        inputs = self.inputs([self.tokenizer.add_special_tokens(source) for source in sources])
+        framed = map(self.tokenizer.add_special_tokens, sources)
+        inputs = self.inputs([example | own for example, own in zip(examples, framed, strict=True)])
         return decoder_batch(inputs, targets, self.tokenizer.pad_id)
 
     def logits(self, model: Any, batch: Batch) -> torch.Tensor:

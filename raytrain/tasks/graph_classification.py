@@ -12,6 +12,7 @@ from raytrain.data.records import Encoded, Example, Record
 from raytrain.errors import InputError
 from raytrain.models import hf
 from raytrain.models.fusion import Entities, Ernie, KnowBert
+from raytrain.models.pooling import mean_pooled
 from raytrain.tasks.classification import Classification, ClassificationOptions
 from raytrain.tasks.core.batch import pad
 from raytrain.tasks.core.graph_task import GraphOptions, GraphTask
@@ -157,8 +158,7 @@ class GraphClassification(GraphTask, Classification):
         else:
             states = model(**text).last_hidden_state
             states = head.fusion(states, mask, Entities(*(inputs[name].to(states.dtype) for name in Entities._fields)))
-        pooled = (states * mask[:, :, None]).sum(dim=1) / mask.sum(dim=1, keepdim=True)
-        logits: torch.Tensor = head.classifier(head.dropout(pooled))
+        logits: torch.Tensor = head.classifier(head.dropout(mean_pooled(states, mask)))
         return logits
 
 

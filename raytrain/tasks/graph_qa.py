@@ -15,6 +15,7 @@ from torch import nn
 from raytrain.config.data import ReadOptions
 from raytrain.data.knowledge.graph import Path
 from raytrain.data.records import BadRow, Column, Encoded, Example, Record, as_text
+from raytrain.models.pooling import mean_pooled
 from raytrain.tasks.core.capabilities import PacksExamples
 from raytrain.tasks.core.graph_task import GraphOptions, GraphTask
 from raytrain.tasks.core.task import MASKED_LOGIT, TaskProperties
@@ -140,9 +141,7 @@ class GraphQuestionAnswering(GraphTask, MultipleChoice, PacksExamples):
 
     def forward(self, model: Any, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
         text = {name: inputs[name] for name in ("input_ids", "attention_mask", "token_type_ids") if name in inputs}
-        states = model(**text).last_hidden_state
-        mask = inputs["attention_mask"][:, :, None]
-        pooled = (states * mask).sum(dim=1) / mask.sum(dim=1)
+        pooled = mean_pooled(model(**text).last_hidden_state, inputs["attention_mask"])
         entities, weights = (inputs[name].to(model.dtype) for name in ("entities", "weights"))
         rows: torch.Tensor = model.own_head(pooled, inputs["relations"], entities, weights)
         return rows

@@ -6,12 +6,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from pydantic import Field
 
 from raytrain.config.data import ReadOptions
+from raytrain.data.languages import Language, is_plain_text, language_columns, language_of, tag
 from raytrain.data.records import Column, CorpusEncoding, Encoded, Example, Record
+from raytrain.errors import InputError
 from raytrain.models import hf
-from raytrain.tasks.core.language_tags import Language, is_plain_text, language_columns, language_of, tag
+from raytrain.tasks.core.batch import Batch
+from raytrain.tasks.core.language_embeddings import LanguageEmbeddings, adding_languages
 from raytrain.tasks.core.masking import Masker, round_at_random
 from raytrain.tasks.denoising import Denoising, DenoisingOptions
 
@@ -21,9 +25,10 @@ class MassOptions(DenoisingOptions):
 
     mask_rate: float = Field(default=0.5, gt=0, le=1)
     languages: tuple[Language, ...] = ()
+    language_embeddings: bool = False
 
 
-class Mass(Denoising):
+class Mass(LanguageEmbeddings, Denoising):
     """Restores one masked span.
 
     With `options.languages` it trains on records rather than on a corpus, each behind the tag of its language. A
@@ -34,7 +39,10 @@ class Mass(Denoising):
     options: MassOptions
 
     def check(self, config: Any) -> None:
+        super().check(config)
         hf.require_a_mask(self.tokenizer)
+        if not self.options.languages and getattr(self.options, "language_embeddings", False):
+            raise InputError("options.language_embeddings needs options.languages.")
 
     def default_format(self, suffix: str) -> str | None:
         return "text" if is_plain_text(suffix, self.options.languages) else super().default_format(suffix)
@@ -57,12 +65,17 @@ class Mass(Denoising):
     def encode(self, records: Sequence[Record]) -> list[Encoded]:
         if not self._tags:
             return super().encode(records)
-        tags = [self._tags[record.extra or self.options.languages[0]] for record in records]
         spaced = super().encode([Record(f" {record.text}") for record in records])
-        return [
-            dataclasses.replace(item, record=record, examples=[each | {"tag": own} for each in item.examples])
-            for item, record, own in zip(spaced, records, tags, strict=True)
-        ]
+        encoded = []
+        for item, record in zip(spaced, records, strict=True):
+            own = record.extra or self.options.languages[0]
+            examples = [self.with_languages(each | {"tag": self._tags[own]}, own, own) for each in item.examples]
+            encoded.append(dataclasses.replace(item, record=record, examples=examples))
+        return encoded
+
+    def logits(self, model: Any, batch: Batch) -> torch.Tensor:
+        with adding_languages(model, batch.inputs) as inputs:
+            return super().logits(model, Batch(inputs, batch.answers))
 
     def corrupt(self, example: Example, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """One span in five opens the text, and one in five closes it. The target of the latter has the end token."""

@@ -10,6 +10,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
+import bm25s
 import numpy as np
 import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
@@ -30,7 +31,7 @@ from raytrain.tasks.core.distillation import DistillableTask, Distillation
 from raytrain.tasks.core.overrides import PredictsThroughLogits
 from raytrain.tasks.core.sequence import flag_truncation
 from raytrain.tasks.core.task import MASKED_LOGIT, Scores, Task, TaskProperties
-from raytrain.tasks.core.windows import windows
+from raytrain.tasks.core.windows import Window, windows
 
 QUESTION_TOKENS = 64
 _NO_ANSWER: dict[str, Any] = {"texts": [], "span": None}
@@ -48,6 +49,8 @@ class AnswerOptions(Section):
     """By how much the logits for no answer must lead."""
     empty_windows: NonNegativeInt | None = None
     """How many of a question's windows that lack its answer to train on. By default all."""
+    best_windows: PositiveInt | None = None
+    """Read only this many windows of a context: those that match the question best, by BM25."""
 
 
 class AnswerParameters(Section):
@@ -170,7 +173,7 @@ class QuestionAnswering(
             left = room - len(question)
             examples = []
             first, last = _tokens_of(record.answer["span"] if record.answer else None, spans)
-            for number, (start, end, _, _) in enumerate(windows(len(ids), left, int(left * self.options.overlap))):
+            for number, (start, end, _, _) in enumerate(self._windows(question, ids, left)):
                 example = self.tokenizer.add_special_tokens(question, ids[start:end])
                 at = len(example["input_ids"]) - self.tokenizer.suffix_length - (end - start)
                 example |= {"context": np.array([at, number], dtype=np.int32), "spans": spans[start:end].flatten()}
@@ -191,8 +194,21 @@ class QuestionAnswering(
             encoded.append(Encoded(record, examples, tokens, len(question) < whole, warning))
         return encoded
 
+    def _windows(self, question: np.ndarray, ids: np.ndarray, room: int) -> list[Window]:
+        """Return the windows to read, in the context's order."""
+        found = windows(len(ids), room, int(room * self.options.overlap))
+        most = getattr(self.options, "best_windows", None)  # a user's subclass may have options of another class
+        if most is None or len(found) <= most or not len(question):
+            return found[:most]
+        bm25 = bm25s.BM25()
+        bm25.index([ids[start:end].astype(str).tolist() for start, end, _, _ in found], show_progress=False)
+        order = np.argsort(-bm25.get_scores(question.astype(str).tolist()), kind="stable")
+        return [found[number] for number in sorted(order[:most])]
+
     def _warning(self, answer_tokens: int, examples: list[Example]) -> str | None:
         if not any(example["labels"].any() for example in examples):
+            if len(examples) == getattr(self.options, "best_windows", None):
+                return "have an answer that none of the windows that are read holds whole; raise options.best_windows"
             return "have an answer that no window holds whole; raise data.max_length or options.overlap"
         if answer_tokens > self.options.max_answer_length:
             return "have an answer that is longer than options.max_answer_length lets the model give"

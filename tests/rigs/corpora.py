@@ -224,5 +224,5 @@ BY_TASK = {
     "prompted": classification,
     **dict.fromkeys(("mlm", "clm", "bilm", "mlm_nsp", "mlm_sop", "spanbert", "electra", "permutation"), language),
     **dict.fromkeys(("span_corruption", "infilling", "mass"), language),
-    "back_translation": two_languages,
+    **dict.fromkeys(("back_translation", "word_by_word"), two_languages),
 }

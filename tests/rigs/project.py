@@ -13,13 +13,14 @@ from raytrain.storage import locate
 from tests.rigs import corpora
 
 _MODELS = dict.fromkeys(("clm", "completion", "prompted"), "gpt2") | {"sentscore": "t5", "translation": "t5"}
-_MODELS |= dict.fromkeys(("summarization", "infilling", "back_translation"), "bart")
+_MODELS |= dict.fromkeys(("summarization", "infilling", "back_translation", "word_by_word"), "bart")
 _MODELS |= {"span_corruption": "t5", "electra": "electra", "permutation": "xlnet", "mlm_sop": "albert"}
 _OPTIONS = {task: {"max_new_tokens": 8} for task in ("summarization", "translation", "seq2seq", "completion")}
 _OPTIONS |= {"extractive_summarization": {"sentences": 1}, "prompted": {"template": "{text}:"}}
 _MODELS["question_generation"] = "t5"
 _OPTIONS["question_generation"] = {"max_new_tokens": 8, "num_beams": 1, "template": "{text} {text_pair}"}
 _OPTIONS["back_translation"] = {"max_new_tokens": 8, "num_beams": 1}
+_OPTIONS["word_by_word"] = _OPTIONS["back_translation"] | {"language_embeddings": True}
 _MODELS |= {"bilm": "elmo"}
 _OPTIONS |= {"graph_classification": {"fusion": "kbert"}, "graph_qa": {"candidates": 3}, "linking": {"threshold": 0}}
 _MODELS["multitask"] = "t5"
@@ -31,6 +32,7 @@ _OPTIONS["multitask"] = {
 _OPTIONS["kepler"] = {"negatives": 8}
 _KNOWLEDGE = {"linking": ("dictionary", corpora.DICTIONARY)}
 _KNOWLEDGE |= dict.fromkeys(("graph_classification", "graph_qa"), ("graph", corpora.GRAPH))
+_KNOWLEDGE["word_by_word"] = ("dictionary", [{"en": word, "de": word} for word in corpora.WORDS])
 
 
 class Project:

@@ -61,6 +61,7 @@ GOALS = {
     "infilling": 3.5,
     "mass": 3.0,
     "back_translation": 70,
+    "word_by_word": 70,
 }
 
 

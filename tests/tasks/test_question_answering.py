@@ -95,3 +95,15 @@ def test_answers_that_cannot_be_learnt_are_counted(project, words, said):
     job = project.job("question_answering", [rows], options__max_answer_length=5)
     warned = [each for each in raytrain.check(job).warnings if each.startswith("2 of the 2 training records")]
     assert [said in each for each in warned] == [True] * bool(said)
+
+
+def test_only_the_windows_that_match_the_question_are_read(make_task):
+    task = make_task("question_answering", best_windows=2)
+    filler = "a of and in was with " * 20
+    item = asked(task, f"{filler}the first alice {filler}", "alice")
+    assert (len(item.examples), item.caution) == (2, None)
+    assert task.decode(item, pointing_at_the_labels(item))["answer"] == "alice"
+    assert len(task.pack(item.examples)) == 2
+    missed = asked(task, f"{filler}the first {filler}the first {filler}alice", "alice")
+    assert "raise options.best_windows" in missed.caution
+    assert len(task.encode([Record("", filler)])[0].examples) == 2

@@ -17,6 +17,7 @@ from raytrain.config.section import Section
 from raytrain.data.io.formats import FORMAT_OF_SUFFIX
 from raytrain.data.knowledge.graph import HEAD, RELATION, TAIL, Graph
 from raytrain.data.records import BadRow, Column, Encoded, Example, Record, as_text
+from raytrain.models.pooling import mean_pooled
 from raytrain.tasks.core.batch import Batch
 from raytrain.tasks.core.capabilities import SampleRecord
 from raytrain.tasks.core.knowledge import IndexedTask, Records
@@ -138,8 +139,7 @@ class TripleTask(IndexedTask, SampleRecord):
 
     def forward(self, model: Any, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
         states = model.base_model(**inputs).last_hidden_state.float()
-        mask = inputs["attention_mask"][:, :, None]
-        return (states * mask).sum(dim=1) / mask.sum(dim=1)
+        return mean_pooled(states, inputs["attention_mask"])
 
     def loss(self, model: Any, batch: Batch) -> torch.Tensor:
         """False triples weigh by how plausible the model finds them, as Sun et al. (2019) propose."""

@@ -3,12 +3,21 @@
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
-from pydantic import StringConstraints
+from pydantic import AfterValidator, StringConstraints
 
 from raytrain.config.data import ReadOptions
 from raytrain.data.records import BadRow, Column, as_text
 
 Language = Annotated[str, StringConstraints(pattern=r"^\w[\w-]{0,31}$", to_lower=True)]
+
+
+def _differ(languages: tuple[str, str]) -> tuple[str, str]:
+    if languages[0] == languages[1]:
+        raise ValueError("name two different languages")
+    return languages
+
+
+TwoLanguages = Annotated[tuple[Language, Language], AfterValidator(_differ)]
 
 
 def language_columns(reading: ReadOptions) -> dict[str, Column]:
