@@ -27,3 +27,7 @@ def counted(count: int, noun: str) -> str:
 def ago(moment: float, now: float) -> str:
     """Return how long ago something was, or "" if its time is not known."""
     return f"{duration(max(now - moment, 0))} ago" if moment else ""
+
+
+def gigabytes(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB"

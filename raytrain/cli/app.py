@@ -266,6 +266,9 @@ def serve(
     max_written: Annotated[
         int | None, typer.Option(help="A request's inputs x beams x new tokens; by default 131,072.")
     ] = None,
+    cache_megabytes: Annotated[
+        int | None, typer.Option(help="Room for the texts that are being written; by default 4,096.")
+    ] = None,
     upload_timeout: Annotated[float | None, typer.Option(help="Seconds for a body to arrive; by default 30.")] = None,
     long_texts: Annotated[str | None, typer.Option(help="cut, the default, or refuse.")] = None,
     watch: Annotated[float | None, typer.Option(help="Seconds between looks for a new version; by default 5.")] = None,
@@ -283,6 +286,7 @@ def serve(
         "max_inputs": max_inputs,
         "max_queue": max_queue,
         "max_written": max_written,
+        "cache_megabytes": cache_megabytes,
         "upload_timeout": upload_timeout,
         "long_texts": long_texts,
         "watch": watch,

@@ -5,8 +5,10 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
-from raytrain.cli.terminal import console, print_line, table, warning
-from raytrain.wording import ago, counted, duration, number
+from rich.text import Text
+
+from raytrain.cli.terminal import console, plain, print_line, table, warning
+from raytrain.wording import ago, counted, duration, gigabytes, number
 
 if TYPE_CHECKING:
     from raytrain.commands.check import Check
@@ -144,6 +146,7 @@ def show_check(check: "Check") -> None:
         data = (stage.examples, stage.label_counts)
         if stage.lengths and all(data != (other.examples, other.label_counts) for other in shown):
             _show_data(stage)
+            _show_example(stage)
         _warn(text for text in stage.warnings if all(text not in other.warnings for other in shown))
         _show_readiness(stage)
         shown.append(stage)
@@ -169,6 +172,21 @@ def _show_data(check: "Check") -> None:
         _table([heading, *splits], counts)
 
 
+def _show_example(check: "Check") -> None:
+    if check.example:
+        print_line("The first example, with what is learnt in ⟦ ⟧:", "bold")
+        parts = (plain(f"⟦{text}⟧", "green") if learnt else plain(text) for text, learnt in check.example)
+        console().print(Text.assemble(*parts), "\n", soft_wrap=True, sep="")
+
+
+def _show_memory(check: "Check") -> None:
+    for place, parts in check.memory.items():
+        if parts:
+            largest = sorted(parts.items(), key=lambda part: -part[1])
+            details = ", ".join(f"{name} {size / 1e9:,.1f}" for name, size in largest if size >= 0.05e9)
+            print_line(f"A worker needs about {gigabytes(sum(parts.values()))} on the {place}: {details}.")
+
+
 def _show_readiness(check: "Check") -> None:
     if not check.steps:
         size = f", on a model of {check.parameters / 1e6:,.1f}M parameters" if check.parameters else ""
@@ -179,6 +197,7 @@ def _show_readiness(check: "Check") -> None:
             f"The pool adds {counted(pool['kept'], 'text')}. Left out: {pool['held_out']:,} that are in dev or test, "
             f"and {counted(pool['repeated'], 'repeat')}."
         )
+    _show_memory(check)
     least, most = check.workers
     steps = ", then ".join(
         f"{counted(each['steps'], 'step')} of {each['batch_size']:,} in micro-batches of {each['micro_batch']}"

@@ -4,12 +4,15 @@ import dataclasses
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from raytrain.commands.fitting import fitting_warnings, memory_of
 from raytrain.config.job import Job
 from raytrain.data.preparation.corpus import PrepareOptions
 from raytrain.pipeline.multi_stage import plans_of
 from raytrain.pipeline.plan import plan_for
 from raytrain.pipeline.stages.base import Plan
+from raytrain.pipeline.stages.task_plan import TaskPlan
 from raytrain.pipeline.working_dir import upload_warnings
+from raytrain.tasks.core.capabilities import ShowsExample
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,10 @@ class Check:
     """Each stage's check, if the job has stages. The other fields are then the first stage's."""
     summary: str = ""
     """Whatever else the job's kind of stage has to say of it."""
+    memory: dict[str, dict[str, int]] = field(default_factory=dict)
+    """An estimate of one worker's bytes on its `card` and on the `host`, by what they hold."""
+    example: list[tuple[str, bool]] = field(default_factory=list)
+    """For conversations, the first training example as stretches of text, each with whether it is learnt."""
 
 
 def check_jobs(
@@ -68,6 +75,15 @@ def _check(plan: Plan, uploading: bool) -> Check:
     summary = plan.data.summary
     splits = summary.splits
     examples = {name: splits[name].records if name in splits else 0 for name in ("train", "dev", "test")}
+    warnings = plan.warnings + (upload_warnings(list(plan.data.files), Path.cwd()) if uploading else [])
+    memory = {}
+    example = []
+    if isinstance(plan, TaskPlan) and job.trains:
+        estimate = memory_of(plan)
+        memory = dataclasses.asdict(estimate)
+        warnings += fitting_warnings(plan, estimate)
+        if isinstance(plan.task, ShowsExample):
+            example = plan.task.shown_example(plan.data.open()["train"][0])
     return Check(
         name=job.path,
         task=job.task,
@@ -85,7 +101,7 @@ def _check(plan: Plan, uploading: bool) -> Check:
         batch_size=job.train.batch_size,
         micro_batch=job.train.micro_batch or job.train.batch_size,
         workers=job.cluster.workers,
-        warnings=plan.warnings + (upload_warnings(list(plan.data.files), Path.cwd()) if uploading else []),
+        warnings=warnings,
         pool=summary.pool,
         kind="training" if job.trains else job.kind,
         phases=[
@@ -93,4 +109,6 @@ def _check(plan: Plan, uploading: bool) -> Check:
             for phase, steps in zip(job.train.phases, job.train.phase_steps(), strict=True)
         ],
         summary=plan.summary,
+        memory=memory,
+        example=example,
     )

@@ -14,6 +14,7 @@ from pydantic import (
 )
 
 from raytrain.config.section import Fraction, Section, Strings
+from raytrain.config.stage_kinds import MODEL_LABELLED
 
 RULES = 2
 """The present value of `data.rules`."""
@@ -184,6 +185,11 @@ class Data(ReadOptions):
             return {name: each.model_copy(update={"root": each.root or self.root}) for name, each in self.mix.items()}
         reading = self.model_dump(include=set(ReadOptions.model_fields))
         return {"train": MixtureSource(weight=1, root=self.root, train=self.train, **reading)}
+
+    def is_model_labelled(self, split: str) -> bool:
+        """Return whether some of a split is the output of a label stage."""
+        paths = self.train if getattr(self.split, split, 0) else getattr(self, split)
+        return any(MODEL_LABELLED in path.split("/") for path in paths)
 
     def paths(self) -> Iterator[tuple[str, str]]:
         """Yield each path to a split, after its dotted key."""

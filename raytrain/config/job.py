@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     BeforeValidator,
+    ByteSize,
     ConfigDict,
     Field,
     JsonValue,
@@ -66,6 +67,10 @@ class Cluster(Section):
     """`auto` is NCCL when each worker has a GPU of its own."""
     audit: float = Field(default=0, ge=0, le=1)
     """The share of steps in which one micro-batch is computed by every worker, to catch a card that is wrong."""
+    memory: ByteSize | None = None
+    """The host's memory for each worker, which `check` sets its estimate against."""
+    gpu_memory: ByteSize | None = None
+    """The same for each worker's card."""
 
     @field_validator("workers", mode="before")
     @classmethod
@@ -161,6 +166,8 @@ class Lora(Section):
     dropout: Fraction = 0
     targets: Strings = ()
     """The ends of the names of the layers to adapt. By default every pretrained linear layer."""
+    bits: Literal[4, 16] | None = None
+    """What the frozen matrices are kept in. By default that is `train.precision`."""
 
 
 @dataclass(frozen=True)
@@ -262,8 +269,15 @@ class Job(Section):
             raise ValueError("data.train is required")
         if self.lora and self.weights == "random":
             raise ValueError("lora adapts pretrained weights, and weights is random")
-        if self.cluster.audit and self.train.zero:
-            raise ValueError("cluster.audit cannot be used with train.zero, where no worker has a whole gradient")
+        sharding = "train.zero" if self.train.zero else "train.shard" if self.train.shard else None
+        if self.cluster.audit and sharding:
+            raise ValueError(f"cluster.audit cannot be used with {sharding}, where no worker has a whole gradient")
+        if self.lora and self.lora.bits and sharding:
+            raise ValueError(f"lora.bits cannot be used with {sharding}, which keeps frozen weights in train.precision")
+        if self.train.shard and self.cluster.replica == 1:
+            raise ValueError(
+                "train.shard divides the model among a replica's workers; set cluster.replica to 2 or more"
+            )
         if self.init != "default" and self.weights != "random":
             raise ValueError(f"init: {self.init} draws new weights, so set weights: random")
         return self

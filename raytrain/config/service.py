@@ -36,6 +36,8 @@ class Service(Section):
     """The most requests that a replica holds at once."""
     max_written: PositiveInt = 1 << 17
     """The limit on a request's inputs, times its beams, times its new tokens."""
+    cache_megabytes: PositiveInt = 4096
+    """The room in each replica for the keys and values of texts that are written a token at a time."""
     upload_timeout: float = Field(default=30, gt=0)
     """Seconds in which a request's body must arrive."""
     long_texts: Literal["cut", "refuse"] = "cut"

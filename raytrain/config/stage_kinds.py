@@ -18,9 +18,14 @@ STAGES = {
     "questions": "raytrain.pipeline.stages.questions:QuestionsStage",
     "topics": "raytrain.pipeline.stages.topics:TopicsStage",
     "lexicon": "raytrain.pipeline.stages.lexicon:LexiconStage",
+    "label": "raytrain.pipeline.stages.label:LabelStage",
+    "gguf": "raytrain.pipeline.stages.gguf:GgufStage",
     "baseline": "raytrain.pipeline.stages.baseline:BaselineStage",
 }
 """The class of each kind, by the name of its section in a job file. A job that has no other kind's section trains."""
+
+MODEL_LABELLED = "model-labelled"
+"""The output folder of a label stage. A job that reads one says so, in a warning or on its model's card."""
 
 MODEL_SETTINGS = ("weights", "init", "config", "tokenizer", "lowercase", "layers")
 """The top-level keys that say how to build `model`, and so mean nothing for another model."""

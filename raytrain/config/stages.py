@@ -11,13 +11,14 @@ from raytrain.config.job import Job, section_class
 from raytrain.config.loading import JobSource, finish_job, read_tree
 from raytrain.config.overrides import Overrides, set_key
 from raytrain.config.paths import STAGE_NAME, THIS_MACHINE, Machine, Starts, names_a_stages_output, stage_named
-from raytrain.config.stage_kinds import MODEL_SETTINGS, ModelStageSection, section_kinds
+from raytrain.config.stage_kinds import MODEL_LABELLED, MODEL_SETTINGS, ModelStageSection, section_kinds
 from raytrain.config.validation import suggest
 from raytrain.errors import InputError
 
 _SECTION = re.compile(r"(stages\.[^.]+\.)?([^.]+|data\.split|data\.collection|distill\.reading)|stages\.[^.]+")
 _RUN_FILES = {"model", "checkpoints", "lease", "tensorboard"}
 _TOP_LEVEL_ONLY = ("name", "storage", "stage", "stages")
+_LIKE_A_CORPUS = ("questions", "topics", MODEL_LABELLED)
 _OUTPUT_FOR = {"data.graph": "model", "data.dictionary": "lexicon"}
 # A stage that sets the first of a pair does not inherit the others, which belong to another model or source.
 _REPLACES = {
@@ -202,7 +203,7 @@ def _refuse_bad_references(job: Job, where: str, earlier: Mapping[str, _ParsedSt
         if stage not in earlier:
             raise InputError(f"{start} does not come before this one.")
         output = earlier[stage].job.output
-        if needed and output != needed and not (needed == "corpus" and output in ("questions", "topics")):
+        if needed and output != needed and not (needed == "corpus" and output in _LIKE_A_CORPUS):
             made = f"a {output}" if output in ("model", "corpus") else f"no {needed}"
             raise InputError(f"{start} makes {made}.")
 

@@ -91,6 +91,8 @@ class Train(Section):
     """Run the transformer's blocks through `torch.compile`. On a GPU, `graphs` also replays them as CUDA graphs."""
     activation_checkpointing: bool = False
     """Recompute activations in the backward pass to save memory."""
+    shard: bool = False
+    """Divide the weights, the gradients and the optimizer's state among the workers of each replica, by FSDP2."""
     zero: Literal[0, 1, 2, 3] = 0
     """DeepSpeed ZeRO stage; 0 keeps a whole copy of the state on each worker."""
     offload: Literal["none", "optimizer", "all"] = "none"
@@ -105,6 +107,11 @@ class Train(Section):
     def _keys_agree(self) -> Self:
         if self.epochs and self.steps:
             raise ValueError("train.epochs and train.steps are both set; keep one")
+        if self.shard:
+            graphs = self.compile == "graphs"
+            others = {"zero": self.zero, "exact": self.exact, "unfreeze": self.unfreeze, "compile: graphs": graphs}
+            if clash := next((key for key, is_set in others.items() if is_set), None):
+                raise ValueError(f"train.{clash} cannot be used with train.shard")
         if self.zero and self.exact:
             raise ValueError("train.exact cannot hold under train.zero, which sums gradients in an order of its own")
         if self.exchange != "fp32" and (self.exact or self.zero):

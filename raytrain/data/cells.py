@@ -26,6 +26,25 @@ _ESCAPED = dict(zip("ntrbf/\\'\"", "\n\t\r\b\f/\\'\"", strict=True))
 _CLOSING = {"[": "]", "{": "}", "(": ")"}
 
 
+class Unquoted(str):
+    """A number, `true` or `false`. It is text like any other cell, unless a task asks for `with_json_types`."""
+
+    __slots__ = ()
+
+
+def with_json_types(cell: Any) -> Any:
+    """Return a cell with its numbers and booleans as such. A key with no value is dropped, as Parquet adds those."""
+    if isinstance(cell, dict):
+        return {key: with_json_types(value) for key, value in cell.items() if value is not None}
+    if isinstance(cell, list):
+        return list(map(with_json_types, cell))
+    if not isinstance(cell, Unquoted):
+        return cell
+    if cell in ("true", "false"):
+        return cell == "true"
+    return int(cell) if cell.lstrip("+-").isdecimal() and len(cell) < 100 else float(cell)
+
+
 class _PlainText(Exception):
     """The cell only starts like a list."""
 
@@ -57,10 +76,10 @@ def _parse_value(cell: str, start: int, depth: int) -> tuple[Any, int]:
         case "text":
             return _unescape(token["text"].removeprefix("u")[1:-1]), token.end()
         case "number":
-            return token["number"], token.end()
+            return Unquoted(token["number"]), token.end()
         case "word":
             word = token["word"].removeprefix("np.").removesuffix("_").lower()
-            return (word if word in ("true", "false") else None), token.end()
+            return (Unquoted(word) if word in ("true", "false") else None), token.end()
         case "open":
             return _parse_items(cell, token.end(), _CLOSING[token["open"]], depth + 1)
         case "call" if token["call"] == "set(":

@@ -275,7 +275,7 @@ def as_text(value: Any, what: str = "text", required: bool = True) -> str:
         value = "\n".join(value)
     if not isinstance(value, str | None):
         raise BadRow(f"the {what} is a {'list' if isinstance(value, list) else 'nested object'}, not text")
-    text = value or ""
+    text = str(value or "")
     if required and not text.strip():
         raise BadRow(f"the {what} is empty")
     try:

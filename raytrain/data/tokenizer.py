@@ -27,6 +27,7 @@ _MARGIN = 256
 
 PLACEHOLDER_MARK = secrets.token_hex(8)
 """This opens and closes the placeholder for a special token. Nobody can guess it, so no user's text holds one."""
+PLACEHOLDER = re.compile(rf"{PLACEHOLDER_MARK}x\d+x{PLACEHOLDER_MARK}")
 
 
 class _Slot(NamedTuple):

@@ -5,7 +5,7 @@ The work is cut into blocks. Each is stored as a shard and then a JSON file, whi
 
 import math
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -18,10 +18,13 @@ from raytrain.errors import TrainingError
 from raytrain.inference.batching import outputs_for
 from raytrain.inference.saved_model import SavedModel
 from raytrain.storage import Location
+from raytrain.tasks.core.capabilities import ScoredByReference
 from raytrain.tasks.core.distillation import Distillation
 
 _MAX_BLOCKS = 256
 _MIN_CHUNKS_IN_A_BLOCK = 8
+
+Label = Callable[[list[Encoded]], Iterator[Example]]
 
 
 def blocks_of(chunks: int) -> list[range]:
@@ -45,13 +48,8 @@ def open_labelled(folder: Location, blocks: int) -> Shards:
 class Labeller:
     """A function that labels the block of `examples` with a given number, and stores it in `folder`."""
 
-    def __init__(
-        self, teacher: SavedModel, module: Any, student: Distillation, examples: Shards, folder: Location
-    ) -> None:
-        """`module` is the teacher's model, ready on its device."""
-        self._teacher = teacher
-        self._module = module
-        self._student = student
+    def __init__(self, label: Label, examples: Shards, folder: Location) -> None:
+        self._label = label
         self._examples = examples
         self._folder = folder
 
@@ -59,20 +57,30 @@ class Labeller:
         with tempfile.TemporaryDirectory(prefix="raytrain-") as scratch:
             with closing(ShardWriter(Path(scratch), str(block), most_bytes=math.inf)) as writer:
                 for chunk in blocks_of(self._examples.chunks)[block]:
-                    writer.add(list(self._labelled(self._examples.chunk(chunk))))
+                    writer.add(list(self._label(self._examples.chunk(chunk))))
             (shard,) = writer.shards
             (self._folder / shard.file).upload(Path(scratch, shard.file))
         (self._folder / f"{block}.json").write_json(vars(shard))
         return block
 
-    def _labelled(self, items: list[Encoded]) -> Iterator[Example]:
-        task = self._teacher.task
-        inputs = task.encode([self._student.teacher_input(item.record) for item in items])
-        for item, teacher_input, outputs in zip(
-            items, inputs, outputs_for(task, self._module, inputs, 32), strict=True
-        ):
-            soft_targets = self._student.soft_targets(item, task, teacher_input, outputs)
-            for example, soft in zip(item.examples, soft_targets, strict=True):
-                if not np.isfinite(soft).all():
-                    raise TrainingError(f"The teacher {self._teacher.name} gives outputs that are not finite.")
-                yield example | {"soft": soft}
+
+def by_a_teacher(teacher: SavedModel, module: Any, student: Distillation, items: list[Encoded]) -> Iterator[Example]:
+    """Yield the examples with a teacher's soft targets. `module` is its model, ready on its device."""
+    task = teacher.task
+    inputs = task.encode([student.teacher_input(item.record) for item in items])
+    for item, teacher_input, outputs in zip(items, inputs, outputs_for(task, module, inputs, 32), strict=True):
+        soft_targets = student.soft_targets(item, task, teacher_input, outputs)
+        yield from _with_soft(item.examples, soft_targets, f"The teacher {teacher.name}")
+
+
+def by_the_reference(task: ScoredByReference, model: Any, items: list[Encoded]) -> Iterator[Example]:
+    """Yield the examples with the scores of the model that the run starts from."""
+    examples = [example for item in items for example in item.examples]
+    return _with_soft(examples, task.reference_scores(model, examples), "The starting model")
+
+
+def _with_soft(examples: Sequence[Example], targets: Sequence[np.ndarray], source: str) -> Iterator[Example]:
+    for example, soft in zip(examples, targets, strict=True):
+        if not np.isfinite(soft).all():
+            raise TrainingError(f"{source} gives outputs that are not finite.")
+        yield example | {"soft": soft}

@@ -40,9 +40,9 @@ def find_suitable(job: Job, task: Task) -> SavedModel | None:
 
 
 def distill_data_of(job: Job, task: Task) -> DistillData | None:
-    """Return the job's unlabelled files and how to read them, or None if it has no teacher."""
+    """Return the job's unlabelled files and how to read them, or None if it has no teacher and no reference."""
     if job.distill is None:
-        return None
+        return DistillData((), ReadOptions(), with_records=True) if needs_a_reference(job, task) else None
     pool = job.distill.unlabeled
     same_kind = bool(pool and job.data.train) and suffix_of(pool[0]) == suffix_of(job.data.train[0])
     inherited = job.data.carried_over(same_kind) | {"bad_rows": job.data.bad_rows}
@@ -112,3 +112,15 @@ def stage_teacher(job: Job, task: Task, saved: SavedModel, data: Prepared, stora
     labelled = storage / ".cache" / "labelled" / digest([key, columns, data.location.name])
     model = cached(storage, "teachers", key, saved.copy_to)
     return Teacher(model, weights, columns, None if is_asked_at_each_step(job.distill, task) else labelled)
+
+
+def needs_a_reference(job: Job, task: Task) -> bool:
+    return job.trains and isinstance(task, capabilities.ScoredByReference)
+
+
+def reference_of(job: Job, model: Location, data: Prepared, storage: Location) -> Teacher:
+    """Return the starting model as the teacher that scores the training examples."""
+    seed = job.train.seed if job.weights == "random" else None
+    rounding = [job.train.precision, job.lora.bits if job.lora else None]
+    key = digest([model.name, job.init, seed, rounding, data.location.name])
+    return Teacher(model, model.name, [], storage / ".cache" / "labelled" / key)

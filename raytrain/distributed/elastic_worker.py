@@ -43,6 +43,10 @@ class ElasticWorker(Worker):
     ) -> None:
         self.rank = 0
         self.size = 1
+        self._shard = 0
+        self._shard_count = 1
+        self._name = heartbeat.state.current.member
+        """What it is called among a view's members."""
         self._trainer = trainer
         self._state = trainer.state
         self._heartbeat = heartbeat
@@ -91,7 +95,7 @@ class ElasticWorker(Worker):
             log.info("View %d ended at step %d: %s", view.generation, self._state.progress.step, ending)
         except Diverged as found:
             aborted = False
-            suspects = tuple(view.members[rank] for rank in found.suspects)
+            suspects = tuple(dict.fromkeys(view.members[rank // self._shard_count] for rank in found.suspects))
             divergence = Divergence(found.cause, suspects, found.go_back, view.generation)
         finally:
             if self._process_group:
@@ -102,13 +106,14 @@ class ElasticWorker(Worker):
 
     def _join(self, view: View) -> None:
         """Connect to the other members, and bring this worker's state level with rank 0's."""
-        self.rank = view.members.index(self._worker_state.current.member)
-        self.size = len(view.members)
-        self._raise_if_ended()
-        if self.size > 1:
-            self._connect(view)
+        self.rank = view.members.index(self._name) * self._shard_count + self._shard
+        self.size = len(view.members) * self._shard_count
+        with self._all_or_none():
+            self._raise_if_ended()
+            if len(view.members) > 1:
+                self._connect(view)
         if view.restore:
-            resumed = parse_entry(self.from_rank_zero(self._restore))
+            resumed = parse_entry(self._from_the_first_member(self._restore))
             outbox = [self._worker_state.restore_report(resumed)]
         else:
             outbox = list(self._worker_state.outbox)
@@ -124,7 +129,16 @@ class ElasticWorker(Worker):
         self._process_group = AbortableProcessGroup(self._backend, device, self._rendezvous.host, self._raise_if_ended)
         seconds = max(COLLECTIVE_SECONDS, 20 * self._worker_state.current.step_seconds)
         self._process_group.timeout = timedelta(seconds=seconds)
-        self._process_group.connect(view.address, view.generation, self.rank, self.size)
+        place = view.members.index(self._name)
+        self._process_group.connect(view.address, view.generation, place, len(view.members), self._shard)
+
+    def _all_or_none(self) -> AbstractContextManager[None]:
+        """Return a block that fails for all the workers that make up this member, or for none. Here there is one."""
+        return nullcontext()
+
+    def _from_the_first_member(self, work: Callable[[], Any]) -> Any:
+        with self.busy_with("storage"), self._all_or_none():
+            return self._process_group.from_rank_zero(work) if self._process_group else work()
 
     def _restore(self) -> dict[str, Any]:
         """Load the newest checkpoint, and return the event that reports it, as JSON."""
@@ -140,13 +154,14 @@ class ElasticWorker(Worker):
         """
         kinds = list(self._state.tensors())
         own = None
-        if self.rank == 0:
+        if self.rank < self._shard_count:
             progress = dataclasses.asdict(self._state.progress)
             reports = [(report.version, report.entry.to_json()) for report in outbox]
             own = {"progress": progress, "kinds": kinds, "outbox": reports, "finished": self._finished}
-        shared = process_group.all_gather_object(own)[0]
+        with self._all_or_none():
+            shared = process_group.all_gather_object(own)[0]
         if view.behind:
-            needed = self._worker_state.current.member in view.behind
+            needed = self._name in view.behind
             self._transfer_tensors(process_group, shared["kinds"], Progress(**shared["progress"]), needed)
         self._state.progress = Progress(**shared["progress"])
         self._finished = shared["finished"]
@@ -161,10 +176,11 @@ class ElasticWorker(Worker):
         """
         mine = {kind: dict(named) for kind, named in self._state.tensors().items()}
         in_place = self._worker_state.current.version == NO_STATE
-        with self._state.receiving(progress, in_place) if needed else nullcontext() as take:
+        sends = self.rank < self._shard_count
+        with self._state.receiving(progress, in_place) if needed else nullcontext() as take, self._all_or_none():
             for kind in kinds:
                 for name, like in mine["weights" if kind == "best" else kind].items():
-                    own = mine[kind][name] if self.rank == 0 else torch.empty_like(like, device=process_group.device)
+                    own = mine[kind][name] if sends else torch.empty_like(like, device=process_group.device)
                     tensor = process_group.broadcast(own)
                     self._pass_timer.end_pass()
                     if take:
@@ -225,8 +241,7 @@ class ElasticWorker(Worker):
         return self._process_group.all_gather_object(value) if self._process_group else [value]
 
     def from_rank_zero(self, work: Callable[[], Any]) -> Any:
-        with self.busy_with("storage"):
-            return self._process_group.from_rank_zero(work) if self._process_group else work()
+        return self._from_the_first_member(work)
 
     # WorkerControl
 

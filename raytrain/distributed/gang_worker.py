@@ -22,17 +22,28 @@ from raytrain.training.group import Activity, MembershipChanged
 from raytrain.training.loop import Trainer
 
 
-@dataclass(frozen=True)
+@dataclass
 class Gang:
     """A worker's connection to the rest of its gang."""
 
     store: dist.Store
     rendezvous: RendezvousStore
     """On rank 0 this serves `store`, which lasts only as long as this is kept."""
+    messages: int = 0
+
+    def from_rank_zero(self, work: Callable[[], Any]) -> Any:
+        """Return the value of `work` on rank 0. It goes through the store, so the others can wait for any time."""
+        self.messages += 1
+        key = f"message-{self.messages}"
+        if dist.get_rank() == 0:
+            self.store.set(key, json.dumps(work()))
+        while not self.store.check([key]):
+            time.sleep(0.1)
+        return json.loads(self.store.get(key))
 
 
 def join_gang(backend: str, context: WorkerContext) -> Gang:
-    """Connect the workers of one Ray Train run in torch's default process group, which is what DeepSpeed uses."""
+    """Connect the workers of one Ray Train run in torch's default process group, which DeepSpeed and FSDP use."""
     rendezvous = RendezvousStore(context.host)
     store = open_store(context.broadcast(rendezvous.address), timedelta(minutes=5))
     dist.init_process_group(
@@ -51,7 +62,6 @@ class GangWorker(Worker):
         self._heartbeat = heartbeat
         self._gang = gang
         self._pass_timer = PassTimer(compiled)
-        self._messages = 0
         heartbeat.live_fields = self._pass_timer.heartbeat_fields
 
     def serve(self) -> None:
@@ -90,15 +100,8 @@ class GangWorker(Worker):
         return gather_by_all_reduce(value, self.rank, self.size, self.all_reduce)
 
     def from_rank_zero(self, work: Callable[[], Any]) -> Any:
-        store = self._gang.store
-        self._messages += 1
-        key = f"message-{self._messages}"
         with self.busy_with("storage"):
-            if self.rank == 0:
-                store.set(key, json.dumps(work()))
-            while not store.check([key]):
-                time.sleep(0.1)
-        return json.loads(store.get(key))
+            return self._gang.from_rank_zero(work)
 
     # WorkerControl
 

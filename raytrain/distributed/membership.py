@@ -151,6 +151,10 @@ class Membership(StateMachine):
         elif 0 < heartbeat.version.generation <= self._distrusted_generation:
             self._expel(name, kill=True)
 
+    def knows(self, name: str) -> bool:
+        """Return whether `reply_for` has an answer for this name."""
+        return name in self._members or name in self._released
+
     def reply_for(self, name: str) -> HeartbeatReply:
         if name in self._released:
             replica = self._expelled.get(name)

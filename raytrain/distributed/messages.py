@@ -87,6 +87,9 @@ class Heartbeat:
     """The generation of the last view that it entered, or of its gang."""
     gang_size: int = 0
     """The number of workers in its gang, if it is in one."""
+    leader: str = ""
+    """Under `train.shard`, the name of its replica's first worker, by which the replica is known in a view."""
+    shard: int = 0
     aborted: bool = False
     """Whether it left that view anywhere but at an agreed step boundary."""
     reason: str = ""

@@ -67,14 +67,14 @@ class AbortableProcessGroup:
         since = self._waiting_since
         return 0.0 if since is None or self._backend.gpu_is_behind() else time.monotonic() - since
 
-    def connect(self, address: str, generation: int, rank: int, size: int) -> None:
-        """Meet the other members at the rendezvous store at `address`."""
+    def connect(self, address: str, generation: int, rank: int, size: int, shard: int = 0) -> None:
+        """Meet the other members at the rendezvous store at `address`. The holders of each shard meet apart."""
         self._rank = rank
         self._size = size
         limit = self._backend.connect_timeout(size)
 
         def rendezvous() -> None:
-            self._store = dist.PrefixStore(str(generation), open_store(address, limit))
+            self._store = dist.PrefixStore(f"{generation}-{shard}", open_store(address, limit))
             self._backend.connect(self._store, rank, size)
 
         self.connecting = True

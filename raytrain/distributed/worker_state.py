@@ -41,8 +41,11 @@ class WorkerState:
         view = self.reply.view
         if view is None or not self.has_new_view:
             return None
-        self.set(phase="working", generation=view.generation, aborted=False, reason="")
+        self.enter(view)
         return view
+
+    def enter(self, view: View) -> None:
+        self.set(phase="working", generation=view.generation, aborted=False, reason="")
 
     def exit_view(self, aborted: bool, reason: str = "", divergence: Divergence | None = None) -> None:
         self.set(phase="ready", aborted=aborted, reason=reason, divergence=divergence, waiting=0.0, connecting=False)

@@ -13,6 +13,7 @@ from raytrain.tasks.core.task import Scores, Task, outputs_of
 
 _MARKUP = re.compile(r"[^\w .,+=()/@'-]|(?<![^\W_])_|_(?![^\W_])")
 """Markdown or HTML might act on these characters. An underscore inside a word is harmless."""
+_MODEL_LABELLED = " Its training data was model-labelled, in whole or in part."
 
 
 def model_card(job: Job, task: Task, config: Any, steps: int, scores: Mapping[str, Scores], onnx: bool = False) -> str:
@@ -23,7 +24,7 @@ def model_card(job: Job, task: Task, config: Any, steps: int, scores: Mapping[st
         f"# {_escape(job.path)}\n",
         f"A model for the {_as_code(job.task)} task. It reads {task.tokenizer.max_length} tokens at a time"
         f"{has_labels}.\n",
-        _origin(job, steps) + "\n",
+        _origin(job, steps) + (_MODEL_LABELLED if job.data.is_model_labelled("train") else "") + "\n",
         "`provenance.json` has the hashes of its parents and its data, the whole job, and the library versions.\n",
     ]
     if scores:

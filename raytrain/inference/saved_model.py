@@ -19,7 +19,9 @@ from raytrain.inference.batching import BATCH_SIZE, outputs_for
 from raytrain.inference.ensemble import Ensemble
 from raytrain.inference.metadata import ONNX_FILE, ModelMetadata, load_metadata
 from raytrain.kernels.attention import avoid_cudnn_attention
+from raytrain.kernels.sequences import allow_sequences
 from raytrain.models import generation_config, hf, padding
+from raytrain.models.frozen import matrices_of, stored_dtype
 from raytrain.runs.layout import PROVENANCE
 from raytrain.storage import locate
 from raytrain.storage.location import digest, file_digest
@@ -30,6 +32,8 @@ from raytrain.tasks.core.loading import DEFAULT_MAX_LENGTH, load_model
 from raytrain.tasks.core.parts import AssembledTask, Part
 from raytrain.tasks.core.task import Task
 from raytrain.tasks.passage_search import PassageSearch
+
+_LARGE_MODEL = 1_000_000_000
 
 Input = str | tuple[str, str] | list[str] | Mapping[str, Any]
 
@@ -152,6 +156,9 @@ class SavedModel:
 
     def _own_module(self, device: Any, **settings: Any) -> Any:
         hf.weight_files(self.folder, self.name)  # raises if they are missing or pickled
+        dtype = self._dtype_on(torch.device(device))
+        if dtype != torch.float32:
+            settings["dtypes"] = dict.fromkeys(matrices_of(self.meta_model()), dtype)
         module, fresh = load_model(self.task, self.folder, copy.deepcopy(self.config), **settings)
         if fresh:
             task = self.metadata.task
@@ -160,7 +167,17 @@ class SavedModel:
             padding.accept_any_padding(module)
         if torch.device(device).type == "cuda":
             avoid_cudnn_attention()
+        allow_sequences(module)
+        if dtype != torch.float32:
+            for parameter in module.parameters():  # the buffers of rotary positions must keep their precision
+                parameter.data = parameter.data.to(dtype)
         return module.to(device).eval()
+
+    def _dtype_on(self, device: torch.device) -> torch.dtype:
+        """A large model that writes stays in its files' own type on a card. Any other runs in float32."""
+        if device.type != "cuda" or self.task.head != "AutoModelForCausalLM":
+            return torch.float32
+        return stored_dtype(self.folder) if self.meta_model().num_parameters() > _LARGE_MODEL else torch.float32
 
     def record(self, number: int, item: Input) -> Record:
         """Parse one input. Errors call it by its `number`.

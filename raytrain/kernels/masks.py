@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 
-from raytrain.kernels import attention, compat
+from raytrain.kernels import attention, compat, sequences
 from raytrain.kernels.switch import kernels_are_on
 
 MODEL_TYPES = (*attention.MODEL_TYPES, "llama", "mistral", "qwen2")
@@ -34,7 +34,7 @@ def make_masks_without_waiting(model: torch.nn.Module) -> None:
     if not _SDPA_MASK_PARAMETERS.issubset(compat.parameters_of(_sdpa_mask())):
         compat.warn_of_fallback("attention mask", "transformers' own takes other arguments")
         return
-    transformers.AttentionInterface.register(_NAME, transformers.AttentionInterface()["sdpa"])
+    transformers.AttentionInterface.register(_NAME, sequences.attend)
     transformers.AttentionMaskInterface.register(_NAME, _make_mask)
     for part in compat.replace_sdpa(model, _NAME, MODEL_TYPES):
         if compat.submodels(part) != [part]:  # the innermost models make the masks

@@ -23,8 +23,9 @@ from raytrain.storage import Location, locate
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 MEMBERS = "members"
 """An ensemble's folder is that of its first model, and has the others in this subfolder."""
-SUBFOLDERS = ("1_Pooling", "library", "reranker", "recognizer", MEMBERS)
-"""These are part of a model: how sentence-transformers pools, and the other models that it was assembled with."""
+ADAPTER = "adapter"
+SUBFOLDERS = ("1_Pooling", "library", "reranker", "recognizer", MEMBERS, ADAPTER)
+"""These are part of a model: how sentence-transformers pools, the models it was assembled with, and its adapter."""
 INDEX_FILE = "vectors.safetensors"
 """This holds the vectors of the entries of a model's dictionary or graph."""
 WEIGHT_FILES = ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]

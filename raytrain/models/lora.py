@@ -1,10 +1,13 @@
 """LoRA through peft. Adapters are put into the model itself, and folded into its weights when it is exported."""
 
+import dataclasses
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import save_file
 from transformers.pytorch_utils import Conv1D
 
 from raytrain.config.job import Job, Lora
@@ -54,8 +57,27 @@ def add_adapters(model: Any, lora: Lora, fresh: Collection[str]) -> None:
         parameter.requires_grad_(True)
 
 
-def fold_adapters(model: Any, dtype: torch.dtype = torch.float32) -> None:
-    """Merge the adapters into their layers.
+def save_adapter(model: Any, base: str, folder: Path) -> None:
+    """Write what was trained, as peft loads it. `base` names the model that it belongs to."""
+    trained = {name: each.detach() for name, each in model.named_parameters() if each.requires_grad}
+    in_full = {name.rpartition(".")[0] for name in trained if ".lora_" not in name}
+    settings = dataclasses.replace(
+        model.peft_config["default"],
+        base_model_name_or_path=base,
+        modules_to_save=sorted(in_full) or None,
+        task_type="CAUSAL_LM" if type(model).__name__.endswith(("ForCausalLM", "LMHeadModel")) else None,
+        inference_mode=True,
+    )
+    settings.target_modules = sorted(settings.target_modules)
+    settings.save_pretrained(folder)
+    tensors = {f"base_model.model.{name.replace('.default.', '.')}": each for name, each in trained.items()}
+    save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
+
+
+def fold_adapters(
+    model: Any, dtype: torch.dtype = torch.float32, kept: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor.detach
+) -> None:
+    """Merge the adapters into their layers. `kept` says where each merged matrix is to be held.
 
     The pretrained weights go back to `dtype`, the type that they had in their files. New ones stay in float32.
     """
@@ -63,8 +85,10 @@ def fold_adapters(model: Any, dtype: torch.dtype = torch.float32) -> None:
 
     for name, layer in list(model.named_modules()):
         if isinstance(layer, LoraLayer):
-            layer.merge()
-            model.set_submodule(name, layer.get_base_layer())
+            base = layer.get_base_layer()
+            # The sum is a new tensor, so that a matrix which is mapped from its file is not drawn into memory.
+            base.weight.data = kept((base.weight.data + layer.get_delta_weight("default").detach()).to(dtype))
+            model.set_submodule(name, base)
     del model.peft_config
     for parameter in model.parameters():
         if not parameter.requires_grad:

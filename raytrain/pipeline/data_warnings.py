@@ -45,6 +45,8 @@ def data_warnings(job: Job, summary: Summary) -> list[str]:
                 f"{split.also_in_train:,} of the {split.records:,} {name} texts are also in train, "
                 f"which may flatter the {name} scores."
             )
+    for name in filter(job.data.is_model_labelled, ("dev", "test")):
+        warnings.append(f"The {name} data is model-labelled, so its scores show only how well the two models agree.")
     if job.data.limit and job.data.limit > train.records - summary.pool.get("kept", 0):
         warnings.append(f"data.limit is {job.data.limit:,}, and train has fewer records, so all of them are used.")
     if train.truncated > _SHARE_WORTH_NOTING * train.records:

@@ -20,10 +20,12 @@ import torch
 from raytrain.data.io.reading import in_chunks
 from raytrain.data.preparation.encoding import EVALUATION_CHUNK
 from raytrain.data.records import Encoded, Example
+from raytrain.inference.decoding import Token
 from raytrain.serving.locks import FairLock, fast_thread_switching, interruptible
 from raytrain.serving.reloader import ModelVersion
 from raytrain.serving.replies import http_error_for
 from raytrain.serving.requests import HttpError, InferenceRequest
+from raytrain.tasks.chat import Chat
 from raytrain.tasks.core import capabilities
 from raytrain.tasks.core.generation import Generation
 from raytrain.tasks.core.task import Task
@@ -48,6 +50,8 @@ class InferenceResult:
     """These are the numbers of the inputs that were cut."""
     tokens: int
     """This counts the tokens that the model read."""
+    written: Sequence[Sequence[Token]] = ()
+    """These are the tokens of each reply, if it was written a token at a time."""
 
 
 @dataclass(eq=False)
@@ -72,7 +76,7 @@ class Batcher:
     """A batcher runs the requests of all models in a replica. `on_batch` is told the size of each batch."""
 
     def __init__(self, on_batch: Callable[[int], None] = lambda size: None) -> None:
-        self._model_lock = FairLock()
+        self.model_lock = FairLock()
         self._on_batch = on_batch
         self._lanes: dict[tuple[str, int, int], _Lane] = {}
 
@@ -92,7 +96,7 @@ class Batcher:
         key = version.saved.name, inference.size_class, length_class
         if key not in self._lanes:
             is_small = has_a_small_input and inference.new_tokens <= _FEW_TOKENS
-            self._lanes[key] = _Lane(self._model_lock, self._on_batch, is_small)
+            self._lanes[key] = _Lane(self.model_lock, self._on_batch, is_small)
         return self._lanes[key]
 
 
@@ -149,10 +153,7 @@ class _Lane:
         for request in requests:
             cut = _truncated(request)
             if cut and not request.inference.may_truncate:
-                limit = f"{task.tokenizer.max_length:,} tokens"
-                if isinstance(task, Generation) and task.continues:
-                    limit += ", with those that it is to write"
-                _resolve([(request, HttpError(422, f"Input {cut[0]} is more than this model reads: {limit}."))])
+                _resolve([(request, too_long(task, cut[0]))])
             else:
                 self._started.append(request)
 
@@ -189,6 +190,14 @@ class _Lane:
         finished = [(each, _result_of(each)) for each in requests if len(each.outputs) == len(each.examples)]
         self._started.extend(each for each in requests if len(each.outputs) < len(each.examples))
         _resolve(finished)
+
+
+def too_long(task: Task, number: int) -> HttpError:
+    """Return the error for an input that would have to be cut."""
+    limit = f"{task.context if isinstance(task, Chat) else task.tokenizer.max_length:,} tokens"
+    if isinstance(task, Generation) and task.continues:
+        limit += ", with those that it is to write"
+    return HttpError(422, f"Input {number} is more than this model reads: {limit}.")
 
 
 def batches_of_similar_length(items: Sequence[Any], length: Callable[[Any], int]) -> Iterator[list[Any]]:

@@ -7,7 +7,7 @@ import importlib.metadata
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -19,15 +19,21 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.requests import ClientDisconnect
 
 from raytrain.config.service import Service
+from raytrain.inference.decoding import writes_token_by_token
+from raytrain.kernels.sequences import takes_sequences
 from raytrain.serving import hugging_face, openai
 from raytrain.serving.batching import Batcher
+from raytrain.serving.chat import ChatCompletions
 from raytrain.serving.locks import fast_thread_switching
 from raytrain.serving.metrics import Metrics, MetricsStoreProtocol
 from raytrain.serving.reloader import ModelReloader, ModelVersion
 from raytrain.serving.replies import as_json, http_error_for, json_chunks
 from raytrain.serving.requests import SMALL_BYTES, HttpError, InferenceRequest
+from raytrain.serving.streams import EventStream, unless_the_client_leaves
+from raytrain.serving.writing import Writers, Writing
 from raytrain.storage.location import digest
 from raytrain.tasks.core import capabilities
+from raytrain.tasks.core.generation import Generation
 
 T = TypeVar("T")
 
@@ -48,7 +54,7 @@ _HEADERS = {
     429: {"Retry-After": "1"},
     503: {"Retry-After": "1"},
 }
-_LIMITS = {"max_body", "max_inputs", "max_queue", "max_written", "upload_timeout", "long_texts"}
+_LIMITS = {"max_body", "max_inputs", "max_queue", "max_written", "upload_timeout", "long_texts", "cache_megabytes"}
 
 
 @dataclass
@@ -84,6 +90,8 @@ class Endpoint:
         }
         self._metrics = Metrics(replica, metrics_store, lambda: self._queued)
         self._batcher = Batcher(self._metrics.batch_size.observe)
+        budget = (service.cache_megabytes << 20) // len(service.models)
+        self._writers = Writers(self._batcher.model_lock, budget, self._metrics.batch_size.observe)
         self._closed = threading.Event()
         self._every(_METRICS_SECONDS, self._metrics.post)
         for name, reloader in self._reloaders.items():
@@ -103,6 +111,8 @@ class Endpoint:
         )(self.predict)
         app.post("/v1/embeddings", **guarded)(self.embeddings)
         app.post("/v1/completions", **guarded)(self.completions)
+        app.post("/v1/chat/completions", **guarded)(self.chat)
+        app.post("/models/{name}/v1/chat/completions", **guarded)(self.chat_with)
         app.get("/v1/models", **guarded)(self.names)
         app.get("/v1/models/{name}", **guarded)(self.name)
         app.get("/models", **guarded)(self.models)
@@ -116,13 +126,15 @@ class Endpoint:
 
     async def predict(self, name: str, request: Request) -> Response:
         """Answer one text, or a list of them, in the Hugging Face inference format."""
-        with self._tracked(request) as info:
+        with ExitStack() as held:
+            info = held.enter_context(self._tracked(request))
             self._check_model(name, info)
             body = await self._body(request)
-            with self._in_the_queue(name) as version:
-                parse = partial(hugging_face.HuggingFaceCall.parse, body, version.saved, self._service)
-                call = await _off_the_loop(parse, len(body) > SMALL_BYTES)
-                return await self._answer(version, call, call.inference, info)
+            version = held.enter_context(self._in_the_queue(name))
+            parse = partial(hugging_face.HuggingFaceCall.parse, body, version.saved, self._service)
+            call = await _off_the_loop(parse, len(body) > SMALL_BYTES)
+            info.inputs = len(call.inference.records)
+            return await self._answer(request, version, call, call.inference, held)
 
     async def embeddings(self, request: Request) -> Response:
         """Return a retrieval model's vectors, in OpenAI's format."""
@@ -131,6 +143,14 @@ class Endpoint:
     async def completions(self, request: Request) -> Response:
         """Return what a model writes after a prompt, in OpenAI's format."""
         return await self._as_openai(openai.Completions, request)
+
+    async def chat(self, request: Request) -> Response:
+        """Return a model's next turn in a conversation, in OpenAI's format."""
+        return await self._as_openai(ChatCompletions, request)
+
+    async def chat_with(self, name: str, request: Request) -> Response:
+        """Do the same at the address that Hugging Face's client makes from a model's."""
+        return await self._as_openai(ChatCompletions, request, name)
 
     async def names(self, request: Request) -> Response:
         """List the models, in OpenAI's format."""
@@ -165,15 +185,17 @@ class Endpoint:
         full = self._queued >= self._service.max_queue
         return _json({"status": "busy" if full else "ready"}, 503 if full else 200)
 
-    async def _as_openai(self, kind: type[openai.OpenAiCall], request: Request) -> Response:
-        with self._tracked(request) as info:
+    async def _as_openai(self, kind: type[openai.OpenAiCall], request: Request, name: str | None = None) -> Response:
+        with ExitStack() as held:
+            info = held.enter_context(self._tracked(request))
             body = await self._body(request)
-            call = await _off_the_loop(partial(kind.parse, body), len(body) > SMALL_BYTES)
+            call = await _off_the_loop(partial(kind.parse, body, name), len(body) > SMALL_BYTES)
             self._check_model(call.model, info)
-            with self._in_the_queue(call.model) as version:
-                make_request = partial(call.inference_request, version.saved, self._service, len(body))
-                inference = await _off_the_loop(make_request, len(body) > SMALL_BYTES)
-                return await self._answer(version, call, inference, info)
+            version = held.enter_context(self._in_the_queue(call.model))
+            make_request = partial(call.inference_request, version.saved, self._service, len(body))
+            inference = await _off_the_loop(make_request, len(body) > SMALL_BYTES)
+            info.inputs = len(inference.records)
+            return await self._answer(request, version, call, inference, held)
 
     @contextmanager
     def _tracked(self, request: Request) -> Iterator[_RequestInfo]:
@@ -210,20 +232,44 @@ class Endpoint:
 
     async def _answer(
         self,
+        request: Request,
         version: ModelVersion,
         call: hugging_face.HuggingFaceCall | openai.OpenAiCall,
         inference: InferenceRequest,
-        info: _RequestInfo,
+        held: ExitStack,
     ) -> Response:
-        result = await self._batcher.answer(version, inference)
-        info.inputs = len(inference.records)
-        headers = {"X-Model-Hash": version.hash}
-        if result.truncated:
-            headers["X-Truncated"] = ",".join(map(str, result.truncated))
-        body = await _off_the_loop(lambda: b"".join(json_chunks(call.reply(result))), inference.size_class > 0)
-        if getattr(call, "stream", False):  # the whole text comes in one event
-            return Response(b"data: %b\n\ndata: [DONE]\n\n" % body, 200, headers, "text/event-stream")
+        """`held` has all that the request holds. A stream takes that over, since it outlasts this call."""
+        writing = await self._start_writing(version, inference, held)
+        if inference.stream and writing:
+            headers = _headers(version, writing.truncated)
+            return EventStream(call.events(inference, writing), call.word_error, headers, held.pop_all())
+        answering = writing.result(inference) if writing else self._batcher.answer(version, inference)
+        # Any other answer is too quick to be worth watching for its client.
+        result = await (unless_the_client_leaves(request.receive, answering) if inference.beams else answering)
+        headers = _headers(version, result.truncated)
+        if inference.stream:
+            return EventStream(call.events(inference, Writing.of(result)), call.word_error, headers, held.pop_all())
+        worded = partial(call.reply, inference, result)
+        body = await _off_the_loop(lambda: b"".join(json_chunks(worded())), inference.size_class > 0)
         return Response(body, 200, headers, "application/json")
+
+    async def _start_writing(
+        self, version: ModelVersion, inference: InferenceRequest, held: ExitStack
+    ) -> Writing | None:
+        """Begin to write a token at a time, or return None for a request that is better answered in a lane's batch."""
+        task = inference.task
+        if isinstance(task, Generation):
+            task = task.with_parameters(inference.parameters)
+        if not writes_token_by_token(task, version.module):
+            if inference.likeliest is not None:
+                raise HttpError(422, "logprobs are given only by a causal model that has one beam.")
+            return None
+        if not (inference.stream or inference.likeliest is not None or takes_sequences(version.module, 1)):
+            return None
+        items = await _off_the_loop(partial(task.encode, inference.records), inference.size_class > 0)
+        writing = self._writers.start(version, inference, items)
+        held.callback(writing.cancel)
+        return writing
 
     def _authorize(self, request: Request) -> None:
         if self._token:
@@ -269,6 +315,10 @@ async def _off_the_loop(work: Callable[[], T], is_long: bool) -> T:
     return await asyncio.to_thread(work_and_share_the_interpreter) if is_long else work()
 
 
+def _headers(version: ModelVersion, truncated: list[int]) -> dict[str, str]:
+    return {"X-Model-Hash": version.hash} | ({"X-Truncated": ",".join(map(str, truncated))} if truncated else {})
+
+
 def _is_stale(reloader: ModelReloader) -> bool:
     return reloader.problem is not None
 
@@ -291,7 +341,7 @@ def _describe(name: str, reloader: ModelReloader) -> dict[str, Any]:
 
 
 async def _error_response(request: Request, http_error: Any) -> Response:
-    if request.scope["route"].path.startswith("/v1/"):
+    if "/v1/" in request.scope["route"].path:
         content, status = openai.error_body(http_error)
     else:
         content, status = {"error": str(http_error)}, http_error.status

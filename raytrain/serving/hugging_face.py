@@ -1,6 +1,7 @@
 """The Hugging Face inference format: parsing its requests, and wording its replies."""
 
 import dataclasses
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -8,6 +9,7 @@ from raytrain.config.service import Service
 from raytrain.inference.saved_model import SavedModel
 from raytrain.serving.batching import InferenceResult
 from raytrain.serving.requests import HttpError, InferenceRequest, json_in, request_for
+from raytrain.serving.writing import Writing
 from raytrain.tasks.core import capabilities
 from raytrain.tasks.core.generation import Generation
 
@@ -46,7 +48,6 @@ class HuggingFaceCall:
     """A call is one request in this format, with what is needed to word its reply."""
 
     inference: InferenceRequest
-    stream: bool = False
     with_prompt: bool = False
     """If this is true, each completion is given with its prompt in front."""
 
@@ -61,7 +62,8 @@ class HuggingFaceCall:
         parameters = tree.get("parameters")
         stream = tree.get("stream") is True
         may_truncate = tree.get("truncate") is not False
-        if (stream or parameters) and (generating := capabilities.for_route(model.task, "completions")):
+        generating = capabilities.for_route(model.task, "completions")
+        if (stream or parameters) and generating and not isinstance(model.task, Generation):
             model = dataclasses.replace(model, task=generating)  # a language model that is asked for more than its loss
         if stream and (not isinstance(model.task, Generation) or isinstance(tree["inputs"], list)):
             raise HttpError(422, "Only a model that writes can stream, and only for one input.")
@@ -75,20 +77,33 @@ class HuggingFaceCall:
                 may_truncate = False
                 del parameters["truncation"]
         inference = request_for(model, tree["inputs"], parameters, service, len(body), may_truncate)
-        return cls(inference, stream, with_prompt)
+        return cls(dataclasses.replace(inference, stream=stream), with_prompt)
 
-    def reply(self, result: InferenceResult) -> Any:
-        inference = self.inference
+    def reply(self, inference: InferenceRequest, result: InferenceResult) -> Any:
         replies = result.replies
-        generated = replies[0]
         if self.with_prompt:
             pairs = zip(inference.records, replies, strict=True)
             replies = [each | {"generated_text": record.text + each["generated_text"]} for record, each in pairs]
-        if self.stream:  # the whole text stands as one token, which has no id or probability of its own
-            token = {"id": 0, "text": generated["generated_text"], "logprob": None, "special": False}
-            details = generated["details"] | {"input_length": result.tokens, "seed": inference.parameters.seed}
-            return {"index": 0, "token": token, "generated_text": replies[0]["generated_text"], "details": details}
         return replies[0] if inference.is_single and not capabilities.lone_reply_in_list(inference.task) else replies
+
+    async def events(self, inference: InferenceRequest, writing: Writing) -> AsyncIterator[dict[str, Any]]:
+        """The last event has the whole text and its details too."""
+        text = inference.records[0].text if self.with_prompt else ""
+        index = 0
+        async for _, token in writing.tokens:
+            text += token.text
+            event: dict[str, Any] = {"index": index, "generated_text": None, "details": None}
+            event["token"] = {"id": token.id, "text": token.text, "logprob": token.logprob, "special": False}
+            if token.finish:
+                details = {"finish_reason": token.finish, "generated_tokens": token.number}
+                details |= {"input_length": writing.prompt_tokens, "seed": inference.parameters.seed}
+                event |= {"generated_text": text, "details": details}
+            index += 1
+            yield event
+
+    @staticmethod
+    def word_error(error: HttpError) -> dict[str, Any]:
+        return {"error": str(error)}
 
 
 def _decoding_parameters(given: dict[str, Any], task: Generation) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from raytrain.inference.batching import predictions_for
 from raytrain.inference.saved_model import SavedModel
 from raytrain.models.hf import SUBFOLDERS, find_folder, model_location
 from raytrain.storage.location import digest, without_nan
+from raytrain.tasks.chat import Chat
 from raytrain.tasks.core import capabilities
 
 log = logging.getLogger("ray.serve")
@@ -33,7 +34,10 @@ class ModelVersion:
         """Load the model in a folder and try it on one text."""
         saved = SavedModel.open(folder, name)
         module = saved.module(device, threads)
-        (answer,) = predictions_for(saved.task, module, [capabilities.sample(saved.task, saved.metadata.reading)])
+        task = saved.task
+        if isinstance(task, Chat):
+            task = task.with_parameters(task.Parameters(max_new_tokens=1))
+        (answer,) = predictions_for(task, module, [capabilities.sample(task, saved.metadata.reading)])
         if without_nan(answer) != answer:
             raise InputError(f"{name} gives answers that are not numbers.")
         sha = hashlib.sha256()

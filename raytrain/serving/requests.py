@@ -44,6 +44,9 @@ class InferenceRequest:
     beams: int = 0
     """Each input has this many beams. It is 0 for a model that does not generate."""
     new_tokens: int = 0
+    stream: bool = False
+    likeliest: int | None = None
+    """If log-probabilities are wanted, how many alternatives each token comes with."""
 
     @property
     def size_class(self) -> int:

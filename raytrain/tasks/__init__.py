@@ -37,6 +37,8 @@ BUILT_IN = {
     "seq2seq": "raytrain.tasks.seq2seq:SequenceToSequence",
     "multitask": "raytrain.tasks.multitask:Multitask",
     "completion": "raytrain.tasks.completion:Completion",
+    "chat": "raytrain.tasks.chat:Chat",
+    "preference": "raytrain.tasks.preference:Preference",
     "prompted": "raytrain.tasks.prompted:Prompted",
     "mlm": "raytrain.tasks.mlm:MaskedLanguageModel",
     "clm": "raytrain.tasks.clm:CausalLanguageModel",

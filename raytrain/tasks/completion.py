@@ -2,12 +2,12 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
-from raytrain.data.records import Encoded, Example
+from raytrain.data.records import Encoded, Example, Record
 from raytrain.errors import InputError
 from raytrain.metrics import text as text_metrics
 from raytrain.models import hf
@@ -20,7 +20,7 @@ class Completion(Generation):
     """Continues a prompt. The prompt and its completion share one row of `data.max_length` tokens."""
 
     head = "AutoModelForCausalLM"
-    metrics = ("loss", "exact_match", *text_metrics.ROUGE)
+    metrics: ClassVar[tuple[str, ...]] = ("loss", "exact_match", *text_metrics.ROUGE)
     properties = dataclasses.replace(Generation.properties, scoring=text_metrics.ROUGE_SCORING)
     text_names = ("prompt", "text", "instruction", "input")
     answer_names = ("completion", "target", "response", "output", "label")
@@ -39,6 +39,10 @@ class Completion(Generation):
     def prompt_room(self) -> int:
         return self.tokenizer.max_content_length() - self._answer_room
 
+    def room_after(self, prompt_length: int) -> int:
+        """Return the most tokens that may be generated after a prompt."""
+        return self._answer_room
+
     def target(self, prompt: str, text: str) -> np.ndarray:
         ids = self.prompter.answer(prompt, text, self._answer_room)
         return np.append(ids, np.int32(self.tokenizer.end_id))[: self._answer_room]
@@ -55,12 +59,13 @@ class Completion(Generation):
         return Batch(inputs, tensors, len(answers["labels"]))
 
     def generate(self, model: Any, examples: Sequence[Example]) -> list[Generated]:
-        if len(examples) > 1 and (self.decoding.no_repeat_ngram_size or self.decoding.repetition_penalty != 1):
-            # These two would count the padding as generated tokens.
+        rooms = {self.room_after(len(example["input_ids"])) for example in examples}
+        counts_the_padding = self.decoding.no_repeat_ngram_size or self.decoding.repetition_penalty != 1
+        if len(examples) > 1 and (counts_the_padding or len(rooms) > 1):
             return [self.generate(model, [each])[0] for each in examples]
         backwards = self.inputs([{"input_ids": example["input_ids"][::-1]} for example in examples])
         inputs = {name: values.flip(1).to(model.device) for name, values in backwards.items()}  # padded on the left
-        rows = self.generate_ids(model, inputs, self._answer_room, start=inputs["input_ids"].shape[1])
+        rows = self.generate_ids(model, inputs, min(rooms), start=inputs["input_ids"].shape[1])
         generated = []
         for example, (ids, ended) in zip(examples, rows, strict=True):
             # Decoded alone, a completion would lose its leading space to some tokenizers.
@@ -70,7 +75,10 @@ class Completion(Generation):
         return generated
 
     def reply(self, item: Encoded, outputs: Sequence[Generated], parameters: GenerationParameters) -> Any:
+        spaced = [each._replace(text=self.spaced_as_asked(item.record, each.text)) for each in outputs]
+        return super().reply(item, spaced, parameters)
+
+    def spaced_as_asked(self, record: Record, text: str) -> str:
         """A space at the prompt's end was left for the model to write, and the caller has it already."""
-        if self.data_rules > 1 and joined(self.prompter.parts(item.record)).endswith(" "):
-            outputs = [each._replace(text=each.text.removeprefix(" ")) for each in outputs]
-        return super().reply(item, outputs, parameters)
+        has_a_space = self.data_rules > 1 and joined(self.prompter.parts(record)).endswith(" ")
+        return text.removeprefix(" ") if has_a_space else text

@@ -13,6 +13,8 @@ from raytrain.kernels import onednn
 from raytrain.kernels.attention import avoid_cudnn_attention, use_fast_attention
 from raytrain.kernels.dropout import use_fast_dropout
 from raytrain.kernels.masks import make_masks_without_waiting
+from raytrain.kernels.sequences import allow_sequences
+from raytrain.models.compact import compact_frozen_layers
 from raytrain.models.frozen import PRECISIONS, round_frozen_matrices
 
 
@@ -48,6 +50,11 @@ def place_model(model: Any, train: Train, device: torch.device) -> None:
     model.to(device)
 
 
+def compact_if_asked(model: Any, job: Job, device: torch.device) -> None:
+    if job.lora and job.lora.bits:
+        compact_frozen_layers(model, job.lora.bits, device)
+
+
 def tune_passes(model: Any, device: torch.device) -> None:
     """Remove needless work from the forward pass of a model that runs at each step, whether student or teacher."""
     # A decoder would keep every layer's keys for a next token, and be compiled again for each layer. `generate` goes by
@@ -62,6 +69,8 @@ def tune_passes(model: Any, device: torch.device) -> None:
 def tune_model(model: Any, train: Train, device: torch.device) -> None:
     """Give the model that trains its faster kernels, and the activation checkpointing and compiling of the job."""
     tune_passes(model, device)
+    if not train.compile:
+        allow_sequences(model)
     if device.type == "cpu" and not train.compile:
         use_fast_dropout(model)
         use_fast_attention(model)

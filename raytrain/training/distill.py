@@ -1,23 +1,45 @@
 """What a teacher changes in a run: the objective, the training examples, and a labelling pass before the first step."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
 from contextlib import closing
 
 import torch
 
 from raytrain.config.job import Job
 from raytrain.data.executor import Executor
+from raytrain.data.records import Encoded, Example
 from raytrain.data.shards import Shards
-from raytrain.distillation.labelling import Labeller, blocks_of, missing_blocks, open_labelled
+from raytrain.distillation.labelling import (
+    Label,
+    Labeller,
+    blocks_of,
+    by_a_teacher,
+    by_the_reference,
+    missing_blocks,
+    open_labelled,
+)
+from raytrain.distillation.teacher_spec import Teacher
 from raytrain.errors import Stopped
 from raytrain.inference.saved_model import SavedModel
+from raytrain.kernels.sequences import allow_sequences
 from raytrain.models.frozen import PRECISIONS, round_frozen_matrices
+from raytrain.models.mapped import run_from_files
 from raytrain.runs.events import Labelled
 from raytrain.runs.writer import RunWriter
+from raytrain.tasks.core.capabilities import ScoredByReference
 from raytrain.tasks.core.distillation import distillation_for
-from raytrain.tasks.core.loading import open_task
+from raytrain.tasks.core.loading import build_model, open_task
 from raytrain.tasks.core.task import Objective, Task
-from raytrain.training.device import set_up_process, speed_up_on_cpu, tune_passes
+from raytrain.training.device import (
+    compact_if_asked,
+    compute_dtype,
+    place_model,
+    set_up_process,
+    speed_up_on_cpu,
+    tune_passes,
+)
+from raytrain.training.precision import with_settled_precision
 from raytrain.training.run_spec import RunSpec
 
 
@@ -68,18 +90,44 @@ def label_texts(run_spec: RunSpec, run_writer: RunWriter, stopping: Callable[[],
 
 def _open_labeller(run_spec: RunSpec) -> Labeller:
     job, teacher = run_spec.job, run_spec.teacher
-    assert job.distill and teacher and teacher.labelled
+    assert teacher and teacher.labelled
     device = _device_of(job)
     set_up_process(job, device)
+    student = open_task(job, run_spec.model.fetch()).with_labels(run_spec.data.summary.label_counts)
+    label = _teachers_labels(job, teacher, student, device) if job.distill else _references(run_spec, student, device)
+    return Labeller(label, run_spec.data.open()["train"], teacher.labelled)
+
+
+def _teachers_labels(job: Job, teacher: Teacher, student: Task, device: torch.device) -> Label:
+    assert job.distill
     saved = SavedModel.open(teacher.model.fetch(), job.distill.teacher)
     if saved.other_members:
         module = saved.module(str(device))
     else:
         module = saved.torch_module(device)
         speed_up_on_cpu(module)
-    student = open_task(job, run_spec.model.fetch()).with_labels(run_spec.data.summary.label_counts)
     objective = distillation_for(student, job.distill).learning_from(teacher.columns)
-    return Labeller(saved, module, objective, run_spec.data.open()["train"], teacher.labelled)
+    return functools.partial(by_a_teacher, saved, module, objective)
+
+
+def _references(run_spec: RunSpec, task: Task, device: torch.device) -> Label:
+    """The reference is the model of step 0, rounded as it will be in training. A sharded one is read layer by layer."""
+    assert isinstance(task, ScoredByReference)
+    job = with_settled_precision(run_spec.job, run_spec.run, device)
+    model = build_model(job, task, run_spec.model.fetch()).eval()
+    if job.train.shard:
+        run_from_files(model, device)
+    else:
+        compact_if_asked(model, job, device)
+        place_model(model, job.train, device)
+    allow_sequences(model)
+    dtype = compute_dtype(job.train, device)
+
+    def label(items: list[Encoded]) -> Iterator[Example]:
+        with torch.no_grad(), torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+            return by_the_reference(task, model, items)
+
+    return label
 
 
 def _device_of(job: Job) -> torch.device:

@@ -84,11 +84,13 @@ class Evaluator:
         done = self._done[name]
         holders = {chunk: rank for rank, chunks in enumerate(group.all_gather_object(list(done))) for chunk in chunks}
         left = [chunk for chunk in range(count) if chunk not in holders]
-        share = left[group.rank :: group.size]
+        together = self._engine.lockstep
+        worked_on = left[group.rank // together :: group.size // together]
+        share = worked_on[group.rank % together :: together]
         self._engine.model.eval()
         try:
-            with group.busy_with("evaluation"), self._engine.autocast():
-                for chunk in left if self._engine.lockstep else share:
+            with group.busy_with("evaluation"), self._engine.evaluating():
+                for chunk in worked_on:
                     done[chunk] = work(chunk)
         finally:
             self._engine.model.train()

@@ -27,9 +27,10 @@ def finish_run(
             scores["test"] = task.score(outcomes["test"])
         if state.engine.has_replicas(group):
             integrity.compare_states(group, weights.values())
+        whole = state.put_together(weights, group)
 
         def write_the_model() -> str:
-            folder = save_final_model(run_spec, task, weights, step, scores)
+            folder = save_final_model(run_spec, task, whole, step, scores)
             leave_outcomes(run_spec, folder, task, outcomes)
             state.saver.wait()
             return folder

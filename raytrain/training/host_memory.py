@@ -1,16 +1,13 @@
 """Room on the host for a copy of the state. A GPU node often has less memory than its card."""
 
 import math
-import os
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import torch
 
-from raytrain.storage.local import as_storage_error
-from raytrain.storage.location import node_cache
+from raytrain.models.mapped import empty_on_disk
 
 _SHARE_OF_FREE_MEMORY = 0.25
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -22,19 +19,14 @@ class HostMemory:
     The tensors are never pinned: torch rounds pinned memory up to a power of two, and never gives it back.
     """
 
-    def __init__(self, state_bytes: int) -> None:
-        self._in_memory = state_bytes <= _SHARE_OF_FREE_MEMORY * free_memory()
+    def __init__(self, state_bytes: int, on_disk: bool = False) -> None:
+        """`on_disk` is for a worker that is one of several on its node, which would all count on the same free room."""
+        self._in_memory = not on_disk and state_bytes <= _SHARE_OF_FREE_MEMORY * free_memory()
 
     def empty_like(self, tensor: torch.Tensor) -> torch.Tensor:
         if self._in_memory or not tensor.numel():
             return torch.empty(tensor.shape, dtype=tensor.dtype)
-        folder = node_cache()
-        with as_storage_error("write", folder):
-            folder.mkdir(parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=folder, prefix="state-") as file:  # the mapping outlives its name
-                if hasattr(os, "posix_fallocate"):  # or a full disk would kill the process when a page is written
-                    os.posix_fallocate(file.fileno(), 0, tensor.nbytes)
-                return torch.from_file(file.name, True, tensor.numel(), dtype=tensor.dtype).view(tensor.shape)
+        return empty_on_disk(tensor)
 
     def copy_of(self, tensor: torch.Tensor) -> torch.Tensor:
         return self.empty_like(tensor).copy_(tensor)

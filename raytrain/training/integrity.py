@@ -49,8 +49,10 @@ class Integrity:
             return torch.zeros((), dtype=torch.float64, device=device)
         weights = [tensor for _, tensor in self._engine.tensors("weights")]
         if device.type == "cpu" and not self.mixed:
-            return torch.tensor(_digest(weights) >> 12, dtype=torch.float64)  # a float64 holds 52 bits exactly
-        return torch.stack(torch._foreach_norm(weights)).double().sum()
+            own = torch.tensor(_digest(weights) >> 22, dtype=torch.float64)  # a float64 holds a sum of these exactly
+        else:
+            own = torch.stack(torch._foreach_norm(weights)).double().sum()
+        return self._engine.over_the_replica(own)
 
     def agree(self, checksums: Sequence[float]) -> bool:
         """Return whether the workers' checksums are all the same."""
@@ -64,11 +66,12 @@ class Integrity:
 
     def compare_states(self, group: Group, tensors: Iterable[torch.Tensor]) -> None:
         """Compare all of `tensors` and the frozen weights. A fault that shows only here may have reached everyone."""
-        learning = dict(self._engine.tensors("weights"))
-        frozen = (each.detach() for name, each in self._engine.model.named_parameters() if name not in learning)
-        tensors = itertools.chain(tensors, frozen)
+        tensors = itertools.chain(tensors, self._engine.frozen_tensors())
         own = [each.float().norm().item() for each in tensors] if self.mixed else [_digest(tensors)]
-        found = group.all_gather_object(own)
+        by_worker = group.all_gather_object(own)
+        size = self._engine.shard_count
+        firsts = (rank - rank % size for rank in range(group.size))
+        found = [list(itertools.chain(*by_worker[first : first + size])) for first in firsts]  # of each one's replica
         if not all(self._same(found[0], other) for other in found):
             raise Diverged("weights", outvoted(found, self._same), go_back=True)
 

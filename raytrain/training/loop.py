@@ -21,7 +21,7 @@ from raytrain.tasks.core.grad_cache import GradCacheObjective
 from raytrain.tasks.core.loading import build_model, open_task
 from raytrain.tasks.mlm import MaskedLanguageModel
 from raytrain.training.data_loader import StepBatch, StepLoader, phases_of
-from raytrain.training.device import compute_dtype, set_up_process
+from raytrain.training.device import compact_if_asked, compute_dtype, set_up_process
 from raytrain.training.distill import objective_of, training_examples
 from raytrain.training.engines.base import Engine, Update
 from raytrain.training.engines.replicated import ReplicatedEngine
@@ -59,6 +59,7 @@ class Trainer:
         self._objective = objective_of(run_spec, self._task)
         model = build_model(job, self._task, folder).train()
         self._flop_counter = FlopCounter.of(model)
+        compact_if_asked(model, job, device)
         self._peak_flops = peak_of(device, job.cluster.gpus)
         self._engine = engine(model, self._objective, job.train, device)
         self.state = State(self._engine, run_spec.run, lambda: build_model(job, self._task, folder).state_dict())
@@ -165,7 +166,8 @@ class Trainer:
         self._balancer.observe(signals.paces)
         self._last_step_at = now
         self._next_targets = signals.next_targets
-        self._pace = 0.0 if engine.sharded else self._stopwatch.seconds_per_token()  # shards move in step anyway
+        # Workers that hold shards move in step, so their own times say nothing.
+        self._pace = 0.0 if engine.sharded or engine.lockstep > 1 else self._stopwatch.seconds_per_token()
         self._record_step(batch, update, signals.seconds, update.finite and update.loss > spike_above, group)
         if signals.regroup:
             # This comes before a newcomer copies the state, or a worker that could vouch for it leaves.

@@ -1,19 +1,25 @@
 """What a worker holds: the model, the optimizer, the best weights so far and the progress."""
 
 import dataclasses
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
+from safetensors.torch import load_file
 
 from raytrain.errors import InputError
 from raytrain.runs.events import Resumed
 from raytrain.storage import Location
+from raytrain.storage.local import as_storage_error
+from raytrain.storage.location import node_cache
 from raytrain.training.checkpoints import AsyncCheckpointer, NamedTensors, Snapshot, read_newest
 from raytrain.training.engines.base import Engine, Tensors
 from raytrain.training.group import Group, GroupMember
 from raytrain.training.host_memory import HostMemory
 from raytrain.training.progress import Progress
+from raytrain.training.shards import ReplicaFiles
 
 _FIRST_LOSS_SCALE = 2.0**14
 
@@ -28,8 +34,9 @@ class State:
         """`first_weights` builds the weights of step 0 again."""
         self.engine = engine
         self._run = run
-        self._memory = HostMemory(_bytes_on_the_host(engine))
-        self.saver = AsyncCheckpointer(run, self._memory)
+        self._memory = HostMemory(_bytes_on_the_host(engine), on_disk=engine.shard_count > 1)
+        self._replica = ReplicaFiles(engine.whole_weights) if engine.shard_count > 1 else None
+        self.saver = AsyncCheckpointer(run, self._memory, self._replica)
         self._first_weights = first_weights
         self._first_progress = Progress(loss_scale=_FIRST_LOSS_SCALE if engine.scales_loss else 1.0)
         self.progress = self._first_progress
@@ -47,7 +54,9 @@ class State:
     def restore(self, group: GroupMember) -> Resumed:
         """Load the newest whole checkpoint, unless this worker is further on, and return the event to report."""
         with group.busy_with("storage"):
-            snapshot, damaged = read_newest(self._run)
+            if self._replica:
+                self.saver.wait()  # the two would use the replica's group at once
+            snapshot, damaged = read_newest(self._run, self._replica)
             if snapshot and (self._half_received or snapshot.progress.step >= self.progress.step):
                 self._load(snapshot, with_best=self._keeps_best(group))
             elif self._half_received:
@@ -77,10 +86,10 @@ class State:
         self._adopt(progress)
 
     def save(self, group: GroupMember) -> None:
-        """Start a checkpoint, which rank 0 writes in the background."""
+        """Start a checkpoint, which rank 0 writes in the background, with the rest of its replica if it has shards."""
         self.progress = self.progress.after_save()
         with group.busy_with("storage"):
-            if group.rank == 0:
+            if group.rank < self.engine.shard_count:
                 self.saver.start(self.progress, self.tensors(), group.submit)
             elif self.engine.sharded:
                 for named in self.tensors().values():
@@ -113,6 +122,16 @@ class State:
             if best:
                 self._swap_with_best()
 
+    def put_together(self, weights: Tensors, group: GroupMember) -> Tensors:
+        """Give rank 0 the whole of what `final_weights` gave. Those of a sharded replica are mapped from a file."""
+        if not self._replica or group.rank >= self.engine.shard_count:
+            return weights
+        with group.busy_with("storage"):
+            self.saver.wait()
+            with self._replica.sharing(_folder_in_the_cache) as folder:
+                self._replica.write(folder / "weights.safetensors", weights)
+                return load_file(folder / "weights.safetensors")
+
     def _keeps_best(self, group: Group) -> bool:
         """Any worker with a whole state may be the last one left. Shards are lost together, so one copy will do."""
         return group.rank == 0 or not self.engine.sharded
@@ -126,12 +145,17 @@ class State:
             self._best[name].copy_(last)
 
     def _load(self, snapshot: Snapshot, with_best: bool) -> None:
+        own = {kind: self._own_parts(tensors) for kind, tensors in snapshot.tensors.items()}
+        snapshot = Snapshot(snapshot.progress, own)
         self._check_optimizer_state(snapshot)
         for kind in self.engine.layout:
             self.engine.load(kind, snapshot.tensors[kind])
         best = snapshot.tensors.get("best", {}) if with_best else {}
         self._best = {name: self._memory.copy_of(tensor) for name, tensor in best.items()}
         self._adopt(snapshot.progress)
+
+    def _own_parts(self, tensors: Tensors) -> Tensors:
+        return {name: self.engine.own_part(tensor) for name, tensor in tensors.items()}
 
     def _check_optimizer_state(self, snapshot: Snapshot) -> None:
         """Refuse a checkpoint that was written before a user changed the state that their optimizer declares."""
@@ -147,7 +171,7 @@ class State:
 
     def _start_again(self) -> None:
         """Go back to step 0, since a transfer broke off halfway and there is no checkpoint to load."""
-        self.engine.load("weights", self._first_weights())
+        self.engine.load("weights", self._own_parts(self._first_weights()))
         self.engine.optimizer.reset_state()
         self._best = {}
         self._adopt(self._first_progress)
@@ -158,6 +182,16 @@ class State:
         self._half_received = False
         if not self.engine.scales_loss:  # it may have been saved on an older card
             self.progress = dataclasses.replace(progress, loss_scale=1.0)
+
+
+@contextmanager
+def _folder_in_the_cache() -> Iterator[Path]:
+    """The system's own temporary folder may be in memory."""
+    with as_storage_error("write", node_cache()):
+        node_cache().mkdir(parents=True, exist_ok=True)
+        folder = tempfile.TemporaryDirectory(prefix="state-", dir=node_cache())
+    with folder:
+        yield Path(folder.name)
 
 
 def _bytes_on_the_host(engine: Engine) -> int:

@@ -1,5 +1,6 @@
 """Made-up data that a tiny model can learn in a few dozen steps."""
 
+import itertools
 import random
 
 TOPICS = {
@@ -150,6 +151,21 @@ def rewriting(count, seed=0):
     return [{"text": row["text"], "target": target(row["label"])} for row in classification(count, seed)]
 
 
+def chats(count, seed=0):
+    """Every third conversation has two exchanges."""
+    rows = []
+    for number, (first, second) in enumerate(zip(rewriting(count, seed), rewriting(count + 1, seed)[1:], strict=True)):
+        turns = [(row["text"], row["target"]) for row in (first, second)[: 1 + (number % 3 == 2)]]
+        pairs = (zip(("user", "assistant"), turn, strict=True) for turn in turns)
+        rows.append({"messages": [{"role": role, "content": text} for pair in pairs for role, text in pair]})
+    return rows
+
+
+def preferences(count, seed=0):
+    rows = rewriting(count + 1, seed)
+    return [{"prompt": a["text"], "chosen": a["target"], "rejected": b["target"]} for a, b in itertools.pairwise(rows)]
+
+
 def two_tasks(count, seed=0):
     """One text in two is rewritten, and the other gets only the first word of that."""
     rows = [row | {"task": "words"} for row in rewriting(count, seed)]
@@ -221,6 +237,8 @@ BY_TASK = {
     "graph_qa": graph_questions,
     "extractive_summarization": extraction,
     **dict.fromkeys(("summarization", "translation", "seq2seq", "completion"), rewriting),
+    "chat": chats,
+    "preference": preferences,
     "prompted": classification,
     **dict.fromkeys(("mlm", "clm", "bilm", "mlm_nsp", "mlm_sop", "spanbert", "electra", "permutation"), language),
     **dict.fromkeys(("span_corruption", "infilling", "mass"), language),

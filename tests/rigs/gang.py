@@ -37,21 +37,23 @@ class PipeContext(WorkerContext):
         return value
 
 
-def serve(run_spec, context, send):
+def serve(run_spec, context, send, replica=""):
     """Do what `cluster.worker.run_worker` does under Ray."""
     strategy = strategy_for(run_spec.job)
-    heartbeat = HeartbeatSender(strategy.first_heartbeat(Heartbeat(f"w{context.rank}"), context), send)
+    heartbeat = HeartbeatSender(
+        strategy.first_heartbeat(Heartbeat(f"w{context.rank}{replica}", f"node{replica}", replica), context), send
+    )
     with heartbeat.reporting_failure():
         strategy.make_worker(run_spec, heartbeat, context).serve()
 
 
-def _work(run_spec, context, pipe, scratch):
+def _work(run_spec, context, pipe, scratch, replica):
     def send(heartbeat):
         pipe.send(heartbeat)
         return pipe.recv()
 
     os.environ["RAY_TMPDIR"] = scratch  # for its rendezvous store, which a killed process would leave behind
-    serve(run_spec, context, send)
+    serve(run_spec, context, send, replica)
 
 
 class Gang(LocalWorkerGroup):
@@ -71,20 +73,22 @@ class Gang(LocalWorkerGroup):
                     process.kill()
                     process.join()
 
-    def launch(self):
+    def launch(self, replica=""):
         forks = multiprocessing.get_context("forkserver")
-        ours = ["raytrain.distributed.gang_worker", "raytrain.training.engines.zero"]
-        models = [f"transformers.models.{kind}.modeling_{kind}" for kind in ("bert", "gpt2")]
+        ours = ["raytrain.distributed.gang_worker", "raytrain.training.engines.zero", "raytrain.training.engines.fsdp"]
+        models = [f"transformers.models.{kind}.modeling_{kind}" for kind in ("bert", "gpt2", "llama")]
         late = "deepspeed.runtime.zero.muon.muon_optimizer"  # `initialize` imports it, and with it torch's compiler
         forks.set_forkserver_preload([__name__, *ours, "deepspeed", late, *models])
         pipes = [forks.Pipe() for _ in range(1, self._size)]
-        self._start(forks, PipeContext(0, self._size, [sender for sender, _ in pipes]))
+        self._start(forks, PipeContext(0, self._size, [sender for sender, _ in pipes]), replica)
         for rank, (_, receiver) in enumerate(pipes, 1):
-            self._start(forks, PipeContext(rank, self._size, [receiver]))
+            self._start(forks, PipeContext(rank, self._size, [receiver]), replica)
 
-    def _start(self, forks, context):
+    def _start(self, forks, context, replica):
         ours, theirs = forks.Pipe()
-        self._processes.append(forks.Process(target=_work, args=[self.run_spec, context, theirs, self._scratch]))
+        self._processes.append(
+            forks.Process(target=_work, args=[self.run_spec, context, theirs, self._scratch, replica])
+        )
         self._processes[-1].start()
         theirs.close()
         threading.Thread(target=self._answer, args=[ours], daemon=True).start()
@@ -92,6 +96,34 @@ class Gang(LocalWorkerGroup):
     def _answer(self, pipe):
         with suppress(EOFError, OSError):
             while heartbeat := pipe.recv():
-                if self._stop_at is not None and heartbeat.step >= self._stop_at:
-                    self.stopping = True
+                self.hear(heartbeat)
                 pipe.send(self.ask("heartbeat", heartbeat))
+
+    def hear(self, heartbeat):
+        if self._stop_at is not None and heartbeat.step >= self._stop_at:
+            self.stopping = True
+
+
+class Replicas(Gang):
+    """Replicas of several processes. `script(cluster, heartbeat)` is called for each heartbeat."""
+
+    def __init__(self, count, size=2, stop_at=None, script=lambda cluster, heartbeat: None):
+        super().__init__(size, stop_at)
+        self._count, self._script = count, script
+        self.started = 0
+
+    def launch(self):
+        for _ in range(self._count):
+            self.add()
+
+    def add(self):
+        self.started += 1
+        super().launch(f"-{self.started}")
+
+    def processes_of(self, replica):
+        return self._processes[(replica - 1) * self._size : replica * self._size]
+
+    def hear(self, heartbeat):
+        super().hear(heartbeat)
+        with self.lock:
+            self._script(self, heartbeat)

@@ -50,11 +50,27 @@ def _roberta():
     return byte_pairs(transformers.RobertaTokenizer, ["<s>", "<pad>", "</s>", "<unk>", "<mask>"])
 
 
+CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def chatting():
+    trained = tokenizers.ByteLevelBPETokenizer()
+    words = " ".join([*WORDS, "\nuser\nassistant\nsystem\n"])
+    specials = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+    trained.train_from_iterator([f" {words}", *WORDS] * 2, 600, special_tokens=specials, show_progress=False)
+    backend = tokenizers.Tokenizer.from_str(trained.to_str())
+    return transformers.TokenizersBackend(tokenizer_object=backend, eos_token=specials[0], chat_template=CHATML)
+
+
 _BART = {"decoder_layers": 1, "decoder_attention_heads": 2, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64}
 _ELMO = {"intermediate_size": 48, "filters": [8, 16, 16], "max_characters": 8, "classifier_size": 24}
 _ELMO["classifier_dropout"] = 0.1
 _AWD_LSTM = {f"{kind}_dropout": 0.05 for kind in ("weight", "word", "input", "hidden", "output")}
 _AWD_LSTM |= {"intermediate_size": 48, "num_hidden_layers": 2}
+_LLAMA = {"intermediate_size": 63, "num_hidden_layers": 2, "num_key_value_heads": 1, "max_position_embeddings": 1024}
 KINDS = {
     "t5": (with_sentinels, "AutoModelForSeq2SeqLM", {"d_kv": 16, "d_ff": 64, "num_decoder_layers": 1}),
     "bart": (_roberta, "AutoModelForSeq2SeqLM", _BART | {"init_std": 0.1}),
@@ -65,6 +81,7 @@ KINDS = {
     "electra": (wordpiece, "AutoModelForPreTraining", {"intermediate_size": 64, "embedding_size": 32}),
     "xlnet": (_xlnet, "AutoModelForCausalLM", {"d_inner": 64, "d_head": 16}),
     "gpt2": (lambda: byte_pairs(transformers.GPT2Tokenizer, ["<|endoftext|>"]), "AutoModelForCausalLM", {}),
+    "llama": (chatting, "AutoModelForCausalLM", _LLAMA),
     "bilstm": (wordpiece, "AutoModel", {"embedding_size": 16}),
     "awd_lstm": (wordpiece, "AutoModelForCausalLM", _AWD_LSTM),
     "elmo": (wordpiece, "AutoModelForPreTraining", _ELMO),

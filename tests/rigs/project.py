@@ -29,6 +29,8 @@ _OPTIONS["multitask"] = {
     "num_beams": 1,
     "templates": {"words": "alice {text}", "first": "oslo {text}"},
 }
+_MODELS |= dict.fromkeys(("chat", "preference"), "llama")
+_OPTIONS |= {task: {"max_new_tokens": 8} for task in ("chat", "preference")}
 _OPTIONS["kepler"] = {"negatives": 8}
 _KNOWLEDGE = {"linking": ("dictionary", corpora.DICTIONARY)}
 _KNOWLEDGE |= dict.fromkeys(("graph_classification", "graph_qa"), ("graph", corpora.GRAPH))
@@ -50,7 +52,7 @@ class Project:
 
     def job(self, task="classification", rows=(48, 18, 18), model=None, **keys):
         """`rows` has a count, or the rows, for train, dev and test. `train__lr=...` sets `train.lr`."""
-        data = {"root": str(self.folder), "max_length": 32}
+        data = {"root": str(self.folder), "max_length": 64 if task in ("chat", "preference") else 32}
         for seed, (split, given) in enumerate(zip(("train", "dev", "test"), rows, strict=False)):
             if given:
                 content = corpora.BY_TASK[task](given, seed) if isinstance(given, int) else given

@@ -5,8 +5,10 @@ import time
 
 from raytrain.cluster import driver
 from raytrain.cluster.coordinator import Coordinator
+from raytrain.data.executor import map_serially
 from raytrain.distributed.strategies import strategy_for
 from raytrain.errors import Stopped
+from raytrain.training.distill import label_texts
 
 
 class LocalWorkerGroup:
@@ -23,6 +25,7 @@ class LocalWorkerGroup:
 
     def train(self, run_spec, run_writer, stopping):
         self.run_spec, self.run_writer = run_spec, run_writer
+        label_texts(run_spec, run_writer, stopping, map_serially)
         self.restart_coordinator()
         self.launch()
         deadline = time.monotonic() + 60

@@ -14,6 +14,7 @@ from raytrain.inference.files import labelled_records
 from raytrain.inference.saved_model import SavedModel
 from raytrain.tasks import BUILT_IN
 from raytrain.tasks.core.batch import Batch
+from raytrain.tasks.core.capabilities import ScoredByReference
 from raytrain.tasks.core.grad_cache import GradCacheObjective
 from raytrain.tasks.core.language_model import LanguageModel
 from raytrain.tasks.sentence_pairs import SentencePairs
@@ -49,6 +50,8 @@ GOALS = {
     "translation": 85,
     "seq2seq": 0.85,
     "completion": 0.5,
+    "chat": 0.3,
+    "preference": 0.9,
     "prompted": 0.9,
     "mlm": 3.8,
     "clm": 1.5,
@@ -149,6 +152,8 @@ def collated(task, examples):
         return Batch(
             batch.inputs, batch.answers | {"pairs": torch.ones(len(examples), dtype=torch.long)}, batch.targets
         )
+    if isinstance(task, ScoredByReference):
+        examples = [each | {"soft": np.float32([-9, -7])} for each in examples]
     if isinstance(task, LanguageModel):
         return task.batch(examples, [np.random.default_rng(0) for _ in examples])
     return task.collate(examples, np.random.default_rng(0))

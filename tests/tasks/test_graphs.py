@@ -19,6 +19,7 @@ from raytrain.data.records import Record
 from raytrain.inference.saved_model import SavedModel
 from raytrain.pipeline.launchers import in_this_process
 from raytrain.pipeline.multi_stage import run_jobs
+from raytrain.pipeline.plan import make_plan
 from tests.rigs import corpora
 from tests.rigs.project import Project, Recorder, changed, run
 from tests.tasks.test_contract import assert_no_trace_of_padding
@@ -179,3 +180,15 @@ def test_refusals(project, trained):
     more = project.job("link_prediction", [FACTS])
     with pytest.raises(InputError, match="has no vectors for"):
         run(changed(more, model=trained("link_prediction"), weights="pretrained", config={}))
+
+
+def test_an_entity_that_train_lacks_is_never_a_false_one(project):
+    unseen = [{"head": "zebra", "relation": "in", "tail": "law"}]
+    task = make_plan(project.job("link_prediction", [corpora.GRAPH, unseen])).task
+    examples = task.encode([Record("loan", answer="finance", extra="in")])[0].examples * 4
+    read = {
+        task.knowledge.entities[number]
+        for seed in range(5)
+        for number in task.collate(examples, np.random.default_rng(seed)).inputs["input_ids"].flatten()
+    }
+    assert read == set(task.knowledge.entities) - {"zebra"}

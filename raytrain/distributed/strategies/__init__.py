@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 STRATEGIES = [
     "raytrain.distributed.strategies.zero:ZeroStrategy",
+    "raytrain.distributed.strategies.shard:ShardStrategy",
     "raytrain.distributed.strategies.elastic:ElasticStrategy",
 ]
 """A job gets the first of these that applies to it. The last applies to every job."""
@@ -21,4 +22,4 @@ STRATEGIES = [
 def strategy_for(job: "Job") -> Strategy:
     """Return the strategy that trains this job. This imports neither torch, DeepSpeed nor Ray."""
     strategies: list[Strategy] = [pkgutil.resolve_name(path)() for path in STRATEGIES]
-    return next(strategy for strategy in strategies if strategy.applies_to(job))
+    return next(strategy for strategy in strategies if strategy.applies_to(job)).for_job(job)

@@ -49,7 +49,7 @@ class Scaling:
 class Strategy(ABC):
     """A way for the workers of a run to train together: its engine, its worker, its state machine and its scaling.
 
-    A strategy has no state, and the driver sends it to the coordinator and to each worker. The coordinator and
+    A strategy never changes, and the driver sends it to the coordinator and to each worker. The coordinator and
     `raytrain check` must stay light, so a strategy's module imports torch and DeepSpeed only inside `engine` and
     `make_worker`. It never imports Ray.
     """
@@ -66,6 +66,10 @@ class Strategy(ABC):
     @abstractmethod
     def applies_to(self, job: "Job") -> bool:
         """Return whether the job asks for this strategy."""
+
+    def for_job(self, job: "Job") -> "Strategy":
+        """Return the strategy with whatever it must know of a job that it applies to."""
+        return self
 
     @abstractmethod
     def scaling(self, cluster: "Cluster") -> Scaling:

@@ -19,6 +19,7 @@ from raytrain.pipeline import defaults
 from raytrain.pipeline.stages.base import Plan
 from raytrain.storage import locate
 from raytrain.tasks.core import capabilities
+from raytrain.tasks.core.grad_cache import GradCacheObjective
 from raytrain.tasks.core.loading import ModelSpec, resolve_model
 from raytrain.tasks.core.sequence import SequenceTask
 from raytrain.tasks.core.task import Task
@@ -105,6 +106,8 @@ def _refuse_what_the_task_cannot_do(job: Job, task: Task) -> None:
     if train.patience and not (job.data.dev or job.data.split.dev):
         raise InputError("train.patience needs dev data to watch. Set data.dev or data.split.dev.")
     reads_windows = isinstance(task, SequenceTask) and task.reads_windows
+    if train.shard and isinstance(task, GradCacheObjective):
+        raise InputError(f"The {job.task} task compares all the texts of a batch, which train.shard cannot. Use ZeRO.")
     strategy_for(job).check_task(job, task.properties.generates_in_training, reads_windows)
 
 

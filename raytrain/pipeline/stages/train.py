@@ -56,6 +56,8 @@ class TrainStage(TaskStage[Train]):
         model, weights = plan.model_spec.upload(job, storage)
         teacher = teachers.stage_teacher(job, plan.task, plan.teacher, plan.data, storage) if plan.teacher else None
         inputs = inputs_of(plan, weights, teacher.weights if teacher else None) | {START: model.name}
+        if teachers.needs_a_reference(job, plan.task):
+            teacher = teachers.reference_of(job, model, plan.data, storage)
         return RunSpec(job, model, plan.data, run_folder(job), teacher), inputs
 
     def fingerprint_keys(self) -> dict[str, Any]:

@@ -23,6 +23,8 @@ class Batch:
     """The tensors that the loss needs besides, such as the labels."""
     targets: float = 0
     """What this micro-batch adds to the divisor of the step's summed loss."""
+    lengths: tuple[int, ...] = ()
+    """The lengths of the sequences, if they are packed into one row. They stay on the host."""
 
     def to(self, device: torch.device) -> "Batch":
         def moved(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -32,7 +34,7 @@ class Batch:
                     note_no_padding(there[name])
             return there
 
-        return Batch(moved(self.inputs), moved(self.answers), self.targets)
+        return Batch(moved(self.inputs), moved(self.answers), self.targets, self.lengths)
 
     @property
     def cost(self) -> int:

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self, TypeGuard, TypeVar
 
+import numpy as np
 import torch
 
 from raytrain.config.data import ReadOptions
@@ -108,6 +109,22 @@ def sample(task: Task, reading: ReadOptions) -> Record:
     if isinstance(task, SampleRecord):
         return task.sample(reading)
     return Record("a b", "c" if reading.text_pair else None)
+
+
+class ShowsExample(Task):
+    """A task whose examples are so far from its files that `raytrain check` shows one."""
+
+    @abstractmethod
+    def shown_example(self, example: Example) -> list[tuple[str, bool]]:
+        """Return a training example as stretches of text, each with whether it is learnt."""
+
+
+class ScoredByReference(Task):
+    """A task that compares its model with the one that it started from, whose scores are worked out once and stored."""
+
+    @abstractmethod
+    def reference_scores(self, model: Any, examples: Sequence[Example]) -> list[np.ndarray]:
+        """Return what the starting model makes of each training example. `collate` finds it there as `soft`."""
 
 
 # The model and its folder

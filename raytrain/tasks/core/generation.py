@@ -106,7 +106,7 @@ class Generation(CustomReplies, OpenAIRoutes, ModelFiles, FirstReleaseFaults, Di
 
     Options: ClassVar[type[Section]] = GenerationOptions
     options: GenerationOptions
-    Parameters = GenerationParameters
+    Parameters: ClassVar[type[Section]] = GenerationParameters
     lone_reply_in_list = True
     properties = TaskProperties(uses_pooler=False)
     text_names: ClassVar[tuple[str, ...]]
@@ -257,7 +257,8 @@ class Generation(CustomReplies, OpenAIRoutes, ModelFiles, FirstReleaseFaults, Di
     def decoding(self) -> GenerationParameters:
         """The model's options for decoding, with those of the request in their place."""
         given = self.parameters.model_dump(exclude_unset=True) if self.parameters else {}
-        return GenerationParameters(**self.options.model_dump(include=set(Decoding.model_fields)) | given)
+        kind = self.Parameters if issubclass(self.Parameters, GenerationParameters) else GenerationParameters
+        return kind(**self.options.model_dump(include=set(Decoding.model_fields)) | given)
 
     def generate_kwargs(self) -> dict[str, Any]:
         """Return the arguments for transformers' `generate`."""
@@ -318,13 +319,17 @@ class Generation(CustomReplies, OpenAIRoutes, ModelFiles, FirstReleaseFaults, Di
         pairs = zip(generated, losses, strict=True)
         return [each._replace(loss=(float(own.sum()), len(own))) for each, own in pairs]
 
-    def _stopped(self, generated: Generated) -> Generated:
-        """Cut the text before its first stop string."""
-        stops = list(self.decoding.stop)
+    @property
+    def stop_strings(self) -> list[str]:
+        stops = [stop for stop in self.decoding.stop if stop]
         shots = getattr(self.options, "shots", ())
         if shots and not any(BETWEEN_SHOTS in shot.answer for shot in shots):  # or it would make up the next example
             stops.append(BETWEEN_SHOTS)
-        places = [generated.text.index(stop) for stop in stops if stop and stop in generated.text]
+        return stops
+
+    def _stopped(self, generated: Generated) -> Generated:
+        """Cut the text before its first stop string."""
+        places = [generated.text.index(stop) for stop in self.stop_strings if stop in generated.text]
         if not places:
             return generated
         text = generated.text[: min(places)]

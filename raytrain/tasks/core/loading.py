@@ -3,6 +3,7 @@
 import copy
 import re
 import shutil
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,8 +21,10 @@ from raytrain.errors import InputError
 from raytrain.models import generation_config, hf, layers, padding, starting_model, t_fixup
 from raytrain.models.architectures import OWN_TYPES, is_a_model_type
 from raytrain.models.buffers import refuse_running_statistics
-from raytrain.models.frozen import PRECISIONS, matrices_of
+from raytrain.models.compact import require_bitsandbytes
+from raytrain.models.frozen import PRECISIONS, matrices_of, stored_dtype
 from raytrain.models.lora import add_adapters, is_in_body, refuse_unknown_parts
+from raytrain.models.mapped import new_weights_on_disk
 from raytrain.storage import Location
 from raytrain.storage.cache import cached
 from raytrain.storage.location import digest, file_digest
@@ -101,7 +104,8 @@ def resolve_model(job: Job) -> ModelSpec:
     if job.weights == "pretrained" and job.config:
         starting_model.refuse_new_shapes(model, meta_model(original))
     limit = hf.length_limit(model)
-    max_length = job.data.max_length or min(DEFAULT_MAX_LENGTH, limit or DEFAULT_MAX_LENGTH)
+    usual = cls.properties.default_max_length
+    max_length = job.data.max_length or min(usual, limit or usual)
     if limit and max_length > limit:
         raise InputError(f"data.max_length is {max_length}, but {job.model} reads at most {limit} tokens.")
     tokenizer.model_max_length = limit or max_length
@@ -110,6 +114,8 @@ def resolve_model(job: Job) -> ModelSpec:
     with torch.device("meta"):
         _add_own_head(task, model)
     refuse_unknown_parts(model, job)
+    if job.lora and job.lora.bits == 4:
+        require_bitsandbytes()
     if job.trains:
         refuse_running_statistics(model)
     return ModelSpec(whole, task, model.num_parameters(), warnings, stack, as_encoder=whole is not config)
@@ -154,6 +160,8 @@ def upload_model(
 
     side = tokenizer.pretrained.padding_side
     key = [weights, job.layers, config.to_json_string(), tokenizer.fingerprint, side, eos_ids]
+    if job.trains and task_class(job.task).properties.reads_conversations:
+        key.append(tokenizer.pretrained.chat_template)
     return cached(storage, "models", digest([*key, knowledge.digest] if knowledge else key), build), weights
 
 
@@ -170,19 +178,23 @@ def build_model(job: Job, task: Task, folder: Path, frozen: torch.dtype | None =
     """Return the model at step 0, which is the same on every worker.
 
     The matrices that LoRA freezes are read straight into the type `frozen`, which by default is the job's precision.
+    Under `train.shard` all the matrices stay in files, in the type that they have there.
     """
     start = hf.load_config(folder, job.model)
     config = hf.load_config(folder, job.model, **head_changes(task, start))
     torch.manual_seed(derive_seed(job.train.seed, "weights"))
     if job.weights == "random":
-        model = getattr(transformers, task.head).from_config(config, dtype=torch.float32)
+        with new_weights_on_disk() if job.train.shard else nullcontext():
+            model = getattr(transformers, task.head).from_config(config, dtype=torch.float32)
         fresh: list[str] = []
         if job.init == "t-fixup":
             t_fixup.initialise(model.encoder if hf.has_decoder(config) else model.base_model)
         _add_own_head(task, model)
     else:
+        if job.train.shard or (job.lora and job.lora.bits):
+            frozen = stored_dtype(folder)
         frozen = frozen or PRECISIONS.get(job.train.precision, torch.float32)
-        names = _frozen_matrices(task, config) if job.lora and frozen != torch.float32 else []
+        names = _frozen_matrices(task, config) if (job.lora or job.train.shard) and frozen != torch.float32 else []
         model, fresh = load_model(task, folder, config, dtypes=dict.fromkeys(names, frozen))
         if task.data_rules > 1:
             WarmStart.of(job, task, start).fill(model, task, folder)

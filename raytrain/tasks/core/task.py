@@ -65,6 +65,10 @@ class TaskProperties:
     """The fewest examples that a micro-batch may have."""
     exportable: bool = True
     """False if the task needs more than one model's `forward` to predict."""
+    default_max_length: int = 512
+    """The value of `data.max_length` for a job that sets none, if its model reads as many."""
+    reads_conversations: bool = False
+    """Whether the tokenizer's chat template decides the examples."""
     why_no_student: str | None = None
     """If the task has `logits` and yet cannot learn from a teacher, the error that says so."""
 

@@ -131,8 +131,7 @@ class TripleTask(IndexedTask, SampleRecord):
     def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
         """Each entity is read once, however many triples have it."""
         triples = np.stack([example["triple"] for example in examples])
-        count = len(self.knowledge.entities)
-        false = np.stack([each.integers(count, size=2 * self.options.negatives) for each in rngs_for(triples, rng)])
+        false = np.stack([each.choice(self._seen, 2 * self.options.negatives) for each in rngs_for(triples, rng)])
         entities, rows = np.unique(np.column_stack([triples[:, [0, 2]], false]), return_inverse=True)
         answers = {"rows": torch.from_numpy(rows).view(len(triples), -1), "relations": torch.from_numpy(triples[:, 1])}
         return Batch(self.inputs(self.entity_examples(entities.tolist())), answers, len(examples))
@@ -205,6 +204,11 @@ class TripleTask(IndexedTask, SampleRecord):
         distances = self._distances(vector)
         others = np.delete(distances, [wanted, *right])
         return float(1 + (~(others >= distances[wanted])).sum() + (others == distances[wanted]).sum() / 2)
+
+    @functools.cached_property
+    def _seen(self) -> np.ndarray:
+        """The entities of train. If the others were drawn too, the model would learn that nothing is true of them."""
+        return np.unique(np.array(self.knowledge.triples)[:, [0, 2]])
 
     @functools.cached_property
     def _answers(self) -> Mapping[tuple[int | None, int, int | None], list[int]]:

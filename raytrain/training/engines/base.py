@@ -41,9 +41,11 @@ class Engine(ABC):
     """
 
     sharded: ClassVar[bool] = False
-    """Whether a worker holds only a shard. Then `tensors` and `load` are collectives, which every worker must call."""
-    lockstep = False
-    """Whether a forward pass is a collective too."""
+    """Whether all workers share one state, as under ZeRO. Then `tensors` and `load` are collectives."""
+    shard_count = 1
+    """Among how many workers a replica's state is divided. If several, `tensors` and `load` are of a worker's rows."""
+    lockstep = 1
+    """How many workers of consecutive ranks must make each forward pass together."""
     scales_loss = False
     """Whether the engine needs the loop to keep a loss scale for fp16."""
 
@@ -53,6 +55,8 @@ class Engine(ABC):
 
     The kinds are `weights` and the names of the state that the optimizer declares, such as `exp_avg`.
     """
+    whole_weights: Tensors
+    """If `shard_count` is over 1, the weights of `layout` in their full shapes."""
 
     def __init__(self, model: Any, objective: Objective, train: Train, device: torch.device) -> None:
         self.model = model
@@ -85,6 +89,22 @@ class Engine(ABC):
     @abstractmethod
     def load(self, kind: str, tensors: Tensors) -> None:
         """Overwrite the tensors of one kind."""
+
+    def evaluating(self) -> AbstractContextManager[Any]:
+        """Return the context in which a task may run `model` without a gradient."""
+        return self.autocast()
+
+    def own_part(self, whole: torch.Tensor) -> torch.Tensor:
+        """Return as much of a checkpoint's tensor as `load` takes."""
+        return whole
+
+    def frozen_tensors(self) -> Iterator[torch.Tensor]:
+        """Yield the weights that are not in `layout`, since they never learn."""
+        return (each.detach() for name, each in self.model.named_parameters() if name not in self.layout["weights"])
+
+    def over_the_replica(self, value: torch.Tensor) -> torch.Tensor:
+        """Sum a value over the workers that hold one copy of the state between them."""
+        return value
 
     def has_replicas(self, group: Group) -> bool:
         """Return whether other workers hold the same state as this one, so that the copies can be compared."""

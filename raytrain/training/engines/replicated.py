@@ -28,6 +28,24 @@ class ReplicatedEngine(Engine):
         self._dtype = compute_dtype(train, device)
         self._graphs = train.compile == "graphs" and device.type == "cuda"
         self.scales_loss = self._dtype == torch.float16
+        self._set_up(train)
+
+        self.optimizer = ModelOptimizer(model, train, self._parameters)
+        self.optimizer.allocate_state()
+        self.layout = {"weights": {name: meta_like(parameter) for name, parameter in self._parameters.items()}}
+        for name, parameter in self._parameters.items():
+            for kind, tensor in self.optimizer.saved_state(parameter).items():
+                self.layout.setdefault(kind, {})[name] = meta_like(tensor)
+
+        self._group: Group | None = None
+        self._loss_scale = 1.0
+        self._divisor = 1.0
+        self._passes_left = 0
+        self._counted_targets: float | None = None
+
+    def _set_up(self, train: Train) -> None:
+        """Place the model, and set the tensors that the optimizer updates and the buffer of their gradients."""
+        model, device = self.model, self.device
         place_model(model, train, device)
         tune_model(model, train, device)
         if device.type == "cpu":
@@ -43,19 +61,6 @@ class ReplicatedEngine(Engine):
         wire = torch.bfloat16 if train.exchange == "bf16" else None
         gradients_class = ExactGradients if train.exact else Gradients
         self._gradients = gradients_class(parameters, wire, _sparse_embeddings(model, parameters))
-
-        self.optimizer = ModelOptimizer(model, train)
-        self.optimizer.allocate_state()
-        self.layout = {"weights": {name: meta_like(parameter) for name, parameter in self._parameters.items()}}
-        for name, parameter in self._parameters.items():
-            for kind, tensor in self.optimizer.saved_state(parameter).items():
-                self.layout.setdefault(kind, {})[name] = meta_like(tensor)
-
-        self._group: Group | None = None
-        self._loss_scale = 1.0
-        self._divisor = 1.0
-        self._passes_left = 0
-        self._counted_targets: float | None = None
 
     def begin(self, step: StepBatch, group: Group, loss_scale: float) -> list[tuple[int, float]]:
         share = step.shares[group.rank]
@@ -82,13 +87,16 @@ class ReplicatedEngine(Engine):
         if self._graphs:
             torch.compiler.cudagraph_mark_step_begin()
         with self.autocast():
-            loss = self._objective.loss(self.model, batch.to(self.device)) * (weight / self._divisor)
+            loss = self._loss_of(batch.to(self.device)) * (weight / self._divisor)
         if self._group and not self._passes_left:
             self._gradients.send_when_ready(self._group)
         self.clock.begin("backward")
         scaled_loss = loss * self._loss_scale if self.scales_loss else loss
         scaled_loss.backward()
         self._gradients.add_loss(loss.detach())
+
+    def _loss_of(self, batch: Batch) -> torch.Tensor:
+        return self._objective.loss(self.model, batch)
 
     def update(self, group: Group, signals: torch.Tensor, accept: Accept) -> Update:
         self.clock.begin("exchange")

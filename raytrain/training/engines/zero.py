@@ -46,9 +46,10 @@ class ZeroEngine(Engine):
 
     def __init__(self, model: Any, objective: Objective, train: Train, device: torch.device) -> None:
         super().__init__(model, objective, train, device)
-        self.lockstep = train.zero == 3
+        self._shards_weights = train.zero == 3
         self._deepspeed = _import_deepspeed(device)
         self._size = dist.get_world_size()
+        self.lockstep = self._size if self._shards_weights else 1
         tune_model(model, train, device)
         self._parameters: dict[str, Any] = trainable_parameters(model)  # DeepSpeed gives them attributes of its own
         self.layout = {"weights": {name: meta_like(each, torch.float32) for name, each in self._parameters.items()}}
@@ -59,7 +60,7 @@ class ZeroEngine(Engine):
         torch_optimizer = self.optimizer.for_sharding()
         wrapper = _LossModule(model, objective)
         config = _config(train, dtype)
-        if self.lockstep:
+        if self._shards_weights:
             self._shard(wrapper, config, dtype)
         self._engine = _deepspeed_engine(self._deepspeed, wrapper, torch_optimizer, config)
         if self._engine.optimizer.optimizer is not torch_optimizer:  # DeepSpeed builds an Adagrad of its own
@@ -122,11 +123,11 @@ class ZeroEngine(Engine):
     @torch.no_grad()
     def load(self, kind: str, tensors: Tensors) -> None:
         utils = self._deepspeed.utils
-        if self.lockstep:
+        if self._shards_weights:
             self._engine.empty_partition_cache()  # or weights gathered earlier would outlive their shards
         for name, parameter in self._parameters.items():
             value = tensors[name].to(self.device)
-            if self.lockstep:  # DeepSpeed's setters for whole tensors need a size that the workers divide
+            if self._shards_weights:  # DeepSpeed's setters for whole tensors need a size that the workers divide
                 part = self._own_shard(value, parameter.ds_tensor.numel())
                 if kind == "weights":
                     utils.safe_set_local_fp32_param(parameter, part)
@@ -154,9 +155,9 @@ class ZeroEngine(Engine):
     def _allocate_optimizer_state(self) -> None:
         """A torch optimizer would make its state at its first step, but a checkpoint may be loaded before that."""
         zero = self._engine.optimizer
-        shards = zero.fp32_partitioned_groups_flat if self.lockstep else zero.single_partition_of_fp32_groups
+        shards = zero.fp32_partitioned_groups_flat if self._shards_weights else zero.single_partition_of_fp32_groups
         self.optimizer.allocate_sharded_state(shards)
-        if not self.lockstep:
+        if not self._shards_weights:
             zero._lazy_init_hp_params_optimizer_state()
         weights = self.layout["weights"]
         for kind, tensor in self.optimizer.saved_state(shards[0]).items():

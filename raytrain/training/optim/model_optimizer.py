@@ -1,6 +1,6 @@
 """The optimizer of a whole model, as an engine uses it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -33,10 +33,11 @@ class ModelOptimizer:
     There is one of them, unless the optimizer leaves some parameters to another.
     """
 
-    def __init__(self, model: Any, train: Train) -> None:
+    def __init__(self, model: Any, train: Train, updated: Mapping[str, torch.nn.Parameter] | None = None) -> None:
+        """`updated` has the tensor to update for each parameter that learns, if that is only a shard of it."""
         self._name = train.optimizer
         self._step = 1
-        groups = param_groups_of(model, train, optimizer_class(train)(train))
+        groups = param_groups_of(model, train, optimizer_class(train)(train), updated or {})
         self._built = [
             _build(chosen(train), [group for group in groups if group.optimizer is chosen])
             for chosen in dict.fromkeys(group.optimizer for group in groups)

@@ -1,5 +1,6 @@
 """Sorting a model's parameters into groups that share an optimizer, a learning rate and a weight decay."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,7 +32,9 @@ class ParamGroup:
         return learning_rate(self.train, step, total) / self.train.layer_decay**self.depth
 
 
-def param_groups_of(model: Any, train: Train, optimizer: Optimizer) -> list[ParamGroup]:
+def param_groups_of(
+    model: Any, train: Train, optimizer: Optimizer, updated: Mapping[str, torch.nn.Parameter]
+) -> list[ParamGroup]:
     """Return the groups of the parameters that learn. Biases and norms get no weight decay."""
     depths = depths_of(model) if train.layer_decay > 1 or train.unfreeze else {}
     parts = {name: train.model_copy(update=part.model_dump(exclude_none=True)) for name, part in train.parts.items()}
@@ -48,7 +51,7 @@ def param_groups_of(model: Any, train: Train, optimizer: Optimizer) -> list[Para
             groups[key] = ParamGroup(
                 [], chosen, train.weight_decay if is_matrix else 0.0, depth, parts.get(part, train)
             )
-        groups[key].parameters.append(parameter)
+        groups[key].parameters.append(updated.get(name, parameter))
     return list(groups.values())
 
 

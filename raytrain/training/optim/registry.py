@@ -69,14 +69,15 @@ def optimizer_class(train: Train) -> type[Optimizer]:
         )
     if found.__abstractmethods__:
         raise InputError(f"train.optimizer: {name} must define {' and '.join(sorted(found.__abstractmethods__))}.")
-    if train.zero and not found.shardable:
-        raise not_shardable(name, "needs each tensor whole (its class does not set `shardable`)")
+    if (train.zero or train.shard) and not found.shardable:
+        key = "train.zero" if train.zero else "train.shard"
+        raise not_shardable(name, "needs each tensor whole (its class does not set `shardable`)", key)
     return found
 
 
-def not_shardable(name: str, reason: str) -> InputError:
-    """Return the error for an optimizer that cannot be used with ZeRO."""
+def not_shardable(name: str, reason: str, key: str = "train.zero") -> InputError:
+    """Return the error for an optimizer that cannot be used with the sharding that this key asks for."""
     return InputError(
-        f"train.optimizer: {name} {reason}, so it cannot be used with train.zero, which cuts tensors into flat shards. "
-        "Use adamw, or remove train.zero."
+        f"train.optimizer: {name} {reason}, so it cannot be used with {key}, which cuts tensors into shards. "
+        f"Use adamw, or remove {key}."
     )

@@ -5,13 +5,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from raytrain.config.data import ReadOptions
+from raytrain.data.cells import Unquoted
 from raytrain.data.io.formats import limits
 from raytrain.data.io.formats.registry import LINE_END, Format
 from raytrain.data.io.sources import Source
 from raytrain.data.records import Column, Row, TaskSchema
 from raytrain.errors import InputError
 
-_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
+_DECODER = json.JSONDecoder(parse_int=Unquoted, parse_float=Unquoted, parse_constant=lambda _: None)
 
 
 def read_jsonl(source: Source, reading: ReadOptions, wanted: Sequence[Column], schema: TaskSchema) -> Iterator[Row]:
@@ -105,7 +106,9 @@ def _as_cell(value: Any, where: str, depth: int) -> Any:
         return value.decode(errors="surrogateescape")  # refused later, if a task reads this column
     if value != value:  # NaN is how a data frame writes an empty cell
         return None
-    return json.dumps(value) if isinstance(value, bool) else str(value)
+    if isinstance(value, bool):
+        return Unquoted(json.dumps(value))
+    return Unquoted(value) if isinstance(value, int | float) else str(value)
 
 
 JSONL = Format(
