@@ -21,6 +21,7 @@ from raytrain.runs.callbacks import Callback
 
 BERT_TINY = "google/bert_uncased_L-2_H-128_A-2"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ENDLESS = {"train.steps": 1_000_000, "train.schedule": "constant", "train.warmup": 20, "train.lr": 1e-4}
 
 

@@ -77,7 +77,7 @@ def _families(job: Job) -> Iterator[list[Settings]]:
     """Yield lists of settings, each from the mildest up: first those that keep the job, then sharding, then LoRA."""
     train = job.train
     size = train.micro_batch or 1
-    smaller = [{}] + [{"train.micro_batch": size >> shift} for shift in range(1, size.bit_length())]
+    smaller: list[Settings] = [{}, *({"train.micro_batch": size >> shift} for shift in range(1, size.bit_length()))]
     recomputing: list[Settings] = (
         [{}] if train.activation_checkpointing else [{}, {"train.activation_checkpointing": True}]
     )

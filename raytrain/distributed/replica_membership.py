@@ -67,7 +67,7 @@ class ReplicaMembership(StateMachine):
         self._membership.tick(now)
 
     def _in_workers(self, event: events.Event) -> events.Event:
-        if isinstance(event, events.WorkerJoined | events.CannotConnect):
+        if isinstance(event, events.WorkerJoined | events.CannotConnect) and event.workers:
             return dataclasses.replace(event, workers=event.workers * self._size)
         return event
 

@@ -86,7 +86,7 @@ class EntityPrompt(Prompt):
         lines = [line for line in _after_its_reasoning(answer).splitlines() if line.strip()]
         if not lines:
             raise Unusable("it is empty")
-        found = []
+        found: list[dict[str, Any]] = []
         for line in [] if [fold(each.strip(_DECORATION)) for each in lines] == [_NONE] else lines:
             written, _, words = line.partition(":")
             label = self._label(written)

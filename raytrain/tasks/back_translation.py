@@ -118,7 +118,7 @@ class BackTranslation(LanguageEmbeddings, Translation):
         if not monolingual:
             return list(examples)
         most = min(self.options.max_new_tokens, 2 * max(len(example["input_ids"]) for example in monolingual))
-        greedy = self.with_parameters(self.Parameters(num_beams=1, max_new_tokens=most))
+        greedy = self.with_parameters(self.Parameters.model_validate({"num_beams": 1, "max_new_tokens": most}))
         was_training = model.training
         try:
             groups = within_budget(model.eval(), monolingual, 1, most)

@@ -171,7 +171,7 @@ class Chat(Completion, PacksExamples, SampleRecord, ShowsExample):
 
     def after_the_shots(self, conversation: Conversation) -> Conversation:
         """Put each shot in as a turn of the user and one of the assistant, which is not learnt."""
-        turns = []
+        turns: list[dict[str, Any]] = []
         for shot in self.options.shots:
             turns += [
                 {"role": "user", "content": shot.text},

@@ -91,7 +91,8 @@ class Preference(Chat, ScoredByReference, CustomArchitecture):
         answered = (Record(record.text, None, [], _answered(record.extra, reply)) for reply in record.answer)
         items = list(map(super()._to_learn_from, answered))
         rows = [item.examples[0] for item in items]
-        caution = items[0].caution or (_ALIKE if np.array_equal(*(row["input_ids"] for row in rows)) else None)
+        are_alike = np.array_equal(rows[0]["input_ids"], rows[1]["input_ids"])
+        caution = items[0].caution or (_ALIKE if are_alike else None)
         tokens = max(item.tokens for item in items)
         return Encoded(record, [bundle(rows)], tokens, tokens > self.tokenizer.max_length, caution)
 

@@ -63,7 +63,7 @@ class Group(Protocol):
 
     def across_replicas(self) -> AbstractContextManager[Any]:
         """Under `train.shard`, return a block with the group of this shard's holders, or None if it has just one."""
-        raise NotImplementedError
+        return nullcontext()
 
     def all_gather_object(self, value: Any) -> list[Any]:
         """Return every worker's value, in the order of their ranks. The value must be serialisable as JSON."""

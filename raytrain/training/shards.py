@@ -60,7 +60,7 @@ class ReplicaFiles:
 
     def write(self, file: Path, shards: Tensors) -> None:
         """Write one safetensors file of whole tensors, given this worker's rows of each."""
-        entries = {}
+        entries: dict[str, dict[str, Any]] = {}
         end = 0
         for name in sorted(shards, key=lambda name: (-shards[name].element_size(), name)):
             shape = self._whole[name].shape
@@ -88,6 +88,7 @@ class ReplicaFiles:
 
     def _together(self, work: Callable[[], Any]) -> list[Any]:
         """Return what `work` gives on each worker. If the storage fails one of them, all raise its error."""
+        own: tuple[Any, str | None]
         try:
             own = work(), None
         except StorageError as error:

@@ -82,11 +82,10 @@ def gateway(url, script):
 
 
 def test_a_student_learns_from_a_served_model(project, url, monkeypatch):
-    """The server's queue is shorter than the requests at once, so it answers 429 too."""
     monkeypatch.setenv(KEY_VARIABLE, "secret")
     project.write("pool.csv", "text\n" + "\n".join(row["text"] for row in POOL))
     job = project.job("classification", (0, 0, 30), data__train="pool.csv", train={"steps": 80, "lr": 1e-2})
-    pool = {"label": {"url": url, "served_model": "teacher", "labels": LABELS, "requests_at_once": 5}}
+    pool = {"label": {"url": url, "served_model": "teacher", "labels": LABELS, "requests_at_once": 3}}
     student = {"data": {"train": "@pool", "split": {"dev": 0.1}}}
     recorder = Recorder()
     results = run_jobs(jobs_from(project.staged(job, pool=pool, student=student)), recorder, in_this_process).stages
@@ -94,6 +93,14 @@ def test_a_student_learns_from_a_served_model(project, url, monkeypatch):
     assert {(row["model_labelled"], row["labelled_by"]) for row in rows_of(results["pool"])} == {(True, "teacher")}
     assert "model-labelled" in Path(results["student"].model, "README.md").read_text()
     assert [text[:30] for text in recorder.warnings if "model-labelled" in text] == ["The dev data is model-labelled"]
+
+
+def test_more_requests_than_the_servers_queue_holds(project, url, monkeypatch):
+    monkeypatch.setenv(KEY_VARIABLE, "secret")
+    job = changed(labelling(project, url=url, served_model="teacher", requests_at_once=10), data__limit=10)
+    assert len(rows_of(run(job))) == 10
+    metrics = requests.get(url.replace("/v1", "/metrics"), headers={"Authorization": "Bearer secret"}, timeout=30)
+    assert 'status="429"' in metrics.text
 
 
 def test_a_local_model_can_write_only_a_label(project, teacher, models):

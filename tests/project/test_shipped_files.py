@@ -67,10 +67,12 @@ def test_the_demo_needs_no_dataset_download(project):
 def test_the_reference_has_every_key_and_no_other():
     options = {key for name in BUILT_IN for key in keys(task_class(name).Options, "options.")}
     options = {key for key in options if not key.startswith("options.shots.")}
-    own = {key for key in keys(Job) if not key.startswith(("train.parts.", "train.phases.", "data.mix."))}
+    own = {
+        key for key in keys(Job) if not key.startswith(("train.parts.", "train.phases.", "data.mix.", "label.shots."))
+    }
     sections = {key.rpartition(".")[0] for key in own}
     names = ("job-file.md", "tasks.md", "long-texts.md", "entities.md", "generation.md", "pretraining.md")
-    names += ("questions.md", "search.md", "linking.md", "graphs.md", "topics.md", "recurrent.md")
+    names += ("questions.md", "search.md", "linking.md", "graphs.md", "topics.md", "recurrent.md", "chat.md")
     pages = "".join((ROOT / "docs" / name).read_text() for name in names)
     listed = set(re.findall(r"^\| `([\w.]+)` \|", pages, re.MULTILINE))
     assert listed == (own - sections) | options | set(BUILT_IN) | {"stages"}

@@ -9,7 +9,7 @@ import pytest
 import requests
 import torch
 import transformers
-from huggingface_hub import InferenceClient
+from huggingface_hub import InferenceClient, constants
 
 import raytrain
 from raytrain.data.records import Record
@@ -106,7 +106,8 @@ def test_no_part_of_a_stop_string_is_sent(client):
     assert [each.choices[0].text for each in chunks] == [f" {first}", " ", ""]
 
 
-def test_hugging_faces_client_streams(url):
+def test_hugging_faces_client_streams(url, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)  # it blocks loopback too
     hub = InferenceClient(f"{url}/models/completion")
     tokens = list(hub.text_generation("the loan", stream=True, details=True))
     assert len(tokens) > 3 and tokens[-1].details.finish_reason == "eos_token"

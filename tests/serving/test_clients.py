@@ -75,7 +75,7 @@ def test_openais_client_gets_its_own_errors(client):
         ({"model": "gone"}, openai.NotFoundError, "completion"),
         ({"model": "retrieval"}, openai.BadRequestError, "has no completions"),
         ({"n": 2}, openai.BadRequestError, "n: "),
-        ({"logprobs": 1}, openai.BadRequestError, "takes only"),
+        ({"suffix": "a"}, openai.BadRequestError, "takes only"),
         ({"temperature": 9}, openai.BadRequestError, "temperature"),
         ({"prompt": "PRIVATE " * 40}, openai.BadRequestError, "more than this model reads"),
         ({"prompt": ""}, openai.BadRequestError, "prompt"),

@@ -113,20 +113,22 @@ def test_every_form_of_a_preference_gives_the_same_example(project):
 @pytest.mark.parametrize("family", templates.ENDS)
 def test_each_reply_is_learnt_after_the_prompt_that_will_ask_for_it(family):
     task, messages = task_for(family), turns("the case", "loan bank", "the report", "fever cough")
+    if family in ("mistral_7b_v0_3", "llama3"):
+        messages = [{"role": "system", "content": "the court"}, *messages]
     item = encoded(task, messages)
     starts = [
         each["input_ids"][:start].tolist()
         for each in item.examples
         for start in np.flatnonzero(np.diff(each["learnt"], prepend=0) == 1)
     ]
-    prompts = [encoded(task, messages[:end], labelled=False).examples[0]["input_ids"].tolist() for end in (1, 3)]
+    prompts = [encoded(task, messages[:end], labelled=False).examples[0]["input_ids"].tolist() for end in (-3, -1)]
     assert starts == prompts
     pretrained = task.tokenizer.pretrained
-    assert prompts[1] == pretrained.apply_chat_template(messages[:3], add_generation_prompt=True)["input_ids"]
+    assert prompts[1] == pretrained.apply_chat_template(messages[:-1], add_generation_prompt=True)["input_ids"]
     first, second = learnt_in(task, item)
     end = pretrained.decode(task.template.end_of_turn)
     assert f"loan bank{end}" in first and f"fever cough{end}" in second and "report" not in first + second
-    assert len(item.examples) == 1 + (family == "qwen3")
+    assert len(item.examples) == 1 + (family in ("qwen3", "deepseekv3", "mistral_7b_v0_3"))
 
 
 @pytest.mark.parametrize("family", ["qwen2_5", "qwen3", "llama3_1", "mistral_7b_v0_3", "smollm2", "gemma"])

@@ -76,7 +76,11 @@ def induce(first: Contexts, second: Contexts, progress: Callable[[], None]) -> l
             weight * normalize(own[:count, rows]) @ normalize(other[:count, columns]).T
             for weight, own, other in zip(_WEIGHTS, first.tables, second.tables, strict=True)
         )
-        return _csls(similar) - _FREQUENCY_WEIGHT * gaps[:count, :count] + _SPELLING_WEIGHT * alike[:count, :count]
+        return (
+            _csls(np.asarray(similar))
+            - _FREQUENCY_WEIGHT * gaps[:count, :count]
+            + _SPELLING_WEIGHT * alike[:count, :count]
+        )
 
     for count in _ROUNDS:
         progress()

@@ -20,7 +20,7 @@ class ElasticStrategy(Strategy):
     lost_worker_costs_steps = False
     uses_idle_workers = False
     can_train_in_process = True
-    drill_faults = FAULTS
+    drill_faults: tuple[str, ...] = FAULTS
 
     def applies_to(self, job: "Job") -> bool:
         return True

@@ -96,10 +96,10 @@ class ChatTemplate:
             if message["role"] != "assistant" or message.get("weight") == 0:
                 continue
             prompt = self._apply(messages[:number], tools, asking=True)
-            answered = self._apply(messages[: number + 1], tools)
             _refuse_omissions(messages[:number], prompt)
-            _refuse_omissions([message], answered, whole=True)
-            prompt, answered = self._marked(prompt), self._marked(answered)
+            prompt = self._marked(prompt)
+            reply = self._reply(prompt, messages[: number + 1], tools)
+            _refuse_omissions([message], reply, whole=True)
             if spans:
                 kept = _common_length(text, prompt)
                 if text[kept:].strip() in ("", self._end_of_a_conversation) and kept > spans[-1][0]:
@@ -107,10 +107,26 @@ class ChatTemplate:
                 else:
                     yield text, spans
                     spans = []
-            text = answered
-            spans.append((_common_length(prompt, answered), len(answered)))
+            text = prompt + reply
+            spans.append((len(prompt), len(text)))
         if spans:
             yield text, spans
+
+    def _reply(self, prompt: str, messages: list[Message], tools: list[dict[str, Any]] | None) -> str:
+        """Return the last message as the model is to write it after its prompt."""
+        answered = self._marked(self._apply(messages, tools))
+        if answered.startswith(prompt):
+            return answered[len(prompt) :]
+        # The template shows the prompt otherwise once it has its reply. Mistral's then drops the system's message.
+        probe = self._marked(self._apply([*messages[:-1], _ASSISTANT], tools))
+        return answered[min(_common_length(answered, probe), probe.rindex(_ANSWER) - self._lead_length) :]
+
+    @functools.cached_property
+    def _lead_length(self) -> int:
+        """How many characters the template puts between a prompt and the words of its reply."""
+        prompt = self._marked(self._apply([_USER], asking=True))
+        answered = self._marked(self._apply([_USER, _ASSISTANT]))
+        return answered.rindex(_ANSWER) - _common_length(prompt, answered)
 
     @functools.cached_property
     def end_of_turn(self) -> list[int]:
@@ -220,9 +236,11 @@ def _common_length(first: str, second: str) -> int:
 
 def _refuse_omissions(messages: list[Message], text: str, whole: bool = False) -> None:
     """A template may drop the reasoning of earlier turns, and nothing else. With `whole`, not even that."""
+    text = PLACEHOLDER.sub(" ", text)
     for message in messages:
         content = message["content"] if whole else message["content"].rpartition("</think>")[2]
-        words = re.findall(r"[A-Za-z0-9]+", re.sub("</?think>", " ", f"{content[:200]} {content[-200:]}"))
+        content = re.sub(rf"<[^\s<>]{{1,40}}>|{_ESCAPE}", " ", content)  # a marker may have become a token
+        words = re.findall(r"[A-Za-z0-9]+", f"{content[:200]} {content[-200:]}")
         names = [call["function"]["name"] for call in message.get("tool_calls", ())]
         if not all(word in text for word in {*words, *names}):
             raise BadRow(f"the model's chat template leaves out a message of the {message['role']}, or a part of it")
