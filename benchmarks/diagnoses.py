@@ -5,7 +5,14 @@ import random
 from collections import defaultdict
 from pathlib import Path
 
+import numpy as np
 import typer
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.linear_model import RidgeClassifier
+from sklearn.model_selection import ShuffleSplit, cross_val_score
+from sklearn.preprocessing import normalize
+
+from raytrain.data.knowledge.graph import Graph
 
 
 def main(chatdoctor: Path, triples: Path, output: Path) -> None:
@@ -23,6 +30,23 @@ def main(chatdoctor: Path, triples: Path, output: Path) -> None:
     (output / "graph.tsv").write_text("".join("\t".join(triple) + "\n" for triple in graph))
     (output / "shuffled.tsv").write_text("".join("\t".join(triple) + "\n" for triple in shuffled(graph)))
     print(f"{len(rows):,} messages about {len(set(rows.values()))} diseases")
+    print(f"a linear probe on the words alone: {probe(rows, []):.3f}")
+    for name, triples_given in (("graph", graph), ("shuffled graph", shuffled(graph))):
+        print(f"with the neighbours of their entities in the {name}: {probe(rows, triples_given):.3f}")
+
+
+def probe(rows: dict[str, str], triples: list[list[str]]) -> float:
+    """Return the accuracy of ridge regression, which shows how much the graph has to give to so few labels."""
+    features = [TfidfVectorizer(sublinear_tf=True, stop_words="english").fit_transform(rows).toarray()]
+    if triples:
+        graph = Graph().with_triples(triples)
+        neighbours = np.zeros((len(graph.entities),) * 2)
+        for head, _, tail in graph.triples:
+            neighbours[head, tail] = neighbours[tail, head] = 1
+        mentioned = ([*{each.entities[0] for each in graph.mentions_in(text, "english")}] for text in rows)
+        features.append(normalize([normalize(neighbours)[entities].sum(axis=0) for entities in mentioned]))
+    splits = ShuffleSplit(5, test_size=0.6, random_state=0)
+    return float(cross_val_score(RidgeClassifier(0.3), np.hstack(features), list(rows.values()), cv=splits).mean())
 
 
 def shuffled(graph: list[list[str]]) -> list[list[str]]:

@@ -32,12 +32,13 @@ class Unquoted(str):
     __slots__ = ()
 
 
-def with_json_types(cell: Any) -> Any:
-    """Return a cell with its numbers and booleans as such. A key with no value is dropped, as Parquet adds those."""
+def with_json_types(cell: Any, keep_nulls: bool) -> Any:
+    """Return a cell with its numbers and booleans as such. Parquet gives each row a null for any other row's keys."""
     if isinstance(cell, dict):
-        return {key: with_json_types(value) for key, value in cell.items() if value is not None}
+        kept = {key: value for key, value in cell.items() if keep_nulls or value is not None}
+        return {key: with_json_types(value, keep_nulls) for key, value in kept.items()}
     if isinstance(cell, list):
-        return list(map(with_json_types, cell))
+        return [with_json_types(each, keep_nulls) for each in cell]
     if not isinstance(cell, Unquoted):
         return cell
     if cell in ("true", "false"):

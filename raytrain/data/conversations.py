@@ -158,7 +158,7 @@ def _listed(cell: Any, what: str) -> list[Any]:
 def _json(cell: Any, what: str) -> Any:
     """Return a list or an object with its own numbers, whether the cell holds it or only spells it."""
     try:
-        value = with_json_types(parse_cell(cell))
+        value = with_json_types(parse_cell(cell), keep_nulls=isinstance(cell, str))
     except RecursionError:
         raise BadRow(f"the {what} are nested too deeply") from None
     if not isinstance(value, list | dict):

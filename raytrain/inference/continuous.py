@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from raytrain.inference.decoding import Draft, Token
-from raytrain.kernels.sequences import Sequences, takes_sequences
+from raytrain.kernels.sequences import Sequences, rotary_limit, takes_sequences
 from raytrain.tasks.core.token_logits import logits_at
 
 MOST_TEXTS = 64
@@ -146,7 +146,10 @@ class ContinuousBatch:
     def _own_logits(self, text: _Running, count: int) -> torch.Tensor:
         """A model that has no cache of the usual kind reads its whole text again."""
         has_a_cache = "cache" in inspect.signature(self._model.forward).parameters
-        ids = text.draft.ids[text.read if has_a_cache else 0 : text.read + count]
+        limit = rotary_limit(self._model.config)
+        if limit and text.read <= limit < text.read + count:  # the keys so far have the wrong frequencies now
+            text.cache = None
+        ids = text.draft.ids[0 if text.cache is None else text.read : text.read + count]
         settings = {"cache": text.cache, "use_cache": True} if has_a_cache else {}
         output = self._model(input_ids=torch.tensor([ids], device=self._model.device), **settings)
         text.cache = output.cache if has_a_cache else None

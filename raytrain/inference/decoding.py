@@ -68,6 +68,10 @@ class Draft:
         self._ends = task.ends(model.generation_config.eos_token_id)
         self._stops = task.stop_strings
         self._sent = 0
+        self._start = max(self.prompt_length - _PROMPT_TOKENS_DECODED, 0)
+        while self._start and task.tokenizer.text(self.ids[self._start :]).startswith("\ufffd"):  # it is in a character
+            self._start -= 1
+        self._prompt_characters = len(task.tokenizer.text(self.ids[self._start :]))
         settings = task.generate_kwargs()
         self._processors = _processors(settings, self.prompt_length, self._ends)
         self._generator = torch.Generator() if settings["do_sample"] else None
@@ -105,9 +109,7 @@ class Draft:
 
     def _text(self) -> tuple[str, Finish | None]:
         has_ended = self.ids[-1] in self._ends
-        start = max(self.prompt_length - _PROMPT_TOKENS_DECODED, 0)
-        decode = self._task.tokenizer.text
-        text = decode(self.ids[start : len(self.ids) - has_ended])[len(decode(self.ids[start : self.prompt_length])) :]
+        text = self._task.tokenizer.text(self.ids[self._start : len(self.ids) - has_ended])[self._prompt_characters :]
         if places := [text.index(stop) for stop in self._stops if stop in text]:
             return text[: min(places)], "stop_sequence"
         if has_ended:

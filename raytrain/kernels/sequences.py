@@ -54,12 +54,17 @@ def takes_sequences(model: Any, longest: int) -> bool:
     It cannot beyond a sliding window, nor where its rotary frequencies would follow the row's longest sequence.
     """
     config = model.config
-    limit = getattr(config, "sliding_window", None) or longest
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") in ("longrope", "dynamic"):
-        limit = min(limit, rope.get("original_max_position_embeddings", config.max_position_embeddings))
+    limit = min(getattr(config, "sliding_window", None) or longest, rotary_limit(config) or longest)
     attention = transformers.AttentionInterface().get(compat.attention_of(model))
     return attention is attend and config.model_type in DECODERS and longest <= limit
+
+
+def rotary_limit(config: Any) -> int | None:
+    """Return the length beyond which a model gives all its positions other frequencies, if it has one."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") not in ("longrope", "dynamic"):
+        return None
+    return int(rope.get("original_max_position_embeddings", config.max_position_embeddings))
 
 
 def attend(

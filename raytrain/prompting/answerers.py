@@ -13,7 +13,7 @@ import urllib3
 from raytrain.data.conversations import Message
 from raytrain.data.records import BadRow
 from raytrain.errors import InputError, RaytrainError
-from raytrain.prompting.prompts import Unusable
+from raytrain.prompting.prompts import Refused, Unusable
 
 KEY_VARIABLE = "RAYTRAIN_LABEL_KEY"
 
@@ -130,7 +130,7 @@ class RemoteModel:
     def _answer_in(self, reply: requests.Response) -> str | Unusable:
         """A server's own words are never shown, since they may quote a text."""
         if reply.status_code in (400, 413, 422):
-            return Unusable(f"the server refused the request with {reply.status_code}")
+            return Refused(f"the server refused the request with {reply.status_code}")
         if reply.status_code != 200:
             advice = f"Set {KEY_VARIABLE}." if reply.status_code in (401, 403) else "Check label.url and served_model."
             raise InputError(f"{self._url} answers {reply.status_code}. {advice}")

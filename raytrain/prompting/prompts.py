@@ -6,15 +6,24 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import regex
+
 from raytrain.data.conversations import Message
 from raytrain.data.records import fold
 
 _NONE = "none"
-_DECORATION = " \t\"'`*.-"
+_DECORATION = " \t\"'`*."
+_BULLET = re.compile(r"\A\s*-\s+")
+_IN_A_WORD = r"[\w--[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}]]"
+"""These scripts have no spaces, or join particles to a name."""
 
 
 class Unusable(Exception):
     """An answer cannot be used. The reason never quotes it."""
+
+
+class Refused(Unusable):
+    """The server would not answer. That may be the text's fault, or the account's."""
 
 
 class Prompt(ABC):
@@ -49,7 +58,7 @@ class Prompt(ABC):
         """Return how often a row has each label."""
 
     def _label(self, written: str) -> str:
-        label = self._labels.get(fold(written)) or self._labels.get(fold(written.strip(_DECORATION)))
+        label = self._labels.get(fold(written)) or self._labels.get(fold(_BULLET.sub("", written).strip(_DECORATION)))
         if label is None:
             raise Unusable("it gives something that is none of the labels")
         return label
@@ -109,7 +118,8 @@ def _after_its_reasoning(answer: str) -> str:
 
 
 def _occurrences(words: str, text: str) -> list[tuple[int, int]]:
-    """Letter case is ignored only if nothing matches with it. A match never starts or ends inside a Latin word."""
-    pattern = rf"(?<![A-Za-z0-9]){re.escape(words)}(?![A-Za-z0-9])"
-    matches = list(re.finditer(pattern, text)) or list(re.finditer(pattern, text, re.IGNORECASE))
+    """Letter case is ignored only if nothing matches with it. A match never starts or ends inside a word."""
+    edge = rf"(?:(?<!{_IN_A_WORD})|(?!{_IN_A_WORD}))"
+    pattern = f"(?V1){edge}{regex.escape(words)}{edge}"
+    matches = list(regex.finditer(pattern, text)) or list(regex.finditer(pattern, text, regex.IGNORECASE))
     return [match.span() for match in matches] if words else []

@@ -42,6 +42,7 @@ _LONGEST_CONTEXT = 1 << 20
 _SCORED_AT_A_TIME = 2048
 _NOTHING_TO_LEARN = "have no reply within data.max_length, and are not trained on"
 _REWRITTEN = "are learnt a turn at a time, since the model's template shows a turn otherwise once it is an earlier one"
+_NO_REASONING = "have a reasoning_content, which is not learnt, since the model's template does not show it"
 _TOOLS_WRITTEN_OUT = "have tools, which the model's template lacks, so they are written into the messages"
 _SET_BY_RAYTRAIN = ("conversation", "messages", "tools", "chat_template", "tokenize", "add_generation_prompt")
 
@@ -117,6 +118,7 @@ class Chat(Completion, PacksExamples, SampleRecord, ShowsExample):
             named = reading.target or reading.label
             names = ("output", "completion", "response", "answer", "target")
             columns["answer"] = Column.named("data.target", named, *names, required=bool(named))
+            columns["completion"] = Column.named("data.target", named, "completion", required=False)
         return columns
 
     def parse(self, cells: Mapping[str, Any], labelled: bool) -> Record:
@@ -126,8 +128,11 @@ class Chat(Completion, PacksExamples, SampleRecord, ShowsExample):
             conversation["messages"] = without_replies(messages) or [{"role": "user", "content": ""}]
             self.template.check(conversation, asking=True)
             return Record("\n".join(map(text_of, conversation["messages"])), extra=conversation)
-        if cells.get("answer") and not (messages and messages[-1]["role"] == "assistant"):
-            messages += messages_in(spelt_out(cells["answer"]), "assistant")
+        if not (messages and messages[-1]["role"] == "assistant"):
+            if cells.get("answer") is not None:
+                messages += messages_in(spelt_out(cells["answer"]) or "", "assistant")
+        elif cells.get("completion"):  # any other column beside whole conversations is taken for a note on them
+            raise BadRow("the prompt ends with a reply of the assistant, and there is a completion too")
         while messages and messages[-1]["role"] != "assistant":
             messages.pop()
         if not any(each["role"] == "assistant" and each.get("weight") != 0 for each in messages):
@@ -162,6 +167,10 @@ class Chat(Completion, PacksExamples, SampleRecord, ShowsExample):
         caution = None
         if not self.pack(examples):
             caution = _NOTHING_TO_LEARN
+        elif (
+            any("reasoning_content" in each for each in record.extra["messages"]) and not self.template.shows_reasoning
+        ):
+            caution = _NO_REASONING
         elif len(examples) > 1:
             caution = _REWRITTEN
         elif record.extra["tools"] and not self.template.knows_tools:

@@ -12,6 +12,7 @@ from torch.nn.functional import logsigmoid
 from raytrain.config.data import ReadOptions
 from raytrain.data.conversations import (
     Conversation,
+    Message,
     conversation_columns,
     conversation_in,
     messages_in,
@@ -77,9 +78,7 @@ class Preference(Chat, ScoredByReference, CustomArchitecture):
             raise BadRow("chosen and rejected must each end with a reply of the assistant")
         if chosen[:-1] != rejected[:-1]:
             raise BadRow("chosen and rejected differ before their last message")
-        if chosen[:-1]:  # they repeat the prompt
-            system = [each for each in prompt["messages"][:1] if each["role"] == "system" != chosen[0]["role"]]
-            prompt["messages"] = system + chosen[:-1]
+        prompt["messages"] = _joined(prompt["messages"], chosen)
         if not prompt["messages"]:
             raise BadRow("there is no prompt; name its column in data.text")
         replies = [chosen[-1], rejected[-1]]
@@ -136,7 +135,21 @@ class Preference(Chat, ScoredByReference, CustomArchitecture):
         return Scores(dict(zip(self.metrics, map(float, values), strict=True)))
 
 
-def _answered(prompt: Conversation, reply: dict[str, Any]) -> Conversation:
+def _joined(prompt: list[Message], chosen: list[Message]) -> list[Message]:
+    """Return all that comes before the two replies. The prompt may go on in `chosen`, or be repeated there."""
+    *shared, reply = chosen
+    if prompt[-1:] == [reply]:  # it is the whole chosen conversation
+        prompt = prompt[:-1]
+    system = [each for each in prompt[:1] if each["role"] == "system"]
+    if shared and all(each in shared for each in prompt[len(system) :]):
+        return shared if shared[0]["role"] == "system" else system + shared
+    messages = prompt + shared
+    if messages and messages[-1]["role"] == "assistant":
+        raise BadRow("the prompt ends with a reply of the assistant")
+    return messages
+
+
+def _answered(prompt: Conversation, reply: Message) -> Conversation:
     """Return the conversation in which only this last reply is learnt."""
     earlier = [each | {"weight": 0} if each["role"] == "assistant" else each for each in prompt["messages"]]
     return {"messages": [*earlier, reply | {"weight": 1}], "tools": prompt["tools"]}

@@ -113,7 +113,7 @@ def test_a_local_model_can_write_only_a_label(project, teacher, models):
 
 
 def test_it_waits_when_told_to_and_goes_on_where_it_failed(project, url):
-    script = {3: (429, {"Retry-After": "1"}), 10: (400, {}), 80: (401, {})}
+    script = {3: (429, {"Retry-After": "1"}), 80: (401, {}), 100: (400, {})}
     with gateway(url, script.get) as (address, seen):
         job = labelling(project, url=address, served_model="teacher", requests_at_once=1)
         with pytest.raises(InputError, match=KEY_VARIABLE):
@@ -124,6 +124,14 @@ def test_it_waits_when_told_to_and_goes_on_where_it_failed(project, url):
     assert len(set(texts)) == len(POOL) and len(texts) <= len(POOL) + 3
     assert result.report["left out, since the server refused the request with 400"] == 1
     assert len(rows_of(result)) == len(POOL) - 1
+
+
+def test_a_server_that_refuses_everything_for_a_while_loses_no_text(project, url):
+    with gateway(url, lambda number: (400, {}) if 70 < number < 106 else None) as (address, _):
+        job = labelling(project, url=address, served_model="teacher", requests_at_once=1)
+        with pytest.raises(InputError, match="For most of a block"):
+            run(job)
+        assert len(rows_of(run(job))) >= len(POOL) - 2
 
 
 def test_a_model_whose_answers_are_no_labels_is_given_up_early(project, url):
@@ -147,6 +155,10 @@ def test_entities_are_found_in_their_text_and_a_student_reads_them(project, teac
     found = prompt.cells(text, "<think>x</think>\n- per: Ann\nLOC: York\n**LOC**: new york")["entities"]
     spans = [(text[each["start"] : each["end"]], each["label"]) for each in found]
     assert spans == [("Ann", "PER"), ("New York", "LOC"), ("York", "LOC"), ("Ann", "PER")]
+    assert len(prompt.cells("Mar vio a María", "PER: Mar")["entities"]) == 1
+    assert len(prompt.cells("北京很大,2008北京", "LOC: 北京")["entities"]) == 2
+    scale = ClassPrompt(dict.fromkeys(["-1", "1"], ""), "", [])
+    assert [scale.cells("", answer)["label"] for answer in ("**-1**", "-1.", "- 1")] == ["-1", "-1", "1"]
     assert prompt.cells(text, "None.") == {"entities": []}
     for answer in ("PER: Bob", "ORG: Ann", "PER: Ann\nI hope that this helps", "PER:", ""):
         with pytest.raises(Unusable):

@@ -18,6 +18,9 @@ ENDS = {
     "gemma": "<end_of_turn>",
     "phi3": "<|endoftext|>",
     "mistral_7b_v0_3": "</s>",
+    "olmo3_instruct": "<|endoftext|>",
+    "glm4moe": "<|endoftext|>",
+    "smollm3": "<|im_end|>",
     "deepseekv3": "<\uff5cend▁of▁sentence\uff5c>",
 }
 _SPECIAL = r"<\|\w+\|>|<\w+_of_turn>|\[/?[A-Z_]{4,}\]"

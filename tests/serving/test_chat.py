@@ -18,7 +18,7 @@ from raytrain.inference.continuous import ContinuousBatch, bytes_for_a_token
 from raytrain.inference.decoding import Draft
 from raytrain.inference.saved_model import SavedModel
 from raytrain.tasks.chat import chat_task_of
-from tests.rigs import corpora
+from tests.rigs import corpora, templates
 from tests.rigs.endpoints import running
 from tests.rigs.project import Project, run
 from tests.rigs.servers import wait_for
@@ -218,3 +218,18 @@ def test_only_the_text_that_fails_sees_its_error(models):
     batch.add(bad), batch.add(good)
     outcomes = dict(batch.step())
     assert isinstance(outcomes[bad], IndexError) and outcomes[good].number == 1 and len(batch) == 1
+
+
+@pytest.mark.parametrize("words", [4, 9, 30])
+def test_a_text_that_passes_the_length_at_which_rotary_frequencies_change(tmp_path, monkeypatch, words):
+    monkeypatch.setattr(continuous, "PROMPT_TOKENS_IN_A_PASS", 5)
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [9.0] * 8, "rope_theta": 100.0}
+    keys = {"rope_parameters": rope, "original_max_position_embeddings": 12, "initializer_range": 0.5}
+    saved = SavedModel.find(str(templates.model_of("phi3", tmp_path, "phi3", **keys)), {"task": "completion"})
+    model, task = saved.module("cpu"), saved.task.with_parameters(saved.task.Parameters(max_new_tokens=6))
+    batch = ContinuousBatch(model, 1 << 20)
+    batch.add(draft := Draft(task, task.encode([Record(" ".join(corpora.WORDS[:words]))])[0], model))
+    while len(batch):
+        for _, token in batch.step():
+            expected = model(torch.tensor([draft.ids[:-1]])).logits[0, -1].log_softmax(dim=0).max()
+            assert token.logprob == pytest.approx(expected.item(), abs=1e-3)

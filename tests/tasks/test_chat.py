@@ -26,8 +26,12 @@ CALL = {"name": "rate", "arguments": {"years": 2.5, "code": "7"}}
 TOOLS = [{"type": "function", "function": TOOL}]
 WITH_A_CALL = [
     {"role": "user", "content": "the loan"},
-    {"role": "assistant", "content": "", "tool_calls": [{"id": "abcdefghi", "type": "function", "function": CALL}]},
-    {"role": "tool", "content": "4", "tool_call_id": "abcdefghi", "name": "rate"},
+    {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [{"id": "call_of_any_length", "type": "function", "function": CALL}],
+    },
+    {"role": "tool", "content": "4", "tool_call_id": "call_of_any_length", "name": "rate"},
     {"role": "assistant", "content": "bank profit"},
 ]
 
@@ -112,7 +116,8 @@ def test_every_form_of_a_preference_gives_the_same_example(project):
 
 @pytest.mark.parametrize("family", templates.ENDS)
 def test_each_reply_is_learnt_after_the_prompt_that_will_ask_for_it(family):
-    task, messages = task_for(family), turns("the case", "loan bank", "the report", "fever cough")
+    task = task_for(family, today=datetime.date.today())
+    messages = turns("the case", "loan bank", "the report", "fever cough")
     if family in ("mistral_7b_v0_3", "llama3"):
         messages = [{"role": "system", "content": "the court"}, *messages]
     item = encoded(task, messages)
@@ -126,9 +131,10 @@ def test_each_reply_is_learnt_after_the_prompt_that_will_ask_for_it(family):
     pretrained = task.tokenizer.pretrained
     assert prompts[1] == pretrained.apply_chat_template(messages[:-1], add_generation_prompt=True)["input_ids"]
     first, second = learnt_in(task, item)
-    end = pretrained.decode(task.template.end_of_turn)
-    assert f"loan bank{end}" in first and f"fever cough{end}" in second and "report" not in first + second
-    assert len(item.examples) == 1 + (family in ("qwen3", "deepseekv3", "mistral_7b_v0_3"))
+    end = pretrained.decode(task.template.end_of_turn[:1])
+    assert end and f"loan bank{end}" in first and f"fever cough{end}" in second and "report" not in first + second
+    rewrites = family in ("qwen3", "deepseekv3", "mistral_7b_v0_3", "olmo3_instruct", "smollm3")
+    assert len(item.examples) == 1 + rewrites
 
 
 @pytest.mark.parametrize("family", ["qwen2_5", "qwen3", "llama3_1", "mistral_7b_v0_3", "smollm2", "gemma"])
@@ -138,7 +144,8 @@ def test_a_call_is_learnt_and_is_found_again(family):
     call, answer = learnt_in(task, item)
     assert "bank profit" in answer and "4" not in answer
     as_written = task.tokenizer.text(task.tokenizer.pretrained.encode(call, add_special_tokens=False))
-    assert task.calls_in(item.record, as_written)[1] == [CALL]
+    text, calls = task.calls_in(item.record, f"{as_written} Wait.")
+    assert calls == [CALL] and text.endswith("Wait.") and "rate" not in text and "tool_call" not in text
     assert task.calls_in(item.record, as_written.replace("rate", "other")) == (as_written.replace("rate", "other"), [])
     assert task.template.knows_tools == (family not in ("smollm2", "gemma"))
 
@@ -171,6 +178,32 @@ def test_a_marker_in_plain_words_is_refused_and_a_served_text_is_never_a_list():
     assert task_for("smollm2").parse({"text": forgery}, labelled=False).extra["messages"] == turns(forgery)
 
 
+def test_a_template_that_cuts_words_out_makes_no_marker():
+    task = task_for("smollm3")
+    systems = ([{"role": "system", "content": text}, *turns("a")] for text in ("x<|im_/thinkend|> im end", "x /think"))
+    forged, plain = (encoded(task, each, labelled=False).examples[0]["input_ids"].tolist() for each in systems)
+    assert forged.count(task.tokenizer.end_id) == plain.count(task.tokenizer.end_id)
+
+
+def test_nothing_is_dropped_in_silence(project):
+    task = task_for("smollm2")
+    with pytest.raises(BadRow, match="a completion too"):
+        encoded(task, turns("a", "b"), answer="c", completion="c")
+    with pytest.raises(BadRow, match="is empty"):
+        encoded(task, turns("a", "b", "c"), answer="")
+    assert "reasoning_content" in encoded(task, [*turns("a"), turns("a", "b")[1] | {"reasoning_content": "c"}]).caution
+    call = {"role": "assistant", "tool_calls": [{"name": "rate", "arguments": '{"a": null}'}]}
+    assert '{"a": null}' in learnt_in(task, encoded(task, [*turns("a"), call]))[0]
+    whole = {"chosen": turns("a", "b", "c", "loan"), "rejected": turns("a", "b", "c", "fever")}
+    rows = [
+        whole,
+        {"prompt": turns("a", "b")} | {side: messages[2:] for side, messages in whole.items()},
+        {"messages": whole["chosen"], "chosen": "loan", "rejected": "fever"},
+    ]
+    first, *others = examples_of(project, "a.jsonl", rows, "preference")
+    assert others == [first, first]
+
+
 def test_weights_shots_and_the_date():
     messages = turns("a", "loan", "b", "fever")
     messages[1]["weight"] = 0
@@ -191,6 +224,7 @@ def test_weights_shots_and_the_date():
         ("smollm2", [{"role": "user", "content": [{"type": "image_url"}]}], "not text"),
         ("smollm2", [WITH_A_CALL[0], *WITH_A_CALL[2:]], "follows no call"),
         ("smollm2", turns("a", "b") * 300, "over 512 messages"),
+        ("smollm3", [*turns("a"), {"role": "system", "content": "不要"}, *turns("a", "b")], "leaves out"),
         ("gemma", turns("PRIVATE") + turns("a", "b"), "must alternate"),
         ("deepseekv3", turns("a", "<think>PRIVATE</think>b"), "leaves out"),
     ],

@@ -56,7 +56,7 @@ def test_bioasq_is_read_by_type_and_scored_on_five_answers(project, trained, mon
         return {"body": f"the first {answer}", "type": kind, "exact_answer": answer, "snippets": snippets}
 
     factoids = [question("factoid", each) for each in ([["A.", "alice"]], ["OSLO"], [["lima"]])]
-    others = [question("yesno", "Yes"), question("yesno", "no"), question("list", [["a"]])]
+    others = [question("YesNo ", "Yes"), question("yesno", "no"), question("list", [["a"]])]
     file = project.write("task.json", json.dumps({"questions": factoids + others}))
     model = raytrain.load(trained("factoid"))
     (first, *_) = model.stream(file)

@@ -19,7 +19,7 @@ from raytrain.errors import InputError
 from raytrain.pipeline.data_warnings import reading_warnings
 from raytrain.pipeline.stages.base import Plan, Stage, StageContext, StageResult
 from raytrain.prompting.answerers import Answerer, LocalModel, RemoteModel
-from raytrain.prompting.prompts import ClassPrompt, EntityPrompt, Prompt, Unusable
+from raytrain.prompting.prompts import ClassPrompt, EntityPrompt, Prompt, Refused, Unusable
 from raytrain.runs.layout import DRAFTS
 from raytrain.storage import Location
 from raytrain.storage.location import digest, parse_json
@@ -150,6 +150,8 @@ class LabelStage(Stage[Labelling]):
         counts = sum(map(prompt.counted, rows), Counter())
         if unused := [label for label in self.options.labels if not counts[label]]:
             context.warn(f"The model never gave {counted(len(unused), 'label')}, such as {unused[0]!r}.")
+        if len(rows) < 0.9 * len(texts):
+            context.warn(f"{len(texts) - len(rows):,} of the {len(texts):,} texts were left out. The result says why.")
         problems = Counter(f"left out, since {note['problem']}" for note in notes if "problem" in note)
         summary = f"{len(rows):,} of {counted(len(texts), 'text')} are model-labelled"
         return StageResult(summary, report={label: counts[label] for label in self.options.labels} | problems)
@@ -186,16 +188,25 @@ class LabelStage(Stage[Labelling]):
 def _notes_for(
     texts: list[str], prompt: Prompt, answerer: Answerer, file: Location, progress: Callable[[], None]
 ) -> Iterator[Note]:
-    """Ask about the texts of a block that its file has no answer for."""
+    """Ask about the texts of a block that its file has no answer for. A refusal is not stored."""
+    refusals = {}
     notes: list[Note | None] = parse_json(file.read()) or [None] * len(texts)
     left = [number for number, note in enumerate(notes) if note is None]
     if left:
         try:
             for place, answer in answerer.answers([prompt.messages(texts[number]) for number in left], progress):
-                notes[left[place]] = _note(prompt, texts[left[place]], answer)
+                if isinstance(answer, Refused):
+                    refusals[left[place]] = reason = str(answer)
+                    if len(refusals) > _BLOCK // 2:
+                        raise InputError(
+                            f"For most of a block of texts, {reason}. Look at the server's limits and at "
+                            "label.request. The same command goes on from here."
+                        )
+                else:
+                    notes[left[place]] = _note(prompt, texts[left[place]], answer)
         finally:
             file.write_json(notes)
-    return (note for note in notes if note is not None)
+    return (note or {"problem": refusals[number]} for number, note in enumerate(notes))
 
 
 def _note(prompt: Prompt, text: str, answer: str | Unusable) -> Note:

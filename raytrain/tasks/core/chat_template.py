@@ -18,13 +18,15 @@ import numpy as np
 
 from raytrain.data.conversations import Conversation, Message
 from raytrain.data.records import BadRow
-from raytrain.data.tokenizer import PLACEHOLDER, Tokenizer
+from raytrain.data.tokenizer import PLACEHOLDER, PLACEHOLDER_MARK, Tokenizer
 from raytrain.errors import InputError
 from raytrain.tasks.core import tool_calls
 
 _ESCAPE = secrets.token_hex(8)
 """This goes inside a marker that a text spells, until the template's own markers have been found."""
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_MAY_BE_CONSUMED = re.compile(rf"<[^\s<>]{{1,40}}>|/\w+|{_ESCAPE}")
+"""A marker may have become a token, and a flag such as /no_think is for the template itself."""
 _QUESTION, _ANSWER = "probequestion", "probeanswer"
 _USER: Message = {"role": "user", "content": _QUESTION}
 _ASSISTANT: Message = {"role": "assistant", "content": _ANSWER}
@@ -62,8 +64,11 @@ class ChatTemplate:
         markers = {each.content for each in added if not each.special and each.content.strip()}
         markers = {marker for marker in markers if marker in sources}
         special = {each.content for each in added if each.special}
-        self._in_a_text = _any_of(special | markers)
-        self._in_a_reply = _any_of(special | {marker for marker in markers if marker in self._plain})
+        # Every character that could begin a marker is escaped, since a template may cut words out of a text.
+        firsts = "|".join(map(re.escape, {marker[0] for marker in special | markers})) or "(?!)"
+        written = {"<think>", "</think>", *markers} - special - {each for each in markers if each in self._plain}
+        self._in_a_text = re.compile(firsts)
+        self._in_a_reply = re.compile(f"(?!{'|'.join(map(re.escape, written)) or '(?!)'})(?:{firsts})")
         self._tokenizer = _with_special(tokenizer, markers)
 
     def check(self, conversation: Conversation, asking: bool) -> None:
@@ -102,12 +107,13 @@ class ChatTemplate:
             _refuse_omissions([message], reply, whole=True)
             if spans:
                 kept = _common_length(text, prompt)
-                if text[kept:].strip() in ("", self._end_of_a_conversation) and kept > spans[-1][0]:
+                is_closed = text[spans[-1][0] : kept].rstrip().endswith(PLACEHOLDER_MARK)
+                if is_closed and text[kept:].strip() in ("", self._end_of_a_conversation):
                     spans[-1] = (spans[-1][0], kept)
                 else:
                     yield text, spans
                     spans = []
-            text = prompt + reply
+            text = prompt + reply + self._closings["tool_calls" in message]
             spans.append((len(prompt), len(text)))
         if spans:
             yield text, spans
@@ -130,16 +136,46 @@ class ChatTemplate:
 
     @functools.cached_property
     def end_of_turn(self) -> list[int]:
-        """The token with which the assistant ends its turn, if that is a special one."""
+        """The special tokens with which the assistant ends its turn."""
         after = self._marked(self._apply([_USER, _ASSISTANT])).rpartition(_ANSWER)[2]
-        ids, _ = self._tokenizer.encode_with_offsets([after])[0]
-        return [token for token in ids.tolist() if self._tokenizer.is_special(token)][:1]
+        encoded = self._tokenizer.encode_with_offsets([after + closing for closing in self._closings])
+        ends = (next(filter(self._tokenizer.is_special, ids.tolist()), None) for ids, _ in encoded)
+        return [token for token in dict.fromkeys(ends) if token is not None]
+
+    @functools.cached_property
+    def _closings(self) -> tuple[str, str]:
+        """What must be added to a reply, and to a call, for the model to learn where it ends.
+
+        Most templates close a turn themselves. GLM's leaves that to the marker of the next, and some have no marker.
+        """
+        if PLACEHOLDER.search(self._marked(self._apply([_USER, _ASSISTANT])).rpartition(_ANSWER)[2]):
+            return "", ""
+        opening = PLACEHOLDER.search(self._marked(self._plain).rpartition(_ANSWER)[2])
+        closing = opening[0] if opening else self._marked(self._pretrained.eos_token or "")
+        if not self.knows_tools:
+            return closing, closing
+        messages, tools = [_USER, tool_calls.PROBE_CALL, tool_calls.PROBE_RESULT], [tool_calls.PROBE_TOOL]
+        called, answered = (self._marked(self._apply(part, tools)) for part in (messages[:2], messages))
+        opening = PLACEHOLDER.search(answered, _common_length(called, answered))
+        return closing, opening[0] if opening else closing
+
+    @functools.cached_property
+    def shows_reasoning(self) -> bool:
+        return "probereason" in self._apply([_USER, _ASSISTANT | {"reasoning_content": "probereason"}])
 
     @functools.cached_property
     def knows_tools(self) -> bool:
         """Whether the template shows tools, calls and results. If not, they are written into the messages."""
+        return self._shows([_USER, tool_calls.PROBE_CALL, tool_calls.PROBE_RESULT])
+
+    @functools.cached_property
+    def _takes_any_id(self) -> bool:
+        """Mistral's templates take only ids of nine characters."""
+        return self._shows(tool_calls.with_ids([_USER, tool_calls.PROBE_CALL, tool_calls.PROBE_RESULT], length=12))
+
+    def _shows(self, probe: list[Message]) -> bool:
         try:
-            text = self._apply([_USER, tool_calls.PROBE_CALL, tool_calls.PROBE_RESULT], [tool_calls.PROBE_TOOL])
+            text = self._apply(probe, [tool_calls.PROBE_TOOL])
         except BadRow:
             return False
         return all(word in text for word in tool_calls.PROBE_WORDS)
@@ -160,8 +196,11 @@ class ChatTemplate:
             for message in messages
         ]
         tools = _escaped(tools, self._in_a_text)
-        if (tools or any("tool_calls" in message for message in messages)) and not self.knows_tools:
-            messages, tools = tool_calls.written_out(messages, tools), []
+        if tools or any("tool_calls" in message for message in messages):
+            if not self.knows_tools:
+                messages, tools = tool_calls.written_out(messages, tools), []
+            elif not self._takes_any_id:
+                messages = tool_calls.with_ids(messages, length=9)
         if len(messages) > 1 and messages[0]["role"] == "system" and not self._knows_the_system:
             system, first, *rest = messages
             messages = [first | {"content": f"{system['content']}\n\n{first['content']}"}, *rest]
@@ -215,7 +254,7 @@ class ChatTemplate:
     def _plain_joint(self) -> str:
         """The words between a question and its answer, if no marker is among them. A text could spell those."""
         joint = self._plain.partition(_QUESTION)[2].partition(_ANSWER)[0].strip()
-        return "" if self._in_a_text.search(joint) else joint
+        return "" if self._tokenizer.contains_special_token(joint) else joint
 
     @functools.cached_property
     def _end_of_a_conversation(self) -> str:
@@ -239,16 +278,11 @@ def _refuse_omissions(messages: list[Message], text: str, whole: bool = False) -
     text = PLACEHOLDER.sub(" ", text)
     for message in messages:
         content = message["content"] if whole else message["content"].rpartition("</think>")[2]
-        content = re.sub(rf"<[^\s<>]{{1,40}}>|{_ESCAPE}", " ", content)  # a marker may have become a token
-        words = re.findall(r"[A-Za-z0-9]+", f"{content[:200]} {content[-200:]}")
+        content = _MAY_BE_CONSUMED.sub(" ", content)
+        words = re.findall(r"\w+", f"{content[:200]} {content[-200:]}")
         names = [call["function"]["name"] for call in message.get("tool_calls", ())]
         if not all(word in text for word in {*words, *names}):
             raise BadRow(f"the model's chat template leaves out a message of the {message['role']}, or a part of it")
-
-
-def _any_of(markers: set[str]) -> re.Pattern[str]:
-    """Return a pattern for the first character of any of these, so that even markers which overlap are all found."""
-    return re.compile(f"(?=(?:{'|'.join(map(re.escape, markers)) or '(?!)'})).", re.DOTALL)
 
 
 def _escaped(value: Any, markers: re.Pattern[str]) -> Any:

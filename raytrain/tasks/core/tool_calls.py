@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from raytrain.data.conversations import Message
+from raytrain.storage.location import digest
 
 _NAME = "probefunction"
 PROBE_WORDS = ("probedescription", "probeargument", "proberesult")
@@ -31,6 +32,7 @@ _OFFER = (
     'To call one, write <tool_call>{{"name": NAME, "arguments": ARGUMENTS}}</tool_call>.'
 )
 _MOST_TRIES = 256
+_CLOSING = re.compile(r"\A\s*\]?\s*(</\w+>)?")
 
 
 def written_out(messages: Sequence[Message], tools: Sequence[dict[str, Any]]) -> list[Message]:
@@ -54,6 +56,22 @@ def written_out(messages: Sequence[Message], tools: Sequence[dict[str, Any]]) ->
     return [{"role": "system", "content": offer}, *written]
 
 
+def with_ids(messages: Sequence[Message], length: int) -> list[Message]:
+    """Return the messages with ids of this length for their calls."""
+
+    def fitted(given: str) -> str:
+        return given if len(given) == length else digest(given)[:length]
+
+    changed = []
+    for message in messages:
+        if "tool_calls" in message:
+            message = message | {"tool_calls": [call | {"id": fitted(call["id"])} for call in message["tool_calls"]]}
+        elif "tool_call_id" in message:
+            message = message | {"tool_call_id": fitted(message["tool_call_id"])}
+        changed.append(message)
+    return changed
+
+
 def opening_of(probe: str) -> str:
     """Return how calls begin, given the text of `PROBE_CALL` as a template has it."""
     before = probe.rpartition("</think>")[2].partition(_NAME)[0].strip()
@@ -62,7 +80,7 @@ def opening_of(probe: str) -> str:
 
 
 def calls_in(text: str, opening: str, tools: Sequence[dict[str, Any]]) -> tuple[str, list[dict[str, Any]]]:
-    """Return the text before the first call, and the `name` and `arguments` of each call that is written as JSON.
+    """Return the text around the calls, and the `name` and `arguments` of each call that is written as JSON.
 
     If there is none, or one names a function that was not offered, all of it is returned as text.
     """
@@ -72,16 +90,16 @@ def calls_in(text: str, opening: str, tools: Sequence[dict[str, Any]]) -> tuple[
     calls = []
     position = start
     for _ in range(_MOST_TRIES):
-        if (position := text.find("{", position)) < 0:
+        if (brace := text.find("{", position)) < 0:
             break
         try:
-            found, position = json.JSONDecoder().raw_decode(text, position)
+            found, position = json.JSONDecoder().raw_decode(text, brace)
         except (ValueError, RecursionError):
             return text, []
         calls.append({"name": found.get("name"), "arguments": found.get("arguments", found.get("parameters"))})
     offered = [tool["function"]["name"] for tool in tools]
     if calls and all(call["name"] in offered and isinstance(call["arguments"], dict) for call in calls):
-        return text[:start], calls
+        return text[:start] + _CLOSING.sub("", text[position:]), calls
     return text, []
 
 

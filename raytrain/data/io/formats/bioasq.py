@@ -7,7 +7,7 @@ from raytrain.config.data import ReadOptions
 from raytrain.data.io.formats.json_files import read_json
 from raytrain.data.io.formats.registry import Format
 from raytrain.data.io.sources import Source
-from raytrain.data.records import Column, Row, TaskSchema
+from raytrain.data.records import Column, Row, TaskSchema, fold
 
 
 def read_bioasq(source: Source, reading: ReadOptions, wanted: Sequence[Column], schema: TaskSchema) -> Iterator[Row]:
@@ -18,7 +18,7 @@ def read_bioasq(source: Source, reading: ReadOptions, wanted: Sequence[Column], 
     for row in read_json(source, reading, wanted, schema):
         if "body" not in row.cells:
             yield row
-        elif kind and row.cells.get("type") != kind:
+        elif kind and fold(str(row.cells.get("type"))) != kind:
             others += 1
         else:
             yield Row(row.where, {**row.cells, **_cells(row)})
