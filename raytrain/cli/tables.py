@@ -198,6 +198,8 @@ def _show_readiness(check: "Check") -> None:
             f"and {counted(pool['repeated'], 'repeat')}."
         )
     _show_memory(check)
+    if check.gigabits_needed:
+        print_line(f"Between nodes, a link under about {float(f'{check.gigabits_needed:.2g}'):,g} Gb/s would slow it.")
     least, most = check.workers
     steps = ", then ".join(
         f"{counted(each['steps'], 'step')} of {each['batch_size']:,} in micro-batches of {each['micro_batch']}"

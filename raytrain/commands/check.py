@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from raytrain.commands.fitting import fitting_warnings, memory_of
+from raytrain.commands.link_speed import link_warnings, traffic_of
 from raytrain.config.job import Job
 from raytrain.data.preparation.corpus import PrepareOptions
 from raytrain.pipeline.multi_stage import plans_of
@@ -55,6 +56,8 @@ class Check:
     """An estimate of one worker's bytes on its `card` and on the `host`, by what they hold."""
     example: list[tuple[str, bool]] = field(default_factory=list)
     """For conversations, the first training example as stretches of text, each with whether it is learnt."""
+    gigabits_needed: float | None = None
+    """For several replicas, about how fast the link between them must be if it is not to slow the job."""
 
 
 def check_jobs(
@@ -78,10 +81,13 @@ def _check(plan: Plan, uploading: bool) -> Check:
     warnings = plan.warnings + (upload_warnings(list(plan.data.files), Path.cwd()) if uploading else [])
     memory = {}
     example = []
+    traffic = None
     if isinstance(plan, TaskPlan) and job.trains:
         estimate = memory_of(plan)
         memory = dataclasses.asdict(estimate)
         warnings += fitting_warnings(plan, estimate)
+        if traffic := traffic_of(plan):
+            warnings += link_warnings(plan, traffic)
         if isinstance(plan.task, ShowsExample):
             example = plan.task.shown_example(plan.data.open()["train"][0])
     return Check(
@@ -111,4 +117,5 @@ def _check(plan: Plan, uploading: bool) -> Check:
         summary=plan.summary,
         memory=memory,
         example=example,
+        gigabits_needed=traffic.gigabits_needed if traffic else None,
     )

@@ -265,10 +265,12 @@ def judge_network(cluster: Cluster, tried: AllReduce | None, nodes: list[NodeRep
         f"An all-reduce of {tried.size_bytes >> 20} MB among {among}, over {tried.backend}, took "
         f"{max(times) * 1000:,.0f} ms: {rate / 1e9:,.1f} Gb/s."
     )
+    if len(times) > 1:
+        message += f" `raytrain check` with cluster.gigabits={rate / 1e9:.2g} says whether that would bound the job."
     findings = [Finding("network", "ok", message)]
     if rate < _SLOW_BITS_PER_SECOND and len(times) > 1:
-        advice = "Choose a faster interface if there is one. If not, set train.exchange: bf16 and use large batches."
-        findings = [Finding("network", "warning", f"{message} Workers will wait for it.", advice)]
+        advice = "Choose a faster interface if there is one. If not, use train.islands or train.exchange: bf16."
+        findings = [Finding("network", "warning", f"{message} Most jobs will wait for it.", advice)]
     if cluster.backend == "nccl" and tried.backend != "nccl" and cluster.most_workers > 1:
         findings.append(Finding("network", "skipped", "NCCL was not tried: it needs two GPUs that are free and work."))
     return findings

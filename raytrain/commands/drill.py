@@ -116,7 +116,8 @@ def run_drill(
 
     most = make_plan(job).job.cluster.most_workers
     if most < nodes:
-        raise InputError(f"A step has work for only {most} of the {nodes} nodes. Lower train.micro_batch.")
+        advice = "Raise train.islands.count" if job.train.islands else "Lower train.micro_batch"
+        raise InputError(f"A step has work for only {most} of the {nodes} nodes. {advice}.")
     names = (f"{job.name[:100]}-drill-{number}" for number in itertools.count(1))
     name = next(name for name in names if not (locate(job.storage) / name).files())
     launcher = FaultyLauncher(nodes, kills, every, kinds)

@@ -83,7 +83,7 @@ def _families(job: Job) -> Iterator[list[Settings]]:
     )
     mild = [first | second for first, second in itertools.product(recomputing, [{}] if train.phases else smaller)]
     yield mild[1:]
-    if not (train.zero or train.exact or (job.lora and job.lora.bits)):
+    if not (train.zero or train.exact or train.islands or (job.lora and job.lora.bits)):
         larger = [count for count in (2, 4, 8) if not train.shard or count > job.cluster.replica]
         workers = job.cluster.most_workers
         sharded = [{"train.shard": True, "cluster.replica": n, "cluster.workers": -(-workers // n) * n} for n in larger]

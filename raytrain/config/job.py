@@ -71,6 +71,8 @@ class Cluster(Section):
     """The host's memory for each worker, which `check` sets its estimate against."""
     gpu_memory: ByteSize | None = None
     """The same for each worker's card."""
+    gigabits: float | None = Field(default=None, gt=0)
+    """The speed of the link between nodes in Gb/s, which `check` sets a step's exchange against."""
 
     @field_validator("workers", mode="before")
     @classmethod

@@ -34,6 +34,18 @@ class Phase(ModelPart):
     micro_batch: PositiveInt | None = None
 
 
+class Islands(Section):
+    """`train.islands`: parts of the batch that train apart for a round of steps, and are then averaged."""
+
+    count: PositiveInt = 4
+    """The model depends on this number, and not on the workers. No more workers than islands are of use."""
+    steps: PositiveInt = 30
+    """The steps in a round."""
+    outer_lr: float = Field(default=1.0, gt=0)
+    """The rate at which a round's mean change is applied."""
+    outer_momentum: float = Field(default=0.5, ge=0, lt=1)
+
+
 class Train(Section):
     """The `train` section: how long to train, on what batches, and with which optimizer and precision."""
 
@@ -87,6 +99,8 @@ class Train(Section):
     """`auto` is fp32 on a CPU, bf16 on a GPU that has it, and otherwise fp16 with loss scaling."""
     exchange: Literal["fp32", "bf16"] = "fp32"
     """What gradients are rounded to between workers."""
+    islands: Islands | None = None
+    """Exchange once in a round of steps, for links that are too slow to exchange in each."""
     compile: bool | Literal["graphs"] = False
     """Run the transformer's blocks through `torch.compile`. On a GPU, `graphs` also replays them as CUDA graphs."""
     activation_checkpointing: bool = False
@@ -112,6 +126,13 @@ class Train(Section):
             others = {"zero": self.zero, "exact": self.exact, "unfreeze": self.unfreeze, "compile: graphs": graphs}
             if clash := next((key for key, is_set in others.items() if is_set), None):
                 raise ValueError(f"train.{clash} cannot be used with train.shard")
+        if self.islands:
+            others = {"zero": self.zero, "shard": self.shard, "skip_spikes": self.skip_spikes}
+            if clash := next((key for key, is_set in others.items() if is_set), None):
+                raise ValueError(f"train.{clash} cannot be used with train.islands")
+            smallest = min((phase.batch_size or self.batch_size for phase in self.phases), default=self.batch_size)
+            if smallest < self.islands.count:
+                raise ValueError(f"a batch of {smallest} cannot be split among {self.islands.count} islands")
         if self.zero and self.exact:
             raise ValueError("train.exact cannot hold under train.zero, which sums gradients in an order of its own")
         if self.exchange != "fp32" and (self.exact or self.zero):
@@ -133,6 +154,11 @@ class Train(Section):
             raise ValueError(f"train.offload: {self.offload} needs train.zero of at least {least_zero}")
         return self
 
+    @property
+    def round_steps(self) -> int:
+        """The steps from one exchange to the next. Only there can a run be saved, scored or stopped."""
+        return self.islands.steps if self.islands else 1
+
     def phase_steps(self) -> list[range]:
         """Return the steps of each phase, counted from 1."""
         shares = itertools.accumulate((phase.share for phase in self.phases), initial=0.0)
@@ -143,7 +169,8 @@ class Train(Section):
         """Return the last step that a `wsd` run of `total` steps has in common with any longer one."""
         if self.schedule != "wsd" or self.phases:
             return None
-        return max(total - in_steps(self.cooldown, total), 0)
+        last = max(total - in_steps(self.cooldown, total), 0)
+        return last - last % self.round_steps
 
     def warmup_shares(self) -> dict[str, float]:
         """Return each warm-up that is a share of all steps, by its key."""

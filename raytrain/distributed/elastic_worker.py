@@ -127,7 +127,7 @@ class ElasticWorker(Worker):
     def _connect(self, view: View) -> None:
         device = self._state.engine.device
         self._process_group = AbortableProcessGroup(self._backend, device, self._rendezvous.host, self._raise_if_ended)
-        seconds = max(COLLECTIVE_SECONDS, 20 * self._worker_state.current.step_seconds)
+        seconds = max(COLLECTIVE_SECONDS * self._trainer.round_steps, 20 * self._worker_state.current.step_seconds)
         self._process_group.timeout = timedelta(seconds=seconds)
         place = view.members.index(self._name)
         self._process_group.connect(view.address, view.generation, place, len(view.members), self._shard)
@@ -246,13 +246,17 @@ class ElasticWorker(Worker):
     # WorkerControl
 
     def report(self, entry: Entry) -> None:
+        self.report_together([entry])
+
+    def report_together(self, entries: Sequence[Entry]) -> None:
         now = time.monotonic()
-        if self._reported_at and isinstance(entry, StepMetrics):
+        if self._reported_at and isinstance(entries[0], StepMetrics):
             self._step_seconds.append(now - self._reported_at)
         self._reported_at = now
         self._pass_timer.end_pass()
         with self._heartbeat.updating() as worker_state:
-            worker_state.report(entry)
+            for entry in entries:
+                worker_state.report(entry)
             worker_state.set(step_seconds=statistics.median(self._step_seconds or [0.0]))
 
     def submit(self, draft: PendingCheckpoint) -> None:

@@ -82,6 +82,7 @@ def _as_one(workers: list[Heartbeat]) -> Heartbeat:
     return dataclasses.replace(
         first,
         phase=phase,  # type: ignore[arg-type]
+        activity="storage" if any(worker.activity == "storage" for worker in workers) else first.activity,
         generation=min(worker.generation for worker in workers),
         aborted=any(worker.aborted for worker in workers),
         reason=max((worker.reason for worker in workers), key=len),

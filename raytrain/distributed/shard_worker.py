@@ -18,6 +18,7 @@ from raytrain.distributed.heartbeat import HeartbeatSender
 from raytrain.distributed.messages import View
 from raytrain.distributed.process_group import AbortableProcessGroup, CollectiveAborted, gather_by_all_reduce
 from raytrain.training.loop import Trainer
+from raytrain.training.shards import patient_group
 
 _WAIT_SECONDS = 0.05
 
@@ -34,7 +35,7 @@ class ShardWorker(ElasticWorker):
         self._name = heartbeat.state.current.leader
         self._replica = replica
         # Agreements go over gloo, where they wait for no card.
-        self._agreeing = dist.new_group(backend="gloo")
+        self._agreeing = patient_group()
 
     def _next_view(self) -> View | None:
         """Enter a view only once every worker of the replica has heard of it."""

@@ -11,6 +11,7 @@ from raytrain.data.records import Encoded, Record
 from raytrain.data.samplers import group_by_length
 from raytrain.errors import InputError
 from raytrain.tasks.core import capabilities
+from raytrain.tasks.core.generation import Generation
 from raytrain.tasks.core.knowledge import IndexedTask
 from raytrain.tasks.core.sequence import SequenceTask
 from raytrain.tasks.core.task import Task
@@ -25,8 +26,12 @@ def outputs_for(
     """Return, for each record, the model's output for each of its examples."""
     examples = [example for item in items for example in item.examples]
     outputs: dict[int, Any] = {}
+    if isinstance(task, Generation):
+        batches = task.batches(model, examples, batch_size)
+    else:
+        batches = group_by_length([len(each["input_ids"]) for each in examples], batch_size)
     with torch.no_grad():
-        for positions in group_by_length([len(each["input_ids"]) for each in examples], batch_size):
+        for positions in batches:
             before_batch()
             outputs.update(zip(positions, task.infer(model, [examples[n] for n in positions]), strict=True))
     ordered = (outputs[position] for position in range(len(examples)))

@@ -27,6 +27,7 @@ class CompactLinear(torch.nn.Module):
             from bitsandbytes.functional import quantize_4bit
 
             matrix, self._quant_state = quantize_4bit(matrix, quant_type="nf4", compress_statistics=True)
+            matrix = matrix.view(torch.int8)  # T5 casts a layer's input to the type of its weight, unless it is this
         elif matrix.dtype == torch.float32:
             matrix = matrix.bfloat16()
         self.weight = torch.nn.Parameter(matrix, requires_grad=False)
@@ -37,9 +38,11 @@ class CompactLinear(torch.nn.Module):
             return self.weight
         from bitsandbytes.functional import dequantize_4bit
 
-        return dequantize_4bit(self.weight, self._quant_state)
+        return dequantize_4bit(self.weight.view(torch.uint8), self._quant_state)
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        if not inputs.is_floating_point():
+            raise InputError("This model casts its activations to the type of its weights. Use lora.bits: 16.")
         device = inputs.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else inputs.dtype
         outputs: torch.Tensor = _Product.apply(inputs.to(dtype), self)

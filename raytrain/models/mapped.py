@@ -51,13 +51,13 @@ def blocks_of(model: Any) -> list[torch.nn.Module]:
     return [block for name in outermost for block in model.get_submodule(name)]
 
 
-def run_from_files(model: Any, device: torch.device) -> None:
-    """Have a mapped model bring each of its blocks to the device in float32 only while that block is at work."""
+def run_from_files(model: Any, device: torch.device, dtype: torch.dtype) -> None:
+    """Have a mapped model bring each of its blocks to the device, in this type, only while that block is at work."""
     mapped = {parameter: parameter.data for block in blocks_of(model) for parameter in block.parameters()}
 
     def fetch(block: torch.nn.Module, *_: Any) -> None:
         for parameter in block.parameters():
-            parameter.data = mapped[parameter].to(device, torch.float32)
+            parameter.data = mapped[parameter].to(device, dtype)
 
     def drop(block: torch.nn.Module, *_: Any) -> None:
         for parameter in block.parameters():
@@ -68,6 +68,6 @@ def run_from_files(model: Any, device: torch.device) -> None:
         block.register_forward_hook(drop)
     for parameter in model.parameters():
         if parameter not in mapped:
-            parameter.data = parameter.data.to(device, torch.float32)
+            parameter.data = parameter.data.to(device, dtype)
     for buffer in model.buffers():
         buffer.data = buffer.data.to(device)

@@ -100,13 +100,13 @@ class Extension:
 
 def warnings_about_wsd(train: Train, steps: int) -> list[str]:
     """Return what keeps a `wsd` run from being what its user would expect."""
-    last = train.last_step_before_cooldown(steps)
-    if last is None:
+    if train.last_step_before_cooldown(steps) is None:
         return []
     warnings = [
         f"{key} is a share of the steps. Give it as a number of steps, so that the run can be made longer."
         for key in train.warmup_shares()
     ]
+    last = max(steps - in_steps(train.cooldown, steps), 0)
     if in_steps(train.warmup, steps) > last:
         warnings.append(
             f"The warm-up of {in_steps(train.warmup, steps):,} steps runs into the cool-down, which begins after step "

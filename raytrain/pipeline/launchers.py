@@ -34,16 +34,30 @@ def on_ray(
 
 
 @contextmanager
-def on_one_cluster(stages: list[Job]) -> Iterator[Launcher]:
-    """Provide a launcher for all of a job's stages. The first that needs an embedded cluster starts it for all."""
+def on_one_cluster(stages: list[Job], at_once: bool) -> Iterator[Launcher]:
+    """Provide a launcher for all of a job's stages, which share any embedded cluster.
+
+    That is started when a stage first needs it or, with `at_once`, while the job is still being planned.
+    """
     with ExitStack() as stack:
 
         @functools.cache
-        def embedded() -> "LocalCluster":
+        def starting() -> "LocalCluster":
             from raytrain.cluster.connection import embedded_for
 
-            return stack.enter_context(embedded_for([job.cluster for job in stages if job.trains]))
+            cluster = embedded_for([job.cluster for job in stages if job.trains])
+            cluster.start()
+            return stack.push(cluster)
 
+        def embedded() -> "LocalCluster":
+            starting().nodes[0].wait_until_up()
+            return starting()
+
+        if at_once and stages[0].trains:
+            from raytrain.cluster.connection import has_a_cluster
+
+            if not has_a_cluster():
+                starting()
         yield functools.partial(on_ray, embedded=embedded)
 
 

@@ -1,6 +1,7 @@
 """Running a job with stages. Each is an ordinary run in a folder of its own, and all are checked before any starts."""
 
 import dataclasses
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -13,7 +14,7 @@ from raytrain.errors import InputError
 from raytrain.pipeline import outages
 from raytrain.pipeline.executors import choose_executor
 from raytrain.pipeline.fingerprint import refuse_a_sweep, refuse_another_job, refuse_stages
-from raytrain.pipeline.launchers import Launcher, on_one_cluster, on_ray
+from raytrain.pipeline.launchers import Launcher, on_one_cluster
 from raytrain.pipeline.presence import present_in_storage
 from raytrain.pipeline.runner import run_job
 from raytrain.pipeline.signals import StopSignal
@@ -37,11 +38,14 @@ def run_jobs(
     """
     folder = folder_of(jobs)
     with warnings_to(callback.warn), present_in_storage(folder, "run", overrule_stop):
-        if isinstance(jobs, Job):
-            return run_job(jobs, callback, launcher or on_ray)
-        launching = nullcontext(launcher) if launcher else on_one_cluster(jobs)
-        with launching as chosen, outages.explaining_a_full_disk():
-            return _run_stages(jobs, callback, chosen)
+        # Ray can start in the seconds that torch takes to import. A job that has finished will hardly need it.
+        at_once = "torch" not in sys.modules and not (folder / layout.RESULT).is_file()
+        stages = [jobs] if isinstance(jobs, Job) else jobs
+        with nullcontext(launcher) if launcher else on_one_cluster(stages, at_once) as chosen:
+            if isinstance(jobs, Job):
+                return run_job(jobs, callback, chosen)
+            with outages.explaining_a_full_disk():
+                return _run_stages(jobs, callback, chosen)
 
 
 def folder_of(jobs: Job | list[Job]) -> Location:

@@ -61,6 +61,18 @@ def progress(history: History, metric: str) -> go.Figure:
     return styled(figure, 470, legend=True)
 
 
+def step_time(seconds: dict[str, float]) -> go.Figure:
+    """Plot the parts of a mean step as one bar."""
+    figure = go.Figure()
+    whole = sum(seconds.values())
+    for (part, spent), colour in zip(seconds.items(), itertools.cycle(PALETTE)):
+        name = f"{escaped(part)} {spent / whole:.0%}"
+        figure.add_bar(x=[1000 * spent], y=[""], orientation="h", name=name, marker_color=colour)
+    figure.update_layout(barmode="stack", legend_traceorder="normal")
+    figure.update_xaxes(title_text="milliseconds")
+    return styled(figure, 150, legend=True)
+
+
 def confusions(counted: list[list[Any]]) -> go.Figure:
     """Plot the confusions among the labels that take part in the most mistakes. A colour is a share of its row."""
     counts = {

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 from raytrain.runs.events import Extended, Resumed, WorkerHung, WorkerLeft, WorkerLost, WorkersDiverged, WorkerYielded
@@ -36,6 +37,8 @@ class History:
     """The number of workers at both ends of each span, and where it was lowest and highest."""
     best: tuple[int, float | None] | None = None
     """The step and the score of the best evaluation so far."""
+    seconds: dict[str, float] = field(default_factory=dict)
+    """The mean seconds that a step spent on each of its parts. It is empty if the log does not say."""
     is_sampled: bool = False
     """Whether `loss` and `workers` come from only some of each span's steps."""
 
@@ -54,6 +57,8 @@ def history_of(run: Location, metric: str, quick: bool = False) -> History | Non
     history = History(width, evaluations(run, metric, last.step), sorted(marks.values()), best=best)
     history.is_sampled = quick and last.step > _WHOLE_STEPS
     steps = sample_steps(run, _POINTS) if history.is_sampled else read_steps(run)
+    seconds: dict[str, float] = defaultdict(float)
+    timed = 0
     for _, span in itertools.groupby(steps, lambda metrics: (metrics.step - 1) // width):
         total = 0.0
         count = 0
@@ -62,12 +67,17 @@ def history_of(run: Location, metric: str, quick: bool = False) -> History | Non
             if latest.loss is not None:
                 total += latest.loss
                 count += 1
+            if latest.seconds:
+                timed += 1
+                for part, spent in latest.seconds.items():
+                    seconds[part] += spent
             if latest.workers < fewest.workers:
                 fewest = latest
             elif latest.workers > most.workers:
                 most = latest
         history.loss[latest.step] = total / count if count else None
         history.workers |= sorted((each.step, each.workers) for each in (first, fewest, most, latest))
+    history.seconds = {part: spent / timed for part, spent in seconds.items()}
     return history
 
 

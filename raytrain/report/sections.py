@@ -80,6 +80,8 @@ def _run_section(run: StoredRun, title: str, quick: bool) -> PageSection:
         if history.best:
             facts.append(f"best at step {history.best[0]:,}")
         blocks.append(Block("Training", figures.progress(history, str(job.train.metric))))
+        if any(history.seconds.values()):
+            blocks.append(Block("Where a step's time goes", figures.step_time(history.seconds)))
     if result and result.comparison:
         blocks.append(Block("Quality against latency", figures.trade_off(result.comparison)))
     if result and result.confusions:

@@ -1,6 +1,7 @@
 """A causal language model on prompts and their completions. Only the completion counts in the loss."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -59,10 +60,13 @@ class Completion(Generation):
         return Batch(inputs, tensors, len(answers["labels"]))
 
     def generate(self, model: Any, examples: Sequence[Example]) -> list[Generated]:
-        rooms = {self.room_after(len(example["input_ids"])) for example in examples}
+        rooms = [self.room_after(len(example["input_ids"])) for example in examples]
         counts_the_padding = self.decoding.no_repeat_ngram_size or self.decoding.repetition_penalty != 1
-        if len(examples) > 1 and (counts_the_padding or len(rooms) > 1):
+        if len(examples) > 1 and counts_the_padding:
             return [self.generate(model, [each])[0] for each in examples]
+        if len(set(rooms)) > 1:
+            alike = itertools.groupby(zip(rooms, examples, strict=True), key=lambda pair: pair[0])
+            return [each for _, pairs in alike for each in self.generate(model, [example for _, example in pairs])]
         backwards = self.inputs([{"input_ids": example["input_ids"][::-1]} for example in examples])
         inputs = {name: values.flip(1).to(model.device) for name, values in backwards.items()}  # padded on the left
         rows = self.generate_ids(model, inputs, min(rooms), start=inputs["input_ids"].shape[1])

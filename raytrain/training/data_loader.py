@@ -46,6 +46,8 @@ class StepBatch:
     tokens: int
     epoch: float
     of_corpus: bool
+    key: tuple[int, ...]
+    """What its seeds are derived from: the step, and the island if there are several."""
     targets: float | None = None
     """The targets in all micro-batches. It is None on a corpus, where they are counted as the step is computed."""
     shares: Sequence[Sequence[int]] = ()
@@ -97,11 +99,12 @@ class StepLoader:
             targets[number] = batch.micro_batch(number).targets
         return targets
 
-    def make(self, step: int) -> StepBatch:
-        """Return the batch of a step, with no prefetching."""
+    def make(self, step: int, island: int = 0, islands: int = 1) -> StepBatch:
+        """Return the batch of a step, or one island's part of it, with no prefetching."""
         phase = next(each for each in self._phases if step in each.steps)
         source = phase.examples
-        indices = phase.sampler.indices(step + 1 - phase.steps.start)
+        indices = phase.sampler.indices(step + 1 - phase.steps.start)[island::islands]
+        key = (step, island) if islands > 1 else (step,)
         if isinstance(source, Blocks):
             examples = None  # a worker reads only the blocks of its own micro-batches
             lengths = source.lengths(indices)
@@ -114,11 +117,11 @@ class StepLoader:
         def micro_batch(number: int) -> Batch:
             group = groups[number]
             own = [examples[n] for n in group] if examples else source.take([indices[n] for n in group])
-            return self._objective.collate(own, np.random.default_rng(derive_seed(self._seed, "collate", step, number)))
+            return self._objective.collate(own, np.random.default_rng(derive_seed(self._seed, "collate", *key, number)))
 
         costs = [len(group) * lengths[group[0]] for group in groups]
         epoch = sum(each.epochs_after(step) for each in self._phases)
-        return StepBatch(micro_batch, costs, len(indices), sum(lengths), epoch, of_corpus=examples is None)
+        return StepBatch(micro_batch, costs, len(indices), sum(lengths), epoch, of_corpus=examples is None, key=key)
 
     def _prefetch(self, step: int, rank: int, paces: Sequence[float]) -> StepBatch:
         batch = self.make(step)

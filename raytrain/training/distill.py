@@ -115,13 +115,13 @@ def _references(run_spec: RunSpec, task: Task, device: torch.device) -> Label:
     assert isinstance(task, ScoredByReference)
     job = with_settled_precision(run_spec.job, run_spec.run, device)
     model = build_model(job, task, run_spec.model.fetch()).eval()
+    dtype = compute_dtype(job.train, device)
     if job.train.shard:
-        run_from_files(model, device)
+        run_from_files(model, device, dtype)
     else:
         compact_if_asked(model, job, device)
         place_model(model, job.train, device)
     allow_sequences(model)
-    dtype = compute_dtype(job.train, device)
 
     def label(items: list[Encoded]) -> Iterator[Example]:
         with torch.no_grad(), torch.autocast(device.type, dtype, enabled=dtype != torch.float32):

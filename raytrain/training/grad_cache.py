@@ -11,7 +11,7 @@ import torch
 from raytrain.tasks.core.grad_cache import GradCacheObjective
 from raytrain.training.data_loader import StepBatch
 from raytrain.training.engines.base import Engine
-from raytrain.training.group import GroupMember
+from raytrain.training.group import Group, WorkerControl
 
 
 def with_embedding_grads(
@@ -20,7 +20,8 @@ def with_embedding_grads(
     seeds: Mapping[int, int],
     objective: GradCacheObjective,
     engine: Engine,
-    group: GroupMember,
+    group: Group,
+    worker: WorkerControl,
 ) -> StepBatch:
     """Return the step's batch, with the gradient of the whole loss with respect to each micro-batch's embeddings.
 
@@ -30,7 +31,7 @@ def with_embedding_grads(
     sizes = [len(batch.answers["keys"]) for batch in batches]
     vectors = torch.zeros(sum(sizes), engine.model.config.hidden_size, device=engine.device)
     for number, weight in share:
-        group.check()
+        worker.check()
         with engine.dropout_seeded(seeds[number]), torch.no_grad(), engine.autocast():
             found = objective.vectors(engine.model, batches[number].to(engine.device))
             vectors.split(sizes)[number].add_(found, alpha=weight)

@@ -73,11 +73,29 @@ class Group(Protocol):
         return work()
 
 
+class Alone(Group):
+    """A group of one, which has nobody to exchange with."""
+
+    rank = 0
+    size = 1
+
+    def all_reduce(self, tensor: "torch.Tensor") -> None:
+        pass
+
+    def all_gather_object(self, value: Any) -> list[Any]:
+        return [value]
+
+
 class WorkerControl(Protocol):
     """How the loop reports its progress to its worker, and learns from it that training must be interrupted."""
 
     def report(self, entry: Entry) -> None:
         """Record a step or an event. Every worker reports it, so that the record survives the loss of any one."""
+
+    def report_together(self, entries: Sequence[Entry]) -> None:
+        """Record all that one exchange has settled."""
+        for entry in entries:
+            self.report(entry)
 
     def submit(self, draft: "PendingCheckpoint") -> None:
         """Hand over a written checkpoint to be published. The thread that saves it makes this call."""

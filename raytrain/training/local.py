@@ -2,7 +2,6 @@
 
 import queue
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -12,28 +11,18 @@ from raytrain.runs.events import Entry
 from raytrain.runs.manifest import PendingCheckpoint
 from raytrain.runs.writer import RunWriter
 from raytrain.training.distill import label_texts
-from raytrain.training.engines.base import Engine
-from raytrain.training.group import GroupMember, MembershipChanged
+from raytrain.training.group import Alone, GroupMember, MembershipChanged
 from raytrain.training.loop import Trainer
 from raytrain.training.run_spec import RunSpec
 
 
-class LocalGroup(GroupMember):
+class LocalGroup(Alone, GroupMember):
     """A group of one worker, which writes straight to the run's folder."""
-
-    rank = 0
-    size = 1
 
     def __init__(self, run_writer: RunWriter, stopping: Callable[[], bool] = lambda: False) -> None:
         self._run_writer = run_writer
         self._stopping = stopping
         self._drafts: queue.SimpleQueue[PendingCheckpoint] = queue.SimpleQueue()
-
-    def all_reduce(self, tensor: torch.Tensor) -> None:
-        pass
-
-    def all_gather_object(self, value: Any) -> list[Any]:
-        return [value]
 
     def check(self, urgent_only: bool = True) -> None:
         if not urgent_only and self._stopping():
@@ -56,11 +45,16 @@ class LocalGroup(GroupMember):
             self._run_writer.publish(self._drafts.get())
 
 
-def train_locally(run_spec: RunSpec, run_writer: RunWriter, stopping: Callable[[], bool], engine: type[Engine]) -> None:
+def train_locally(
+    run_spec: RunSpec,
+    run_writer: RunWriter,
+    stopping: Callable[[], bool],
+    make_trainer: Callable[[RunSpec, torch.device], Trainer],
+) -> None:
     """Train until the run has its finished model, or save and raise `Stopped`."""
     label_texts(run_spec, run_writer, stopping, map_serially)
     on_gpu = run_spec.job.cluster.gpus != 0 and torch.cuda.is_available()
-    trainer = Trainer(run_spec, torch.device("cuda:0" if on_gpu else "cpu"), engine)
+    trainer = make_trainer(run_spec, torch.device("cuda:0" if on_gpu else "cpu"))
     group = LocalGroup(run_writer, stopping)
     group.report(trainer.state.restore(group))
     trainer.join(group)

@@ -15,7 +15,7 @@ from raytrain.data.samplers import derive_seed
 from raytrain.errors import TrainingError
 from raytrain.models.buffers import BufferGuard
 from raytrain.runs import manifest
-from raytrain.runs.events import Evaluated, LossSpike, StepMetrics
+from raytrain.runs.events import Entry, Evaluated, LossSpike, StepMetrics
 from raytrain.runs.layout import CHECKPOINTS
 from raytrain.tasks.core.grad_cache import GradCacheObjective
 from raytrain.tasks.core.loading import build_model, open_task
@@ -29,7 +29,7 @@ from raytrain.training.evaluation import Evaluator
 from raytrain.training.finish import finish_run
 from raytrain.training.flops import FlopCounter, peak_of
 from raytrain.training.grad_cache import with_embedding_grads
-from raytrain.training.group import GroupMember, MembershipChanged
+from raytrain.training.group import Group, GroupMember, MembershipChanged, WorkerControl
 from raytrain.training.integrity import Integrity
 from raytrain.training.load_balancing import LoadBalancer, Stopwatch
 from raytrain.training.optim.schedules import learning_rate
@@ -49,6 +49,7 @@ class Trainer:
         job = with_settled_precision(run_spec.job, run_spec.run, device)
         self._run_spec = run_spec = dataclasses.replace(run_spec, job=job)
         self._train = job.train
+        self.round_steps = job.train.round_steps
         self._total = total_steps(job, run_spec.data)
 
         folder = run_spec.model.fetch()
@@ -98,14 +99,15 @@ class Trainer:
     def run(self, group: GroupMember) -> None:
         """Train to the end, or raise `MembershipChanged` or `Diverged`."""
         state, train = self.state, self._train
+        eval_every = train.eval_every or self._total
         while True:
-            if "dev" in self._data and state.progress.evaluation_due(train.eval_every or self._total, self._total):
+            if "dev" in self._data and state.progress.evaluation_due(eval_every, self._total, self.round_steps):
                 self._evaluate(group)
             if state.progress.step >= self._total or state.progress.out_of_patience(train.patience):
                 break
             if state.progress.step == train.last_step_before_cooldown(self._total):
                 self._save_before_cooldown(group)
-            elif state.progress.save_due(self._run_spec.job.checkpoint.interval):
+            elif state.progress.save_due(self._run_spec.job.checkpoint.interval, self.round_steps):
                 self.save(group)
             self._verifier.audit_if_due(group)
             self._step(group)
@@ -138,20 +140,13 @@ class Trainer:
         batch = batch.assigned(self._balancer.assign(batch.costs), self._next_targets)
 
         engine.optimizer.prepare(step, self._total, progress.updates)
-        self._accumulate(batch, step, group)
+        self._accumulate(batch, progress.loss_scale, group, group)
 
         # One exchange sums the gradients, and with them the few signals that the workers must agree on.
         engine.clock.begin("data")
         now = time.monotonic()
-        own_signals = pack_signals(
-            group.rank,
-            group.size,
-            regroup=group.wants_change(),
-            seconds=now - self._last_step_at,
-            checksum=self._integrity.checksum(group),
-            pace=self._pace,
-            next_targets=self._loader.count_ahead(step + 1, group.rank, paces),
-        )
+        next_targets = self._loader.count_ahead(step + 1, group.rank, paces)
+        own_signals = self._own_signals(group, now, self._integrity.checksum(group), next_targets)
         spike_above = progress.spike_above(train.skip_spikes or REPORTED_SPIKE)
 
         def accept(loss: float, summed: list[float]) -> bool:
@@ -168,31 +163,48 @@ class Trainer:
         self._next_targets = signals.next_targets
         # Workers that hold shards move in step, so their own times say nothing.
         self._pace = 0.0 if engine.sharded or engine.lockstep > 1 else self._stopwatch.seconds_per_token()
-        self._record_step(batch, update, signals.seconds, update.finite and update.loss > spike_above, group)
+        metrics, events = self._count_step(batch, update, signals.seconds, spike_above, group.size)
+        self._report([metrics, *events], group)
         if signals.regroup:
             # This comes before a newcomer copies the state, or a worker that could vouch for it leaves.
             self._verifier.verify(group)
             raise MembershipChanged
 
-    def _accumulate(self, batch: StepBatch, step: int, group: GroupMember) -> None:
+    def _own_signals(
+        self, group: GroupMember, now: float, checksum: torch.Tensor, next_targets: list[float]
+    ) -> torch.Tensor:
+        return pack_signals(
+            group.rank,
+            group.size,
+            regroup=group.wants_change(),
+            seconds=now - self._last_step_at,
+            checksum=checksum,
+            pace=self._pace,
+            next_targets=next_targets,
+        )
+
+    def _accumulate(self, batch: StepBatch, loss_scale: float, group: Group, worker: WorkerControl) -> None:
         """Compute this worker's share of the gradient."""
         engine = self._engine
-        share = engine.begin(batch, group, self.state.progress.loss_scale)
-        seeds = {number: derive_seed(self._train.seed, "dropout", step, number) for number, _ in share}
+        share = engine.begin(batch, group, loss_scale)
+        seeds = {number: derive_seed(self._train.seed, "dropout", *batch.key, number) for number, _ in share}
         if isinstance(self._objective, GradCacheObjective):
             engine.clock.begin("forward")
-            batch = with_embedding_grads(batch, share, seeds, self._objective, engine, group)
+            batch = with_embedding_grads(batch, share, seeds, self._objective, engine, group, worker)
         with self._stopwatch.timing(sum(batch.costs[number] for number, _ in share)):
             for number, weight in share:
                 engine.clock.begin("data")
-                group.check()
+                worker.check()
                 with engine.dropout_seeded(seeds[number]):
                     engine.accumulate(batch.micro_batch(number), weight)
         self._buffers.raise_if_changed()
 
-    def _record_step(self, batch: StepBatch, update: Update, seconds: float, spike: bool, group: GroupMember) -> None:
-        """Count a step whose exchange has succeeded, and report it."""
+    def _count_step(
+        self, batch: StepBatch, update: Update, seconds: float, spike_above: float, workers: int
+    ) -> tuple[StepMetrics, list[Entry]]:
+        """Count a step whose exchange has succeeded, and return its measurements and its events."""
         state = self.state
+        spike = update.finite and update.loss > spike_above
         usual_loss = state.progress.loss_mean
         skipped_spike = spike and bool(self._train.skip_spikes)
         state.progress = state.progress.after_step(update.finite, seconds, self._engine.scales_loss)
@@ -202,30 +214,35 @@ class Trainer:
         ideal_seconds = None
         if self._peak_flops:
             flops = self._flop_counter.flops(batch.examples, batch.tokens, update.targets)
-            ideal_seconds = flops / (self._peak_flops * group.size)
-        group.report(
-            StepMetrics(
-                step=step,
-                loss=update.loss,
-                time=time.time(),
-                workers=group.size,
-                lr=learning_rate(self._train, step, self._total),
-                grad_norm=update.grad_norm,
-                epoch=batch.epoch,
-                examples=batch.examples,
-                tokens=batch.tokens,
-                skipped=skipped_spike or not update.finite,
-                ideal_seconds=ideal_seconds,
-                seconds=self._engine.clock.seconds(),
-            )
+            ideal_seconds = flops / (self._peak_flops * workers)
+        metrics = StepMetrics(
+            step=step,
+            loss=update.loss,
+            time=time.time(),
+            workers=workers,
+            lr=learning_rate(self._train, step, self._total),
+            grad_norm=update.grad_norm,
+            epoch=batch.epoch,
+            examples=batch.examples,
+            tokens=batch.tokens,
+            skipped=skipped_spike or not update.finite,
+            ideal_seconds=ideal_seconds,
+            seconds=self._engine.clock.seconds(),
         )
         if spike:
-            group.report(LossSpike(step=step, loss=update.loss, usual=usual_loss, skipped=skipped_spike))
+            return metrics, [LossSpike(step=step, loss=update.loss, usual=usual_loss, skipped=skipped_spike)]
+        return metrics, []
+
+    def _report(self, entries: list[Entry], group: GroupMember) -> None:
+        """Report the steps that have been counted, and raise if the run cannot go on."""
+        state = self.state
+        group.report_together(entries)
         state.saver.raise_if_failed()
         if state.progress.skipped_in_a_row >= min(MAX_SKIPPED_IN_A_ROW, self._total):
             raise TrainingError(
                 f"The loss or its gradient was not finite in {state.progress.skipped_in_a_row} steps in a row, up to "
-                f"step {step}. Lower train.lr, lengthen train.warmup, or scale a regression's targets down."
+                f"step {state.progress.step}. Lower train.lr, lengthen train.warmup, or scale a regression's "
+                "targets down."
             )
 
     def _evaluate(self, group: GroupMember) -> None:

@@ -43,6 +43,8 @@ class _Shapes:
     optimizer_bytes: int
     frozen_matrices: int
     frozen_others: int
+    not_mapped: int
+    """Those outside the linear layers, which even a sharded worker loads whole: embeddings, and a model's experts."""
     largest_block: int
     outside_the_blocks: int
     activations: int
@@ -60,8 +62,10 @@ def estimate(job: Job, task: Task, config: Any, tokens: int, on_gpus: bool) -> M
     size = 2 if half else 4
     matrix_size = {4: _NF4_BYTES, 16: 2, None: size}[job.lora.bits if job.lora else None]
     weights = 4 * (shapes.learning + shapes.frozen_others) + matrix_size * shapes.frozen_matrices
-    gradients = (12 if train.exact else 4) * shapes.learning
+    gradients = (12 if train.exact and not train.islands else 4) * shapes.learning
     parts = {"weights": weights, "gradients": gradients, "optimizer": shapes.optimizer_bytes}
+    if train.islands:  # the outer momentum, and a round's start and sums of the weights and the second moments
+        parts["islands"] = (4 + 2 * (4 + (8 if train.exact else 4))) * shapes.learning
 
     shards = job.cluster.replica if train.shard else job.cluster.least_workers
     divided = parts if train.shard else ["optimizer", "gradients", "weights"][: train.zero]
@@ -74,16 +78,16 @@ def estimate(job: Job, task: Task, config: Any, tokens: int, on_gpus: bool) -> M
         parts["gradients"] += 4 * shapes.outside_the_blocks + (2 * shapes.learning if half else 0)
     parts["activations"] = _SLACK * _activations(job, task, shapes, tokens, size, on_gpus)
 
-    state = 4 * shapes.learning + shapes.optimizer_bytes
+    state = (8 if train.islands else 4) * shapes.learning + shapes.optimizer_bytes
     host: dict[str, float] = {"libraries": PROCESS_BYTES}
     if not train.shard:  # a sharded worker keeps these copies in files
         host["copies to save"] = state + 8 * shapes.learning * train.keep_best
+    loading = 4 * (shapes.not_mapped if train.shard else shapes.learning + shapes.frozen_others)
     if not on_gpus:
-        return Memory({}, _rounded(parts | host))
+        return Memory({}, _rounded(parts | host | {"loading": max(loading - sum(parts.values()), 0) * train.shard}))
     for name in {"none": [], "optimizer": ["optimizer"], "all": ["optimizer", "weights"]}[train.offload]:
         host[name] = parts.pop(name)
-    if not train.shard:
-        host["loading"] = 4 * (shapes.learning + shapes.frozen_others)
+    host["loading"] = loading
     return Memory(_rounded(parts | {"libraries": _CUDA_BYTES}), _rounded(host | {"CUDA": 2 * _CUDA_BYTES}))
 
 
@@ -108,17 +112,21 @@ def _shapes_of(job: Job, task: Task, config: Any) -> _Shapes:
     if job.lora:
         with torch.device("meta"):
             add_adapters(model, job.lora, ())
-    learning = [each for each in model.parameters() if each.requires_grad]
+    learning = {name: each for name, each in model.named_parameters() if each.requires_grad}
     optimizer = optimizer_class(job.train)(job.train)
+    states = [
+        optimizer.optimizer_for(model, name, each)(job.train).initial_state(each) for name, each in learning.items()
+    ]
     frozen = sum(each.numel() for each in model.parameters() if not each.requires_grad)
     head = getattr(model.get_output_embeddings(), "weight", None)
     matrices = sum(each.numel() for each in matrices_of(model).values() if not each.requires_grad and each is not head)
     sizes = [sum(each.numel() for each in block.parameters()) for block in blocks]
     return _Shapes(
-        learning=sum(each.numel() for each in learning),
-        optimizer_bytes=sum(state.nbytes for each in learning for state in optimizer.initial_state(each).values()),
+        learning=sum(each.numel() for each in learning.values()),
+        optimizer_bytes=sum(tensor.nbytes for state in states for tensor in state.values()),
         frozen_matrices=matrices,
         frozen_others=frozen - matrices,
+        not_mapped=model.num_parameters() - sum(each.numel() for each in matrices_of(model).values()),
         largest_block=max(sizes),
         outside_the_blocks=max(model.num_parameters() - sum(sizes), 0),
         activations=widths,

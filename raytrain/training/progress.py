@@ -106,11 +106,12 @@ class Progress:
     def after_save(self) -> "Progress":
         return replace(self, saved_step=self.step, unsaved_seconds=0.0)
 
-    def evaluation_due(self, every: int, total: int) -> bool:
-        return self.evaluated_step < self.step and (self.step % every == 0 or self.step == total)
+    def evaluation_due(self, every: int, total: int, round_steps: int = 1) -> bool:
+        """What falls due within a round of several steps is done at its end."""
+        return self.evaluated_step < self.step and (self.step % every < round_steps or self.step == total)
 
-    def save_due(self, every: Interval) -> bool:
-        due = self.step % every.steps == 0 if every.steps else self.unsaved_seconds >= every.seconds
+    def save_due(self, every: Interval, round_steps: int = 1) -> bool:
+        due = self.step % every.steps < round_steps if every.steps else self.unsaved_seconds >= every.seconds
         return due and self.saved_step < self.step
 
     def out_of_patience(self, patience: int | None) -> bool:

@@ -8,6 +8,7 @@ import math
 import struct
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,11 @@ def rows_of(length: int, shard: int, shards: int) -> range:
     return range(min(shard * size, length), min((shard + 1) * size, length))
 
 
+def patient_group() -> Any:
+    """Return a new gloo group of the replica, in which workers may wait while one of them moves a whole checkpoint."""
+    return dist.new_group(backend="gloo", timeout=timedelta(days=7))
+
+
 class ReplicaFiles:
     """The workers of one replica at work on its files. All must make the same calls, from one thread at a time.
 
@@ -46,7 +52,7 @@ class ReplicaFiles:
     def __init__(self, whole: Tensors) -> None:
         """`whole` has a tensor of each weight's full shape."""
         self._whole = whole
-        self._group = dist.new_group(backend="gloo")
+        self._group = patient_group()
         self._rank = dist.get_rank()
         self.is_first = self._rank == 0
 

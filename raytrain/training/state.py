@@ -172,7 +172,7 @@ class State:
     def _start_again(self) -> None:
         """Go back to step 0, since a transfer broke off halfway and there is no checkpoint to load."""
         self.engine.load("weights", self._own_parts(self._first_weights()))
-        self.engine.optimizer.reset_state()
+        self.engine.reset_optimizer()
         self._best = {}
         self._adopt(self._first_progress)
 

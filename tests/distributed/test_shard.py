@@ -1,5 +1,6 @@
 """`train.shard`, on real processes: FSDP2 within a replica, and live membership across replicas."""
 
+import math
 import os
 import signal
 from pathlib import Path
@@ -10,6 +11,8 @@ from safetensors.torch import load_file
 
 import raytrain
 from raytrain import InputError, Stopped
+from raytrain.distributed.messages import Heartbeat
+from raytrain.distributed.replica_membership import _as_one
 from tests.rigs.gang import Replicas
 from tests.rigs.project import changed, events, folder_of, losses, run, sizes
 
@@ -62,7 +65,7 @@ def test_a_replica_is_lost_and_another_joins(project):
 
 def test_a_checkpoint_is_the_same_with_and_without_shards(project):
     """Three shards do not divide the model's rows evenly."""
-    job = sharded(project, "classification", 3, cluster__workers=3, cluster__replica=3, train__steps=60)
+    job = sharded(project, "classification", cluster__workers=3, cluster__replica=3, train__steps=60)
     job = changed(job, config={"hidden_dropout_prob": 0.2}, train__eval_every=10, train__lr=1e-3)
     with pytest.raises(Stopped):
         run(job, launcher=Replicas(1, 3, stop_at=11))
@@ -86,6 +89,17 @@ def test_other_kinds_of_job(project, task, keys, tolerance):
     assert_as_unsharded(job, run(job, launcher=Replicas(1)), tolerance)
 
 
+def test_the_reference_is_rounded_as_the_model_that_learns(project):
+    job = sharded(project, "preference", 2, train__precision="bf16", train__steps=1)
+    run(job, launcher=Replicas(1))
+    assert losses(job)[0] == pytest.approx(math.log(2), abs=1e-6)
+
+
+def test_a_replica_is_busy_with_storage_while_any_of_its_workers_is():
+    workers = [Heartbeat("first", activity="step"), Heartbeat("second", activity="storage")]
+    assert _as_one(workers).activity == "storage"
+
+
 @pytest.mark.parametrize(
     ("task", "keys", "said"),
     [
@@ -93,6 +107,7 @@ def test_other_kinds_of_job(project, task, keys, tolerance):
         ("chat", {"train__exact": True}, "train.exact cannot"),
         ("chat", {"train__optimizer": "lamb"}, "remove train.shard"),
         ("chat", {"lora": {"bits": 4}}, "lora.bits cannot"),
+        ("summarization", {"config": {"encoder_layerdrop": 0.1}}, "Set config.encoder_layerdrop: 0"),
         ("back_translation", {}, "cannot keep in step"),
         ("retrieval", {}, "compares all the texts"),
     ],

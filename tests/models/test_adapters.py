@@ -1,5 +1,6 @@
 """LoRA's outputs: the adapter that peft loads, and the merged model, with frozen weights in 32, 16 or 4 bits."""
 
+import copy
 import shutil
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import transformers
 from safetensors.torch import load_file
 
 import raytrain
-from raytrain.models.compact import CompactLinear
+from raytrain.models.compact import CompactLinear, as_they_were_trained, compact_frozen_layers
 from raytrain.models.hf import save_model
 from tests.rigs import templates
 from tests.rigs.project import assert_undisturbed, changed, losses, run
@@ -75,6 +76,16 @@ def test_qlora_is_that_of_bitsandbytes_and_its_merged_model_is_the_one_that_was_
     theirs = peft.PeftModel.from_pretrained(quantized, f"{result.model}/adapter").train()(input_ids=IDS).logits
     merged = transformers.AutoModelForCausalLM.from_pretrained(result.model, dtype=torch.float32)
     torch.testing.assert_close(merged(IDS).logits, theirs, atol=0.05, rtol=0)
+
+
+def test_four_bits_in_a_model_that_casts_to_the_type_of_its_weights():
+    config = transformers.T5Config(vocab_size=64, d_model=64, d_kv=16, d_ff=128, num_layers=1, num_heads=4)
+    compact = transformers.T5ForConditionalGeneration(config).eval().requires_grad_(False)
+    plain = copy.deepcopy(compact)
+    compact_frozen_layers(compact, 4, torch.device("cpu"))
+    list(as_they_were_trained(plain, 4))
+    ours, theirs = (model(IDS % 64, decoder_input_ids=IDS % 64).logits for model in (compact, plain))
+    torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize(("bits", "size"), [(16, 2), (4, 0.5)])

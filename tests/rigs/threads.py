@@ -13,6 +13,7 @@ from raytrain.distributed.elastic_worker import ElasticWorker
 from raytrain.distributed.heartbeat import HeartbeatSender
 from raytrain.distributed.messages import Heartbeat, HeartbeatReply
 from raytrain.distributed.process_group import CollectiveAborted
+from raytrain.distributed.strategies import strategy_for
 from raytrain.training import loop
 from raytrain.training.engines.base import Engine
 from raytrain.training.load_balancing import Stopwatch
@@ -161,7 +162,7 @@ class Worker(ElasticWorker):
             with self.heartbeat.reporting_failure():
                 self.cluster.loading(self)
                 with _GENERATOR:
-                    trainer = loop.Trainer(run_spec, self.cluster.device)
+                    trainer = strategy_for(run_spec.job).make_trainer(run_spec, self.cluster.device)
                 backend = "nccl" if self.cluster.device.type == "cuda" else "gloo"
                 ElasticWorker.__init__(self, trainer, self.heartbeat, "127.0.0.1", backend)
                 self.serve()

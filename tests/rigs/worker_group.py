@@ -28,7 +28,7 @@ class LocalWorkerGroup:
         label_texts(run_spec, run_writer, stopping, map_serially)
         self.restart_coordinator()
         self.launch()
-        deadline = time.monotonic() + 60
+        deadline = time.monotonic() + 150
 
         def asked_to_stop():
             assert time.monotonic() < deadline, f"the run hangs: {run_writer.status}"

@@ -1,5 +1,6 @@
 """Conversations in every form, in the templates of real families, and packed into one row."""
 
+import datetime
 import json
 
 import numpy as np

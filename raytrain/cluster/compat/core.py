@@ -46,6 +46,22 @@ def allow_joining_on_loopback() -> None:
         services.get_node_ip_address = lambda address=None: "127.0.0.1"
 
 
+def replace_setup_worker(script: str) -> str:
+    """Have the node that this process starts begin each worker with this script, and return the usual one."""
+    usual = Path(services.__file__).parent / "workers" / ray_constants.SETUP_WORKER_FILENAME
+    ray_constants.SETUP_WORKER_FILENAME = script  # Ray joins it to a folder, which an absolute path overrules
+    return str(usual)
+
+
+def leave_out_the_dashboard() -> None:
+    """Spare the node that this process starts two things that Ray runs even with no dashboard.
+
+    One is the dashboard's own process. The other is its agent's reporter, which keeps measuring every process.
+    """
+    services.start_api_server = lambda *_, **__: (None, None)
+    utils.get_dashboard_dependency_error = lambda: ImportError("left out")
+
+
 def draining_nodes() -> frozenset[str]:
     """Return the ids of the nodes that have had notice to shut down."""
     return frozenset(state.state.get_draining_nodes())

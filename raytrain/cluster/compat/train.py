@@ -8,7 +8,7 @@ import logging
 import uuid
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import pyarrow as pa
 import ray
@@ -16,9 +16,10 @@ from pyarrow import fs
 from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.backend import Backend, BackendConfig
 from ray.train.v2._internal.exceptions import WorkerGroupStartupTimeoutError
+from ray.train.v2._internal.execution.callback import ControllerCallback
 from ray.train.v2._internal.execution.failure_handling import DefaultFailurePolicy, FailureDecision
 from ray.train.v2._internal.execution.scaling_policy import ElasticScalingPolicy, FixedScalingPolicy, ScalingPolicy
-from ray.train.v2._internal.execution.worker_group import placement_group_handle
+from ray.train.v2._internal.execution.worker_group import placement_group_handle, state, worker_group
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from ray.train.v2.api.exceptions import ControllerError
 
@@ -50,14 +51,16 @@ def make_trainer(
         storage_filesystem=fs.PyFileSystem(_NullFileSystem()),
         failure_config=FailureConfig(max_failures=-1),  # the coordinator decides when to give up
     )
-    return _Trainer(launcher, work, scaling_config=scaling_config, run_config=run, backend_config=_VisibleGpusConfig())
+    configs = {"scaling_config": scaling_config, "run_config": run, "backend_config": _VisibleGpusConfig()}
+    return _Trainer(launcher, work, scaling.broadcasts, **configs)
 
 
 class _Trainer(DataParallelTrainer):
     """A trainer with the scaling and failure policies below, and without the callbacks that it has no use for."""
 
-    def __init__(self, launcher: Any, work: Callable[[], None], **configs: Any) -> None:
+    def __init__(self, launcher: Any, work: Callable[[], None], broadcasts: bool, **configs: Any) -> None:
         super().__init__(work, **configs)
+        self._broadcasts = broadcasts
         self._launcher = launcher
 
     def _initialize_and_run_controller(self, **parts: Any) -> Any:
@@ -70,7 +73,25 @@ class _Trainer(DataParallelTrainer):
         # Each of these is one more process on the head for each replica. No data goes through Ray Data, and the
         # cleaner needs the dashboard and misses groups that are pending.
         unwanted = ("DatasetsCallback", "PlacementGroupCleanerCallback")
-        return [callback for callback in super()._create_default_callbacks() if type(callback).__name__ not in unwanted]
+        callbacks = [each for each in super()._create_default_callbacks() if type(each).__name__ not in unwanted]
+        return callbacks if self._broadcasts else [*callbacks, _NoSynchronizationActor()]
+
+
+class _NoSynchronizationActor(ControllerCallback):
+    """Keeps a controller from starting the actor behind Ray Train's own collectives, which is as large as itself.
+
+    This object stands in for that actor's class. The change is made in a controller's own process.
+    """
+
+    def after_controller_start(self, train_run_context: Any) -> None:
+        vars(worker_group)["SynchronizationActor"] = self
+        vars(state)["_shutdown_sync_actor"] = lambda handle: None
+
+    def options(self, **_: Any) -> Self:
+        return self
+
+    def remote(self, **_: Any) -> str:
+        return "no actor"
 
 
 class _ClosingError(Exception):

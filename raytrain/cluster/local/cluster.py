@@ -91,6 +91,16 @@ class LocalCluster:
         self._on_loopback = self.address.startswith("127.0.0.1:")
 
     def __enter__(self) -> Self:
+        self.start()
+        try:
+            self.nodes[0].wait_until_up()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def start(self) -> None:
+        """Start the first node and return at once. The caller must see to it that `__exit__` is called."""
         if self._on_loopback:
             ray_compat.prepare_for_loopback()
         # Socket paths under it must stay within about 100 characters, which a user's TMPDIR may not allow.
@@ -101,14 +111,12 @@ class LocalCluster:
         try:
             before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})  # every descendant inherits the mask
             try:
-                node = self._start(arguments, self._cpus, self._gpus)
+                self._start(arguments, self._cpus, self._gpus)
             finally:
                 signal.pthread_sigmask(signal.SIG_SETMASK, before)
-            node.wait_until_up()
         except BaseException:
             self.__exit__()
             raise
-        return self
 
     def __exit__(self, *_: object) -> None:
         for node in reversed(self.nodes):
@@ -127,7 +135,7 @@ class LocalCluster:
 
     def _head_arguments(self) -> list[str]:
         host, _, port = self.address.rpartition(":")
-        arguments = ["--head", f"--port={port}", f"--ray-client-server-port={free_port()}"]
+        arguments = ["--head", f"--port={port}", "--ray-client-server-port=0"]
         arguments += [f"--include-dashboard={bool(self.dashboard)}"]
         if self.dashboard:
             arguments.append(f"--dashboard-port={self.dashboard.rpartition(':')[2]}")
@@ -138,7 +146,9 @@ class LocalCluster:
     def _start(self, arguments: Sequence[str], cpus: int, gpus: int | None) -> Node:
         folder = self._scratch / str(len(self.nodes))
         folder.mkdir()
-        command = [sys.executable, "-m", node_supervisor.__name__, str(self._scratch), "start", "--block", *arguments]
+        may_have_a_dashboard = bool(self.dashboard) or not self._head
+        command = [sys.executable, "-m", node_supervisor.__name__]
+        command += map(str, [self._scratch, folder, cpus, may_have_a_dashboard, "start", "--block", *arguments])
         command += [f"--num-cpus={cpus}", f"--object-store-memory={_OBJECT_STORE_BYTES}"]
         command += [f"--temp-dir={folder / 'ray'}"]  # in the head's, nodes that start together race for a socket's name
         if gpus is not None:

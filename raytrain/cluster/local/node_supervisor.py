@@ -5,11 +5,19 @@ The process that started it holds the other end of that pipe, so the node ends w
 
 import os
 import shutil
+import socket
+import subprocess
 import sys
 import threading
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
+
+from raytrain.cluster.local import fork_client, fork_server
+
+FORK_WORKERS = "RAYTRAIN_FORK_WORKERS"
+"""If this variable is `off`, each of a node's workers is a new Python process."""
 
 
 def processes_of(supervisor: int) -> list[psutil.Process]:
@@ -37,13 +45,34 @@ def _exit_with_parent(scratch: str) -> None:
     os._exit(0)
 
 
-if __name__ == "__main__":
-    threading.Thread(target=_exit_with_parent, args=[sys.argv.pop(1)], daemon=True).start()
+def _start_fork_server(folder: str, cpus: str) -> None:
+    """Its socket listens from now on, so a worker that is asked for early waits for the server's imports."""
+    os.environ[fork_client.SOCKET] = address = str(Path(folder, "fork"))
+    with socket.create_server(address, family=socket.AF_UNIX) as listener:
+        # A worker's title is written over the command line, so that is made long enough for one.
+        command = [sys.executable, "-m", fork_server.__name__, str(listener.fileno()), cpus, address.ljust(200)]
+        subprocess.Popen(command, pass_fds=[listener.fileno()], stdin=subprocess.DEVNULL)
+
+
+def _run_node(scratch: str, folder: str, cpus: str, dashboard: str, *ray_arguments: str) -> None:
+    threading.Thread(target=_exit_with_parent, args=[scratch], daemon=True).start()
+    forks = fork_server.is_safe_here() and os.environ.get(FORK_WORKERS, "").lower() != "off"
+    if forks:
+        _start_fork_server(folder, cpus)
 
     from ray.scripts.scripts import main
 
-    from raytrain.cluster.compat.core import allow_joining_on_loopback
+    from raytrain.cluster.compat import core as ray_compat
 
-    if "--head" not in sys.argv:
-        allow_joining_on_loopback()
+    if forks:
+        os.environ[fork_client.USUAL_SCRIPT] = ray_compat.replace_setup_worker(fork_client.__file__)
+    if dashboard != "True":
+        ray_compat.leave_out_the_dashboard()
+    if "--head" not in ray_arguments:
+        ray_compat.allow_joining_on_loopback()
+    sys.argv[1:] = ray_arguments
     main()
+
+
+if __name__ == "__main__":
+    _run_node(*sys.argv[1:])

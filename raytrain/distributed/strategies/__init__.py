@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 STRATEGIES = [
     "raytrain.distributed.strategies.zero:ZeroStrategy",
     "raytrain.distributed.strategies.shard:ShardStrategy",
+    "raytrain.distributed.strategies.islands:IslandsStrategy",
     "raytrain.distributed.strategies.elastic:ElasticStrategy",
 ]
 """A job gets the first of these that applies to it. The last applies to every job."""

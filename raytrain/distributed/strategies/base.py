@@ -11,9 +11,12 @@ from raytrain.distributed.protocols import StateMachine, Worker, WorkerContext
 from raytrain.errors import InputError
 
 if TYPE_CHECKING:
+    import torch
+
     from raytrain.config.job import Cluster, Job
     from raytrain.runs.writer import RunWriter
     from raytrain.training.engines.base import Engine
+    from raytrain.training.loop import Trainer
     from raytrain.training.run_spec import RunSpec
 
 FAULTS = ("kill", "freeze", "hang", "slow", "corrupt")
@@ -32,12 +35,16 @@ class Scaling:
     """Whether the workers of a run must share a node."""
     placement_seconds: int
     """How long Ray Train waits for a run's workers to be placed before it decides on their number again."""
+    broadcasts: bool = True
+    """Whether the workers use `WorkerContext.broadcast`, which takes one more process on the driver's node."""
 
     @classmethod
-    def run_per_replica(cls, cluster: "Cluster") -> "Scaling":
+    def run_per_replica(cls, cluster: "Cluster", broadcasts: bool = True) -> "Scaling":
         """Give each replica a run of its own, so that losing one replica does not restart the others."""
         replicas = cluster.workers[1] // cluster.replica
-        return cls(replicas, (cluster.replica, cluster.replica), on_one_node=True, placement_seconds=600)
+        return cls(
+            replicas, (cluster.replica, cluster.replica), on_one_node=True, placement_seconds=600, broadcasts=broadcasts
+        )
 
     @classmethod
     def single_run(cls, cluster: "Cluster") -> "Scaling":
@@ -87,6 +94,12 @@ class Strategy(ABC):
     def make_worker(self, run_spec: "RunSpec", heartbeat: HeartbeatSender, context: WorkerContext) -> Worker:
         """Load the model and the data, and return a worker that is ready to serve. Heartbeats are already going out."""
 
+    def make_trainer(self, run_spec: "RunSpec", device: "torch.device") -> "Trainer":
+        """Load the model and the data into the training loop."""
+        from raytrain.training.loop import Trainer
+
+        return Trainer(run_spec, device, self.engine())
+
     def first_heartbeat(self, heartbeat: Heartbeat, context: WorkerContext) -> Heartbeat:
         """Add to a new worker's heartbeat whatever the state machine must know from the start."""
         return heartbeat
@@ -95,7 +108,7 @@ class Strategy(ABC):
         """Train with this strategy's engine in the calling process, if `can_train_in_process` allows it."""
         from raytrain.training.local import train_locally
 
-        train_locally(run_spec, run_writer, stopping, self.engine())
+        train_locally(run_spec, run_writer, stopping, self.make_trainer)
 
     def check_task(self, job: "Job", generates_text: bool, reads_windows: bool) -> None:  # noqa: B027 - optional
         """Raise `InputError` if this strategy cannot train a task whose number of passes depends on the batch.

@@ -26,7 +26,7 @@ class ElasticStrategy(Strategy):
         return True
 
     def scaling(self, cluster: "Cluster") -> Scaling:
-        return Scaling.run_per_replica(cluster)
+        return Scaling.run_per_replica(cluster, broadcasts=False)
 
     def make_state_machine(self, min_workers: int, max_workers: int, now: float) -> StateMachine:
         # The time in milliseconds exceeds every generation that an earlier coordinator of this run gave out.
@@ -39,9 +39,8 @@ class ElasticStrategy(Strategy):
 
     def make_worker(self, run_spec: "RunSpec", heartbeat: HeartbeatSender, context: WorkerContext) -> Worker:
         from raytrain.distributed.elastic_worker import ElasticWorker
-        from raytrain.training.loop import Trainer
 
         job = run_spec.job
-        trainer = Trainer(run_spec, context.device(), self.engine())
+        trainer = self.make_trainer(run_spec, context.device())
         trainer.warm_up()
         return ElasticWorker(trainer, heartbeat, context.host, job.cluster.backend, compiled=bool(job.train.compile))

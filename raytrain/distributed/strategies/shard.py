@@ -10,11 +10,12 @@ from raytrain.distributed.membership import Membership
 from raytrain.distributed.messages import Heartbeat
 from raytrain.distributed.protocols import StateMachine, Worker, WorkerContext
 from raytrain.distributed.replica_membership import ReplicaMembership
+from raytrain.distributed.strategies.base import Scaling
 from raytrain.distributed.strategies.elastic import ElasticStrategy
 from raytrain.errors import InputError
 
 if TYPE_CHECKING:
-    from raytrain.config.job import Job
+    from raytrain.config.job import Cluster, Job
     from raytrain.training.engines.base import Engine
     from raytrain.training.run_spec import RunSpec
 
@@ -31,6 +32,9 @@ class ShardStrategy(ElasticStrategy):
     def for_job(self, job: "Job") -> "ShardStrategy":
         self._replica_size = job.cluster.replica
         return self
+
+    def scaling(self, cluster: "Cluster") -> Scaling:
+        return Scaling.run_per_replica(cluster)
 
     def make_state_machine(self, min_workers: int, max_workers: int, now: float) -> StateMachine:
         size = self._replica_size
@@ -49,11 +53,10 @@ class ShardStrategy(ElasticStrategy):
     def make_worker(self, run_spec: "RunSpec", heartbeat: HeartbeatSender, context: WorkerContext) -> Worker:
         from raytrain.distributed.gang_worker import join_gang
         from raytrain.distributed.shard_worker import ShardWorker
-        from raytrain.training.loop import Trainer
 
         job = run_spec.job
         replica = join_gang(job.cluster.backend, context)  # the engine needs the process group when it is built
-        trainer = Trainer(run_spec, context.device(), self.engine())
+        trainer = self.make_trainer(run_spec, context.device())
         trainer.warm_up()
         return ShardWorker(trainer, heartbeat, context.host, job.cluster.backend, replica, bool(job.train.compile))
 

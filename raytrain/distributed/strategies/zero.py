@@ -47,11 +47,10 @@ class ZeroStrategy(Strategy):
 
     def make_worker(self, run_spec: "RunSpec", heartbeat: HeartbeatSender, context: WorkerContext) -> Worker:
         from raytrain.distributed.gang_worker import GangWorker, join_gang
-        from raytrain.training.loop import Trainer
 
         job = run_spec.job
         gang = join_gang(job.cluster.backend, context)  # the engine needs the process group when it is built
-        trainer = Trainer(run_spec, context.device(), self.engine())
+        trainer = self.make_trainer(run_spec, context.device())
         return GangWorker(trainer, heartbeat, gang, compiled=bool(job.train.compile))
 
     def check_task(self, job: "Job", generates_text: bool, reads_windows: bool) -> None:

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 from raytrain.config.job import Job
 from raytrain.config.train import Phase
@@ -57,6 +58,8 @@ def plan_task(job: Job, prepare_options: PrepareOptions) -> TaskPlan:
     metric = metric_of(job, task)
     optimizer_class(job.train)  # refuses one that is unknown, or that train.zero cannot shard
     _refuse_what_the_task_cannot_do(job, task)
+    if job.train.shard:
+        _refuse_layerdrop(model_spec.config.to_dict())
     job = job.with_values("data", max_length=task.tokenizer.max_length)
     job = job.with_values("train", phases=_settled_phases(job, model_spec))
     if capabilities.trains_on_a_corpus(task):  # it has no labels to wait for, and a corpus may take hours
@@ -83,6 +86,11 @@ def plan_task(job: Job, prepare_options: PrepareOptions) -> TaskPlan:
     least = task.properties.min_micro_batch
     if min(each.micro_batch or 1 for each in job.train.phases or [job.train]) < least:
         raise InputError(f"The {job.task} task needs a train.micro_batch of at least {least}.")
+    if (
+        job.train.islands
+        and min(each.batch_size or 1 for each in job.train.phases or [job.train]) // job.train.islands.count < least
+    ):
+        raise InputError(f"The {job.task} task needs {least} examples on each island. Raise train.batch_size.")
     job, warnings = _cap_workers(job, data.summary.splits["train"].examples)
     model_spec = dataclasses.replace(model_spec, task=task)
     return TaskPlan(job=job, model_spec=model_spec, data=data, warnings=warnings, teacher=teacher)
@@ -97,6 +105,15 @@ def metric_of(job: Job, task: Task) -> str:
             f"Choose from {', '.join(task.metrics)}."
         )
     return metric
+
+
+def _refuse_layerdrop(config: dict[str, Any], where: str = "config") -> None:
+    """Workers that skip different layers would gather the shards of different layers together."""
+    for key, value in config.items():
+        if isinstance(value, dict):
+            _refuse_layerdrop(value, f"{where}.{key}")
+        elif str(key).endswith("layerdrop") and value:
+            raise InputError(f"The model skips layers at random, which train.shard cannot. Set {where}.{key}: 0.0.")
 
 
 def _refuse_what_the_task_cannot_do(job: Job, task: Task) -> None:
@@ -158,12 +175,13 @@ def _cap_workers(job: Job, examples: int) -> tuple[Job, list[str]]:
     replica = job.cluster.replica
     sizes = [(each.batch_size or 1, each.micro_batch or 1) for each in job.train.phases or [job.train]]
     micro_batches = max(math.ceil(min(batch, examples) / micro_batch) for batch, micro_batch in sizes)
-    cap = math.ceil(micro_batches / replica) * replica
+    islands = job.train.islands
+    cap = math.ceil((islands.count if islands else micro_batches) / replica) * replica
     if strategy_for(job).uses_idle_workers or most <= cap:
         return job, []
     noun = "micro-batches" if micro_batches > 1 else "micro-batch"
-    warning = (
-        f"A step has {micro_batches} {noun}, so the run will use at most {cap} of its {most} workers. "
-        "To use more, lower train.micro_batch or raise train.batch_size."
-    )
+    work, advice = f"A step has {micro_batches} {noun}", "lower train.micro_batch or raise train.batch_size"
+    if islands:
+        work, advice = "Each island needs only one worker", "raise train.islands.count"
+    warning = f"{work}, so the run will use at most {cap} of its {most} workers. To use more, {advice}."
     return job.with_values("cluster", workers=(min(least, cap), cap)), [warning]

@@ -16,12 +16,13 @@ from raytrain.config.data import ReadOptions
 from raytrain.config.job import Distill
 from raytrain.config.section import Fraction, Section, Strings
 from raytrain.data.records import Column, Encoded, Example, Record, as_text
+from raytrain.kernels.search import can_search, encoding_once, search
 from raytrain.metrics import text as text_metrics
 from raytrain.models import generation_config, hf
 from raytrain.tasks.core.batch import Batch
 from raytrain.tasks.core.capabilities import CustomReplies, FirstReleaseFaults, ModelFiles, OpenAIRoutes
 from raytrain.tasks.core.distillation import DistillableTask, Distillation
-from raytrain.tasks.core.generation_budget import within_budget
+from raytrain.tasks.core.generation_budget import fuller_batches, within_budget
 from raytrain.tasks.core.references import READ_AS_REFERENCES, Lists, references_in, unpacked
 from raytrain.tasks.core.sequence import flag_truncation
 from raytrain.tasks.core.shots import BETWEEN_SHOTS, ShotOptions, TakesShots
@@ -32,6 +33,8 @@ from raytrain.tasks.core.token_logits import logits_at, token_loss
 MAX_NEW_TOKENS = 1024
 _MIN_TEMPERATURE = 1e-4
 """At this temperature or below, nothing is sampled."""
+_LOSS_TOKENS = 2048
+"""The most tokens of references whose logits are held at once."""
 
 _CUT_TARGET = "have a target that is cut at options.max_new_tokens, so the model does not learn where it ends"
 _LINES_LOST = "have a target with line breaks, which this tokenizer drops, so the model can never write them"
@@ -285,6 +288,8 @@ class Generation(CustomReplies, OpenAIRoutes, ModelFiles, FirstReleaseFaults, Di
         ends = self.ends(model.generation_config.eos_token_id)
         settings = self.generate_kwargs()
         settings |= {"max_new_tokens": most, "eos_token_id": ends, "pad_token_id": self.tokenizer.pad_id}
+        if can_search(model, inputs, settings):
+            settings["custom_generate"] = search
         # A model's own config may ask for output of another shape. Its stop strings are in `options.stop`.
         rows = model.generate(
             **inputs, **settings, num_return_sequences=1, return_dict_in_generate=False, stop_strings=None
@@ -295,11 +300,25 @@ class Generation(CustomReplies, OpenAIRoutes, ModelFiles, FirstReleaseFaults, Di
             found.append((row[:length], length < len(row)))
         return found
 
+    def batches(self, model: Any, examples: Sequence[Example], least: int) -> list[list[int]]:
+        """Return the places of the examples to `infer` together, at `least` so many at a time."""
+        return fuller_batches(model, examples, least, self.decoding.num_beams, self.decoding.max_new_tokens)
+
     def infer(self, model: Any, examples: Sequence[Example]) -> list[Generated]:
         groups = within_budget(model, examples, self.decoding.num_beams, self.decoding.max_new_tokens)
         return [generated for group in groups for generated in self._infer(model, group)]
 
     def _infer(self, model: Any, examples: Sequence[Example]) -> list[Generated]:
+        if "labels" not in examples[0]:
+            return self._write(model, examples)
+        with encoding_once(model):
+            generated = self._write(model, examples)
+            rows = max(_LOSS_TOKENS // max(len(_targets(example)[0]) for example in examples), 1)
+            parts = (examples[start : start + rows] for start in range(0, len(examples), rows))
+            losses = [loss for part in parts for loss in self._losses(model, part)]
+        return [each._replace(loss=loss) for each, loss in zip(generated, losses, strict=True)]
+
+    def _write(self, model: Any, examples: Sequence[Example]) -> list[Generated]:
         seed = self.decoding.seed
         if seed is None:
             generated = self.generate(model, examples)
@@ -309,15 +328,13 @@ class Generation(CustomReplies, OpenAIRoutes, ModelFiles, FirstReleaseFaults, Di
                 with torch.random.fork_rng([model.device] if model.device.type == "cuda" else []):
                     torch.manual_seed(seed)
                     generated += self.generate(model, [each])
-        generated = [self._stopped(each) for each in generated]
-        if "labels" not in examples[0]:
-            return generated
+        return [self._stopped(each) for each in generated]
+
+    def _losses(self, model: Any, examples: Sequence[Example]) -> list[tuple[float, int]]:
         firsts = [_targets(example)[0] for example in examples]
         batch = self.batch(examples, firsts).to(model.device)
         each_token = self.row_losses(self.logits(model, batch), batch)
-        losses = each_token.split([*map(len, firsts)])
-        pairs = zip(generated, losses, strict=True)
-        return [each._replace(loss=(float(own.sum()), len(own))) for each, own in pairs]
+        return [(float(own.sum()), len(own)) for own in each_token.split([*map(len, firsts)])]
 
     @property
     def stop_strings(self) -> list[str]:

@@ -90,6 +90,10 @@ class Engine(ABC):
     def load(self, kind: str, tensors: Tensors) -> None:
         """Overwrite the tensors of one kind."""
 
+    def reset_optimizer(self) -> None:
+        """Put all but the weights back to what it is before the first step."""
+        self.optimizer.reset_state()
+
     def evaluating(self) -> AbstractContextManager[Any]:
         """Return the context in which a task may run `model` without a gradient."""
         return self.autocast()

@@ -11,6 +11,7 @@ class AdamW(Optimizer):
     """torch's fused AdamW."""
 
     shardable = True
+    second_moments = ("exp_avg_sq",)
 
     def build(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
         return torch.optim.AdamW(groups, betas=self.train.betas, eps=self.train.eps, fused=True)

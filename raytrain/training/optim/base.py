@@ -20,6 +20,12 @@ class Optimizer(ABC):
     Set it only if each value's update depends on nothing but that value's own gradient and state, as in AdamW and SGD.
     """
 
+    second_moments: ClassVar[tuple[str, ...] | None] = None
+    """The keys of its state that average squared gradients. `train.islands` needs to know, even if there are none.
+
+    The islands share those from round to round, and all other state starts each round as `initial_state` gives it.
+    """
+
     def __init__(self, train: Train) -> None:
         self.train = train
         """The job's `train` section, which has settings such as `betas` and `eps`."""

@@ -10,6 +10,8 @@ from raytrain.training.optim.base import Optimizer
 class Lamb(Optimizer):
     """LAMB keeps the same state as AdamW. It needs the norm of each whole matrix, so it is not shardable."""
 
+    second_moments = ("exp_avg_sq",)
+
     def build(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
         return _TorchLamb(groups, {"betas": self.train.betas, "eps": self.train.eps})
 

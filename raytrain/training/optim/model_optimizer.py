@@ -12,7 +12,7 @@ from raytrain.errors import InputError
 from raytrain.training.optim.base import STEP, Optimizer
 from raytrain.training.optim.declared_state import DeclaredState
 from raytrain.training.optim.param_groups import ParamGroup, param_groups_of
-from raytrain.training.optim.registry import not_shardable, optimizer_class
+from raytrain.training.optim.registry import not_shardable, optimizer_class, second_moments_of
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,14 @@ class ModelOptimizer:
         """Return the state of a parameter that goes into a checkpoint, which is all but its count of updates."""
         state = next(built.state.tensors[parameter] for built in self._built if parameter in built.state.tensors)
         return {key: tensor for key, tensor in state.items() if key != STEP}
+
+    def second_moments(self) -> list[torch.Tensor]:
+        """Return the tensors of the state that its optimizers call second moments."""
+        found = []
+        for built in self._built:
+            keys = second_moments_of(built.groups[0].optimizer)
+            found += [tensor for state in built.state.tensors.values() for key, tensor in state.items() if key in keys]
+        return found
 
     def reset_state(self) -> None:
         """Put all state back to what it is before the first update."""

@@ -27,10 +27,9 @@ a resume would lose it. A step must not draw random numbers either, or the worke
 
 - To wrap another of torch's optimizers, copy the state from its `_init_group` method.
 - To write the update yourself, follow `lamb.py`.
-- To update some parameters in another way, as Muon leaves all but the hidden matrices to AdamW, override
-  `optimizer_for`.
+- To update some parameters in another way, override `optimizer_for`, as `muon.py` does.
 
-`tests/training/optimizers/` has Lion, Adafactor and Muon written in this way, and `tests/training/test_optimizers.py`
+`tests/training/optimizers/` has other optimizers written in this way, and `tests/training/test_optimizers.py`
 holds each of those, and each optimizer in `BUILT_IN`, to the same bytes after a stop and a change of workers.
 """
 
@@ -44,6 +43,7 @@ from raytrain.training.optim.base import Optimizer
 BUILT_IN = {
     "adamw": "raytrain.training.optim.adamw:AdamW",
     "lamb": "raytrain.training.optim.lamb:Lamb",
+    "muon": "raytrain.training.optim.muon:Muon",
 }
 
 
@@ -72,7 +72,18 @@ def optimizer_class(train: Train) -> type[Optimizer]:
     if (train.zero or train.shard) and not found.shardable:
         key = "train.zero" if train.zero else "train.shard"
         raise not_shardable(name, "needs each tensor whole (its class does not set `shardable`)", key)
+    if train.islands:
+        second_moments_of(found)
     return found
+
+
+def second_moments_of(optimizer: type[Optimizer]) -> tuple[str, ...]:
+    if optimizer.second_moments is None:
+        raise InputError(
+            f"train.islands must know which of {optimizer.__name__}'s state averages squared gradients. Set "
+            "`second_moments` in its class to those keys, or to () if there are none."
+        )
+    return optimizer.second_moments
 
 
 def not_shardable(name: str, reason: str, key: str = "train.zero") -> InputError:

@@ -1,0 +1,87 @@
+"""A process that imports Ray Train, torch and transformers once for a local node, and forks the node's workers.
+
+Each of Ray's actors is a new Python process, which would spend seconds on those imports. The server lives and dies with
+its node. `fork_client.py` is the other end.
+"""
+
+import gc
+import importlib
+import json
+import os
+import runpy
+import signal
+import socket
+import sys
+from pathlib import Path
+from typing import Any
+
+from raytrain.process import collect_less_often, return_to_own_home, use_large_pages
+
+_FOR_EVERY_NODE = ("ray.train.v2.api.data_parallel_trainer", "ray.data")
+_FOR_WORKERS = (
+    "transformers.modeling_utils",
+    "transformers.modeling_layers",
+    "transformers.generation.utils",
+    "transformers.models.auto.modeling_auto",
+    "transformers.models.auto.tokenization_auto",
+    "torch._dynamo",
+)
+"""None of raytrain's own modules is among these, so that a node that stays up takes up a new version of them."""
+_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+
+
+def is_safe_here() -> bool:
+    """A process cannot use a GPU's driver once its parent has, and macOS's libraries do not survive a fork at all."""
+    return sys.platform == "linux" and not any(map(os.path.exists, _GPU_DRIVERS))
+
+
+def preload(takes_workers: bool) -> None:
+    """Import with the settings that a worker would have made before it imported."""
+    collect_less_often()
+    use_large_pages()
+    return_to_own_home()
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # as Ray sets it, and no pool of threads may start before a fork
+    for name in _FOR_EVERY_NODE + (_FOR_WORKERS if takes_workers else ()):
+        importlib.import_module(name)
+    gc.freeze()  # or a collection in each worker would copy all the pages that they share
+
+
+def fork_on_request(listener: socket.socket) -> dict[str, Any]:
+    """Serve for ever. Only the children return, each with its client's request, and with its client's streams."""
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while True:
+        connection, _ = listener.accept()
+        with connection:
+            if os.fork():
+                continue
+            listener.close()
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            os.setpgid(0, 0)  # when a worker ends, Ray kills its process group
+            _, streams, _, _ = socket.recv_fds(connection, 1, 3)
+            for target, stream in enumerate(streams):
+                os.dup2(stream, target)
+                os.close(stream)
+            with connection.makefile() as lines:
+                request: dict[str, Any] = json.loads(lines.readline())
+            connection.sendall(b"1")
+            return request
+
+
+def run_as_asked(request: dict[str, Any]) -> None:
+    """Become the Python process that the client would have been."""
+    os.environ.clear()
+    os.environ.update(request["environment"])
+    os.chdir(request["folder"])
+    os.nice(max(request["niceness"] - os.nice(0), 0))
+    Path("/proc/self/oom_score_adj").write_text(request["oom_score"])
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed()
+    sys.argv = request["arguments"]
+    sys.path[0] = str(Path(sys.argv[0]).parent)
+    runpy.run_path(sys.argv[0], run_name="__main__")
+
+
+if __name__ == "__main__":
+    descriptor, cpus = sys.argv[1:3]
+    preload(takes_workers=int(cpus) > 0)
+    run_as_asked(fork_on_request(socket.socket(fileno=int(descriptor))))
