@@ -58,8 +58,8 @@ def main(chatdoctor: Path, model: str = SMOLLM) -> None:
             two_steps_with(4)
             killed_at = time.time()
             first.kill()
-            cluster.add_node(2)
             two_steps_with(2)
+            cluster.add_node(2)
             two_steps_with(4)
             return killed_at
 

@@ -11,6 +11,7 @@ import torch
 from torch.nn.functional import cross_entropy, pad
 
 from raytrain.kernels import compat, onednn
+from raytrain.kernels.linear import sum_of
 from raytrain.kernels.switch import kernels_are_on
 
 PLAIN_HEADS = frozenset(
@@ -24,6 +25,7 @@ PLAIN_HEADS = frozenset(
         "gpt2",
         "llama",
         "mistral",
+        "modernbert",
         "phi3",
         "qwen2",
         "qwen3",
@@ -82,6 +84,7 @@ class _ChunkedLoss(torch.autograd.Function):
         vocabulary_size = len(weight)
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
         states = states.to(dtype)
+        context.weight = weight
         weight, bias = _pad_vocabulary(weight, bias, dtype, ALIGNMENT[device])
         _, needs_weight, needs_bias, _ = context.needs_input_grad
         loss = torch.zeros((), device=states.device)
@@ -109,6 +112,9 @@ class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *loss_gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         gradients = vars(context).pop("gradients")  # autograd would copy a tensor that something else still holds
+        if gradients[1] is not None and (total := sum_of(context.weight)) is not None:
+            total.addcmul_(gradients[1], loss_gradients[0])
+            gradients[1] = None
         scaled = [None if each is None else each.mul_(loss_gradients[0]) for each in gradients]
         return *scaled, None
 

@@ -9,9 +9,10 @@ import transformers
 from raytrain.config.job import Job
 from raytrain.config.train import Train
 from raytrain.errors import InputError
-from raytrain.kernels import onednn
 from raytrain.kernels.attention import avoid_cudnn_attention, use_fast_attention
 from raytrain.kernels.dropout import use_fast_dropout
+from raytrain.kernels.first_token import skip_unread_tokens
+from raytrain.kernels.linear import use_fast_linear
 from raytrain.kernels.masks import make_masks_without_waiting
 from raytrain.kernels.sequences import allow_sequences
 from raytrain.models.compact import compact_frozen_layers
@@ -39,9 +40,9 @@ def compute_dtype(train: Train, device: torch.device) -> torch.dtype:
 
 
 def speed_up_on_cpu(model: Any) -> None:
-    """Send the linear layers through oneDNN, on a processor where that is faster."""
-    if model.device.type == "cpu" and onednn.is_faster_here():
-        onednn.route_through_onednn(model)
+    """Give a float32 model its faster linear layers, if it is on the CPU."""
+    if model.device.type == "cpu":
+        use_fast_linear(model)
 
 
 def place_model(model: Any, train: Train, device: torch.device) -> None:
@@ -74,6 +75,8 @@ def tune_model(model: Any, train: Train, device: torch.device) -> None:
     if device.type == "cpu" and not train.compile:
         use_fast_dropout(model)
         use_fast_attention(model)
+        if not train.activation_checkpointing:
+            skip_unread_tokens(model)
     if train.activation_checkpointing:
         if not model.supports_gradient_checkpointing:
             raise InputError(f"{type(model).__name__} does not support train.activation_checkpointing.")

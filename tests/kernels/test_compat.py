@@ -6,7 +6,7 @@ import transformers
 from transformers.pytorch_utils import Conv1D
 
 from raytrain.errors import InputError, TrainingError
-from raytrain.kernels import attention, compat, cross_entropy, masks, onednn
+from raytrain.kernels import attention, compat, cross_entropy, linear, masks, onednn
 from raytrain.kernels.dropout import use_fast_dropout
 from raytrain.kernels.packing import ENCODERS
 from raytrain.kernels.switch import VARIABLE, kernels_are_on
@@ -14,7 +14,7 @@ from raytrain.tasks.core.token_logits import logits_at
 from tests.kernels.test_kernels import NO_DROPOUT, batch_for, config_of, model_of, plain
 from tests.rigs.project import changed, losses, run
 
-INSTALLERS = (use_fast_dropout, onednn.route_through_onednn, attention.use_fast_attention)
+INSTALLERS = (use_fast_dropout, linear.use_fast_linear, attention.use_fast_attention)
 needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 
 
@@ -59,6 +59,7 @@ def test_a_run_has_the_same_losses_with_the_kernels_on_and_off(project, monkeypa
     spy(attention, "_attention_weights")
     spy(cross_entropy, "_loss_in_place_of_logits")
     monkeypatch.setattr(onednn, "_MIN_MULTIPLICATIONS", 1)
+    monkeypatch.setattr(linear, "_MIN_WEIGHTS", 1)
     job = project.job(task, [16], config=dict.fromkeys(dropouts, NO_DROPOUT), train__steps=4)
     monkeypatch.setenv(VARIABLE, "off")
     run(off := changed(job, name="off"))
@@ -186,13 +187,13 @@ def test_an_output_layer_with_a_forward_of_its_own_gets_the_plain_loss():
 def test_onednn_falls_back_if_its_operator_is_missing_or_wrong(operator, monkeypatch, caplog):
     monkeypatch.setattr(onednn, "_onednn_linear", operator)
     monkeypatch.setattr(onednn, "_MIN_MULTIPLICATIONS", 0)
-    onednn.route_through_onednn(model := model_of("gpt2"))
-    assert is_untouched(model) and "operator is missing or has changed" in caplog.text
+    monkeypatch.setattr(onednn, "is_faster_here", lambda: True)
     assert onednn.linear(torch.ones(1, 2), torch.ones(3, 2)).tolist() == [[2, 2, 2]]
+    assert "operator is missing or has changed" in caplog.text
 
 
 @needs_onednn
 def test_a_conv1d_that_computes_something_else_is_left_alone(monkeypatch, caplog):
     monkeypatch.setattr(Conv1D, "forward", lambda self, x: x @ self.weight)
-    onednn.route_through_onednn(model := model_of("gpt2"))
+    linear.use_fast_linear(model := model_of("gpt2"))
     assert type(model.transformer.h[0].attn.c_attn) is Conv1D and "Conv1D has changed" in caplog.text

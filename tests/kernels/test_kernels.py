@@ -34,7 +34,7 @@ def model_of(kind):
         config = transformers.EncoderDecoderConfig.from_encoder_decoder_configs(config_of("bert"), config_of("bert"))
     else:
         config = config_of(kind)
-    head = "MaskedLM" if kind in ENCODERS else "Seq2SeqLM" if config.is_encoder_decoder else "CausalLM"
+    head = "MaskedLM" if kind in (*ENCODERS, "modernbert") else "Seq2SeqLM" if config.is_encoder_decoder else "CausalLM"
     head = "PreTraining" if kind == "elmo" else head
     torch.manual_seed(0)
     model = getattr(transformers, f"AutoModelFor{head}").from_config(config).train()
@@ -44,7 +44,7 @@ def model_of(kind):
 
 
 def config_of(kind):
-    grouped = {"num_key_value_heads": 1} if kind in ("llama", "mistral", "qwen2") else {}
+    grouped = {"num_key_value_heads": 1} if kind in ("llama", "mistral", "qwen2", "qwen3") else {}
     config = make_config(kind, **SIZE, **OWN.get(kind, {"intermediate_size": 32}), **grouped)
     config.update({key: NO_DROPOUT for key in config.to_dict() if "drop" in key and "layerdrop" not in key})
     return config

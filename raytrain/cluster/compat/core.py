@@ -12,6 +12,7 @@ import ray
 from ray._private import ray_constants, services, state, utils, worker
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 from ray._private.authentication.authentication_utils import is_token_auth_enabled
+from ray._private.node import Node
 from ray.core.generated.autoscaler_pb2 import GetClusterResourceStateReply
 from ray.core.generated.gcs_pb2 import ActorTableData, JobTableData, PlacementGroupTableData, WorkerTableData
 from ray.util.placement_group import PlacementGroup
@@ -51,6 +52,11 @@ def replace_setup_worker(script: str) -> str:
     usual = Path(services.__file__).parent / "workers" / ray_constants.SETUP_WORKER_FILENAME
     ray_constants.SETUP_WORKER_FILENAME = script  # Ray joins it to a folder, which an absolute path overrules
     return str(usual)
+
+
+def leave_out_the_client_server() -> None:
+    """Have the head that this process starts take no `ray://` clients, which Ray has no option for."""
+    Node.start_ray_client_server = lambda self: None
 
 
 def leave_out_the_dashboard() -> None:

@@ -135,7 +135,7 @@ class LocalCluster:
 
     def _head_arguments(self) -> list[str]:
         host, _, port = self.address.rpartition(":")
-        arguments = ["--head", f"--port={port}", "--ray-client-server-port=0"]
+        arguments = ["--head", f"--port={port}", f"--ray-client-server-port={free_port()}"]
         arguments += [f"--include-dashboard={bool(self.dashboard)}"]
         if self.dashboard:
             arguments.append(f"--dashboard-port={self.dashboard.rpartition(':')[2]}")

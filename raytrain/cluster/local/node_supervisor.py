@@ -66,6 +66,7 @@ def _run_node(scratch: str, folder: str, cpus: str, dashboard: str, *ray_argumen
 
     if forks:
         os.environ[fork_client.USUAL_SCRIPT] = ray_compat.replace_setup_worker(fork_client.__file__)
+    ray_compat.leave_out_the_client_server()
     if dashboard != "True":
         ray_compat.leave_out_the_dashboard()
     if "--head" not in ray_arguments:

@@ -61,6 +61,13 @@ class Gradients:
         self._size = sum(self._sizes)
         buckets = buckets_of(self._sizes)
         self._tables = [each for each in buckets if len(each.parameters) == 1 and each.parameters[0] in tables]
+        self._used = {
+            each.parameters[0]: torch.zeros(len(parameters[each.parameters[0]]), dtype=torch.bool)
+            for each in self._tables
+        }
+        """Which rows of each table have a gradient in this step."""
+        for number in self._used:
+            parameters[number].register_hook(functools.partial(self._note_rows, number))
         self._buckets = [each for each in buckets if each not in self._tables]
         self._micro_batches = 1
         self._sending_to: Group | None = None
@@ -80,8 +87,14 @@ class Gradients:
         self._sending_to = None
         self._finished = set()
         self._sent = []
-        self._sums.zero_()
+        self._zero_sums()
         self._loss.zero_()
+        for used in self._used.values():
+            used.zero_()
+
+    @property
+    def is_sending(self) -> bool:
+        return self._sending_to is not None
 
     def send_when_ready(self, group: Group) -> None:
         """Have the next backward pass, this worker's last of the step, send each bucket as it finishes it."""
@@ -109,14 +122,26 @@ class Gradients:
         """Return each table with the rows that any worker has used, and the values that are being summed for them."""
         sent = []
         for bucket in self._tables:
-            table = self._sums[bucket.values].view_as(self._parameters[bucket.parameters[0]])
-            users = (table.amax(dim=1).ne(0) | table.amin(dim=1).ne(0)).int()
+            used = self._used[bucket.parameters[0]]
+            users = used.int()
             group.all_reduce(users)
-            rows = users.nonzero()[:, 0]
+            used |= users.bool()
+            table, rows = self._table_in(self._sums, bucket)
             values = table[rows]
             sent.append((table, rows, values))
             self._sent.append(group.all_reduce_async(values, self._wire))
         return sent
+
+    def _table_in(self, flat: torch.Tensor, bucket: Bucket) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return a table's part of a flat buffer, and the rows that are in use."""
+        (number,) = bucket.parameters
+        return flat[bucket.values].view_as(self._parameters[number]), self._used[number].nonzero()[:, 0]
+
+    def _note_rows(self, number: int, gradient: torch.Tensor) -> None:
+        self._used[number][gradient._indices()[0] if gradient.is_sparse else ...] = True
+
+    def _zero_sums(self) -> None:
+        self._sums.zero_()
 
     def norm(self) -> torch.Tensor:
         return torch.stack([part.dot(part) for part in self.flat.split(_DOT_VALUES)]).sum().sqrt()
@@ -171,12 +196,24 @@ class ExactGradients(Gradients):
             limit = 2.0**62 / FIXED_POINT / self._micro_batches
             overflows += ~(torch.stack(self._extremes).abs() < limit).all()
         tail = super().exchange(group, torch.cat([signals, overflows]))
-        for part, total in zip(self._sliced(self.flat), self._sliced(self._sums), strict=True):
-            part.copy_(total).div_(FIXED_POINT)
+        for bucket in self._buckets:
+            sliced = self._sliced(self.flat[bucket.values]), self._sliced(self._sums[bucket.values])
+            for part, total in zip(*sliced, strict=True):
+                part.copy_(total).div_(FIXED_POINT)
+        for bucket in self._tables:
+            table, rows = self._table_in(self._sums, bucket)
+            self.flat[bucket.values].view_as(table).zero_().index_copy_(0, rows, table[rows].float() / FIXED_POINT)
         loss, overflowed = tail[0], tail[-1] > 0
         loss.copy_(loss.float() / FIXED_POINT).masked_fill_(overflowed, torch.nan)
         self._attach_to_parameters()
         return tail[:-1]
+
+    def _zero_sums(self) -> None:
+        for bucket in self._buckets:
+            self._sums[bucket.values].zero_()
+        for bucket in self._tables:
+            table, rows = self._table_in(self._sums, bucket)
+            table.index_fill_(0, rows, 0)
 
     def _encoded(self, values: torch.Tensor) -> torch.Tensor:
         """Return the values in fixed point. The tensor that is given is overwritten."""

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 
 from raytrain.config.train import Train
+from raytrain.kernels.linear import adding_in_place
 from raytrain.tasks.core.batch import Batch
 from raytrain.tasks.core.task import Objective
 from raytrain.training.data_loader import StepBatch
@@ -28,6 +29,7 @@ class ReplicatedEngine(Engine):
         self._dtype = compute_dtype(train, device)
         self._graphs = train.compile == "graphs" and device.type == "cuda"
         self.scales_loss = self._dtype == torch.float16
+        self._adds_in_place = device.type == "cpu" and not (train.shard or train.exact)
         self._set_up(train)
 
         self.optimizer = ModelOptimizer(model, train, self._parameters)
@@ -92,7 +94,8 @@ class ReplicatedEngine(Engine):
             self._gradients.send_when_ready(self._group)
         self.clock.begin("backward")
         scaled_loss = loss * self._loss_scale if self.scales_loss else loss
-        scaled_loss.backward()
+        with nullcontext() if self._gradients.is_sending or not self._adds_in_place else adding_in_place():
+            scaled_loss.backward()
         self._gradients.add_loss(loss.detach())
 
     def _loss_of(self, batch: Batch) -> torch.Tensor:
