@@ -127,7 +127,7 @@ class Train(Section):
             if clash := next((key for key, is_set in others.items() if is_set), None):
                 raise ValueError(f"train.{clash} cannot be used with train.shard")
         if self.islands:
-            others = {"zero": self.zero, "shard": self.shard, "skip_spikes": self.skip_spikes}
+            others = {"zero": self.zero, "shard": self.shard, "skip_spikes": bool(self.skip_spikes)}
             if clash := next((key for key, is_set in others.items() if is_set), None):
                 raise ValueError(f"train.{clash} cannot be used with train.islands")
             smallest = min((phase.batch_size or self.batch_size for phase in self.phases), default=self.batch_size)

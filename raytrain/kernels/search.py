@@ -88,7 +88,7 @@ class _Rows:
             places = (self._mask.cumsum(dim=1) - 1).clamp(min=0)[:, -unread.shape[1] :]
             inputs = {"input_ids": unread, "position_ids": places, "logits_to_keep": 1}
         else:
-            inputs = {"decoder_input_ids": unread, "encoder_outputs": BaseModelOutput(self._source)}  # type: ignore[arg-type]
+            inputs = {"decoder_input_ids": unread, "encoder_outputs": BaseModelOutput(self._source)}
         with _sharing_the_source(self._model, self._beams):  # for one pass only, since a server lets others in between
             output = self._model(**inputs, attention_mask=self._mask, cache=self._cache, use_cache=True)
         self._cache = output.cache
@@ -187,7 +187,7 @@ def encoding_once(model: Any) -> Iterator[None]:
     def remembering(**inputs: Any) -> Any:
         if not (last and inputs["input_ids"].equal(last[0])):
             last[:] = inputs["input_ids"], forward(**inputs).last_hidden_state
-        return BaseModelOutput(last[1])  # type: ignore[arg-type]
+        return BaseModelOutput(last[1])
 
     with compat.replaced_forward(encoder, remembering):
         yield

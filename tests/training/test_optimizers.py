@@ -36,6 +36,7 @@ EXAMPLES = {
     name.lower(): f"tests.training.optimizers.{name.lower()}:{name}"
     for name in ("SGD", "Lion", "Adafactor", "Muon", "NAdam")
 }
+EXAMPLES["torchs-muon"] = EXAMPLES.pop("muon")
 EVERY = {name: name for name in registry.BUILT_IN} | EXAMPLES
 
 
@@ -57,7 +58,7 @@ def torchs_own(name, model):
     def hidden(key, each):
         return ".layer." in key and each.ndim == 2
 
-    if name == "muon":
+    if name.endswith("muon"):
         rest = torch.optim.AdamW(groups(lambda *named: not hidden(*named)), fused=True)
         return [torch.optim.Muon(groups(hidden), adjust_lr_fn="match_rms_adamw"), rest]
     if name == "adamw":
@@ -66,7 +67,7 @@ def torchs_own(name, model):
 
 
 @pytest.mark.parametrize("unfreeze", [None, 2])
-@pytest.mark.parametrize("name", ["adamw", "sgd", "adafactor", "muon", "nadam"])
+@pytest.mark.parametrize("name", ["adamw", "sgd", "adafactor", "muon", "torchs-muon", "nadam"])
 def test_the_updates_are_torchs_own_on_the_same_gradients(models, name, unfreeze):
     torch.manual_seed(0)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(models["bert"])
@@ -85,7 +86,8 @@ def test_the_updates_are_torchs_own_on_the_same_gradients(models, name, unfreeze
             for group in optimizer.param_groups:
                 group["lr"] = learning_rate(train, step, 7)
             optimizer.step()
-    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
+    # Torch's Muon iterates in bf16, and the built-in one in fp32. Its weights move by up to 0.04 here.
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=1e-3 if name == "muon" else 0)
 
 
 def test_a_step_may_put_a_new_tensor_in_place_of_its_state():
@@ -283,7 +285,7 @@ def test_state_that_a_checkpoint_cannot_hold_is_refused(monkeypatch, state, mess
         ({"optimizer": "torch.optim:SGD"}, "not a subclass of raytrain.Optimizer. A torch optimizer needs"),
         ({"optimizer": f"{__name__}:Unfinished"}, "must define initial_state"),
         ({"optimizer": "lamb", "zero": 1}, "lamb needs each tensor whole.*cannot be used with train.zero"),
-        ({"optimizer": EXAMPLES["muon"], "zero": 3}, "Muon needs each tensor whole"),
+        ({"optimizer": "muon", "zero": 3}, "muon needs each tensor whole"),
     ],
 )
 def test_check_refuses_a_wrong_optimizer(project, train, message):
