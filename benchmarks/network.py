@@ -41,9 +41,9 @@ class Host:
     def start_ray(self) -> None:
         self._stack.enter_context(subprocess.Popen([*self.inside, sys.executable, "-c", _NODE], stdin=subprocess.PIPE))
 
-    def limit(self, rate: str) -> None:
-        """What it may send, such as 1gbit."""
-        bucket = f"qdisc replace dev eth0 root tbf rate {rate} burst 512kb latency 50ms"
+    def limit(self, rate: str, burst: str = "512kb") -> None:
+        """What it may send, such as 1gbit. The `burst` must be small beside what an exchange sends."""
+        bucket = f"qdisc replace dev eth0 root tbf rate {rate} burst {burst} latency 50ms"
         subprocess.run([*self.inside, "tc", *bucket.split()], check=True)
 
 

@@ -1,4 +1,4 @@
-"""Scaling, goodput and the head's load for 32 nodes of 8 GPUs. All but the coordinator's is worked out."""
+"""Time to quality, goodput and the head's load for 32 nodes of 8 GPUs. All but the coordinator's is worked out."""
 
 import time
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ from raytrain.cluster.connection import attached
 from raytrain.cluster.coordinator import Coordinator
 from raytrain.cluster.local.cluster import LocalCluster
 from raytrain.config.loading import job_from
+from raytrain.config.train import Islands
 from raytrain.distributed.failure_detector import FailureDetector
 from raytrain.distributed.messages import Heartbeat, PollRequest, Report, StateVersion
 from raytrain.distributed.strategies.elastic import ElasticStrategy
@@ -31,6 +32,8 @@ class Step:
     flops: float
     micro_batches: int
     """Of each worker."""
+    count: int
+    """How many such steps the recipe makes."""
 
 
 def steps_of(name: str, targets_per_token: float) -> list[Step]:
@@ -41,7 +44,8 @@ def steps_of(name: str, targets_per_token: float) -> list[Step]:
         length, batch = getattr(each, "max_length", job.data.max_length), each.batch_size
         flops = arithmetic.flops(batch, batch * length, batch * length * targets_per_token)
         passes = max(batch // each.micro_batch // WORKERS, 1)
-        found.append(Step(f"{name}, {batch:,} x {length}", model_spec.parameters, flops, passes))
+        count = round(job.train.steps * getattr(each, "share", 1))
+        found.append(Step(f"{name}, {batch:,} x {length}", model_spec.parameters, flops, passes, count))
     return found
 
 
@@ -71,6 +75,7 @@ def main(
     mfu: float = 0.43,
     node_hours: float = typer.Option(8, help="How long a node lasts."),
     regroup_seconds: float = typer.Option(10, help="For NCCL to connect a new group."),
+    token_cost: float = typer.Option(2, help="Of islands, against DDP; see benchmarks.islands."),
     head_megabytes: tuple[int, int] = typer.Option(
         (809, 243), help="Idle, and for each replica; see benchmarks.overheads."
     ),
@@ -86,6 +91,13 @@ def main(
             # A loss is noticed by silence and wastes a step. The newcomer then takes weights and both moments.
             noticing = FailureDetector(WORKERS, seconds[16]).silence_limit(corroborated=False) + seconds[16]
             pause = noticing + 2 * regroup_seconds + 12 * step.parameters / bytes_per_second
+            # A round sends the weights and the second moments, and hides nothing.
+            on_islands = compute + 2 * ring[16] / Islands().steps
+            hours = step.count / 3600
+            print(
+                f"{step.title}, {card}: {seconds[16] * hours:.1f} h, or {token_cost * on_islands * hours:.1f} h on "
+                f"islands, which break even at {seconds[16] / on_islands:.1f} times the tokens"
+            )
             print(
                 f"{step.title}, {card}: compute {compute:.2f} s; scaling {compute / seconds[32]:.0%}, or "
                 f"{compute / seconds[16]:.0%} in 16 bits; 90% needs {enough:.0f} Gb/s; "

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks.rig import BERT_TINY, lines
+from benchmarks.rig import BERT_TINY, lines, scratch
 from raytrain import Job
 from raytrain.config.loading import job_from
 from raytrain.pipeline.launchers import in_this_process
@@ -32,16 +32,12 @@ class Outcome:
     steps: float
     loss: float
 
-    @property
-    def step_seconds(self) -> float:
-        """The median, with no evaluation or save."""
-        return statistics.median(sum(line["seconds"].values()) for line in lines(self.job))
-
 
 class Study:
     """Runs of one model on one thread. Those that the storage already holds are not made again."""
 
-    def __init__(self, text: Path, storage: str, model: str) -> None:
+    def __init__(self, text: Path, storage: str, model: str, seeds: int = 1) -> None:
+        self._seeds = seeds
         data = {"train": str(text.absolute()), "split": {"dev": 0.05}, "max_length": 64}
         tree = {"name": "words", "storage": storage, "weights": "random", "data": data, "model": BERT_TINY}
         words = job_from(tree | {"vocabulary": {"kind": "wordpiece", "size": 1000}})
@@ -56,10 +52,21 @@ class Study:
         return job_from(self._tree, keys | {"name": f"{self._tree['model']}-{digest(keys)[:12]}"})
 
     def run(self, steps: int, train: dict[str, Any]) -> Outcome:
-        job = self.job(steps, train)
-        loss = run_job(job, Callback(), in_this_process).metrics["dev"]["loss"]
-        print(f"  {job.model}, {steps} steps, {train}: {loss:.3f}", flush=True)
-        return Outcome(job, steps, loss)
+        """Return the first seed's job, with the mean loss of all seeds."""
+        jobs = [self.job(steps, train | {"seed": seed} if seed else train) for seed in range(self._seeds)]
+        losses = [run_job(job, Callback(), in_this_process).metrics["dev"]["loss"] for job in jobs]
+        print(f"  {steps} steps, {train}: {', '.join(f'{loss:.3f}' for loss in losses)}", flush=True)
+        return Outcome(jobs[0], steps, statistics.fmean(losses))
+
+    def step_seconds(self, *trains: dict[str, Any]) -> list[float]:
+        """Return the median seconds of a step under each of these settings, which take turns."""
+        seconds: list[list[float]] = [[] for _ in trains]
+        for _ in range(5):
+            for train, own in zip(trains, seconds, strict=True):
+                with scratch() as storage:
+                    run_job(job := job_from(self.job(20, train), {"storage": storage}), Callback(), in_this_process)
+                    own += [sum(line["seconds"].values()) for line in lines(job)]
+        return [statistics.median(own) for own in seconds]
 
     def best(self, steps: int, choices: list[dict[str, Any]]) -> dict[str, Any]:
         return min(choices, key=lambda train: self.run(steps, train).loss)

@@ -19,5 +19,6 @@ train:
   betas: [0.9, 0.95]
   eval_every: 200
   shard: true
+  exchange: bf16
   activation_checkpointing: true
 cluster: {gpus: 1, gpu_memory: 24GB, replica: 4, workers: [4, 32]}

@@ -80,7 +80,7 @@ def tune_model(model: Any, train: Train, device: torch.device) -> None:
     if train.activation_checkpointing:
         if not model.supports_gradient_checkpointing:
             raise InputError(f"{type(model).__name__} does not support train.activation_checkpointing.")
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.activation_checkpointing_enable({"use_reentrant": False})
     if train.compile:
         # The blocks are alike, so one compilation serves them all, and the heads stay free to be hooked.
         stacks = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList)]

@@ -48,6 +48,9 @@ def test_a_preempted_run_with_hostile_labels(project):
     run(job, launcher=ThreadCluster(2, once("work", Worker.die, step=3)))
     elements, texts = drawn(project, folder_of(job))
     assert {"training loss", "dev accuracy", "workers", "preemption or resume", "health", HOSTILE} <= texts
+    shares = dict(text.split() for text in texts if re.fullmatch(r"[a-z]+ \d+%", text))
+    assert shares.keys() == {"data", "forward", "backward", "exchange", "optimizer"}
+    assert sum(int(share[:-1]) for share in shares.values()) == pytest.approx(100, abs=2)
     assert "<img" not in elements and "<title>run</title>" in elements and "preemptions: 1" in elements
 
 
