@@ -9,14 +9,16 @@ from benchmarks.rig import scratch
 from benchmarks.time_to_loss import Study
 
 BATCH = {"batch_size": 32, "micro_batch": 16}
-RATES = (2.5e-3, 5e-3, 1e-2)
+RATES = {"adamw": (2.5e-3, 5e-3, 1e-2), "muon": (5e-3, 1e-2, 2e-2)}
 BLOCKS = {"gpt2": "transformer.h", "modernbert": "model.layers", "bert": "bert.encoder"}
 
 
 def tuned(study: Study, steps: int, optimizer: str, blocks: str) -> dict[str, Any]:
     """Return the best of three rates, then of two warm-ups, and then of three rates for the blocks alone."""
-    train = study.best(steps, [BATCH | {"lr": rate, "optimizer": optimizer} for rate in RATES])
-    train = study.best(steps, [train, train | {"warmup": 0.2}])
+    train = study.best(
+        steps, [BATCH | {"lr": rate, "optimizer": optimizer, "warmup": steps // 5} for rate in RATES[optimizer]]
+    )
+    train = study.best(steps, [train, train | {"warmup": 20}])
     apart = [train | {"parts": {blocks: {"lr": train["lr"] * factor}}} for factor in (0.5, 2)]
     return study.best(steps, [train, *apart])
 

@@ -33,9 +33,9 @@ def write_trained_model(
     # The model is built afresh, since the one in training may be sharded, compiled or in half precision.
     dtype = stored_dtype(start) if job.lora else torch.float32
     model = build_model(job, task, start, frozen=dtype)
-    parameters = dict(model.named_parameters())
+    state = model.state_dict(keep_vars=True)
     for name, tensor in weights.items():
-        parameters[name].data = tensor.detach().cpu().float()  # no copy, since they may be mapped from a file
+        state[name].data = tensor.detach().to("cpu", state[name].dtype)  # no copy, since they may be mapped from a file
     if job.lora:
         _save_and_fold_adapters(job, model, dtype, folder)
     save_model(model, folder)

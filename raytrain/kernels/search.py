@@ -58,7 +58,7 @@ def search(
 ) -> torch.Tensor:
     """Return the tokens of each text, after its prompt and before any padding. Each row comes once for each beam."""
     beams = generation_config.num_beams
-    rows = _Rows(model, input_ids, more["attention_mask"], more.get("encoder_outputs"), beams)
+    rows = _Rows(model, input_ids, more.get("attention_mask"), more.get("encoder_outputs"), beams)
     written = input_ids.new_full(
         (len(input_ids) // beams, generation_config.max_length), generation_config.pad_token_id
     )
@@ -72,13 +72,15 @@ def search(
 class _Rows:
     """The beams that are still being written, with what the model has kept of them."""
 
-    def __init__(self, model: Any, ids: torch.Tensor, mask: torch.Tensor, encoded: Any, beams: int) -> None:
+    def __init__(self, model: Any, ids: torch.Tensor, mask: torch.Tensor | None, encoded: Any, beams: int) -> None:
         self.ids = ids
         self.texts = torch.arange(len(ids) // beams, device=ids.device)
         """The number of each text that is left."""
         self._model = model
-        self._mask = mask
         self._source = encoded.last_hidden_state if encoded else None
+        if mask is None:  # `generate` drops a mask that hides nothing
+            mask = ids.new_ones(ids.shape if self._source is None else self._source.shape[:2])
+        self._mask = mask
         self._beams = beams
         self._cache: Any = None
 

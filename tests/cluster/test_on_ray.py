@@ -129,7 +129,7 @@ def test_a_kill_a_sigterm_a_drain_and_the_loss_of_the_coordinator(project, clust
         running.steps_on(2)
 
         worker_on(living(cluster)[0]).send_signal(signal.SIGTERM)
-        running.steps_on(1)
+        running.until(lambda status: status.workers == 1)  # its replacement comes within a few steps
         running.steps_on(2)
 
         drained = drain(cluster, living(cluster)[1], project.folder)

@@ -68,6 +68,7 @@ def test_the_default_micro_batch_suits_what_the_job_says_of_its_hardware(project
 def test_a_job_that_names_no_hardware_suits_a_machines_only_card(project, monkeypatch, cards, address, expected):
     job = project.job(train={"batch_size": 16}, cluster__gpus="auto")
     monkeypatch.setattr("torch.cuda.device_count", lambda: cards)
+    monkeypatch.setattr("torch.cuda.get_device_properties", lambda device: SimpleNamespace(total_memory=16 << 30))
     monkeypatch.setenv("RAY_ADDRESS", address)
     assert raytrain.check(job).micro_batch == expected
 

@@ -61,8 +61,9 @@ def test_finding_a_run_and_reading_it(page, history):
     assert page.locator("main img, main b:not(.tabs b)").count() == 0
 
     names(page).click()
+    parts = [re.compile(rf"{part} \d+%") for part in ("data", "forward", "backward", "exchange", "optimizer")]
     expect(page.locator(".legendtext")).to_have_text(
-        ["loss", "dev accuracy", "best step", "workers", "preemption or resume"]
+        ["loss", "dev accuracy", "best step", "workers", "preemption or resume", *parts]
     )
     assert HOSTILE in page.locator(".ytick").all_text_contents()
     expect(page.locator("#log")).to_contain_text("was lost")

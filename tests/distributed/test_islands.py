@@ -131,7 +131,7 @@ def test_what_islands_cannot_do_is_refused(project, keys, message):
 
 
 def test_check_says_when_a_link_would_bound_a_job_and_its_advice_helps(project):
-    job = project.job("clm", (48,), cluster__workers=4)
+    job = project.job("clm", (48, 4), cluster__workers=4)
     found = raytrain.check(job)
     flops = 6 * found.parameters * 8 * found.max_length
     ring_bits = 1.5 * 32 * found.parameters

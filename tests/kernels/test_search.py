@@ -46,9 +46,10 @@ def texts(rows, start):
 
 
 @pytest.mark.parametrize("kind", ["t5", "bart", "gpt2", "llama", "mistral"])
-def test_the_texts_are_those_of_transformers(kind):
+@pytest.mark.parametrize("shortest", [2, 9], ids=["padded", "even"])
+def test_the_texts_are_those_of_transformers(kind, shortest):
     model = erratic(kind)
-    mask = (torch.arange(9) < torch.randint(2, 10, (40, 1))).long()
+    mask = (torch.arange(9) < torch.randint(shortest, 10, (40, 1))).long()
     mask = mask if model.config.is_encoder_decoder else mask.flip(1)
     inputs = {"input_ids": torch.randint(8, 24, (40, 9)) * mask, "attention_mask": mask}
     start = 1 if model.config.is_encoder_decoder else 9

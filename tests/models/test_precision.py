@@ -16,7 +16,7 @@ from raytrain.tasks.core.loading import build_model
 from raytrain.training.device import tune_model
 from raytrain.training.final_model import save_final_model
 from tests.rigs import corpora
-from tests.rigs.project import changed, losses, run, weights
+from tests.rigs.project import changed, examples_in, losses, run, weights
 
 
 def built(job):
@@ -27,7 +27,7 @@ def built(job):
 
 def dev_batch(task, run_spec):
     items = run_spec.data.open()["dev"].chunk(0)
-    return task.collate([example for item in items for example in item.examples], np.random.default_rng(0))
+    return task.collate(examples_in(task, items), np.random.default_rng(0))
 
 
 @pytest.mark.parametrize("name", corpora.BY_TASK)

@@ -221,6 +221,8 @@ def _in_threads_and_hooks(card):
 @contextlib.contextmanager
 def simulated_card(bf16=True):
     """Gives a `Card`, in this thread and in those that start meanwhile. Without `bf16` it is an older one."""
+    with contextlib.suppress(ImportError):  # peft imports it, and with a card in sight it would load CUDA's kernels
+        import bitsandbytes  # noqa: F401
     card = Card()
     patches = [
         mock.patch.multiple(torch.cuda, **_as_cuda(card, bf16)),

@@ -5,11 +5,14 @@ import json
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
+
 from raytrain.config.loading import dump_job, job_from
 from raytrain.pipeline.launchers import in_this_process
 from raytrain.pipeline.runner import run_job
 from raytrain.runs.callbacks import Callback
 from raytrain.storage import locate
+from raytrain.tasks.core.capabilities import ScoredByReference
 from tests.rigs import corpora
 
 _MODELS = dict.fromkeys(("clm", "completion", "prompted"), "gpt2") | {"sentscore": "t5", "translation": "t5"}
@@ -167,3 +170,9 @@ def assert_undisturbed(job, result, redone=0):
 def sizes(job):
     """The worker counts that a run went through."""
     return [size for size, _ in itertools.groupby(line["workers"] for line in lines(job))]
+
+
+def examples_in(task, items):
+    """The items' examples as training is given them, with made-up scores where a task needs a reference model's."""
+    scores = {"soft": np.float32([-9, -7])} if isinstance(task, ScoredByReference) else {}
+    return [example | scores for item in items for example in item.examples]

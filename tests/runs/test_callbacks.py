@@ -27,7 +27,7 @@ class Calls(raytrain.Callback):
 
 @pytest.fixture(autouse=True)
 def _no_cluster(monkeypatch):
-    monkeypatch.setattr("raytrain.pipeline.multi_stage.on_ray", in_this_process)
+    monkeypatch.setattr("raytrain.pipeline.launchers.on_ray", lambda job, show, embedded: in_this_process(job, show))
 
 
 def test_callbacks_follow_a_run_from_start_to_end(project):

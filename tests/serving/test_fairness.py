@@ -100,7 +100,7 @@ def test_a_short_generation_passes_between_the_tokens_of_a_long_one_and_changes_
         writer.passes.clear()
         long, go_on = await writer.once_begun(writer.write(["a"] * 5, 8, **drawing))
         short = asyncio.gather(writer.write("the", 3, num_beams=2), writer.write("the", 2, temperature=1))
-        await asyncio.to_thread(wait_for, lambda: writer.batcher._model_lock.has_waiters)
+        await asyncio.to_thread(wait_for, lambda: writer.batcher.model_lock.has_waiters)
         go_on.set()
         assert (await long, (await short)[0]) == alone
         assert writer.passes[:4] == [1, 2, 2, 2]

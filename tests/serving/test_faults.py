@@ -62,8 +62,9 @@ def test_openais_client_is_told_of_a_fault_that_is_the_servers(client, monkeypat
 def test_a_stream_has_the_text(hub, client, name):
     expected = client.completions.create(model=name, prompt=TEXT, max_tokens=3).choices[0].text
     assert expected and "".join(hub(name).text_generation(TEXT, stream=True, max_new_tokens=3)) == expected
-    (event,) = hub(name).text_generation(TEXT, stream=True, details=True, max_new_tokens=3)
-    assert (event.token.text, event.generated_text, event.details.generated_tokens) == (expected, expected, 3)
+    events = list(hub(name).text_generation(TEXT, stream=True, details=True, max_new_tokens=3))
+    assert "".join(event.token.text for event in events) == events[-1].generated_text == expected
+    assert events[-1].details.generated_tokens == 3
 
 
 def test_what_cannot_stream_says_so_and_a_language_model_still_scores(url):
@@ -79,7 +80,7 @@ def test_the_parameters_of_text_generation(hub):
     greedy = write()
     assert write(do_sample=False, temperature=2, return_full_text=False, best_of=1, watermark=False) == greedy
     assert write(return_full_text=True) == TEXT + greedy
-    assert next(iter(write(return_full_text=True, stream=True, details=True))).generated_text == TEXT + greedy
+    assert list(write(return_full_text=True, stream=True, details=True))[-1].generated_text == TEXT + greedy
     drawn = [hub("clm").text_generation(TEXT, do_sample=True, seed=seed, max_new_tokens=6) for seed in (1, 1, 2)]
     assert drawn[0] == drawn[1] != drawn[2]
     assert write(temperature=2, top_k=1) == greedy

@@ -134,7 +134,7 @@ def test_each_reply_is_learnt_after_the_prompt_that_will_ask_for_it(family):
     first, second = learnt_in(task, item)
     end = pretrained.decode(task.template.end_of_turn[:1])
     assert end and f"loan bank{end}" in first and f"fever cough{end}" in second and "report" not in first + second
-    rewrites = family in ("qwen3", "deepseekv3", "mistral_7b_v0_3", "olmo3_instruct", "smollm3")
+    rewrites = family in ("qwen3", "deepseekv3", "mistral_7b_v0_3", "olmo3_instruct")
     assert len(item.examples) == 1 + rewrites
 
 

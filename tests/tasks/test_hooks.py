@@ -9,10 +9,11 @@ import torch
 from raytrain.inference.batching import outputs_for
 from raytrain.pipeline.plan import make_plan, materialize
 from raytrain.tasks import task_class
-from raytrain.tasks.core.generation import Generation
+from raytrain.tasks.core.generation import Generated
 from raytrain.tasks.core.hooks import unused_hooks
 from raytrain.tasks.core.loading import build_model
 from tests.rigs import corpora
+from tests.rigs.project import examples_in
 
 WITH_LOGITS = [
     name for name in corpora.BY_TASK if name not in ("retrieval", "spans", "linking", "link_prediction", "kepler")
@@ -41,17 +42,21 @@ def test_both_hooks_change_the_loss_and_logits_change_what_is_predicted(project,
 
     def loss_of(each):
         torch.manual_seed(0)
-        examples = [example for item in items for example in item.examples]
+        examples = examples_in(task, items)
         return each.loss(model, each.collate(examples, np.random.default_rng(0))).item()
 
     same = subclassed(task, row_losses=lambda *given: plain.row_losses(*given))
     doubled = subclassed(task, row_losses=lambda *given: 2 * plain.row_losses(*given))
-    assert loss_of(same) == pytest.approx(loss_of(task), rel=1e-4) and loss_of(doubled) > 1.02 * loss_of(task)
+    assert loss_of(same) == pytest.approx(loss_of(task), rel=1e-4)
+    if name == "preference":  # its loss is of the difference between two replies' rows, which may have either sign
+        assert loss_of(doubled) != pytest.approx(loss_of(task), rel=0.02)
+    else:
+        assert loss_of(doubled) > 1.02 * loss_of(task)
     assert loss_of(subclassed(task, logits=sharper)) != pytest.approx(loss_of(task), rel=1e-4)
     assert min(widths) > 1, "it is handed logits, and not a loss"
 
     before, after = (outputs_for(each, model, items, 4)[0][0] for each in (task, subclassed(task, logits=sharper)))
-    if isinstance(task, Generation):
+    if isinstance(after, Generated):
         assert after.loss != before.loss
     else:
         assert np.shape(after) == np.shape(before) and not np.allclose(after, before)

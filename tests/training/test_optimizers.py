@@ -135,7 +135,9 @@ def test_a_checkpoint_holds_what_was_declared_and_the_host_has_room_for_it(
     project, monkeypatch, name, of_a_hidden_matrix, of_a_bias
 ):
     asked, host_memory = [], state_module.HostMemory
-    monkeypatch.setattr(state_module, "HostMemory", lambda size: asked.append(size) or host_memory(size))
+    monkeypatch.setattr(
+        state_module, "HostMemory", lambda size, **more: asked.append(size) or host_memory(size, **more)
+    )
     run(job := project.job(rows=[8], train__steps=1, train__optimizer=EVERY[name]))
     stored = checkpoint_of(job)
     size = {kind: sum(each.nbytes for each in tensors.values()) for kind, tensors in stored.items()}

@@ -196,7 +196,8 @@ class StageContext:
         from raytrain.models.hf import save_model
         from raytrain.tasks.core import capabilities
 
-        job = self.run_spec.job.model_copy(update={"task": like.metadata.task, "data": like.metadata.reading})
+        job = self.run_spec.job.model_copy(update={"task": like.metadata.task})
+        job = job.with_values("data", **dict(like.metadata.reading))
         with self.writing_output() as folder:
             save_model(module, folder)
             capabilities.save(like.task, folder, module.config)
