@@ -54,13 +54,14 @@ def ddp_seconds(job: raytrain.Job, hosts: list[Host], *variants: str) -> list[fl
     return [statistics.median(b - a for a, b in itertools.pairwise(ends)) for ends in runs]
 
 
-def island_seconds(job: raytrain.Job, exchange: str) -> float:
-    """Make the whole run on the hosts, and return the mean seconds of a step after the first round."""
-    job = job_from(job, {"name": uuid.uuid4().hex, "train.exchange": exchange, "cluster.workers": 2})
-    loss = raytrain.run(job).metrics["dev"]["loss"]
+def island_seconds(needed: Outcome, hosts: list[Host], exchange: str) -> float:
+    """Return the mean seconds of a step after the first round. With an island for each host, the whole run is made."""
+    count = round(needed.steps) if needed.job.train.islands.count == len(hosts) else 5 * ROUND
+    keys = {"name": uuid.uuid4().hex, "train.steps": count, "train.exchange": exchange, "cluster.workers": len(hosts)}
+    loss = raytrain.run(job := job_from(needed.job, keys)).metrics["dev"]["loss"]
     steps = lines(job)
-    print(f"  on the link, in {exchange}, {len(steps)} steps end at a loss of {loss:.3f}")
-    return (steps[-1]["time"] - steps[ROUND - 1]["time"]) / (len(steps) - ROUND)
+    print(f"  on the link, in {exchange}, {count} steps end at a loss of {loss:.3f}")
+    return (steps[-1]["time"] - steps[ROUND - 1]["time"]) / (count - ROUND)
 
 
 def main(
@@ -86,7 +87,7 @@ def main(
             print(f"With no limit a step takes {compute * 1e3:.0f} ms. An exchange now takes {bare * 1e3:.0f} ms.")
             for name, each in needed.items():
                 if each.job.train.islands:
-                    seconds = [island_seconds(each.job, exchange) for exchange in ("fp32", "bf16")]
+                    seconds = [island_seconds(each, hosts, exchange) for exchange in ("fp32", "bf16")]
                 else:
                     seconds = ddp_seconds(each.job, hosts, "kernels", "kernels+16")
                 whole, half = (each.steps * step for step in seconds)

@@ -9,7 +9,7 @@ import raytrain
 from benchmarks.rig import ENDLESS, Observed, clauses_job, lines, scratch
 from raytrain.cluster.connection import attached
 from raytrain.cluster.local.cluster import LocalCluster
-from raytrain.cluster.local.node_supervisor import processes_of
+from raytrain.cluster.local.node_supervisor import FORK_WORKERS, processes_of
 
 SYNCHRONOUS = "benchmarks.synchronous_saves:MaskedLanguageModel"
 REPLICAS = 4
@@ -17,15 +17,15 @@ WINDOW = 4
 """Steps within which a save is over. Each save is charged with all that they lose, beside as many without one."""
 
 
-def head_megabytes(data: Path, storage: str, replicas: int) -> float:
+def head_megabytes(data: Path, storage: str, replicas: int, forking: str) -> float:
     """Private memory, since shared libraries are paid for once."""
-    run = Observed(clauses_job(data, storage, f"head-{replicas}", ENDLESS | {"cluster.workers": replicas}))
+    run = Observed(clauses_job(data, storage, f"head-{replicas}-{forking}", ENDLESS | {"cluster.workers": replicas}))
 
     def measure() -> float:
         run.wait_for_steps(replicas)
         return sum(process.memory_full_info().uss for process in processes_of(cluster.nodes[0].process.pid)) / 1e6
 
-    with LocalCluster(cpus=0) as cluster, attached(cluster.address):
+    with LocalCluster(cpus=0, settings=lambda _: {FORK_WORKERS: forking}) as cluster, attached(cluster.address):
         cluster.add_node(cpus=replicas)
         return float(run.run_through(measure))
 
@@ -52,11 +52,11 @@ def main(data: Path, head: bool = True) -> None:
         print(f"A synchronous save costs {synchronous * 1e3:.0f} ms")
         for what, seconds in {"holds training up for": held, "costs, in all,": lost}.items():
             print(f"One in the background {what} {seconds * 1e3:.0f} ms: {seconds / synchronous:.2f}", flush=True)
-        if head:
-            one, several = (head_megabytes(data, storage, replicas) for replicas in (1, REPLICAS))
-            each = (several - one) / (REPLICAS - 1)
+        for forking in ("off", "on") if head else ():
+            one, several = (head_megabytes(data, storage, replicas, forking) for replicas in (1, REPLICAS))
             print(
-                f"The head holds {one:.0f} MB with 1 replica and {several:.0f} MB with {REPLICAS}: {each:.0f} MB each"
+                f"With forking {forking}, the head holds {one:.0f} MB with 1 replica and {several:.0f} MB with "
+                f"{REPLICAS}: {(several - one) / (REPLICAS - 1):.0f} MB each"
             )
 
 

@@ -1,6 +1,7 @@
 """Two sharded replicas of two workers on Ray: their losses, the loss of a node, and each worker's memory."""
 
 import json
+import os
 import re
 import threading
 import time
@@ -15,6 +16,7 @@ import raytrain
 from benchmarks.rig import SMOLLM, Observed, lines, scratch, wait_until
 from raytrain.cluster.connection import attached
 from raytrain.cluster.local.cluster import LocalCluster
+from raytrain.cluster.local.node_supervisor import FORK_WORKERS
 from raytrain.commands.drill import stalls_after
 from raytrain.config.loading import job_from
 from raytrain.pipeline.launchers import in_this_process
@@ -37,6 +39,7 @@ def watch_memory(peaks: dict[int, int], over: threading.Event) -> None:
 
 def main(chatdoctor: Path, model: str = SMOLLM) -> None:
     """CHATDOCTOR is chatdoctor5k.json. The model learns in full on short examples, so its state fills the memory."""
+    os.environ[FORK_WORKERS] = "off"  # or a worker's figure would depend on what it shares with its parent
     with scratch() as storage, LocalCluster(cpus=0) as cluster, attached(cluster.address):
         records = [each | {"instruction": "Answer."} for each in json.loads(chatdoctor.read_text())[:400]]
         Path(storage, "train.json").write_text(json.dumps([each for each in records if len(each["input"]) < 110]))

@@ -71,6 +71,7 @@ def main(
     steps: int = 10,
     rounds: int = 3,
     ray: bool = True,
+    bf16: bool = typer.Option(False, help="For a CPU that has it. A GPU uses it anyway."),
 ) -> None:
     """DATA is the folder that benchmarks.cuad_clauses wrote. All take turns, so that drift hits each."""
     on_gpu = torch.cuda.is_available()
@@ -78,6 +79,8 @@ def main(
     for title in cases or known:
         keys, peers = known[title]
         shared = {"train.steps": steps, "train.lr": 5e-5, "train.warmup": 0, "cluster.threads": torch.get_num_threads()}
+        if bf16:
+            shared |= {"train.precision": "bf16"}
         if on_gpu:
             shared |= {"cluster.gpus": 1, "train.compile": True, "train.micro_batch": keys.get("train.batch_size", 32)}
         measures = {"raytrain": functools.partial(our_pace, launcher=on_ray if ray else in_this_process)}

@@ -64,7 +64,11 @@ class Study:
         for _ in range(5):
             for train, own in zip(trains, seconds, strict=True):
                 with scratch() as storage:
-                    run_job(job := job_from(self.job(20, train), {"storage": storage}), Callback(), in_this_process)
+                    run_job(
+                        job := job_from(self.job(20, train | {"warmup": 0}), {"storage": storage}),
+                        Callback(),
+                        in_this_process,
+                    )
                     own += [sum(line["seconds"].values()) for line in lines(job)]
         return [statistics.median(own) for own in seconds]
 

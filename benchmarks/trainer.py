@@ -78,6 +78,7 @@ def trainers_pace(job: Job, group_by_length: bool = False, **settings: Any) -> P
             )
 
     quiet = {"save_strategy": "no", "disable_tqdm": True, "report_to": "none", "use_cpu": not job.cluster.gpus}
+    settings.setdefault("bf16", job.train.precision == "bf16")
     arguments = transformers.TrainingArguments(
         f"{job.storage}/trainer", num_train_epochs=1, learning_rate=job.train.lr, **quiet, **settings
     )

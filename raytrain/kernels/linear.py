@@ -36,11 +36,16 @@ def sum_of(weight: torch.Tensor) -> torch.Tensor | None:
     return weight.grad if _in_place.get() and weight.is_leaf and not has_hooks else None
 
 
+def fuse_activations(model: torch.nn.Module) -> None:
+    """Unlike the rest of this module, this serves in any precision."""
+    if kernels_are_on():
+        compat.swap_class(model, NewGELUActivation, _FusedGelu)
+
+
 def use_fast_linear(model: torch.nn.Module) -> None:
     if not kernels_are_on():
         return
     compat.swap_class(model, torch.nn.Linear, _Linear)
-    compat.swap_class(model, NewGELUActivation, _FusedGelu)
     conv1d = next((layer for layer in model.modules() if type(layer) is Conv1D), None)
     if conv1d is not None and _is_transposed_linear(conv1d):
         compat.swap_class(model, Conv1D, _Conv1D)

@@ -12,7 +12,7 @@ from raytrain.errors import InputError
 from raytrain.kernels.attention import avoid_cudnn_attention, use_fast_attention
 from raytrain.kernels.dropout import use_fast_dropout
 from raytrain.kernels.first_token import skip_unread_tokens
-from raytrain.kernels.linear import use_fast_linear
+from raytrain.kernels.linear import fuse_activations, use_fast_linear
 from raytrain.kernels.masks import make_masks_without_waiting
 from raytrain.kernels.sequences import allow_sequences
 from raytrain.models.compact import compact_frozen_layers
@@ -75,6 +75,7 @@ def tune_model(model: Any, train: Train, device: torch.device) -> None:
     if device.type == "cpu" and not train.compile:
         use_fast_dropout(model)
         use_fast_attention(model)
+        fuse_activations(model)
         if not train.activation_checkpointing:
             skip_unread_tokens(model)
     if train.activation_checkpointing:

@@ -14,7 +14,7 @@ from raytrain.tasks.core.token_logits import logits_at
 from tests.kernels.test_kernels import NO_DROPOUT, batch_for, config_of, model_of, plain
 from tests.rigs.project import changed, losses, run
 
-INSTALLERS = (use_fast_dropout, linear.use_fast_linear, attention.use_fast_attention)
+INSTALLERS = (use_fast_dropout, linear.use_fast_linear, linear.fuse_activations, attention.use_fast_attention)
 needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 
 

@@ -13,7 +13,7 @@ from raytrain.kernels import onednn
 from raytrain.kernels.attention import use_fast_attention
 from raytrain.kernels.dropout import use_fast_dropout
 from raytrain.kernels.first_token import skip_unread_tokens
-from raytrain.kernels.linear import adding_in_place, use_fast_linear
+from raytrain.kernels.linear import adding_in_place, fuse_activations, use_fast_linear
 from tests.kernels.test_kernels import batch_for, config_of
 
 
@@ -30,6 +30,7 @@ def test_the_outputs_and_the_summed_gradients_of_torchs_own_layers(rows, by_oned
     plain = torch.nn.Sequential(*layers, torch.nn.ReLU(inplace=True))
     fast, inputs = copy.deepcopy(plain), torch.randn(*rows, 600)
     use_fast_linear(fast)
+    fuse_activations(fast)
     found = []
     for model in (plain, fast):
         model[0].weight.register_hook(lambda gradient: gradient * 2)
