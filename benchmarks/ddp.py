@@ -17,6 +17,18 @@ from raytrain.pipeline.plan import make_plan, materialize
 from raytrain.tasks.core.loading import build_model
 from raytrain.training.data_loader import StepLoader, phases_of
 from raytrain.training.device import speed_up_on_cpu, tune_model
+from raytrain.training.distill import training_examples
+
+
+class Loss(torch.nn.Module):
+    """DDP follows a pass from its module's `forward`, and a task may call the model in any way."""
+
+    def __init__(self, model: Any, task: Any) -> None:
+        super().__init__()
+        self.model, self._task = model, task
+
+    def forward(self, batch: Any) -> torch.Tensor:
+        return self._task.loss(self.model, batch)
 
 
 def step_ends(run_spec: Any, task: Any, kernels: bool, half: bool) -> list[float]:
@@ -26,18 +38,21 @@ def step_ends(run_spec: Any, task: Any, kernels: bool, half: bool) -> list[float
     if kernels:
         tune_model(model, job.train, model.device)
         speed_up_on_cpu(model)
-    wrapped = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, forward_sync_buffers=False)
+    wrapped = torch.nn.parallel.DistributedDataParallel(
+        Loss(model, task), gradient_as_bucket_view=True, forward_sync_buffers=False
+    )
     if half:
         wrapped.register_comm_hook(None, fp16_compress_hook)  # its bf16 twin is for NCCL only
     optimizer = torch.optim.AdamW(model.parameters(), job.train.lr, fused=True)
-    feed, ends = StepLoader(task, phases_of(run_spec, task, run_spec.data.open()["train"]), job.train.seed), []
+    examples = training_examples(run_spec, run_spec.data.open())
+    feed, ends = StepLoader(task, phases_of(run_spec, task, examples), job.train.seed), []
     for step in range(1, job.train.steps + 1):
         batch = feed.get(step, dist.get_rank(), [1, 1])
         batch = batch.assigned(assign_micro_batches(batch.costs, 2), targets=())
         share = batch.shares[dist.get_rank()]
         for number in reversed(share):
             with nullcontext() if number == share[0] else wrapped.no_sync():
-                (task.loss(wrapped, batch.micro_batch(number)) * 2 / batch.targets).backward()
+                (wrapped(batch.micro_batch(number)) * 2 / (batch.targets or batch.tokens)).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), job.train.clip, foreach=True)
         optimizer.step()
         optimizer.zero_grad(set_to_none=False)

@@ -29,6 +29,8 @@ _SETTINGS_BY_ROW = (
     "prompt_lookup_num_tokens",
 )
 """A generation config with one of these keeps something for each row, or searches in another way."""
+_ENCODED_AT_A_TIME = 512
+"""So many tokens keep a CPU's matrix products efficient, and their activations in its cache."""
 _NEVER = -1e9
 """The score that transformers gives to a beam that must not be chosen."""
 
@@ -177,19 +179,37 @@ def _sharing_the_source(model: Any, beams: int) -> Iterator[None]:
 
 @contextmanager
 def encoding_once(model: Any) -> Iterator[None]:
-    """Within the block, have a model's encoder that is given the same tokens again return what it did before."""
+    """Within the block, have a model's encoder read each text once, and on a CPU with little padding.
+
+    Writing a text and scoring its reference both need its source, in batches of different sizes.
+    """
     if not kernels_are_on() or model.config.model_type not in _CROSS_ATTENTION:
         yield
         return
     encoder = model.get_encoder()
     forward = encoder.forward
-    last: list[torch.Tensor] = []
+    known: dict[tuple[int, ...], torch.Tensor] = {}
 
     @functools.wraps(forward)  # `generate` passes only the arguments that the signature names
-    def remembering(**inputs: Any) -> Any:
-        if not (last and inputs["input_ids"].equal(last[0])):
-            last[:] = inputs["input_ids"], forward(**inputs).last_hidden_state
-        return BaseModelOutput(last[1])
+    def remembering(input_ids: torch.Tensor, attention_mask: torch.Tensor | None = None, **more: Any) -> Any:
+        mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
+        if not mask[:, 0].all():  # it is padded on the left
+            return forward(input_ids=input_ids, attention_mask=mask, **more)
+        lengths = mask.sum(dim=1).tolist()
+        texts = [tuple(row[:length]) for row, length in zip(input_ids.tolist(), lengths, strict=True)]
+        unread = sorted((row for row, text in enumerate(texts) if text not in known), key=lambda row: -lengths[row])
+        while unread:
+            width = lengths[unread[0]]
+            count = max(_ENCODED_AT_A_TIME // width, 1) if input_ids.is_cpu else len(unread)
+            rows, unread = unread[:count], unread[count:]
+            found = forward(input_ids=input_ids[rows, :width], attention_mask=mask[rows, :width], **more)
+            for row, states in zip(rows, found.last_hidden_state, strict=True):
+                known[texts[row]] = states[: lengths[row]]
+        first = known[texts[0]]
+        padded = first.new_zeros(*input_ids.shape, first.shape[1])
+        for row, text in enumerate(texts):
+            padded[row, : len(text)] = known[text]
+        return BaseModelOutput(padded)
 
     with compat.replaced_forward(encoder, remembering):
         yield

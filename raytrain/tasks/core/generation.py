@@ -311,7 +311,8 @@ class Generation(CustomReplies, OpenAIRoutes, ModelFiles, FirstReleaseFaults, Di
     def _infer(self, model: Any, examples: Sequence[Example]) -> list[Generated]:
         if "labels" not in examples[0]:
             return self._write(model, examples)
-        with encoding_once(model):
+        has_only_tokens = self.inputs(examples[:1]).keys() == {"input_ids", "attention_mask"}
+        with encoding_once(model) if has_only_tokens else contextlib.nullcontext():
             generated = self._write(model, examples)
             rows = max(_LOSS_TOKENS // max(len(_targets(example)[0]) for example in examples), 1)
             parts = (examples[start : start + rows] for start in range(0, len(examples), rows))
