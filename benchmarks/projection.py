@@ -75,9 +75,9 @@ def main(
     mfu: float = 0.43,
     node_hours: float = typer.Option(8, help="How long a node lasts."),
     regroup_seconds: float = typer.Option(10, help="For NCCL to connect a new group."),
-    token_cost: float = typer.Option(2, help="Of islands, against DDP; see benchmarks.islands."),
+    token_cost: float = typer.Option(3, help="Of islands, against DDP; see benchmarks.islands."),
     head_megabytes: tuple[int, int] = typer.Option(
-        (809, 243), help="Idle, and for each replica; see benchmarks.overheads."
+        (703, 136), help="Idle, and for each replica; see benchmarks.overheads."
     ),
 ) -> None:
     bytes_per_second = gigabits * 1e9 / 8 * link_share

@@ -13,8 +13,8 @@ from raytrain.storage.stores import S3, Store, store_of
 
 Verdict = Literal["ok", "skipped", "warning", "failed"]
 
-HEAD_BYTES = 810_000_000
-BYTES_FOR_EACH_REPLICA = 243_000_000
+HEAD_BYTES = 700_000_000
+BYTES_FOR_EACH_REPLICA = 136_000_000
 """`benchmarks.overheads` measured both of these."""
 _USABLE_MEMORY = 0.95
 """Above this share of a node's memory, Ray kills processes."""

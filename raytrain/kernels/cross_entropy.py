@@ -92,13 +92,18 @@ class _ChunkedLoss(torch.autograd.Function):
         weight_gradient = None
         bias_gradient = None
         chunks = math.ceil(len(states) * vocabulary_size / LOGITS_AT_A_TIME[device])
+        # One chunk's errors can wait for the backward pass, which then needs no new tensor of the weight's size.
+        waits = chunks == 1 and dtype == torch.float32 and device == "cpu" and len(weight) == vocabulary_size
+        context.factors = None
         for rows, targets in zip(states.chunk(chunks), labels[:, None].chunk(chunks), strict=True):
             logs = onednn.linear(rows, weight, bias).float()
             torch.log_softmax(logs, 1, out=logs)
             loss = loss - logs.gather(1, targets).sum()
             errors = logs.exp_().scatter_add_(1, targets, logs.new_full(targets.shape, -1)).to(dtype)
             state_gradients.append(onednn.linear(errors, weight.t()))
-            if needs_weight:
+            if needs_weight and waits:
+                context.factors = errors.t(), rows.detach()
+            elif needs_weight:
                 weight_gradient = _accumulate(weight_gradient, errors.t() @ rows)  # oneDNN would copy the errors
             if needs_bias:
                 bias_gradient = _accumulate(bias_gradient, errors.sum(dim=0))
@@ -112,7 +117,13 @@ class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *loss_gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         gradients = vars(context).pop("gradients")  # autograd would copy a tensor that something else still holds
-        if gradients[1] is not None and (total := sum_of(context.weight)) is not None:
+        factors = vars(context).pop("factors")
+        total = sum_of(context.weight)
+        if factors and total is not None:
+            total.addmm_(factors[0], factors[1] * loss_gradients[0])
+        elif factors:
+            gradients[1] = factors[0] @ factors[1]
+        elif gradients[1] is not None and total is not None:
             total.addcmul_(gradients[1], loss_gradients[0])
             gradients[1] = None
         scaled = [None if each is None else each.mul_(loss_gradients[0]) for each in gradients]

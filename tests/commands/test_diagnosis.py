@@ -142,14 +142,14 @@ def test_network():
 @pytest.mark.parametrize(
     ("keys", "available", "verdict", "words"),
     [
-        ({}, 15e9, "failed", "keep to 59 replicas"),
-        ({"cluster__replica": 8}, 15e9, "ok", "about 2.8 GB for 8 replicas"),
+        ({}, 15e9, "failed", "keep to 106 replicas"),
+        ({"cluster__replica": 8}, 15e9, "ok", "about 2.9 GB for 16 replicas"),
         ({"cluster__replica": 8}, 3e9, "warning", "Stop something else"),
         ({"train__zero": 2}, 15e9, "ok", "for 1 replica,"),
     ],
 )
 def test_the_heads_memory(keys, available, verdict, words):
-    assert_finds(diagnosis.judge_memory(job(cluster__workers=64, **keys), 16e9, available), verdict, words)
+    assert_finds(diagnosis.judge_memory(job(cluster__workers=128, **keys), 16e9, available), verdict, words)
 
 
 @pytest.mark.parametrize(
