@@ -105,7 +105,7 @@ def _activations(job: Job, task: Task, shapes: _Shapes, tokens: int, size: int, 
 
 
 def _shapes_of(job: Job, task: Task, config: Any) -> _Shapes:
-    model = hf.meta_model(task.head, copy.deepcopy(config))
+    model = hf.meta_model(task.head, copy.deepcopy(config)).float()  # whatever type its files have
     blocks = blocks_of(model) or [model]
     # Each product's input and output are kept, about, and so are those of the norms and the activation function.
     widths = sum(sum(matrix.shape) for matrix in matrices_of(blocks[0]).values())

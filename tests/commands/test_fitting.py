@@ -18,7 +18,7 @@ def job(project):
     folder = shutil.copytree(
         project.models["llama"], project.folder / "large", ignore=shutil.ignore_patterns("model.*")
     )
-    transformers.LlamaConfig(**SEVEN).save_pretrained(folder)
+    transformers.LlamaConfig(**SEVEN, dtype="bfloat16").save_pretrained(folder)
     rows = [{"prompt": "the case " * 500, "completion": "loan"}]
     keys = {"data__max_length": 1024, "train__micro_batch": 4, "cluster__gpu_memory": "24GB"}
     return changed(project.job("chat", [rows]), model=str(folder), **keys)
