@@ -30,7 +30,7 @@ KINDS = [(0.60, 1, 4, 2), (0.25, 2, 16, 30), (0.12, 8, 8, 60), (0.03, 8, 32, 600
 
 @dataclass(frozen=True)
 class Costs:
-    """Seconds, as `benchmarks.queue_costs` and `benchmarks.preemption` measure them."""
+    """Seconds on a slow machine with no forking, by `benchmarks.queue_costs` and `benchmarks.preemption`."""
 
     driver: float = 14
     """From a first grant until the driver asks for workers."""
