@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -44,6 +45,13 @@ class Islands(Section):
     outer_lr: float = Field(default=1.0, gt=0)
     """The rate at which a round's mean change is applied."""
     outer_momentum: float = Field(default=0.5, ge=0, lt=1)
+
+
+def _refuse_beside(key: str, others: Mapping[str, object]) -> None:
+    """Raise if any of the other keys of `train` is set, since it cannot be used with this one."""
+    for other, is_set in others.items():
+        if is_set:
+            raise ValueError(f"train.{other} cannot be used with train.{key}")
 
 
 class Train(Section):
@@ -124,12 +132,9 @@ class Train(Section):
         if self.shard:
             graphs = self.compile == "graphs"
             others = {"zero": self.zero, "exact": self.exact, "unfreeze": self.unfreeze, "compile: graphs": graphs}
-            if clash := next((key for key, is_set in others.items() if is_set), None):
-                raise ValueError(f"train.{clash} cannot be used with train.shard")
+            _refuse_beside("shard", others)
         if self.islands:
-            others = {"zero": self.zero, "shard": self.shard, "skip_spikes": bool(self.skip_spikes)}
-            if clash := next((key for key, is_set in others.items() if is_set), None):
-                raise ValueError(f"train.{clash} cannot be used with train.islands")
+            _refuse_beside("islands", {"zero": self.zero, "shard": self.shard, "skip_spikes": self.skip_spikes})
             smallest = min((phase.batch_size or self.batch_size for phase in self.phases), default=self.batch_size)
             if smallest < self.islands.count:
                 raise ValueError(f"a batch of {smallest} cannot be split among {self.islands.count} islands")

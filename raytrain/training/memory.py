@@ -84,7 +84,9 @@ def estimate(job: Job, task: Task, config: Any, tokens: int, on_gpus: bool) -> M
         host["copies to save"] = state + 8 * shapes.learning * train.keep_best
     loading = 4 * (shapes.not_mapped if train.shard else shapes.learning + shapes.frozen_others)
     if not on_gpus:
-        return Memory({}, _rounded(parts | host | {"loading": max(loading - sum(parts.values()), 0) * train.shard}))
+        if train.shard:
+            host["loading"] = max(loading - sum(parts.values()), 0)
+        return Memory({}, _rounded(parts | host))
     for name in {"none": [], "optimizer": ["optimizer"], "all": ["optimizer", "weights"]}[train.offload]:
         host[name] = parts.pop(name)
     host["loading"] = loading

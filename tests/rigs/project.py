@@ -172,7 +172,11 @@ def sizes(job):
     return [size for size, _ in itertools.groupby(line["workers"] for line in lines(job))]
 
 
-def examples_in(task, items):
-    """The items' examples as training is given them, with made-up scores where a task needs a reference model's."""
+def with_reference_scores(task, examples):
+    """The examples as training is given them, with made-up scores where a task needs a reference model's."""
     scores = {"soft": np.float32([-9, -7])} if isinstance(task, ScoredByReference) else {}
-    return [example | scores for item in items for example in item.examples]
+    return [example | scores for example in examples]
+
+
+def examples_in(task, items):
+    return with_reference_scores(task, [example for item in items for example in item.examples])

@@ -14,13 +14,12 @@ from raytrain.inference.files import labelled_records
 from raytrain.inference.saved_model import SavedModel
 from raytrain.tasks import BUILT_IN
 from raytrain.tasks.core.batch import Batch
-from raytrain.tasks.core.capabilities import ScoredByReference
 from raytrain.tasks.core.grad_cache import GradCacheObjective
 from raytrain.tasks.core.language_model import LanguageModel
 from raytrain.tasks.sentence_pairs import SentencePairs
 from tests.rigs import corpora
 from tests.rigs.endpoints import ask, running
-from tests.rigs.project import assert_undisturbed, run, sizes
+from tests.rigs.project import assert_undisturbed, run, sizes, with_reference_scores
 from tests.rigs.threads import ThreadCluster
 
 # A score on dev that chance is far from. Guessing evenly among the tokens has a loss over 5.
@@ -152,8 +151,7 @@ def collated(task, examples):
         return Batch(
             batch.inputs, batch.answers | {"pairs": torch.ones(len(examples), dtype=torch.long)}, batch.targets
         )
-    if isinstance(task, ScoredByReference):
-        examples = [each | {"soft": np.float32([-9, -7])} for each in examples]
+    examples = with_reference_scores(task, examples)
     if isinstance(task, LanguageModel):
         return task.batch(examples, [np.random.default_rng(0) for _ in examples])
     return task.collate(examples, np.random.default_rng(0))
