@@ -7,7 +7,7 @@ import transformers
 
 from raytrain.kernels import compat
 from raytrain.kernels.dropout import dropout as fast_dropout
-from raytrain.kernels.packing import ENCODERS, Packing, pack_while_training
+from raytrain.kernels.packing import ENCODERS, Packing, pack_t5_while_training, pack_while_training
 from raytrain.kernels.switch import kernels_are_on
 
 MODEL_TYPES = (*ENCODERS, "bart", "gpt2", "t5")
@@ -35,6 +35,8 @@ def use_fast_attention(model: torch.nn.Module) -> None:
         config = part.config
         if config.model_type in ENCODERS and part.base_model is part and not getattr(config, "is_decoder", False):
             pack_while_training(part)
+        elif type(part).__name__ == "T5Stack" and not part.is_decoder:
+            pack_t5_while_training(part)
 
 
 def attend(

@@ -57,6 +57,25 @@ def pack_while_training(encoder: Any) -> None:
     stack.register_forward_hook(_unpack, with_kwargs=True)
 
 
+def pack_t5_while_training(encoder: Any) -> None:
+    """Do the same for T5's encoder, whose layers are in a plain list, and whose positions come as a bias."""
+    first = encoder.block[0]
+    attention = first.layer[0].SelfAttention
+    if not _passes_packing_on(encoder, first) or "position_bias" not in compat.parameters_of(attention.forward):
+        compat.warn_of_fallback("packing", "the layers of t5 are called in another way")
+        return
+    encoder.register_forward_pre_hook(_plan, with_kwargs=True)
+    first.register_forward_pre_hook(_pack, with_kwargs=True)
+    attention.register_forward_pre_hook(_give_padded_bias, with_kwargs=True)
+    encoder.register_forward_hook(_unpack, with_kwargs=True)
+
+
+def _give_padded_bias(attention: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """The first layer would make the bias for one long row. The other layers take theirs from it."""
+    if packing := kwargs.get("packing"):
+        kwargs["position_bias"] = attention.compute_bias(packing.shape[1], packing.shape[1], device=args[0].device)
+
+
 def _passes_packing_on(encoder: Any, stack: Any) -> bool:
     of_stack = compat.parameters_of(stack.forward)
     return "**" in compat.parameters_of(encoder.forward) and "**" in of_stack and of_stack[0] == "hidden_states"

@@ -80,7 +80,7 @@ def test_attention_and_packing_change_no_loss_or_gradient(kind, lengths):
     first.register_forward_pre_hook(lambda _, inputs: rows.append(inputs[0].shape[:2].numel()))
     batch = batch_for(model, lengths)
     torch.testing.assert_close(plain(fast, *batch), plain(model, *batch), rtol=1e-3, atol=1e-5)
-    assert rows[0] == (9 * len(lengths) if kind in ("bart", "gpt2", "t5") else sum(lengths))
+    assert rows[0] == (9 * len(lengths) if kind in ("bart", "gpt2") else sum(lengths))
     assert "raytrain" not in fast.config.to_json_string()
 
 
@@ -108,6 +108,15 @@ def test_a_mask_that_is_written_to_is_no_longer_taken_for_all_ones():
     masks.note_no_padding(inputs["attention_mask"])
     inputs["attention_mask"][0, 4:] = 0
     torch.testing.assert_close(plain(twin, inputs, *answers), plain(model, inputs, *answers), rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["bert", "t5"])
+def test_packing_under_activation_checkpointing(kind):
+    model, fast = model_of(kind), model_of(kind)
+    attention.use_fast_attention(fast)
+    fast.activation_checkpointing_enable({"use_reentrant": False})
+    batch = batch_for(model, (9, 5, 2))
+    torch.testing.assert_close(plain(fast, *batch), plain(model, *batch), rtol=1e-3, atol=1e-5)
 
 
 def test_hidden_states_come_out_padded():
