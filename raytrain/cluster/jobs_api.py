@@ -10,6 +10,7 @@ import ray
 import requests
 
 from raytrain.cluster.compat import core as ray_compat
+from raytrain.cluster.local import fork_client
 from raytrain.errors import InputError, RaytrainError
 from raytrain.process import TIME_TO_SAVE
 
@@ -35,9 +36,10 @@ class JobsApi:
     def start(self, job: str, module: str, arguments: Sequence[str], metadata: Mapping[str, str]) -> None:
         """Run a module of raytrain on the head, with this process's Python if that path exists there."""
         python = f'"$(command -v {shlex.quote(sys.executable)} || command -v python)"'
+        forked = f'${{{fork_client.SCRIPT}:+"${fork_client.SCRIPT}"}}'  # nothing, on a node that does not fork
         body = {
             "submission_id": job,
-            "entrypoint": f"exec {python} -m {module} {shlex.join(arguments)}",
+            "entrypoint": f"exec {python} {forked} -m {module} {shlex.join(arguments)}",
             "metadata": dict(metadata),
             "runtime_env": {"env_vars": TIME_TO_SAVE},
         }

@@ -5,6 +5,7 @@ import pytest
 from raytrain.cluster.connection import attached
 from raytrain.cluster.local.cluster import LocalCluster
 from raytrain.cluster.local.fault_injector import worker_on
+from raytrain.cluster.local.node_supervisor import processes_of
 from tests.rigs.background import RayRun
 from tests.rigs.project import assert_undisturbed, events, sizes
 from tests.rigs.scripted import scripted
@@ -20,6 +21,9 @@ def test_a_replica_of_two_is_lost_and_replaced_as_a_whole(project):
         nodes = [cluster.add_node(cpus=2) for _ in range(2)]
         with RayRun(job) as running:
             running.steps_on(4)
+            titles = [" ".join(each.cmdline()) for node in cluster.nodes for each in processes_of(node.process.pid)]
+            assert sum("ray::TrainController" in title for title in titles) == 2
+            assert not [title for title in titles if "SynchronizationActor" in title]
             worker_on(nodes[0]).kill()
             running.steps_on(2)
             running.steps_on(4)

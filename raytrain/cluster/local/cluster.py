@@ -1,5 +1,6 @@
 """Ray nodes on this machine that report to nobody and leave nothing behind. By default they stay on loopback."""
 
+import json
 import os
 import shutil
 import signal
@@ -135,8 +136,7 @@ class LocalCluster:
 
     def _head_arguments(self) -> list[str]:
         host, _, port = self.address.rpartition(":")
-        arguments = ["--head", f"--port={port}", f"--ray-client-server-port={free_port()}"]
-        arguments += [f"--include-dashboard={bool(self.dashboard)}"]
+        arguments = ["--head", f"--port={port}", f"--include-dashboard={bool(self.dashboard)}"]
         if self.dashboard:
             arguments.append(f"--dashboard-port={self.dashboard.rpartition(':')[2]}")
         if not self._on_loopback:
@@ -146,9 +146,14 @@ class LocalCluster:
     def _start(self, arguments: Sequence[str], cpus: int, gpus: int | None) -> Node:
         folder = self._scratch / str(len(self.nodes))
         folder.mkdir()
-        may_have_a_dashboard = bool(self.dashboard) or not self._head
-        command = [sys.executable, "-m", node_supervisor.__name__]
-        command += map(str, [self._scratch, folder, cpus, may_have_a_dashboard, "start", "--block", *arguments])
+        settings = node_supervisor.NodeSettings(
+            str(self._scratch),
+            str(folder),
+            needs_torch=cpus > 0 or bool(self.dashboard),
+            may_have_a_dashboard=bool(self.dashboard) or not self._head,
+        )
+        command = [sys.executable, "-m", node_supervisor.__name__, json.dumps(vars(settings)), "start", "--block"]
+        command += arguments
         command += [f"--num-cpus={cpus}", f"--object-store-memory={_OBJECT_STORE_BYTES}"]
         command += [f"--temp-dir={folder / 'ray'}"]  # in the head's, nodes that start together race for a socket's name
         if gpus is not None:

@@ -3,6 +3,7 @@
 The process that started it holds the other end of that pipe, so the node ends when that process does, even by SIGKILL.
 """
 
+import json
 import os
 import shutil
 import socket
@@ -10,6 +11,7 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -18,6 +20,19 @@ from raytrain.cluster.local import fork_client, fork_server
 
 FORK_WORKERS = "RAYTRAIN_FORK_WORKERS"
 """If this variable is `off`, each of a node's workers is a new Python process."""
+
+
+@dataclass(frozen=True)
+class NodeSettings:
+    """The supervisor's first argument, as JSON. The others are those of `ray`."""
+
+    scratch: str
+    """The cluster's folder, which is deleted with the node."""
+    folder: str
+    """The node's own folder."""
+    needs_torch: bool
+    """Whether workers or submitted jobs may run on it."""
+    may_have_a_dashboard: bool
 
 
 def processes_of(supervisor: int) -> list[psutil.Process]:
@@ -45,20 +60,23 @@ def _exit_with_parent(scratch: str) -> None:
     os._exit(0)
 
 
-def _start_fork_server(folder: str, cpus: str) -> None:
+def _start_fork_server(node: NodeSettings) -> None:
     """Its socket listens from now on, so a worker that is asked for early waits for the server's imports."""
-    os.environ[fork_client.SOCKET] = address = str(Path(folder, "fork"))
+    os.environ[fork_client.SOCKET] = address = str(Path(node.folder, "fork"))
+    os.environ[fork_client.SCRIPT] = fork_client.__file__
     with socket.create_server(address, family=socket.AF_UNIX) as listener:
         # A worker's title is written over the command line, so that is made long enough for one.
-        command = [sys.executable, "-m", fork_server.__name__, str(listener.fileno()), cpus, address.ljust(200)]
+        command = [sys.executable, "-m", fork_server.__name__, str(listener.fileno()), address.ljust(200)]
+        if node.needs_torch:
+            command.append(fork_server.WITH_TORCH)
         subprocess.Popen(command, pass_fds=[listener.fileno()], stdin=subprocess.DEVNULL)
 
 
-def _run_node(scratch: str, folder: str, cpus: str, dashboard: str, *ray_arguments: str) -> None:
-    threading.Thread(target=_exit_with_parent, args=[scratch], daemon=True).start()
+def _run_node(node: NodeSettings, ray_arguments: list[str]) -> None:
+    threading.Thread(target=_exit_with_parent, args=[node.scratch], daemon=True).start()
     forks = fork_server.is_safe_here() and os.environ.get(FORK_WORKERS, "").lower() != "off"
     if forks:
-        _start_fork_server(folder, cpus)
+        _start_fork_server(node)
 
     from ray.scripts.scripts import main
 
@@ -67,7 +85,7 @@ def _run_node(scratch: str, folder: str, cpus: str, dashboard: str, *ray_argumen
     if forks:
         os.environ[fork_client.USUAL_SCRIPT] = ray_compat.replace_setup_worker(fork_client.__file__)
     ray_compat.leave_out_the_client_server()
-    if dashboard != "True":
+    if not node.may_have_a_dashboard:
         ray_compat.leave_out_the_dashboard()
     if "--head" not in ray_arguments:
         ray_compat.allow_joining_on_loopback()
@@ -76,4 +94,4 @@ def _run_node(scratch: str, folder: str, cpus: str, dashboard: str, *ray_argumen
 
 
 if __name__ == "__main__":
-    _run_node(*sys.argv[1:])
+    _run_node(NodeSettings(**json.loads(sys.argv[1])), sys.argv[2:])
