@@ -25,16 +25,11 @@ is adopted by all, and a step that succeeded on none is run again by all. There 
 - If no live worker holds the committed state, rank 0 *restores* the newest checkpoint. Only then are committed steps
   redone.
 
-**How a worker goes.** One that is silent is *presumed dead*, and may rejoin if it is heard from again. One that is no
-longer needed is *released*, and exits. One that has hung, failed or diverged is *expelled*. Ray Train restarts a
-replica as a whole, so the rest of an expelled worker's replica is *evicted*: those workers leave in good order first.
-If the run holds more workers than the queue grants it, whole replicas *yield*: they leave as if they had had notice.
-
 A new instance learns what it needs from heartbeats and polls, so losing the coordinator costs one change of view.
+`roster.py` has the ways in which a worker goes.
 """
 
 import dataclasses
-from dataclasses import dataclass
 
 from raytrain.distributed.commit_log import CommitLog
 from raytrain.distributed.connectivity import CONNECTION_ADVICE, Connectivity
@@ -48,12 +43,12 @@ from raytrain.distributed.messages import (
     PollReply,
     PollRequest,
     RunState,
-    StateVersion,
     View,
     ViewEnd,
 )
 from raytrain.distributed.protocols import StateMachine
 from raytrain.distributed.retry_policy import BadNodes, RetryPolicy
+from raytrain.distributed.roster import Member, Roster
 from raytrain.runs import events
 
 SETTLE_SECONDS = 1.0
@@ -62,21 +57,6 @@ RESTORE_DELAY_SECONDS = 10.0
 """How long a restore waits for a silent worker that held the state, or at a cold start for those still loading."""
 RETRY_AVOIDED_SECONDS = 30.0
 """How long a run has no worker at all before it tries the avoided nodes again."""
-
-
-@dataclass
-class _Member:
-    """A worker that is believed to be alive, whether or not it is in the current view."""
-
-    heartbeat: Heartbeat
-    heard_at: float
-    announced: StateVersion | None = None
-    """The version that it held at its last `joined` event, so that a repeated attempt to join makes no new event."""
-    evicted: bool = False
-
-    @property
-    def name(self) -> str:
-        return self.heartbeat.member
 
 
 class Membership(StateMachine):
@@ -89,13 +69,7 @@ class Membership(StateMachine):
         self._now = now
         self._started_at = now
 
-        self._members: dict[str, _Member] = {}  # in order of arrival
-        self._presumed_dead: set[str] = set()
-        self._released: set[str] = set()
-        self._expelled: dict[str, str] = {}  # the replica of each expelled worker
-        self._to_kill: set[str] = set()
-        self._leaving_replicas: set[str] = set()
-        self._yielding_replicas: set[str] = set()
+        self._roster = Roster()
         self._last_heartbeat_at = now
 
         self._generation = first_generation
@@ -108,8 +82,6 @@ class Membership(StateMachine):
         self._has_had_a_view = False
         self._has_stepped = False
 
-        self._stopping = False
-        self._draining_nodes: frozenset[str] = frozenset()
         self._driver_has_polled = False
         self._driver_is_current = False
         self._events: list[events.Event] = []
@@ -124,19 +96,14 @@ class Membership(StateMachine):
 
     def on_heartbeat(self, heartbeat: Heartbeat, now: float) -> None:
         name = heartbeat.member
-        if name in self._released:
+        if self._roster.is_released(name):
             return
-        if name in self._presumed_dead:
-            self._presumed_dead.remove(name)
+        if self._roster.is_presumed_dead(name):
             self._detector.on_false_alarm()
-        elif name not in self._members:
+        elif name not in self._roster:
             self._retry_policy.on_worker_started(name, heartbeat.node)
-        member = self._members.setdefault(name, _Member(heartbeat, now))
-        member.heartbeat = heartbeat
-        member.heard_at = now
+        self._roster.hear(heartbeat, now)
         self._last_heartbeat_at = now
-        if heartbeat.leaving:
-            self._leaving_replicas.add(heartbeat.replica)
         if self._view and heartbeat.generation == heartbeat.version.generation == self._view.generation:
             self._commit_log.add_reports(heartbeat.reports)
             self._commit_log.add_checkpoints(heartbeat.checkpoints)
@@ -144,27 +111,24 @@ class Membership(StateMachine):
                 self._commit_log.commit(heartbeat.version, heartbeat.step)
         if heartbeat.divergence:
             self._on_divergence(heartbeat.divergence)
-        if name not in self._members:  # the divergence had it expelled
+        if name not in self._roster:  # the divergence had it expelled
             return
         if heartbeat.failure:
             self._on_failure(heartbeat, heartbeat.failure)
         elif 0 < heartbeat.version.generation <= self._distrusted_generation:
-            self._expel(name, kill=True)
+            self._roster.expel(name, kill=True)
 
     def knows(self, name: str) -> bool:
         """Return whether `reply_for` has an answer for this name."""
-        return name in self._members or name in self._released
+        return name in self._roster or self._roster.is_released(name)
 
     def reply_for(self, name: str) -> HeartbeatReply:
-        if name in self._released:
-            replica = self._expelled.get(name)
-            if any(member.evicted and member.heartbeat.replica == replica for member in self._members.values()):
-                return HeartbeatReply()  # its exit would end the rest of its replica, which may have to save first
-            return HeartbeatReply(release=True, kill=name in self._to_kill)
+        if self._roster.is_released(name):
+            return self._roster.reply_for_released(name)
         return HeartbeatReply(
             view=self._view if name in self._names_in_view else None,
             end=self._end,
-            leave=not self._stays(self._members[name]),
+            leave=not self._roster.stays(self._roster[name]),
             received=self._commit_log.received,
             recorded=self._commit_log.recorded,
             saved_step=self._commit_log.saved_step,
@@ -172,16 +136,17 @@ class Membership(StateMachine):
         )
 
     def poll(self, request: PollRequest) -> PollReply:
-        self._stopping = request.stopping
-        self._draining_nodes = request.draining
+        self._roster.stopping = request.stopping
+        self._roster.draining_nodes = request.draining
         self._driver_has_polled = True
         if request.granted is not None:
-            self._yield_down_to(request.granted)
+            recently = self._now - 5 * self._detector.interval
+            self._roster.yield_down_to(request.granted, recently, self._names_in_view)
         reports, checkpoints = self._commit_log.take(request)
         self._driver_is_current = not reports and not checkpoints
         new_events = self._events
         self._events = []
-        staying = [member for member in self._members.values() if self._stays(member)]
+        staying = self._roster.staying()
         state, workers = self._state_and_workers(staying)
         return PollReply(
             reports=reports,
@@ -201,9 +166,9 @@ class Membership(StateMachine):
         elapsed = now - self._now
         self._now = now
         self._detector.elapse(elapsed)
-        self._detector.members = len(self._members)
+        self._detector.members = len(self._roster)
         if elapsed > 2 * self._detector.interval:  # the coordinator was not listening, which is no worker's fault
-            for member in self._members.values():
+            for member in self._roster:
                 member.heard_at = min(member.heard_at + elapsed, now)
         if self._view:
             self._commit(self._view)
@@ -218,7 +183,7 @@ class Membership(StateMachine):
 
     # What the driver is told
 
-    def _state_and_workers(self, staying: list[_Member]) -> tuple[RunState, int]:
+    def _state_and_workers(self, staying: list[Member]) -> tuple[RunState, int]:
         state: RunState
         if self._view and not self._view.save_only:
             state = "training"
@@ -229,14 +194,14 @@ class Membership(StateMachine):
             state = "waiting" if too_few and (self._has_had_a_view or workers) else "starting"
         if self._connectivity.failing:
             state = "waiting"
-        if self._stopping:
+        if self._roster.stopping:
             state = "stopping" if self._view or self._holders() else "stopped"
         return state, workers
 
     def _connection_message(self) -> str:
         if self._connectivity.failing:
             return f"the workers cannot connect to each other: {self._connectivity.reason}"
-        excluded = self._connectivity.excluded(self._now) & self._members.keys()
+        excluded = [name for name in self._connectivity.excluded(self._now) if name in self._roster]
         return f"{len(excluded)} more cannot connect" if excluded else ""
 
     # The current view
@@ -273,22 +238,22 @@ class Membership(StateMachine):
         elif not self._end and not view.save_only:
             has_room = len(view.members) < self._max_workers
             joining = has_room and any(member.name not in view.members for member in self._candidates())
-            if exited or joining or not self._all_stay(live):
+            if exited or joining or not self._roster.all_stay(live):
                 self._end = "boundary"
 
         overdue = self._end == "now" and self._now - self._aborted_at > self._detector.stuck_limit
         if len(exited) == len(live) or overdue:
-            if self._end == "now" and len(exited) == len(view.members) and self._all_stay(live):
+            if self._end == "now" and len(exited) == len(view.members) and self._roster.all_stay(live):
                 self._on_connection_failure(live)
             self._view = None
             self._end = ""
             self._commit_log.forget_uncommitted()
         else:
-            for name, member in list(self._members.items()):
-                if name not in view.members and not self._stays(member):
-                    self._release(name)
+            for member in self._roster:
+                if member.name not in view.members and not self._roster.stays(member):
+                    self._roster.release(member.name)
 
-    def _are_stuck(self, members: list[_Member]) -> bool:
+    def _are_stuck(self, members: list[Member]) -> bool:
         """Return whether all of them have waited too long for each other."""
         if not members:
             return False
@@ -296,10 +261,10 @@ class Membership(StateMachine):
         limit = CONNECTING_SECONDS if connecting else self._detector.stuck_limit
         return min(member.heartbeat.waiting for member in members) > limit
 
-    def _on_connection_failure(self, members: list[_Member]) -> None:
+    def _on_connection_failure(self, members: list[Member]) -> None:
         """Deal with a view that was aborted although all its members are alive."""
         connectivity = self._connectivity
-        ready = [member.name for member in self._ready()]
+        ready = [member.name for member in self._roster.ready()]
         holders = [member.name for member in self._holders()]
         connectivity.on_failed_view([member.heartbeat.reason for member in members], ready, holders, self._now)
         if connectivity.failed_views == 2:
@@ -315,53 +280,57 @@ class Membership(StateMachine):
         aborted = view is not None and any(
             self._has_exited(member, view) and member.heartbeat.aborted for member in self._live_members(view)
         )
-        for name, member in list(self._members.items()):
-            heartbeat = member.heartbeat
+        for member in self._roster:
+            name, heartbeat = member.name, member.heartbeat
             if heartbeat.phase == "loading":
                 limit = self._detector.loading_silence_limit
             else:
                 limit = self._detector.silence_limit(corroborated=aborted and name in self._names_in_view)
             if self._now - member.heard_at <= limit:
                 continue
-            self._presumed_dead.add(name)
+            self._roster.presume_dead(name)
             self._retry_policy.on_worker_lost(name, heartbeat.node)
             if heartbeat.version != NO_STATE:
                 self._state_lost_at = self._now
-            self._remove(name, events.WorkerLost() if name in self._names_in_view else None)
+            if name in self._names_in_view:
+                self._add_event(events.WorkerLost(), heartbeat)
             if heartbeat.phase == "loading":
                 self._blame_node(heartbeat.node, "its workers keep dying while they load")
 
     def _expel_hung_workers(self) -> None:
-        heartbeats = [member.heartbeat for member in self._members.values()]
+        heartbeats = self._roster.heartbeats()
         for heartbeat in heartbeats:
             if heartbeat.phase != "working":
                 continue
             if self._detector.is_hung(heartbeat, heartbeats, left_behind=heartbeat.member not in self._names_in_view):
                 self._retry_policy.on_worker_lost(heartbeat.member, heartbeat.node, hung=True)
-                self._expel(heartbeat.member, events.WorkerHung(seconds=round(heartbeat.computing)), kill=True)
+                self._roster.expel(heartbeat.member, kill=True)
+                self._add_event(events.WorkerHung(seconds=round(heartbeat.computing)), heartbeat)
                 self._blame_node(heartbeat.node, "its workers keep hanging")
 
     def _on_failure(self, heartbeat: Heartbeat, failure: Failure) -> None:
         """Expel a worker that has raised an exception, either before it joined or while it trained."""
         error = f"{failure.kind}: {failure.message}"
-        others = [each.heartbeat for each in self._members.values() if each.heartbeat.replica != heartbeat.replica]
+        others = [other for other in self._roster.heartbeats() if other.replica != heartbeat.replica]
         others_have_state = any(other.version != NO_STATE for other in others)
         if heartbeat.phase == "loading" or (heartbeat.version == NO_STATE and others_have_state):
             others_loaded = any(other.phase != "loading" for other in others)
             self._retry_policy.on_join_failure(failure, others_loaded=others_loaded, others_loading=bool(others))
-            self._expel(heartbeat.member, events.WorkerDropped(error=error))
+            self._roster.expel(heartbeat.member)
+            self._add_event(events.WorkerDropped(error=error), heartbeat)
             self._blame_node(heartbeat.node, "a worker could not join there", at_once=True)
         else:
             self._retry_policy.on_error(failure)
-            self._expel(heartbeat.member, events.WorkerFailed(error=error))
+            self._roster.expel(heartbeat.member)
+            self._add_event(events.WorkerFailed(error=error), heartbeat)
             self._blame_node(heartbeat.node, "its workers keep raising errors")
 
     def _on_divergence(self, divergence: Divergence) -> None:
         """Expel the workers whose state is in doubt. Every member reports the same, and the first is acted on."""
-        suspects = [self._members[name].heartbeat for name in divergence.suspects if name in self._members]
+        suspects = [self._roster[name].heartbeat for name in divergence.suspects if name in self._roster]
         if divergence.generation <= self._distrusted_generation or not (suspects or divergence.go_back):
             return
-        heartbeats = [member.heartbeat for member in self._members.values()]
+        heartbeats = self._roster.heartbeats()
         took_part = [heartbeat for heartbeat in heartbeats if heartbeat.generation == divergence.generation]
         nodes = sorted({heartbeat.node[:12] for heartbeat in suspects or took_part})
         diverged = events.WorkersDiverged(
@@ -373,7 +342,7 @@ class Membership(StateMachine):
         )
         self._events.append(diverged)
         for suspect in suspects:
-            self._expel(suspect.member, kill=True)
+            self._roster.expel(suspect.member, kill=True)
             if divergence.cause == "audit":
                 self._blame_node(suspect.node, "it computes wrongly", at_once=True)
             else:
@@ -381,16 +350,16 @@ class Membership(StateMachine):
         if divergence.go_back:  # with every state gone, the next view restores the checkpoint
             self._distrusted_generation = self._generation
             self._retry_policy.on_rollback(self._commit_log.saved_step, nodes)
-            for name, member in list(self._members.items()):
-                if member.heartbeat.version != NO_STATE or member.heartbeat.phase == "working":
-                    self._expel(name, kill=True)
+            for heartbeat in self._roster.heartbeats():
+                if heartbeat.version != NO_STATE or heartbeat.phase == "working":
+                    self._roster.expel(heartbeat.member, kill=True)
 
     def _blame_node(self, node: str, reason: str, at_once: bool = False) -> None:
         """Count a fault against a node, but only if the run has workers elsewhere and none there.
 
         Otherwise it may be the only node that there is.
         """
-        nodes_in_use = {member.heartbeat.node for member in self._members.values() if not member.evicted}
+        nodes_in_use = {member.heartbeat.node for member in self._roster if not member.evicted}
         if not nodes_in_use or node in nodes_in_use:
             return
         if self._bad_nodes.blame(node, self._now, at_once):
@@ -402,9 +371,9 @@ class Membership(StateMachine):
         """Open a view if one can be formed, and release the workers that must leave and are not needed in it."""
         if not self._driver_has_polled or self._now - self._started_at < SETTLE_SECONDS:
             return
-        if self._now < self._connectivity.retry_at and not self._stopping:
+        if self._now < self._connectivity.retry_at and not self._roster.stopping:
             return
-        still_working = any(member.heartbeat.phase == "working" for member in self._members.values())
+        still_working = any(member.heartbeat.phase == "working" for member in self._roster)
         if still_working and self._now - self._aborted_at < self._detector.stuck_limit:
             return  # that worker is about to notice that its view is over, and may hold the latest state
 
@@ -417,18 +386,20 @@ class Membership(StateMachine):
             self._continue_from(holders, chosen)
         elif len(chosen) >= self._min_workers and self._may_restore(len(chosen)):
             if chosen[0].heartbeat.step > self._commit_log.step:  # it missed a rollback, and cannot undo its steps
-                self._release(chosen[0].name)
+                self._roster.release(chosen[0].name)
             else:
                 self._open_view(chosen, restore=True)
 
-        for name, member in list(self._members.items()):
-            if not self._stays(member) and name not in self._names_in_view:
-                left_on_notice = name in holder_names and not self._stopping and not member.evicted
-                yielded = member.heartbeat.replica in self._yielding_replicas
-                left = events.WorkerYielded() if yielded else events.WorkerLeft()
-                self._release(name, left if left_on_notice else None)
+        for member in self._roster:
+            if not self._roster.stays(member) and member.name not in self._names_in_view:
+                self._roster.release(member.name)
+                if (
+                    member.name in holder_names and not self._roster.stopping and not member.evicted
+                ):  # it left on notice
+                    left = events.WorkerYielded() if self._roster.yields(member) else events.WorkerLeft()
+                    self._add_event(left, member.heartbeat)
 
-    def _continue_from(self, holders: list[_Member], chosen: list[_Member]) -> None:
+    def _continue_from(self, holders: list[Member], chosen: list[Member]) -> None:
         """Open a view that trains from the holders' state or, failing that, one that saves it."""
         enough = len(chosen) >= self._min_workers
         holder = holders[0]
@@ -437,7 +408,9 @@ class Membership(StateMachine):
         elif not any(member.heartbeat.saved for member in holders):
             others = [member for member in chosen if member is not holder]
             self._open_view([holder, *others], save_only=True)
-        elif enough and self._stays(holder):  # it is no candidate, having been excluded after a failed connection
+        elif enough and self._roster.stays(
+            holder
+        ):  # it is no candidate, having been excluded after a failed connection
             self._open_view([holder, *chosen[: self._max_workers - 1]])
 
     def _may_restore(self, workers: int) -> bool:
@@ -445,7 +418,7 @@ class Membership(StateMachine):
         self._commit_log.drop_uncommitted_checkpoints()
         if not self._first_ready_at:
             self._first_ready_at = self._now
-        loading = any(member.heartbeat.phase == "loading" for member in self._members.values())
+        loading = any(member.heartbeat.phase == "loading" for member in self._roster)
         if self._state_lost_at:
             waiting_since = self._state_lost_at
         elif loading and workers < self._max_workers:
@@ -456,7 +429,7 @@ class Membership(StateMachine):
             return False
         return self._commit_log.is_drained and self._driver_is_current
 
-    def _open_view(self, members: list[_Member], save_only: bool = False, restore: bool = False) -> None:
+    def _open_view(self, members: list[Member], save_only: bool = False, restore: bool = False) -> None:
         self._generation += 1
         first = members[0].heartbeat
         names = tuple(member.name for member in members)
@@ -468,7 +441,7 @@ class Membership(StateMachine):
             is_new = restore or version.generation < first.version.generation
             if is_new and member.announced != version:
                 member.announced = version
-                self._add_event(events.WorkerJoined(workers=len(members), founding=restore), member)
+                self._add_event(events.WorkerJoined(workers=len(members), founding=restore), member.heartbeat)
 
     # Questions about members
 
@@ -476,82 +449,20 @@ class Membership(StateMachine):
     def _names_in_view(self) -> tuple[str, ...]:
         return self._view.members if self._view else ()
 
-    def _live_members(self, view: View) -> list[_Member]:
-        return [self._members[name] for name in view.members if name in self._members]
+    def _live_members(self, view: View) -> list[Member]:
+        return [self._roster[name] for name in view.members if name in self._roster]
 
     @staticmethod
-    def _has_exited(member: _Member, view: View) -> bool:
+    def _has_exited(member: Member, view: View) -> bool:
         return member.heartbeat.generation == view.generation and member.heartbeat.phase == "ready"
 
-    def _stays(self, member: _Member) -> bool:
-        """Return whether a worker may go on training, which it may not if it has had notice or the run is stopping."""
-        heartbeat = member.heartbeat
-        has_notice = heartbeat.replica in self._leaving_replicas or heartbeat.node in self._draining_nodes
-        return not (self._stopping or member.evicted or has_notice)
-
-    def _all_stay(self, members: list[_Member]) -> bool:
-        return all(self._stays(member) for member in members)
-
-    def _ready(self) -> list[_Member]:
-        return [each for each in self._members.values() if each.heartbeat.phase == "ready" and self._stays(each)]
-
-    def _candidates(self) -> list[_Member]:
+    def _candidates(self) -> list[Member]:
         """Return the workers that could train in the next view."""
         excluded = self._connectivity.excluded(self._now)
-        return [member for member in self._ready() if member.name not in excluded]
+        return [member for member in self._roster.ready() if member.name not in excluded]
 
-    def _holders(self) -> list[_Member]:
-        """Return the workers between views that hold the latest state, with those that stay first.
+    def _holders(self) -> list[Member]:
+        return self._roster.holders(self._commit_log.committed)
 
-        There are none if even that state is older than what was committed.
-        """
-        ready = [member for member in self._members.values() if member.heartbeat.phase == "ready"]
-        latest = max((member.heartbeat.version for member in ready), default=NO_STATE)
-        if latest == NO_STATE or latest < self._commit_log.committed:
-            return []
-        holders = [member for member in ready if member.heartbeat.version == latest]
-        return sorted(holders, key=self._stays, reverse=True)
-
-    # Removing members
-
-    def _yield_down_to(self, workers: int) -> None:
-        """Have replicas leave until only this many workers stay. Those with the oldest state, or none, go first."""
-        recently = self._now - 5 * self._detector.interval  # a worker that has just died must not count beside its heir
-        staying = [each for each in self._members.values() if self._stays(each) and each.heard_at >= recently]
-        staying.sort(key=lambda member: member.heartbeat.version.generation, reverse=True)
-        while len(staying) > workers:
-            replica = staying[-1].heartbeat.replica
-            self._leaving_replicas.add(replica)
-            self._yielding_replicas.add(replica)
-            leaving = [member for member in self._members.values() if member.heartbeat.replica == replica]
-            staying = [member for member in staying if member.heartbeat.replica != replica]
-            if all(
-                member.heartbeat.version == NO_STATE and member.name not in self._names_in_view for member in leaving
-            ):
-                for member in leaving:  # or the slots would be free only once the model had loaded
-                    self._to_kill.add(member.name)
-                    self._release(member.name)
-
-    def _expel(self, name: str, event: events.WorkerEvent | None = None, kill: bool = False) -> None:
-        """Release a worker that is at fault, and evict the rest of its replica."""
-        replica = self._members[name].heartbeat.replica
-        self._expelled[name] = replica
-        if kill:
-            self._to_kill.add(name)
-        self._release(name, event)
-        for member in self._members.values():
-            if member.heartbeat.replica == replica:
-                member.evicted = True
-
-    def _release(self, name: str, event: events.WorkerEvent | None = None) -> None:
-        """Remove a worker for good. Its later heartbeats are ignored, and it is told to exit."""
-        self._released.add(name)
-        self._remove(name, event)
-
-    def _remove(self, name: str, event: events.WorkerEvent | None) -> None:
-        member = self._members.pop(name)
-        if event:
-            self._add_event(event, member)
-
-    def _add_event(self, event: events.WorkerEvent, member: _Member) -> None:
-        self._events.append(dataclasses.replace(event, worker=member.name, node=member.heartbeat.node[:12]))
+    def _add_event(self, event: events.WorkerEvent, heartbeat: Heartbeat) -> None:
+        self._events.append(dataclasses.replace(event, worker=heartbeat.member, node=heartbeat.node[:12]))
