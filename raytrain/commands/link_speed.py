@@ -1,21 +1,16 @@
 """Whether the link between nodes would bound a job and, if so, what to set. All of it is an estimate."""
 
-import copy
 import math
 from dataclasses import dataclass
 
-import torch
-
 from raytrain.config.train import Islands
-from raytrain.models import hf
-from raytrain.models.lora import add_adapters
 from raytrain.pipeline.defaults import is_meant_for_gpus
 from raytrain.pipeline.stages.task_plan import TaskPlan
 from raytrain.tasks.core import capabilities
-from raytrain.training.flops import FlopCounter
+from raytrain.training.flops import PEAK_TERAFLOPS, FlopCounter
+from raytrain.training.memory import trained_meta_model
 
-_GPU_FLOPS = 125e12
-"""An A100 that is two fifths used."""
+_GPU_FLOPS = 0.4 * PEAK_TERAFLOPS["A100"] * 1e12
 _CORE_FLOPS = 40e9
 _TOLERABLE = 0.25
 """An exchange of this share of a step's compute mostly hides behind the backward pass."""
@@ -45,10 +40,7 @@ def traffic_of(plan: TaskPlan) -> Traffic | None:
     replicas = job.cluster.most_workers // job.cluster.replica
     if replicas == 1:
         return None
-    model = hf.meta_model(plan.task.head, copy.deepcopy(plan.model_spec.config))
-    if job.lora:
-        with torch.device("meta"):
-            add_adapters(model, job.lora, ())
+    model = trained_meta_model(job, plan.task, plan.model_spec.config)
     on_gpus = is_meant_for_gpus(job.cluster) or bool(job.cluster.gpus and job.cluster.gpu_memory)
     longest = plan.task.tokenizer.max_length
     if capabilities.trains_on_a_corpus(plan.task):

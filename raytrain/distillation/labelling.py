@@ -27,7 +27,7 @@ _MIN_CHUNKS_IN_A_BLOCK = 8
 Label = Callable[[list[Encoded]], Iterator[Example]]
 
 
-def blocks_of(chunks: int) -> list[range]:
+def chunks_by_block(chunks: int) -> list[range]:
     """Return the numbers of the chunks in each block, for a training split that has this many chunks."""
     size = max(_MIN_CHUNKS_IN_A_BLOCK, math.ceil(chunks / _MAX_BLOCKS))
     return [range(start, min(start + size, chunks)) for start in range(0, chunks, size)]
@@ -56,7 +56,7 @@ class Labeller:
     def __call__(self, block: int) -> int:
         with tempfile.TemporaryDirectory(prefix="raytrain-") as scratch:
             with closing(ShardWriter(Path(scratch), str(block), most_bytes=math.inf)) as writer:
-                for chunk in blocks_of(self._examples.chunks)[block]:
+                for chunk in chunks_by_block(self._examples.chunks)[block]:
                     writer.add(list(self._label(self._examples.chunk(chunk))))
             (shard,) = writer.shards
             (self._folder / shard.file).upload(Path(scratch, shard.file))

@@ -7,6 +7,7 @@ from raytrain.config.job import Job
 from raytrain.config.validation import suggest
 from raytrain.errors import InputError
 from raytrain.models import hf
+from raytrain.models.architectures import built_in_tokenizer
 
 
 def named_type(job: Job) -> dict[str, Any]:
@@ -46,10 +47,8 @@ def changes_for_tokenizer(job: Job, original: Any, tokenizer: Any) -> dict[str, 
 def tokenizer_of(job: Job) -> tuple[Any, list[str]]:
     """Return the job's transformers tokenizer, and any warnings about it."""
     name = job.tokenizer or job.model
-    if name == "transe":
-        from raytrain.models.architectures.transe import byte_tokenizer
-
-        return byte_tokenizer(), []
+    if (built_in := built_in_tokenizer(name)) is not None:
+        return built_in, []
     changes: dict[str, Any] = {} if job.lowercase is None else {"do_lower_case": job.lowercase}
     folder = hf.find_folder(name, weights=False)
     if named_type(job) and not job.tokenizer:

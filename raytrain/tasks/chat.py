@@ -30,7 +30,8 @@ from raytrain.tasks.completion import Completion
 from raytrain.tasks.core.batch import Batch
 from raytrain.tasks.core.capabilities import PacksExamples, SampleRecord, ShowsExample
 from raytrain.tasks.core.chat_template import ChatTemplate
-from raytrain.tasks.core.generation import Generated, GenerationOptions, GenerationParameters
+from raytrain.tasks.core.generation import Generated
+from raytrain.tasks.core.generation_options import GenerationOptions, GenerationParameters
 from raytrain.tasks.core.sequence import flag_truncation
 from raytrain.tasks.core.task import Scores, Task, TaskProperties
 from raytrain.tasks.core.token_logits import logits_at

@@ -12,7 +12,7 @@ from raytrain.models import hf
 from raytrain.tasks.completion import Completion
 from raytrain.tasks.core.batch import Batch
 from raytrain.tasks.core.capabilities import OpenAIRoutes
-from raytrain.tasks.core.generation import GenerationOptions
+from raytrain.tasks.core.generation_options import GenerationOptions
 from raytrain.tasks.core.language_model import LanguageModel, Rngs, answers_for
 from raytrain.tasks.core.task import Task
 from raytrain.tasks.core.token_logits import logits_at

@@ -13,7 +13,8 @@ from raytrain.errors import InputError
 from raytrain.metrics import text as text_metrics
 from raytrain.models import hf
 from raytrain.tasks.core.batch import Batch
-from raytrain.tasks.core.generation import Generated, Generation, GenerationParameters
+from raytrain.tasks.core.generation import Generated, Generation
+from raytrain.tasks.core.generation_options import GenerationParameters
 from raytrain.tasks.core.templates import joined
 
 

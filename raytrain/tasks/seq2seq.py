@@ -17,7 +17,8 @@ from raytrain.metrics import text as text_metrics
 from raytrain.models import hf
 from raytrain.tasks.core.batch import IGNORE, Batch, pad
 from raytrain.tasks.core.capabilities import CustomArchitecture
-from raytrain.tasks.core.generation import MAX_NEW_TOKENS, Generated, Generation, GenerationOptions
+from raytrain.tasks.core.generation import Generated, Generation
+from raytrain.tasks.core.generation_options import MAX_NEW_TOKENS, GenerationOptions
 
 _BLEU_SCORING = "corpus BLEU by sacreBLEU, against all references"
 

@@ -13,9 +13,9 @@ from raytrain.data.shards import Shards
 from raytrain.distillation.labelling import (
     Label,
     Labeller,
-    blocks_of,
     by_a_teacher,
     by_the_reference,
+    chunks_by_block,
     missing_blocks,
     open_labelled,
 )
@@ -62,7 +62,7 @@ def training_examples(run_spec: RunSpec, data: dict[str, Shards]) -> Shards | No
     """Return the examples to train on, with the teacher's labels if it stored any. A corpus has none."""
     if run_spec.teacher is None or run_spec.teacher.labelled is None:
         return data.get("train")
-    return open_labelled(run_spec.teacher.labelled, len(blocks_of(data["train"].chunks)))
+    return open_labelled(run_spec.teacher.labelled, len(chunks_by_block(data["train"].chunks)))
 
 
 def label_texts(run_spec: RunSpec, run_writer: RunWriter, stopping: Callable[[], bool], executor: Executor) -> None:
@@ -72,7 +72,7 @@ def label_texts(run_spec: RunSpec, run_writer: RunWriter, stopping: Callable[[],
     """
     if run_spec.teacher is None or run_spec.teacher.labelled is None:
         return
-    total = len(blocks_of(sum(shard.chunks for shard in run_spec.data.summary.splits["train"].shards)))
+    total = len(chunks_by_block(sum(shard.chunks for shard in run_spec.data.summary.splits["train"].shards)))
     left = missing_blocks(run_spec.teacher.labelled, total)
     if not left:
         return

@@ -106,14 +106,20 @@ def _activations(job: Job, task: Task, shapes: _Shapes, tokens: int, size: int, 
     return total
 
 
-def _shapes_of(job: Job, task: Task, config: Any) -> _Shapes:
+def trained_meta_model(job: Job, task: Task, config: Any) -> Any:
+    """Return the model as the job trains it, with its adapters and with no weights."""
     model = hf.meta_model(task.head, copy.deepcopy(config)).float()  # whatever type its files have
-    blocks = blocks_of(model) or [model]
-    # Each product's input and output are kept, about, and so are those of the norms and the activation function.
-    widths = sum(sum(matrix.shape) for matrix in matrices_of(blocks[0]).values())
     if job.lora:
         with torch.device("meta"):
             add_adapters(model, job.lora, ())
+    return model
+
+
+def _shapes_of(job: Job, task: Task, config: Any) -> _Shapes:
+    model = trained_meta_model(job, task, config)
+    blocks = blocks_of(model) or [model]
+    # Each product's input and output are kept, about, and so are those of the norms and the activation function.
+    widths = sum(sum(matrix.shape) for name, matrix in matrices_of(blocks[0]).items() if ".lora_" not in name)
     learning = {name: each for name, each in model.named_parameters() if each.requires_grad}
     optimizer = optimizer_class(job.train)(job.train)
     states = [

@@ -17,6 +17,7 @@ from raytrain.models.architectures.recurrent import (
     run_lstm,
     taken_from,
 )
+from raytrain.models.pooling import mean_pooled
 
 
 class AwdLstmConfig(transformers.PreTrainedConfig):
@@ -127,7 +128,7 @@ class AwdLstmForSequenceClassification(AwdLstmBase):
         mask = mask_of(input_ids, attention_mask)
         states = read.last_hidden_state
         last = taken_from(states, (torch.ones_like(mask).cumsum(dim=1) * mask).argmax(dim=1, keepdim=True))[:, 0]
-        mean = (states * mask[:, :, None]).sum(dim=1) / mask.sum(dim=1, keepdim=True)
+        mean = mean_pooled(states, mask)
         parts = (last, max_pooled(states, mask), mean)
         pooled = torch.cat([nn.functional.layer_norm(each, (self.config.hidden_size,)) for each in parts], dim=1)
         logits = self.classifier(self.dropout(self.pre_classifier(pooled).relu()))

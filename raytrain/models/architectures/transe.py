@@ -36,7 +36,7 @@ class TransEModel(transformers.PreTrainedModel):
         return BaseModelOutput(last_hidden_state=self.embeddings(input_ids))
 
 
-def byte_tokenizer() -> Any:
+def make_tokenizer() -> Any:
     """Return the tokenizer that stands in a TransE model's folder, since every model folder has one."""
     tokens = ["<pad>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
     backend = tokenizers.Tokenizer(tokenizers.models.BPE({token: n for n, token in enumerate(tokens)}, []))

@@ -1,20 +1,20 @@
-"""What the tasks that generate text share: a template, references, beam search and their scores."""
+"""What the tasks that generate text share: prompts from a template, references to train on, and writing."""
 
 import contextlib
 import dataclasses
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, NotRequired, Self, TypedDict
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
-from pydantic import Field, ValidationError
+from pydantic import ValidationError
 from torch.nn.functional import cross_entropy
 
 from raytrain.config.data import ReadOptions
 from raytrain.config.job import Distill
-from raytrain.config.section import Fraction, Section, Strings
+from raytrain.config.section import Section
 from raytrain.data.records import Column, Encoded, Example, Record, as_text
 from raytrain.kernels.search import can_search, encoding_once, search
 from raytrain.metrics import text as text_metrics
@@ -23,16 +23,15 @@ from raytrain.tasks.core.batch import Batch
 from raytrain.tasks.core.capabilities import CustomReplies, FirstReleaseFaults, ModelFiles, OpenAIRoutes
 from raytrain.tasks.core.distillation import DistillableTask, Distillation
 from raytrain.tasks.core.generation_budget import fuller_batches, within_budget
-from raytrain.tasks.core.references import READ_AS_REFERENCES, Lists, references_in, unpacked
+from raytrain.tasks.core.generation_options import Decoding, GenerationOptions, GenerationParameters
+from raytrain.tasks.core.generation_scores import GenerationOutcome, outcome_of, scores_of
+from raytrain.tasks.core.references import READ_AS_REFERENCES, references_in, unpacked
 from raytrain.tasks.core.sequence import flag_truncation
-from raytrain.tasks.core.shots import BETWEEN_SHOTS, ShotOptions, TakesShots
+from raytrain.tasks.core.shots import BETWEEN_SHOTS, TakesShots
 from raytrain.tasks.core.task import Scores, Task, TaskProperties
-from raytrain.tasks.core.templates import Prompter, Template, check_pair_is_used, joined
+from raytrain.tasks.core.templates import Prompter, check_pair_is_used, joined
 from raytrain.tasks.core.token_logits import logits_at, token_loss
 
-MAX_NEW_TOKENS = 1024
-_MIN_TEMPERATURE = 1e-4
-"""At this temperature or below, nothing is sampled."""
 _LOSS_TOKENS = 2048
 """The most tokens of references whose logits are held at once."""
 
@@ -44,42 +43,6 @@ _JSON_LIST = (
 )
 
 
-class Decoding(Section):
-    """How text is generated, under the names that transformers uses."""
-
-    max_new_tokens: int = Field(default=64, ge=1, le=MAX_NEW_TOKENS)
-    min_new_tokens: int = Field(default=0, ge=0, le=MAX_NEW_TOKENS)
-    num_beams: int = Field(default=1, ge=1, le=16)
-    length_penalty: float = Field(default=1, ge=-10, le=10)
-    repetition_penalty: float = Field(default=1, ge=0.1, le=10)
-    no_repeat_ngram_size: int = Field(default=0, ge=0, le=16)
-    stop: Annotated[Strings, Field(max_length=8)] = ()
-    """The text ends before the first of these."""
-
-
-class GenerationOptions(Decoding, ShotOptions):
-    """The options of a task that generates text."""
-
-    template: Template = "{text}"
-    bleu_tokenizer: Literal["13a", "intl", "zh", "char"] | None = None
-    """By default this is 13a, with each character as a word in scripts that are written without spaces."""
-    bleu_lowercase: bool = False
-    list_targets: Lists = None
-    """How to read a target that spells a list of texts."""
-    label_smoothing: Fraction = 0
-    """The share of each target's probability that training spreads over the whole vocabulary."""
-
-
-class GenerationParameters(Decoding):
-    """What an HTTP request may set. What it leaves out is as in the model's options."""
-
-    temperature: float = Field(default=0, ge=0, le=2)
-    top_p: float = Field(default=1, gt=0, le=1)
-    top_k: int = Field(default=0, ge=0)
-    seed: int | None = Field(default=None, ge=0, lt=1 << 63)
-    details: bool = False
-
-
 class Generated(NamedTuple):
     """The output for one example."""
 
@@ -89,15 +52,6 @@ class Generated(NamedTuple):
     """Whether the model chose to end the text, and did not run out of room."""
     loss: tuple[float, int] = (0.0, 0)
     """The summed loss over the first reference's tokens, and their number."""
-
-
-class GenerationOutcome(TypedDict):
-    """The outcome of one record. It is stored as an object."""
-
-    loss: list[float]
-    exact: int
-    rouge: NotRequired[list[float]]
-    bleu: NotRequired[list[int]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -265,15 +219,7 @@ class Generation(CustomReplies, OpenAIRoutes, ModelFiles, FirstReleaseFaults, Di
 
     def generate_kwargs(self) -> dict[str, Any]:
         """Return the arguments for transformers' `generate`."""
-        decoding = self.decoding
-        names = set(Decoding.model_fields) - {"stop"}
-        if decoding.num_beams == 1:
-            names.remove("length_penalty")
-        kwargs = decoding.model_dump(include=names) | {"do_sample": False}
-        if decoding.temperature > _MIN_TEMPERATURE:
-            kwargs |= {"do_sample": True, "temperature": decoding.temperature}
-            kwargs |= {"top_p": decoding.top_p, "top_k": decoding.top_k}
-        return kwargs
+        return self.decoding.generate_kwargs()
 
     def ends(self, named: int | Sequence[int] | None) -> list[int]:
         """Return the tokens that end a text: the one that is trained, and those that a generation config names."""
@@ -364,27 +310,11 @@ class Generation(CustomReplies, OpenAIRoutes, ModelFiles, FirstReleaseFaults, Di
         return {"generated_text": generated.text, "details": details}
 
     def judge(self, item: Encoded, outputs: Sequence[Generated]) -> Any:
-        given = outputs[0].text.strip()
-        references = item.record.answer
-        same = given in map(str.strip, references)
-        if self.data_rules > 1:
-            same = text_metrics.composed(given) in (text_metrics.composed(text.strip()) for text in references)
-        outcome: GenerationOutcome = {"loss": list(outputs[0].loss), "exact": int(same)}
-        if "rouge1" in self.metrics:
-            outcome["rouge"] = text_metrics.rouge(given, references, self.data_rules)
-        if "bleu" in self.metrics:
-            tokenizer = self.options.bleu_tokenizer or ("13a" if self.data_rules == 1 else None)
-            outcome["bleu"] = text_metrics.bleu_counts(given, references, tokenizer, self.options.bleu_lowercase)
-        return outcome
+        text, loss = outputs[0].text, outputs[0].loss
+        return outcome_of(text, item.record.answer, loss, self.metrics, self.options, self.data_rules)
 
     def score(self, outcomes: Sequence[GenerationOutcome]) -> Scores:
-        total, tokens = np.array([outcome["loss"] for outcome in outcomes], dtype=float).sum(axis=0).tolist()
-        found = {"loss": total / tokens, "exact_match": sum(outcome["exact"] for outcome in outcomes) / len(outcomes)}
-        if "rouge" in outcomes[0]:
-            found |= text_metrics.mean_rouge([outcome["rouge"] for outcome in outcomes])
-        if "bleu" in outcomes[0]:
-            found["bleu"] = text_metrics.corpus_bleu([outcome["bleu"] for outcome in outcomes])
-        return Scores({name: found[name] for name in self.metrics})
+        return scores_of(outcomes, self.metrics)
 
 
 class _SequenceDistillation(Distillation):

@@ -19,7 +19,7 @@ from raytrain.data.samplers import derive_seed
 from raytrain.data.tokenizer import Tokenizer
 from raytrain.errors import InputError
 from raytrain.models import generation_config, hf, layers, padding, starting_model, t_fixup
-from raytrain.models.architectures import OWN_TYPES, is_a_model_type
+from raytrain.models.architectures import OWN_TYPES, built_in_tokenizer, is_a_model_type
 from raytrain.models.buffers import refuse_running_statistics
 from raytrain.models.compact import require_bitsandbytes
 from raytrain.models.frozen import PRECISIONS, matrices_of, stored_dtype
@@ -67,7 +67,7 @@ def resolve_model(job: Job) -> ModelSpec:
     by_type = job.weights == "random" and is_a_model_type(job.model)
     if job.model in OWN_TYPES and not by_type:
         raise InputError(f"model: {job.model} is only an architecture. Set weights: random.")
-    if by_type and not job.tokenizer and job.model != "transe":
+    if by_type and not job.tokenizer and built_in_tokenizer(job.model) is None:
         raise InputError(f"model: {job.model} is only an architecture. Name a model or folder in `tokenizer` too.")
     tokenizer, warnings = starting_model.tokenizer_of(job)
     folder = None if by_type else hf.find_folder(job.model, weights=False)
