@@ -1,5 +1,6 @@
 """How much sooner Muon reaches the held-out loss of a tuned AdamW, from a random start."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,18 +10,30 @@ from benchmarks.rig import scratch
 from benchmarks.time_to_loss import Study
 
 BATCH = {"batch_size": 32, "micro_batch": 16}
-RATES = {"adamw": (2.5e-3, 5e-3, 1e-2), "muon": (5e-3, 1e-2, 2e-2)}
+RATES = {"adamw": 5e-3, "muon": 1e-2}
 BLOCKS = {"gpt2": "transformer.h", "modernbert": "model.layers", "bert": "bert.encoder"}
 
 
+def best_rate(study: Study, steps: int, rate: float, at: Callable[[float], dict[str, Any]]) -> dict[str, Any]:
+    """Double or halve the rate until the settings `at` it are better than those at both its neighbours."""
+    while True:
+        best = min([rate, rate / 2, rate * 2], key=lambda each: study.run(steps, at(each)).loss)
+        if best == rate:
+            return at(rate)
+        rate = best
+
+
 def tuned(study: Study, steps: int, optimizer: str, blocks: str) -> dict[str, Any]:
-    """Return the best of three rates, then of two warm-ups, and then of three rates for the blocks alone."""
-    train = study.best(
-        steps, [BATCH | {"lr": rate, "optimizer": optimizer, "warmup": steps // 5} for rate in RATES[optimizer]]
+    """Return the best rate, then the better of two warm-ups, and then the best rate for the blocks alone."""
+    first = best_rate(
+        study, steps, RATES[optimizer], lambda rate: BATCH | {"lr": rate, "optimizer": optimizer, "warmup": steps // 5}
     )
-    train = study.best(steps, [train, train | {"warmup": 20}])
-    apart = [train | {"parts": {blocks: {"lr": train["lr"] * factor}}} for factor in (0.5, 2)]
-    return study.best(steps, [train, *apart])
+    train = study.best(steps, [first, first | {"warmup": 20}])
+
+    def with_blocks_at(rate: float) -> dict[str, Any]:
+        return train if rate == train["lr"] else train | {"parts": {blocks: {"lr": rate}}}
+
+    return best_rate(study, steps, train["lr"], with_blocks_at)
 
 
 def main(text: Path, models: list[str], steps: int = 500, seeds: int = 1, storage: str | None = None) -> None:
