@@ -7,6 +7,7 @@ from raytrain.config.train import Islands
 from raytrain.pipeline.defaults import is_meant_for_gpus
 from raytrain.pipeline.stages.task_plan import TaskPlan
 from raytrain.tasks.core import capabilities
+from raytrain.tasks.core.grad_cache import GradCacheObjective
 from raytrain.training.flops import PEAK_TERAFLOPS, FlopCounter
 from raytrain.training.memory import trained_meta_model
 
@@ -70,11 +71,12 @@ def link_warnings(plan: TaskPlan, traffic: Traffic) -> list[str]:
     if not gigabits or traffic.ratio(gigabits) < 2 * _TOLERABLE:
         return []
     ratio = traffic.ratio(gigabits)
+    compares_texts = isinstance(plan.task, GradCacheObjective)
     remedies = []
     if train.islands:
         remedies.append(f"train.islands.steps={math.ceil(train.islands.steps * ratio / _TOLERABLE)}")
-    elif ratio >= _ISLANDS_PAY_FROM and not (train.zero or train.shard):
-        count = min(job.cluster.most_workers, train.batch_size)
+    elif ratio >= _ISLANDS_PAY_FROM and not (train.zero or train.shard or train.skip_spikes or compares_texts):
+        count = min(job.cluster.most_workers, train.smallest_batch // plan.task.properties.min_micro_batch)
         remedies.append(f"train.islands.count={count}, which exchanges once in {Islands().steps} steps")
     if train.exchange == "fp32" and not (train.exact or train.zero):
         remedies.append("train.exchange=bf16, which halves it")

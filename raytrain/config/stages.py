@@ -212,3 +212,8 @@ def _keys(value: Any, where: str) -> dict[str, Any]:
     if not isinstance(value, dict | None):
         raise InputError(f"{where}: expected keys and values, not {value!r:.60}.")
     return value or {}
+
+
+def as_list(jobs: Job | list[Job]) -> list[Job]:
+    """Return a file's stages, or its one job, as a list."""
+    return jobs if isinstance(jobs, list) else [jobs]

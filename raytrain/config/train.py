@@ -135,9 +135,8 @@ class Train(Section):
             _refuse_beside("shard", others)
         if self.islands:
             _refuse_beside("islands", {"zero": self.zero, "shard": self.shard, "skip_spikes": self.skip_spikes})
-            smallest = min((phase.batch_size or self.batch_size for phase in self.phases), default=self.batch_size)
-            if smallest < self.islands.count:
-                raise ValueError(f"a batch of {smallest} cannot be split among {self.islands.count} islands")
+            if self.smallest_batch < self.islands.count:
+                raise ValueError(f"a batch of {self.smallest_batch} cannot be split among {self.islands.count} islands")
         if self.zero and self.exact:
             raise ValueError("train.exact cannot hold under train.zero, which sums gradients in an order of its own")
         if self.exchange != "fp32" and (self.exact or self.zero):
@@ -158,6 +157,13 @@ class Train(Section):
         if self.zero < least_zero:
             raise ValueError(f"train.offload: {self.offload} needs train.zero of at least {least_zero}")
         return self
+
+    @property
+    def smallest_batch(self) -> int:
+        return min((phase.batch_size or self.batch_size for phase in self.phases), default=self.batch_size)
+
+    def is_in_16_bits(self, on_gpus: bool) -> bool:
+        return self.precision in ("bf16", "fp16") or (on_gpus and self.precision == "auto")
 
     @property
     def round_steps(self) -> int:

@@ -52,7 +52,7 @@ def _most_that_fit(job: Job, model_spec: ModelSpec, cells_in_a_layer: int, on_gp
     """Return the largest power of two of examples whose activations fit in memory."""
     room = _ACTIVATION_BYTES
     needed = cells_in_a_layer * getattr(model_spec.config, "num_hidden_layers", 12) * _BYTES_IN_A_CELL
-    if job.train.precision in ("bf16", "fp16") or (on_gpus and job.train.precision == "auto"):
+    if job.train.is_in_16_bits(on_gpus):
         needed /= 2
     if on_gpus:
         room = min(max(room, 1.25 * model_spec.parameters), 4 * room)  # only a large card holds a large model

@@ -251,6 +251,8 @@ class SweepController:
             complete = [name for name, whole in checkpoints.items() if whole]
             if not complete:  # its driver was killed before it could save
                 continue
+            if manifest.step_of(complete[0]) >= winner.total_steps:  # a child would not train with its own values
+                continue
             values = pbt.explore(self._sweep, values_of[winner.name], self._jobs.mutable_keys(variant), loser.name)
             self._add_child(variant, values, winner, complete[0])
             loser.status = "pruned"

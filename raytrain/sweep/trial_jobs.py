@@ -11,7 +11,7 @@ from raytrain.config.job import Job
 from raytrain.config.loading import JobTree, read_tree
 from raytrain.config.overrides import Overrides, change, within_stage
 from raytrain.config.paths import THIS_MACHINE, Machine
-from raytrain.config.stages import dotted, jobs_in, references
+from raytrain.config.stages import as_list, dotted, jobs_in, references
 from raytrain.config.sweep import MAX_TRIALS, Sweep, SweepSource, read_sweep_tree
 from raytrain.config.validation import suggest, validate
 from raytrain.errors import InputError
@@ -79,7 +79,7 @@ class TrialJobs:
             changes[f"{prefix}train.metric"] = metric
         change(tree, copy.deepcopy(changes))
         jobs = jobs_in(tree, f"{origin}, as the sweep changes it", folder, starts, self._machine)
-        return jobs if isinstance(jobs, list) else [jobs]
+        return as_list(jobs)
 
     def chain(self, variant: str, values: Mapping[str, Any], seed: int) -> list[Job]:
         """Return the stages that a trial runs: those that the scored stage needs, and then that one."""

@@ -1,6 +1,7 @@
 """Preparing a sweep's runs on the driver, which is the only process that has to see the data and the models."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -55,6 +56,7 @@ class TrialPlanner:
         self._warn = warn
         self._stages: dict[str, TrialSpec] = {}
         self._warned: set[str] = set()
+        self._rounds_vary = any(key.endswith(("train.islands", "train.islands.steps")) for key in jobs.sweep.space)
         trials = jobs.folder / TRIALS
         self._stored_runs = [file.partition("/")[0] for file in trials.files() if file.endswith(f"/{JOB}")]
         self._commits = {
@@ -87,6 +89,8 @@ class TrialPlanner:
                 try:
                     with self._pinning_models():
                         plans = [plan for plan, _ in plans_of(chain)]
+                    if not self._rounds_vary:
+                        self._check_rounds(plans[-1])
                 except InputError as error:
                     problems.setdefault(variant, error)
                 else:
@@ -137,12 +141,27 @@ class TrialPlanner:
         plan = make_plan(with_models(last, models), run=self._jobs.folder / TRIALS / trial.name)
         scheduler = self._jobs.sweep.scheduler
         self._check_rankable(setting.variant, [plan], self._state.scales)
+        self._check_rounds(plan)
         if scheduler and not last.train.eval_every:
             every = rung_steps(scheduler, plan.steps)[0]
             plan = dataclasses.replace(plan, job=plan.job.with_values("train", eval_every=every))
         spec = self._spec(trial.name, *materialize(plan))
         scheduled = bool(scheduler) and trial is setting.trials[0]
         return dataclasses.replace(spec, values=setting.values | {"seed": trial.seed}, scheduled=scheduled)
+
+    def _check_rounds(self, plan: Plan) -> None:
+        """Refuse islands whose rounds keep the scheduler from comparing trials. They are scored only between rounds."""
+        sweep, round_steps = self._jobs.sweep, plan.job.train.round_steps
+        if not sweep.scheduler:
+            return
+        first_rung = rung_steps(sweep.scheduler, plan.steps)[0]
+        first_score = math.ceil(first_rung / round_steps) * round_steps
+        if first_score != first_rung and (self._rounds_vary or first_score >= plan.steps):
+            raise InputError(
+                f"The scheduler compares trials at step {first_rung:,}, but one with rounds of {round_steps:,} steps "
+                f"is not scored until step {min(first_score, plan.steps):,}. Choose a train.islands.steps that divides "
+                f"{first_rung:,}, or set scheduler=null."
+            )
 
     def _shared_stage(self, job: Job) -> TrialSpec:
         key = job.model_dump_json()

@@ -22,6 +22,8 @@ _MEASURES = 4
 """An island notes of each step its summed loss, its targets, its gradient's norm and whether it was not finite."""
 _ISLAND_COST = 1 << 20
 """The islands cost about the same, and only their share of the whole matters to the load balancer."""
+_JUST_BEGUN_SECONDS = 5.0
+"""A worker that must leave gives up a round that is no older. So a sweep pauses a trial where it has scored it."""
 
 
 class IslandTrainer(Trainer):
@@ -45,7 +47,7 @@ class IslandTrainer(Trainer):
         with stopwatch.timing(_ISLAND_COST * len(share)):
             for island in share:
                 with engine.island(self.state.progress.updates):
-                    self._train_island(island, islands.count, steps, measures[:, island], group)
+                    self._train_island(island, islands.count, steps, measures[:, island], group, began)
 
         # One worker fills each island's measures, so the sum gathers them without rounding.
         now = time.monotonic()
@@ -60,7 +62,9 @@ class IslandTrainer(Trainer):
         self._last_step_at = now
         self._pace = stopwatch.seconds_per_token()
         measures = torch.tensor(summed[len(own_signals) :], dtype=torch.float64).view_as(measures)
+        loss_scale = self._lowest_loss_scale(measures)
         entries = self._count_round(steps, measures, signals.seconds, began, group.size)
+        self.state.progress = dataclasses.replace(self.state.progress, loss_scale=loss_scale)
         engine.optimizer.set_updates(self.state.progress.updates)
         engine.optimizer.freeze_for(steps.stop)
         self._report(entries, group)
@@ -68,13 +72,16 @@ class IslandTrainer(Trainer):
             self._verifier.verify(group)
             raise MembershipChanged
 
-    def _train_island(self, island: int, count: int, steps: range, measures: torch.Tensor, group: GroupMember) -> None:
+    def _train_island(
+        self, island: int, count: int, steps: range, measures: torch.Tensor, group: GroupMember, began: float
+    ) -> None:
         """Make the round's steps on the island's part of each batch, and write their `measures`."""
         engine, progress = self._engine, self.state.progress
         alone = Alone()
         no_signals = torch.zeros(0, dtype=torch.float64, device=engine.device)
         for step, row in zip(steps, measures, strict=True):
             engine.clock.begin("data")
+            group.check(urgent_only=time.time() - began > _JUST_BEGUN_SECONDS)
             batch = self._loader.make(step, island, count)
             if not batch.examples:  # an epoch's last batch may be shorter than the count of islands
                 continue
@@ -86,6 +93,16 @@ class IslandTrainer(Trainer):
             row.copy_(
                 row.new_tensor([update.loss * update.targets, update.targets, update.grad_norm, not update.finite])
             )
+
+    def _lowest_loss_scale(self, measures: torch.Tensor) -> float:
+        """Return the lowest loss scale that an island came to. Overflows on several islands must not add up."""
+        scales = []
+        for overflows in measures[:, :, -1].T.unique(dim=0).tolist():
+            progress = self.state.progress
+            for overflowed in overflows:
+                progress = progress.after_step(not overflowed, 0, self._engine.scales_loss)
+            scales.append(progress.loss_scale)
+        return min(scales)
 
     def _count_round(
         self, steps: range, measures: torch.Tensor, seconds: float, began: float, workers: int

@@ -58,7 +58,7 @@ def estimate(job: Job, task: Task, config: Any, tokens: int, on_gpus: bool) -> M
     """Return what a worker needs for the job, whose largest micro-batch has this many tokens."""
     train = job.train
     shapes = _shapes_of(job, task, config)
-    half = train.precision in ("bf16", "fp16") or (on_gpus and train.precision == "auto")
+    half = train.is_in_16_bits(on_gpus)
     size = 2 if half else 4
     matrix_size = {4: _NF4_BYTES, 16: 2, None: size}[job.lora.bits if job.lora else None]
     weights = 4 * (shapes.learning + shapes.frozen_others) + matrix_size * shapes.frozen_matrices

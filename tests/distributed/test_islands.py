@@ -1,6 +1,10 @@
 """`train.islands`: its arithmetic against plain torch, and the promise at any worker count and through faults."""
 
 import copy
+import dataclasses
+import itertools
+import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,8 +15,10 @@ from raytrain import InputError, Stopped
 from raytrain.pipeline.plan import make_plan, materialize
 from raytrain.training.data_loader import StepLoader, phases_of
 from raytrain.training.distill import training_examples
+from raytrain.training.engines.islands import IslandEngine
 from raytrain.training.loop import Trainer
 from tests.rigs.project import assert_undisturbed, changed, events, lines, losses, run, sizes, stopping_when, weights
+from tests.rigs.sweeps import sweep_of, tune
 from tests.rigs.threads import ThreadCluster, Worker, once, together, until_someone_joins
 
 
@@ -128,6 +134,47 @@ def test_it_learns_and_rounding_the_exchange_changes_little(project):
 def test_what_islands_cannot_do_is_refused(project, keys, message):
     with pytest.raises(InputError, match=message):
         raytrain.check(on_islands(project, **keys))
+
+
+def test_overflows_on_several_islands_halve_the_loss_scale_once(project, monkeypatch):
+    """Each of the three islands overflows in another step of the first round."""
+    calls, update, scales = itertools.count(), IslandEngine.update, []
+    accumulate = Trainer._accumulate
+
+    def overflowing(*args, **kwargs):
+        return dataclasses.replace(update(*args, **kwargs), finite=next(calls) not in (0, 5, 10))
+
+    monkeypatch.setattr(IslandEngine, "update", overflowing)
+    monkeypatch.setattr(Trainer, "_accumulate", lambda *args: scales.append(args[2]) or accumulate(*args))
+    run(on_islands(project, train__precision="fp16", train__exact=False, train__steps=5))
+    assert scales[12:] == [scales[0] / 2] * 3
+
+
+def test_a_task_that_compares_texts_is_told_that_it_sees_only_an_islands(project):
+    job = project.job("retrieval", train__islands={"count": 2}, train__batch_size=8)
+    assert any("compares only the 4 examples of one island" in text for text in raytrain.check(job).warnings)
+    with pytest.raises(InputError, match="needs 2 examples on each island"):
+        raytrain.check(changed(job, train__islands__count=8))
+
+
+def test_a_child_of_pbt_goes_on_from_the_round_that_was_scored(project):
+    job = on_islands(project, train__steps=8, train__eval_every=None, train__schedule="constant", cluster__workers=1)
+    space = {"train.lr": {"loguniform": [1e-5, 2e-2]}}
+    result = tune(sweep_of(project, job, space=space, trials=2, scheduler={"kind": "pbt", "every": 0.5}, metric="loss"))
+    child = result.trials[-1]
+    logs = (Path(result.folder, "trials", name, "metrics.jsonl") for name in (child["name"], child["parent"]))
+    own, parents = ([json.loads(line)["lr"] for line in log.read_text().splitlines()] for log in logs)
+    assert own[:4] == parents[:4]
+    assert own[4:] == [child["values"]["train.lr"]] * 4 != parents[4:]
+
+
+def test_rounds_that_keep_a_scheduler_from_comparing_trials_are_refused(project):
+    job = on_islands(project, train__steps=20, train__islands__steps=20, train__eval_every=None, cluster__workers=1)
+    with pytest.raises(InputError, match="compares trials at step 2, but one with rounds of 20 steps"):
+        tune(sweep_of(project, job, space={"train.lr": {"grid": [1e-3, 1e-2]}}, scheduler="asha"))
+    fits, late = tune(sweep_of(project, job, space={"train.islands.steps": {"grid": [2, 8]}}, scheduler="asha")).trials
+    assert (fits["status"], late["status"]) == ("finished", "failed")
+    assert "is not scored until step 8" in late["error"]
 
 
 def test_check_says_when_a_link_would_bound_a_job_and_its_advice_helps(project):

@@ -86,12 +86,8 @@ def plan_task(job: Job, prepare_options: PrepareOptions) -> TaskPlan:
     least = task.properties.min_micro_batch
     if min(each.micro_batch or 1 for each in job.train.phases or [job.train]) < least:
         raise InputError(f"The {job.task} task needs a train.micro_batch of at least {least}.")
-    if (
-        job.train.islands
-        and min(each.batch_size or 1 for each in job.train.phases or [job.train]) // job.train.islands.count < least
-    ):
-        raise InputError(f"The {job.task} task needs {least} examples on each island. Raise train.batch_size.")
     job, warnings = _cap_workers(job, data.summary.splits["train"].examples)
+    warnings += _check_islands(job, task)
     model_spec = dataclasses.replace(model_spec, task=task)
     return TaskPlan(job=job, model_spec=model_spec, data=data, warnings=warnings, teacher=teacher)
 
@@ -126,6 +122,23 @@ def _refuse_what_the_task_cannot_do(job: Job, task: Task) -> None:
     if train.shard and isinstance(task, GradCacheObjective):
         raise InputError(f"The {job.task} task compares all the texts of a batch, which train.shard cannot. Use ZeRO.")
     strategy_for(job).check_task(job, task.properties.generates_in_training, reads_windows)
+
+
+def _check_islands(job: Job, task: Task) -> list[str]:
+    """Refuse islands that are too small for the task, and return any warning about them."""
+    if not job.train.islands:
+        return []
+    own = job.train.smallest_batch // job.train.islands.count
+    compares_texts = isinstance(task, GradCacheObjective)
+    least = max(task.properties.min_micro_batch, 2 if compares_texts else 1)
+    if own < least:
+        raise InputError(f"The {job.task} task needs {least} examples on each island. Raise train.batch_size.")
+    if compares_texts and job.train.islands.count > 1:
+        return [
+            f"On islands, the {job.task} task compares only the {own} examples of one island, and not a whole batch. "
+            "Raise train.batch_size to keep as many negatives."
+        ]
+    return []
 
 
 def _with_training_defaults(job: Job, model_spec: ModelSpec, data: Prepared) -> Job:

@@ -21,7 +21,7 @@ from raytrain.tasks.core.batch import Batch
 from raytrain.training.data_loader import StepBatch
 from raytrain.training.device import tune_model
 from raytrain.training.engines.base import meta_like, trainable_parameters
-from raytrain.training.engines.gradients import Gradients
+from raytrain.training.engines.gradients import Gradients, wire_of
 from raytrain.training.engines.replicated import ReplicatedEngine
 from raytrain.training.group import Group
 from raytrain.training.shards import rows_of
@@ -84,7 +84,7 @@ class FsdpEngine(ReplicatedEngine):
         sharded: dict[str, Any] = trainable_parameters(model)
         self.whole_weights = {name: meta_like(each) for name, each in sharded.items()}
         self._parameters = {name: torch.nn.Parameter(each.to_local().detach()) for name, each in sharded.items()}
-        wire = torch.bfloat16 if train.exchange == "bf16" else None
+        wire = wire_of(train)
         self._gradients = _ShardGradients(list(self._parameters.values()), wire, list(sharded.values()))
 
     def _shard_the_model(self, dtype: torch.dtype) -> None:

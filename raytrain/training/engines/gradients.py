@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
+from raytrain.config.train import Train
 from raytrain.training.group import Group
 
 FIXED_POINT = 2.0**36
@@ -17,6 +18,16 @@ BUCKET_VALUES = 1 << 21
 
 _DOT_VALUES = 1 << 30  # CUDA's dot product refuses 2^31 values
 _CPU_SLICE = 1 << 18
+
+
+def wire_of(train: Train) -> torch.dtype | None:
+    """Return the type that values are rounded to between workers, if they are."""
+    return torch.bfloat16 if train.exchange == "bf16" else None
+
+
+def to_fixed_point(values: torch.Tensor) -> torch.Tensor:
+    """Return the values in fixed point. The tensor that is given is overwritten."""
+    return values.mul_(FIXED_POINT).round_().long()
 
 
 @dataclass(frozen=True)
@@ -188,7 +199,7 @@ class ExactGradients(Gradients):
 
     def add_loss(self, loss: torch.Tensor) -> None:
         self._note_range(loss)
-        super().add_loss(self._encoded(loss.clone()))
+        super().add_loss(to_fixed_point(loss.clone()))
 
     def exchange(self, group: Group | None, signals: torch.Tensor) -> torch.Tensor:
         overflows = signals.new_zeros(1)
@@ -215,10 +226,6 @@ class ExactGradients(Gradients):
             table, rows = self._table_in(self._sums, bucket)
             table.index_fill_(0, rows, 0)
 
-    def _encoded(self, values: torch.Tensor) -> torch.Tensor:
-        """Return the values in fixed point. The tensor that is given is overwritten."""
-        return values.mul_(FIXED_POINT).round_().long()
-
     def _note_range(self, values: torch.Tensor) -> None:
         if values.numel():
             self._extremes.extend(values.aminmax())
@@ -231,11 +238,11 @@ class ExactGradients(Gradients):
         if gradient.is_sparse:
             rows = gradient.coalesce()
             self._note_range(rows.values())
-            total.view_as(parameter).index_add_(0, rows.indices()[0], self._encoded(rows.values().clone()))
+            total.view_as(parameter).index_add_(0, rows.indices()[0], to_fixed_point(rows.values().clone()))
         else:
             for part, own in zip(self._sliced(gradient.flatten()), self._sliced(total), strict=True):
                 self._note_range(part)
-                own += self._encoded(part)
+                own += to_fixed_point(part)
         super()._on_gradient(number, parameter)
 
     def _sliced(self, values: torch.Tensor) -> Sequence[torch.Tensor]:

@@ -9,7 +9,7 @@ import torch
 from raytrain.config.train import Train
 from raytrain.tasks.core.task import Objective
 from raytrain.training.engines.base import meta_like
-from raytrain.training.engines.gradients import BUCKET_VALUES, FIXED_POINT
+from raytrain.training.engines.gradients import BUCKET_VALUES, FIXED_POINT, to_fixed_point, wire_of
 from raytrain.training.engines.replicated import ReplicatedEngine
 from raytrain.training.group import Group
 
@@ -30,7 +30,7 @@ class IslandEngine(ReplicatedEngine):
         assert train.islands
         self._islands = train.islands
         self._exact = train.exact
-        self._wire = torch.bfloat16 if train.exchange == "bf16" else None
+        self._wire = wire_of(train)
         self._weights = [tensor for _, tensor in self.tensors("weights")]
         self._moments = self.optimizer.second_moments()
         self._outer_momentum = {name: torch.zeros_like(tensor) for name, tensor in self.tensors("weights")}
@@ -65,7 +65,7 @@ class IslandEngine(ReplicatedEngine):
             parts = iter(self._parts())
             for values in (changes, roots):
                 for own, total in zip(values, parts, strict=False):
-                    total += own.mul_(FIXED_POINT).round_().long() if self._exact else own
+                    total += to_fixed_point(own) if self._exact else own
         finally:
             self.optimizer.reset_state()
             self.optimizer.set_updates(updates)

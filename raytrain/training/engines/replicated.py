@@ -14,7 +14,7 @@ from raytrain.tasks.core.task import Objective
 from raytrain.training.data_loader import StepBatch
 from raytrain.training.device import compute_dtype, place_model, speed_up_on_cpu, tune_model
 from raytrain.training.engines.base import Accept, Engine, Tensors, Update, meta_like, trainable_parameters
-from raytrain.training.engines.gradients import ExactGradients, Gradients
+from raytrain.training.engines.gradients import ExactGradients, Gradients, wire_of
 from raytrain.training.group import Group
 from raytrain.training.optim.model_optimizer import ModelOptimizer
 
@@ -60,7 +60,7 @@ class ReplicatedEngine(Engine):
 
         self._parameters = trainable_parameters(model)
         parameters = list(self._parameters.values())
-        wire = torch.bfloat16 if train.exchange == "bf16" else None
+        wire = wire_of(train)
         gradients_class = ExactGradients if train.exact else Gradients
         self._gradients = gradients_class(parameters, wire, _sparse_embeddings(model, parameters))
 
