@@ -2,6 +2,7 @@
 
 import gc
 import getpass
+import ipaddress
 import os
 import socket
 import sys
@@ -75,6 +76,13 @@ def current_owner() -> str:
         return os.environ.get("RAYTRAIN_OWNER") or getpass.getuser()
     except (KeyError, OSError):  # a container's user may have no name
         return f"user-{os.getuid()}"
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
 
 
 def free_port() -> int:

@@ -13,6 +13,7 @@ from raytrain.cli.terminal import console, print_line, warning
 from raytrain.config.service import TOKEN_VARIABLE, service_from
 from raytrain.errors import InputError, RaytrainError, Stopped
 from raytrain.pipeline.signals import StopSignal
+from raytrain.process import is_loopback
 
 _WATCH_SECONDS = 2
 _LABELS_SHOWN = 3
@@ -22,8 +23,7 @@ def run_service(models: list[str], settings: dict[str, Any], ask: str | None) ->
     """Serve until Ctrl-C, and say when a model changes. With `ask`, send that text to each model and then stop."""
     service = service_from({"models": models_by_name(models)} | settings)
     token = os.environ.get(TOKEN_VARIABLE)
-    on_loopback = service.host.startswith("127.") or service.host in ("::1", "localhost")
-    if not on_loopback and not token:
+    if not is_loopback(service.host) and not token:
         console().print(warning(f"Anyone who can reach {service.host} can use the models. Set {TOKEN_VARIABLE}."))
     with suppress(Stopped), StopSignal().handled(at_once=True), requests.Session() as session:
         print_line("Loading the models and starting Ray Serve", "dim")

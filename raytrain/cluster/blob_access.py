@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from raytrain.cluster.s3_access import S3Access
+from raytrain.cluster.s3_access import S3Access, values_of
 from raytrain.storage.location import parse_json
 from raytrain.storage.stores import AZURE, GCS, S3, Store
 
@@ -62,10 +62,10 @@ class BlobAccess:
     @classmethod
     def capture(cls, store: Store) -> "BlobAccess":
         credentials = _google_key_from_a_file() if store == GCS else {}
-        credentials |= _values_of(_SECRETS[store])
+        credentials |= values_of(_SECRETS[store])
         if credentials:
-            credentials |= _values_of(_WITH_A_SECRET[store])
-        return cls(store, [_values_of(names) for names in _SETTINGS[store]], credentials)
+            credentials |= values_of(_WITH_A_SECRET[store])
+        return cls(store, [values_of(names) for names in _SETTINGS[store]], credentials)
 
     @property
     def expires(self) -> bool:
@@ -75,7 +75,7 @@ class BlobAccess:
     def apply(self) -> bool:
         """Take whatever this node has no value of its own for. Return whether it took the driver's credentials."""
         for names, values in zip(_SETTINGS[self.store], self.settings, strict=True):
-            if not _values_of(names):
+            if not values_of(names):
                 os.environ.update(values)
         if not self.credentials or _has_credentials(self.store):
             return False
@@ -100,9 +100,9 @@ def _has_credentials(store: Store) -> bool:
     The identity that a machine gets from its cloud does not count, since most have one with no right to the bucket.
     """
     if store == AZURE:
-        return bool(_values_of((*_SECRETS[AZURE], *_AZURE_IDENTITY)))
-    files = [*_values_of(_GOOGLE_FILES).values(), _GCLOUD_LOGIN]  # a job's variables can name a file of another node
-    return bool(_values_of(_SECRETS[GCS])) or any(Path(file).expanduser().is_file() for file in files)
+        return bool(values_of((*_SECRETS[AZURE], *_AZURE_IDENTITY)))
+    files = [*values_of(_GOOGLE_FILES).values(), _GCLOUD_LOGIN]  # a job's variables can name a file of another node
+    return bool(values_of(_SECRETS[GCS])) or any(Path(file).expanduser().is_file() for file in files)
 
 
 def _google_key_from_a_file() -> dict[str, str]:
@@ -110,13 +110,9 @@ def _google_key_from_a_file() -> dict[str, str]:
 
     Only a service account's key is lent, and never a person's login.
     """
-    for file in map(Path, _values_of(_GOOGLE_FILES).values()):
+    for file in map(Path, values_of(_GOOGLE_FILES).values()):
         if file.is_file():
             content = file.read_bytes()
             found = parse_json(content)
             return {_GOOGLE_KEY: content.decode()} if isinstance(found, dict) and "private_key" in found else {}
     return {}
-
-
-def _values_of(names: tuple[str, ...]) -> dict[str, str]:
-    return {name: os.environ[name] for name in names if os.environ.get(name)}

@@ -42,8 +42,8 @@ class S3Access:
     def capture(cls) -> "S3Access":
         bundle = os.environ.get("AWS_CA_BUNDLE") or os.environ.get("REQUESTS_CA_BUNDLE")
         certificates = Path(bundle).read_bytes() if bundle and Path(bundle).is_file() else None
-        credentials = _values_of(_CREDENTIALS) if os.environ.get("AWS_ACCESS_KEY_ID") else {}
-        return cls(_values_of(_SETTINGS), _endpoint(), certificates, credentials)
+        credentials = values_of(_CREDENTIALS) if os.environ.get("AWS_ACCESS_KEY_ID") else {}
+        return cls(values_of(_SETTINGS), _endpoint(), certificates, credentials)
 
     @property
     def expires(self) -> bool:
@@ -68,7 +68,8 @@ class S3Access:
         return True
 
 
-def _values_of(names: tuple[str, ...]) -> dict[str, str]:
+def values_of(names: tuple[str, ...]) -> dict[str, str]:
+    """Return those of the environment variables that are set."""
     return {name: os.environ[name] for name in names if os.environ.get(name)}
 
 

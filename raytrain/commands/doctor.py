@@ -19,7 +19,7 @@ from raytrain.commands.diagnosis import Finding
 from raytrain.config.job import Cluster, Job
 from raytrain.config.loading import JobSource
 from raytrain.config.overrides import Overrides
-from raytrain.config.stages import jobs_from
+from raytrain.config.stages import as_list, jobs_from
 from raytrain.errors import InputError, RaytrainError
 from raytrain.pipeline.working_dir import refuse_temporary_storage
 from raytrain.process import cluster_address
@@ -54,7 +54,7 @@ def examine(
     A call to Ray's head has no time limit, so the checks run in a thread that can be left behind.
     """
     jobs = jobs_from(_NO_JOB if source is None else source, overrides)
-    examination = _Examination(jobs if isinstance(jobs, list) else [jobs], timeout)
+    examination = _Examination(as_list(jobs), timeout)
     finished_steps: queue.SimpleQueue[list[Finding] | None] = queue.SimpleQueue()
 
     def run() -> None:

@@ -12,10 +12,13 @@ from raytrain.pipeline.defaults import is_meant_for_gpus
 from raytrain.pipeline.stages.task_plan import TaskPlan
 from raytrain.process import cluster_address
 from raytrain.tasks.core import capabilities
+from raytrain.tasks.core.sequence import SequenceTask
 from raytrain.training.memory import Memory, estimate
 from raytrain.wording import gigabytes
 
 Settings = dict[str, Any]
+
+_SAMPLE = 256
 
 
 def memory_of(plan: TaskPlan, job: Job | None = None) -> Memory:
@@ -23,12 +26,19 @@ def memory_of(plan: TaskPlan, job: Job | None = None) -> Memory:
     job = job or plan.job
     length = plan.task.tokenizer.max_length
     if not capabilities.trains_on_a_corpus(plan.task):
-        rows = 2 if isinstance(plan.task, capabilities.ScoredByReference) else 1
-        length = rows * min(length, plan.data.summary.splits["train"].lengths["longest"])
+        length = _rows_in_an_example(plan) * min(length, plan.data.summary.splits["train"].lengths["longest"])
     tokens = [(each.micro_batch or 1) * (each.max_length or length) for each in job.train.phases]
     most = max(tokens, default=(job.train.micro_batch or 1) * length)
     on_gpus = is_meant_for_gpus(job.cluster) or (job.cluster.gpus == "auto" and _card_bytes(job) is not None)
     return estimate(job, plan.task, plan.model_spec.config, most, on_gpus)
+
+
+def _rows_in_an_example(plan: TaskPlan) -> int:
+    """Return the most rows that one of the first examples has in a step: one for each choice, passage or window."""
+    shards = plan.data.open()["train"]
+    rows = max(len(example.get("lengths", [0])) for example in shards.take(range(min(len(shards), _SAMPLE))))
+    is_windowed = isinstance(plan.task, SequenceTask) and plan.task.reads_windows
+    return min(rows, plan.task.options.max_windows) if is_windowed else rows
 
 
 def fitting_warnings(plan: TaskPlan, memory: Memory) -> list[str]:

@@ -12,11 +12,10 @@ from typing import Any
 
 import yaml
 
-from raytrain.config.job import Job
 from raytrain.config.loading import dump_tree, read_tree, read_yaml
 from raytrain.config.paths import Machine, with_inputs
 from raytrain.config.service import TOKEN_VARIABLE, service_from
-from raytrain.config.stages import jobs_in
+from raytrain.config.stages import as_list, jobs_in
 from raytrain.config.sweep import is_sweep
 from raytrain.config.trackers import refuse_secrets
 from raytrain.errors import InputError
@@ -123,10 +122,10 @@ def job_manifests(file: Path, overrides: Sequence[str], pods: Pods) -> str:
     tree = read_tree(file, overrides)
     refuse_secrets(tree.tree)
     in_the_pod = jobs_in(copy.deepcopy(tree.tree), tree.origin, Path(_JOB_FOLDER), {}, Machine("/home/ray", {}))
-    for job in [*_listed(jobs_in(*copy.deepcopy(tree))), *_listed(in_the_pod)]:
+    for job in [*as_list(jobs_in(*copy.deepcopy(tree))), *as_list(in_the_pod)]:
         pods.require_visible("storage", job.storage)
         with_inputs(job, lambda kind, path: pods.require_visible(f"The {kind}", path))
-    jobs = _listed(in_the_pod)
+    jobs = as_list(in_the_pod)
     clusters = [job.cluster for job in jobs if job.trains] or [jobs[0].cluster]
     each_gpus = [1 if cluster.gpus == "auto" else cluster.gpus for cluster in clusters]
     gpus = max(math.ceil(cluster.replica * each) for cluster, each in zip(clusters, each_gpus, strict=True))
@@ -269,7 +268,3 @@ def _documents(comment: str, *manifests: Manifest) -> str:
 def _check_name(name: str) -> None:
     if not _NAME.fullmatch(name):
         raise InputError("--name is up to 40 of a-z, 0-9 and hyphens, and starts with a letter.")
-
-
-def _listed(jobs: Job | list[Job]) -> list[Job]:
-    return jobs if isinstance(jobs, list) else [jobs]

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from raytrain.commands.scontrol import NOTICE_SECONDS, seconds_in
-from raytrain.config.stages import jobs_from
+from raytrain.config.stages import as_list, jobs_from
 from raytrain.errors import InputError
 from raytrain.pipeline.signals import RESUMABLE
 
@@ -48,7 +48,7 @@ exit $status
 def batch_script(file: Path, overrides: Sequence[str], partition: str | None, time: str, per_node: int | None) -> str:
     """Return a script for `sbatch` that asks for enough nodes for the job's largest stage."""
     jobs = jobs_from(file, overrides)
-    jobs = jobs if isinstance(jobs, list) else [jobs]
+    jobs = as_list(jobs)
     job = max(jobs, key=lambda stage: (stage.cluster.most_workers, stage.cluster.least_workers))
     per_node = per_node or job.cluster.replica
     if per_node % job.cluster.replica:

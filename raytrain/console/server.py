@@ -1,7 +1,6 @@
 """`raytrain console`: the application, and the server that runs it."""
 
 import functools
-import ipaddress
 import os
 import socket
 from collections.abc import Callable
@@ -25,6 +24,7 @@ from raytrain.console.labelling import labelling_routes
 from raytrain.console.pages import page_routes
 from raytrain.console.site import Site
 from raytrain.errors import InputError, RaytrainError
+from raytrain.process import is_loopback
 from raytrain.storage import Location
 
 _SHORTEST_TOKEN = 16
@@ -112,7 +112,7 @@ def token_for(host: str) -> str | None:
         raise InputError(
             f"{TOKEN_VARIABLE} must have at least {_SHORTEST_TOKEN} characters. Try `openssl rand -hex 24`."
         )
-    if not (token or _is_loopback(host)):
+    if not (token or is_loopback(host)):
         raise InputError(
             f"Whoever reaches the console can read users' texts or run code, so --host {host} needs a token. Set "
             f"{TOKEN_VARIABLE}, for example to the output of `openssl rand -hex 24`."
@@ -124,13 +124,6 @@ def _warm_up() -> None:
     """Plotly loads most of itself when it makes its first figure, which the first visitor should not wait for."""
     make_subplots().add_scatter().to_json()
     _plotly()
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
 
 
 @functools.cache

@@ -213,7 +213,7 @@ def predict(text, text_pair=""):
 def example_for(task: Task, reading: ReadOptions) -> str | None:
     """Return the code for this task, or None if there is no short way to the same answers."""
     write = _WRITERS.get(type(task))
-    has_own_framing = any(getattr(task.options, key, None) for key in ("shots", "sentence_markers"))
+    has_own_framing = any(getattr(task.options, key, None) for key in ("shots", "sentence_markers", "best_windows"))
     body = write(task, reading) if write and not has_own_framing else None
     if not body:
         return None

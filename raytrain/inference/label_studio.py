@@ -52,6 +52,8 @@ class PreAnnotations:
             case {"answer": text, "start": _, "end": _} if record.pair is not None:
                 spans = [self._span(0, answer | {"label": "Answer", "text": text})] if text else []
                 return {"question": record.text, "text": record.pair}, spans
+            case {"choice": None}:
+                return texts, []
             case {"choice": choice, "scores": scores}:
                 choices = [{"value": each} for each in record.extra]
                 return texts | {"choices": choices}, [self._result("choices", {"choices": [choice]}, max(scores))]

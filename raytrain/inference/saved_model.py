@@ -106,8 +106,10 @@ class SavedModel:
         return locate(self.folder / PROVENANCE).read_json() or {}
 
     def weights_digest(self) -> str:
-        others = (file for member in self.other_members for file in hf.weight_files(member, self.name))
-        return digest([file_digest(file) for file in (*self.weight_files, *others)])
+        return digest([file_digest(file) for file in self._every_members_weight_files()])
+
+    def _every_members_weight_files(self) -> list[Path]:
+        return [file for folder in (self.folder, *self.other_members) for file in hf.weight_files(folder, self.name)]
 
     @property
     def other_members(self) -> list[Path]:
@@ -120,7 +122,7 @@ class SavedModel:
     @property
     def running_files(self) -> list[Path]:
         """Return the files of the weights that answer, which for an export is the ONNX file."""
-        return [self.folder / ONNX_FILE] if self.metadata.onnx else self.weight_files
+        return [self.folder / ONNX_FILE] if self.metadata.onnx else self._every_members_weight_files()
 
     def meta_model(self) -> Any:
         return hf.meta_model(self.task.head, copy.deepcopy(self.config))
@@ -132,7 +134,7 @@ class SavedModel:
             shutil.copyfile(self.folder / generation_config.FILE, folder / generation_config.FILE)
         capabilities.save(self.task, folder, self.config)
         self.metadata.write(folder)
-        for file in {*self.weight_files, *self.running_files}:
+        for file in [*self.weight_files, *(self.running_files if self.metadata.onnx else ())]:
             shutil.copyfile(file, folder / file.name)
         for member in self.other_members:
             shutil.copytree(member, folder / hf.MEMBERS / member.name)

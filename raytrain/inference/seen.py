@@ -70,8 +70,8 @@ def is_held_out_file(model: SavedModel, file: str) -> bool:
     """Return whether these are the very files that the model's job named as dev or test."""
     provenance = model.provenance()
     data = provenance["job"]["data"]
-    paths = (*data["dev"], *data["test"])
-    held_out = {digest for name, digest in provenance["files"].items() if name.endswith(paths)}
+    paths = tuple(f"/{path.lstrip('/')}" for path in (*data["dev"], *data["test"]))
+    held_out = {digest for name, digest in provenance["files"].items() if f"/{name}".endswith(paths)}
     return all(file_digest(source.path) in held_out for source in find_sources([file]))
 
 

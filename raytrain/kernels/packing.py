@@ -59,9 +59,13 @@ def pack_while_training(encoder: Any) -> None:
 
 def pack_t5_while_training(encoder: Any) -> None:
     """Do the same for T5's encoder, whose layers are in a plain list, and whose positions come as a bias."""
-    first = encoder.block[0]
-    attention = first.layer[0].SelfAttention
-    if not _passes_packing_on(encoder, first) or "position_bias" not in compat.parameters_of(attention.forward):
+    try:
+        first = encoder.block[0]
+        attention = first.layer[0].SelfAttention
+        takes_a_bias = "position_bias" in compat.parameters_of(attention.forward) and callable(attention.compute_bias)
+    except AttributeError:
+        takes_a_bias = False
+    if not (takes_a_bias and _passes_packing_on(encoder, first)):
         compat.warn_of_fallback("packing", "the layers of t5 are called in another way")
         return
     encoder.register_forward_pre_hook(_plan, with_kwargs=True)

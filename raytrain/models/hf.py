@@ -241,6 +241,11 @@ def require_one_stack(config: Any) -> None:
         raise InputError(f"This task needs a model with one stack of layers, and {config.model_type} has two.")
 
 
+def require_an_encoder(config: Any) -> None:
+    if not is_encoder(config) or has_decoder(config):
+        raise InputError(f"This task needs an encoder such as BERT, not {config.model_type}.")
+
+
 def require_a_mask(tokenizer: Tokenizer) -> None:
     if tokenizer.mask_id is None:
         raise InputError("This task needs a tokenizer with a mask token, and this one has none.")

@@ -19,12 +19,12 @@ from raytrain.pipeline.presence import present_in_storage
 from raytrain.pipeline.runner import run_job
 from raytrain.pipeline.signals import StopSignal
 from raytrain.pipeline.stages.base import Plan, stage_for
-from raytrain.pipeline.stored_run import read_record, run_folder
+from raytrain.pipeline.stored_run import folder_of, read_record, run_folder
 from raytrain.runs import layout, repair
 from raytrain.runs.callbacks import Callback
 from raytrain.runs.result import RESULT_FORMAT, Result, read_result
 from raytrain.runs.status import FORMAT_VERSION
-from raytrain.storage import Location, locate
+from raytrain.storage import Location
 from raytrain.storage.local import scratch_folder
 from raytrain.storage.notices import warnings_to
 
@@ -48,11 +48,6 @@ def run_jobs(
                 return _run_stages(jobs, callback, chosen)
 
 
-def folder_of(jobs: Job | list[Job]) -> Location:
-    """Return the folder of all that a job file holds."""
-    return run_folder(jobs) if isinstance(jobs, Job) else locate(jobs[0].storage) / jobs[0].name
-
-
 def refuse_other_work(jobs: Job | list[Job], prepare_options: PrepareOptions = PrepareOptions()) -> list[str]:
     """Plan every stage, and refuse a folder that has begun as anything else. Return the runs to be made longer."""
     from raytrain.pipeline.plan import materialize  # this brings torch in, which takes seconds
@@ -65,16 +60,20 @@ def refuse_other_work(jobs: Job | list[Job], prepare_options: PrepareOptions = P
     elif (folder / layout.JOB).is_file():
         raise InputError(f"{folder} holds a job with no stages. Give this one another name (name=...).")
     longer: list[str] = []
+    changing: set[str | None] = set()  # the stages that are made longer, and those that are made from them
     for job, (plan, has_its_inputs) in zip(jobs, plans_of(jobs, prepare_options), strict=True):
         run = run_folder(job)
         for stage in references(job):
-            if f"{job.name}/{stage}" in longer and read_record(run):
+            if stage in changing and read_record(run):
                 raise InputError(
-                    f"The stage {stage} would be made longer, and {job.stage} was made from its shorter model. Give "
-                    f"{job.stage} another name, or delete {run}, so that it is made again."
+                    f"The stage {stage} would get a new model, and {job.stage} was made from its old one. "
+                    f"Give {job.stage} another name, or delete {run}, so that it is made again."
                 )
+            if stage in changing:
+                changing.add(job.stage)
         if has_its_inputs and (run / layout.JOB).is_file() and refuse_another_job(*materialize(plan)):
             longer.append(job.path)
+            changing.add(job.stage)
     return longer
 
 

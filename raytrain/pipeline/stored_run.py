@@ -29,6 +29,11 @@ def run_folder(job: Job) -> Location:
     return locate(job.storage) / job.path
 
 
+def folder_of(jobs: Job | list[Job]) -> Location:
+    """Return the folder of all that a job file holds."""
+    return run_folder(jobs) if isinstance(jobs, Job) else locate(jobs[0].storage) / jobs[0].name
+
+
 def write_record(run: Location, job: Job, inputs: Inputs) -> None:
     (run / layout.JOB).write(dump_job(job).encode())
     (run / layout.INPUTS).write_json(inputs)

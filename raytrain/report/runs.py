@@ -10,6 +10,7 @@ from raytrain.config.loading import parse_job, read_yaml
 from raytrain.config.stages import dotted, jobs_from
 from raytrain.config.sweep import is_sweep
 from raytrain.errors import InputError
+from raytrain.pipeline.stored_run import folder_of
 from raytrain.process import default_storage
 from raytrain.runs.layout import JOB, STAGES, STATUS, SUBMISSION, SWEEP
 from raytrain.runs.result import Result, read_result
@@ -45,8 +46,7 @@ def find_run(run: str | os.PathLike[str]) -> Location:
             from raytrain.sweep.trial_jobs import TrialJobs
 
             return TrialJobs(run).folder
-        jobs = jobs_from(run)
-        return locate(jobs[0].storage) / jobs[0].name if isinstance(jobs, list) else locate(jobs.storage) / jobs.path
+        return folder_of(jobs_from(run))
     if "/" not in text and not any((location / name).is_file() for name in (STATUS, STAGES, SWEEP, SUBMISSION)):
         return locate(default_storage()) / text
     return location

@@ -11,8 +11,9 @@ from pathlib import Path
 
 from raytrain.cluster.grant import Grant, Need, under
 from raytrain.errors import ExportError, InputError, RaytrainError, Stopped, StorageError, TrainingError
-from raytrain.pipeline.multi_stage import folder_of, run_jobs
+from raytrain.pipeline.multi_stage import run_jobs
 from raytrain.pipeline.signals import StopSignal
+from raytrain.pipeline.stored_run import folder_of
 from raytrain.process import MODULES, collect_less_often, point_output_at_file, return_to_own_home
 from raytrain.runs.descriptions import describe_event, headline
 from raytrain.runs.events import Event

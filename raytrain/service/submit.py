@@ -16,9 +16,9 @@ from raytrain.config.stages import jobs_in
 from raytrain.config.sweep import is_sweep
 from raytrain.config.trackers import refuse_secrets
 from raytrain.errors import InputError
-from raytrain.pipeline.multi_stage import folder_of, refuse_other_work
+from raytrain.pipeline.multi_stage import refuse_other_work
 from raytrain.pipeline.presence import withdraw_stop
-from raytrain.pipeline.stored_run import run_folder
+from raytrain.pipeline.stored_run import folder_of, run_folder
 from raytrain.process import current_owner
 from raytrain.runs.layout import RESULT, SUBMISSION
 from raytrain.runs.result import read_result

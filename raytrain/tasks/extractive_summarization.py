@@ -22,7 +22,6 @@ from raytrain.config.data import ReadOptions
 from raytrain.config.section import Section
 from raytrain.data.records import Column, Encoded, Example, Record, as_text
 from raytrain.data.sentences import sentence_spans
-from raytrain.errors import InputError
 from raytrain.metrics import text as text_metrics
 from raytrain.models import hf
 from raytrain.tasks.core.batch import Batch, pad
@@ -116,8 +115,7 @@ class ExtractiveSummarization(CustomReplies, SampleRecord):
         return self.parse({"text": "a b"}, labelled=False)
 
     def check(self, config: Any) -> None:
-        if not hf.is_encoder(config) or hf.has_decoder(config):
-            raise InputError(f"Extractive summarization needs an encoder such as BERT, not {config.model_type}.")
+        hf.require_an_encoder(config)
 
     def own_head(self, config: Any) -> nn.Module:
         return SentenceHead(self.options.head, config.hidden_size, config.num_attention_heads)

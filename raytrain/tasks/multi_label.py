@@ -17,7 +17,7 @@ from raytrain.data.cells import MAX_LIST_CHARACTERS, parse_cell
 from raytrain.data.records import BadRow, Encoded, Example, Record, as_text
 from raytrain.errors import InputError
 from raytrain.metrics.classification import Counts
-from raytrain.tasks.core.batch import Batch
+from raytrain.tasks.core.batch import Batch, multi_hot
 from raytrain.tasks.core.capabilities import NEVER, Auditable, Review
 from raytrain.tasks.core.class_labels import ClassTask, labels_set_in
 from raytrain.tasks.core.sequence import SequenceOptions, flag_truncation
@@ -88,7 +88,7 @@ class MultiLabel(ClassTask, Auditable):
         return label_config(self.labels) | {"problem_type": "multi_label_classification"}
 
     def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
-        labels = torch.from_numpy(np.stack([self._indicator(example) for example in examples]))
+        labels = torch.from_numpy(np.stack([multi_hot(example["labels"], len(self.labels)) for example in examples]))
         return self.batch(examples, rng, {"labels": labels}, len(labels))
 
     def row_losses(self, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
@@ -117,13 +117,13 @@ class MultiLabel(ClassTask, Auditable):
 
     def judge(self, item: Encoded, outputs: Sequence[np.ndarray]) -> Any:
         logits = self.pooled(outputs)
-        losses = np.logaddexp(0, logits) - logits * self._indicator(item.examples[0])
+        losses = np.logaddexp(0, logits) - logits * multi_hot(item.examples[0]["labels"], len(self.labels))
         predicted = sorted(self.decode(item, outputs)["labels"])
         return list(LabelsOutcome(item.record.answer, predicted, float(losses.mean())))
 
     def review(self, item: Encoded, outputs: Sequence[np.ndarray]) -> Review:
         logits = self.pooled(outputs).astype(np.float64)
-        given = self._indicator(item.examples[0]) > 0
+        given = multi_hot(item.examples[0]["labels"], len(self.labels)) > 0
         predicted = sorted(self.decode(item, outputs)["labels"])
         surprise = float((np.logaddexp(0, logits) - logits * given).max())
         claims = [
@@ -148,11 +148,6 @@ class MultiLabel(ClassTask, Auditable):
             "loss": sum(outcome.loss for outcome in read) / len(read),
         }
         return Scores(metrics, counts.per_label())
-
-    def _indicator(self, example: Example) -> np.ndarray:
-        indicator = np.zeros(len(self.labels), dtype=np.float32)
-        indicator[example["labels"]] = 1
-        return indicator
 
 
 def _are_scores(labels: set[str]) -> bool:

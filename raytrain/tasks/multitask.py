@@ -3,7 +3,7 @@
 import dataclasses
 import statistics
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field
 
@@ -20,6 +20,7 @@ from raytrain.tasks.seq2seq import Seq2SeqOptions, SequenceToSequence
 class MultitaskOptions(Seq2SeqOptions):
     """The options of generation, with a template for each task in place of the one."""
 
+    template: Literal["{text}"] = "{text}"
     templates: dict[str, Template] = Field(default_factory=dict)
 
 

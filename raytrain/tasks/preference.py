@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from pydantic import PositiveFloat
+from pydantic import Field, PositiveFloat
 from torch.nn.functional import logsigmoid
 
 from raytrain.config.data import ReadOptions
@@ -32,6 +32,8 @@ _ALIKE = "have two replies that are the same within data.max_length, and teach n
 class PreferenceOptions(ChatOptions):
     """The options of chat, and how far the model may stray."""
 
+    label_smoothing: float = Field(default=0, ge=0, le=0)
+    """DPO's loss has no use for it, so any other value is refused."""
     beta: PositiveFloat = 0.1
     """The larger it is, the nearer the model stays to the one that it started from."""
 

@@ -24,7 +24,7 @@ from raytrain.data.entities import concepts_in, entities_in, items_in
 from raytrain.data.records import BadRow, Column, Encoded, Example, Record, as_text
 from raytrain.errors import InputError
 from raytrain.models import hf
-from raytrain.tasks.core.batch import Batch, pad, unanswered
+from raytrain.tasks.core.batch import Batch, multi_hot, pad, unanswered
 from raytrain.tasks.core.capabilities import Confusion, OptionsFromData, PacksExamples, ReportsConfusions, SampleRecord
 from raytrain.tasks.core.entities import SpanOutcome, format_of_annotations, pooled_confusions, pooled_scores
 from raytrain.tasks.core.entity_markers import HEAD, TAIL, Markable, Marked, Marks, gaps
@@ -210,8 +210,7 @@ class Relations(OptionsFromData, PacksExamples, SampleRecord, ReportsConfusions,
         return dataclasses.replace(self, options=self.options.model_copy(update={"between": between, "pairs": pairs}))
 
     def check(self, config: Any) -> None:
-        if not hf.is_encoder(config) or hf.has_decoder(config):
-            raise InputError(f"The relations task needs an encoder such as BERT, not {config.model_type}.")
+        hf.require_an_encoder(config)
         if not any(self.label_counts.values()):
             raise InputError("No training record has a relation. Name the column that holds them in data.label.")
 
@@ -300,7 +299,7 @@ class Relations(OptionsFromData, PacksExamples, SampleRecord, ReportsConfusions,
         return [example for example in examples if len(example["pair"])]
 
     def collate(self, examples: Sequence[Example], rng: np.random.Generator) -> Batch:
-        labels = torch.from_numpy(np.stack([self._indicator(example) for example in examples]))
+        labels = torch.from_numpy(np.stack([multi_hot(example["labels"], len(self.labels)) for example in examples]))
         is_pair = torch.tensor([bool(len(example["pair"])) for example in examples])
         return Batch(self.inputs(examples), {"labels": labels, "is_pair": is_pair}, int(is_pair.sum()))
 
@@ -352,7 +351,7 @@ class Relations(OptionsFromData, PacksExamples, SampleRecord, ReportsConfusions,
         gold = [((head, tail), label) for head, tail, label in item.record.answer]
         found = [((head, tail), label) for head, tail, label, _ in self._found(item, outputs)]
         losses = [
-            float((np.logaddexp(0, logits) - logits * self._indicator(example)).sum())
+            float((np.logaddexp(0, logits) - logits * multi_hot(example["labels"], len(self.labels))).sum())
             for example, logits in zip(item.examples, outputs, strict=True)
             if len(example["pair"])
         ]
@@ -363,11 +362,6 @@ class Relations(OptionsFromData, PacksExamples, SampleRecord, ReportsConfusions,
 
     def confusions(self, outcomes: Sequence[Any]) -> list[Confusion]:
         return pooled_confusions(outcomes)
-
-    def _indicator(self, example: Example) -> np.ndarray:
-        indicator = np.zeros(len(self.labels), dtype=np.float32)
-        indicator[example["labels"]] = 1
-        return indicator
 
 
 def _place(value: Any, count: int) -> int:

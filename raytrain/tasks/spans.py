@@ -17,7 +17,6 @@ from torch import nn
 from torch.nn import functional
 
 from raytrain.data.records import Encoded, Example, Record
-from raytrain.errors import InputError
 from raytrain.models import hf
 from raytrain.tasks.core.batch import Batch, pad
 from raytrain.tasks.core.entities import EntityTask, UnitOptions
@@ -115,8 +114,7 @@ class Spans(EntityTask):
 
     def check(self, config: Any) -> None:
         super().check(config)
-        if not hf.is_encoder(config) or hf.has_decoder(config):
-            raise InputError(f"The spans task needs an encoder such as BERT, not {config.model_type}.")
+        hf.require_an_encoder(config)
 
     def head_config(self) -> dict[str, Any]:
         return label_config(self.labels)

@@ -16,6 +16,8 @@ import raytrain
 from raytrain import InputError
 from raytrain.auditing import judges
 from raytrain.auditing.reliability import calibration_of, threshold_for
+from raytrain.inference.saved_model import SavedModel
+from raytrain.inference.seen import is_held_out_file
 from tests.rigs import corpora
 from tests.rigs.project import Project, changed, run
 
@@ -185,3 +187,11 @@ def test_a_file_that_was_moved_or_a_parent_that_was_replaced_does_not_pass_for_u
     run(job)
     found = raytrain.audit(child.model, second)
     assert found.judges == {"tf-idf": 30} and "is another model now" in found.warnings[0]
+
+
+def test_a_training_file_whose_name_ends_as_the_test_files_is_not_held_out(project):
+    job = project.job(train__steps=1)
+    files = [project.write(f"{name}.jsonl", corpora.classification(12, n)) for n, name in enumerate(["latest", "test"])]
+    job = changed(job, data__train="latest.jsonl", data__dev=[], data__test="test.jsonl")
+    model = SavedModel.find(run(job).model)
+    assert [is_held_out_file(model, str(file)) for file in files] == [False, True]

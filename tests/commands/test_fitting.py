@@ -53,3 +53,12 @@ def test_what_check_prints(project, job, command):
     _, output, _ = command("check", project.job_file(job), "cluster.gpu_memory=2GB")
     assert re.search(r"needs about 1\d\d\.\d GB on the card: optimizer 53\.9, ", output)
     assert "and has 2.0 GB. Lower data.max_length" in output
+
+
+def test_a_question_takes_a_row_for_each_choice(project):
+    def activations(choices):
+        rows = [{"text": "the case", "choices": ["loan"] * choices, "label": 0}] * 8
+        job = project.job("multiple_choice", [rows], train__micro_batch=4)
+        return raytrain.check(job).memory["host"]["activations"]
+
+    assert activations(6) == pytest.approx(3 * activations(2), rel=0.01)

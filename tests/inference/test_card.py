@@ -112,3 +112,8 @@ def test_labels_and_templates_stay_literals(project, monkeypatch):
     folder = briefly_trained(project, "prompted", "gpt2", [rows], options=options, data__max_length=64)
     assert Path(folder, "README.md").read_text().count("```") == 2
     assert_the_same_answers(folder, monkeypatch, ["a", "the {text_pair} \\1"])
+
+
+def test_a_reader_of_only_the_best_windows_has_no_code(project):
+    folder = run(project.job("question_answering", [8], train__steps=1, options__best_windows=1)).model
+    assert "has no code that gives the same answers" in Path(folder, "README.md").read_text()

@@ -197,3 +197,10 @@ def test_a_conv1d_that_computes_something_else_is_left_alone(monkeypatch, caplog
     monkeypatch.setattr(Conv1D, "forward", lambda self, x: x @ self.weight)
     linear.use_fast_linear(model := model_of("gpt2"))
     assert type(model.transformer.h[0].attn.c_attn) is Conv1D and "Conv1D has changed" in caplog.text
+
+
+def test_t5_is_not_packed_if_its_bias_is_made_in_another_way(monkeypatch, caplog):
+    model = model_of("t5")
+    monkeypatch.delattr(type(model.encoder.block[0].layer[0].SelfAttention), "compute_bias")
+    attention.use_fast_attention(model)
+    assert not model.encoder._forward_pre_hooks and "packing is not used" in caplog.text

@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 import raytrain
 from raytrain import InputError
+from raytrain.inference.saved_model import SavedModel
 from tests.rigs import corpora
 from tests.rigs.endpoints import ask, running
 from tests.rigs.project import changed, run
@@ -51,6 +52,8 @@ def test_an_ensemble_answers_with_the_mean_logits_and_can_teach(project, trained
     assert np.allclose(logs[2], expected, atol=1e-5)
     with running(project.folder / "shelf", {"it": folder}) as url:
         assert ask(url, "it", texts[0]).json()[0][0]["score"] == pytest.approx(max(logs[2][0]), abs=1e-5)
+    sizes = [sum(file.stat().st_size for file in SavedModel.find(each).running_files) for each in (*models, folder)]
+    assert sizes[2] == sizes[0] + sizes[1]
     assert run(changed(job, name="student", distill={"teacher": folder})).steps == 3
     for keys in ({"model": folder}, {"export": {"model": folder}}, {"distill": {"teacher": folder, "hidden": 1}}):
         with pytest.raises(InputError, match="is an ensemble"):

@@ -150,10 +150,19 @@ def test_with_no_whole_checkpoint_before_the_cool_down_nothing_is_changed(job):
 def test_a_stage_is_not_made_longer_under_one_that_was_made_from_it(project, job):
     keys = project.staged(job, first={}, second={"model": "@first"})
     run_jobs(jobs_from(keys), Recorder(), in_this_process)
-    with pytest.raises(InputError, match="second was made from its shorter model"):
+    with pytest.raises(InputError, match="second was made from its old one"):
         run_jobs(jobs_from(keys, {"stages.first.train.steps": 12}), Recorder(), in_this_process)
     result = run_jobs(jobs_from(keys, {"stages.second.train.steps": 12}), Recorder(), in_this_process)
     assert [stage.steps for stage in result.stages.values()] == [10, 12]
+
+
+def test_nor_under_one_that_was_made_from_it_by_way_of_another(project, job):
+    keys = project.staged(job, first={}, second={"model": "@first"}, third={"model": "@second"})
+    stages = run_jobs(jobs_from(keys), Recorder(), in_this_process).stages
+    shutil.rmtree(stages["second"].folder)
+    with pytest.raises(InputError, match="third was made from its old one"):
+        run_jobs(jobs_from(keys, {"stages.first.train.steps": 12}), Recorder(), in_this_process)
+    assert raytrain.status(stages["first"].folder).step == 10
 
 
 def test_a_sweep_is_refused_since_its_trials_would_differ_in_length(project, job):

@@ -156,6 +156,8 @@ def test_a_label_is_chosen_by_its_likelihood(project, shots):
         ("retrieval", "t5", {}, "t5"),
         ("extractive_summarization", "gpt2", {}, "needs an encoder"),
         ("sentscore", "bart", {}, "needs a T5"),
+        ("multitask", "t5", {"options__template": "say: {text}"}, "options.template"),
+        ("preference", "llama", {"options__label_smoothing": 0.1}, "options.label_smoothing"),
     ],
 )
 def test_a_model_or_an_option_that_does_not_suit_the_task(project, task, model, keys, said):

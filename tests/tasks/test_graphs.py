@@ -1,6 +1,7 @@
 """Knowledge graphs: filtered ranks against a plain count, and models that can answer only through the graph."""
 
 import itertools
+import json
 import random
 from pathlib import Path
 
@@ -148,6 +149,9 @@ def test_an_answer_comes_with_its_path(stages):
     )
     assert (free["choice"], free["path"]) == (fact["tail"], [list(fact.values())])
     assert (chosen["label"], chosen["path"], none["choice"]) == (1, free["path"], None)
+    project = stages[1]
+    model.predict_file(project.write("asked.jsonl", [{"text": "the"}]), project.folder / "tasks.json")
+    assert json.loads((project.folder / "tasks.json").read_text())[0]["predictions"][0]["result"] == []
 
 
 @pytest.mark.parametrize("model", ["bert", "roberta", "distilbert"])

@@ -256,16 +256,3 @@ def token_location() -> str | None:
     if os.environ.get("RAY_AUTH_TOKEN"):
         return "$RAY_AUTH_TOKEN"
     return os.environ.get("RAY_AUTH_TOKEN_PATH") or "~/.ray/auth_token"
-
-
-def make_tune_trial(name: str, config: dict[str, Any], experiment: str, scratch: str) -> Any:
-    """A Tune trial that is only to be written down. `ExperimentAnalysis` replaces `scratch` when it reads one."""
-    from ray.train._internal.storage import StorageContext
-    from ray.tune import PlacementGroupFactory
-    from ray.tune.experiment import Trial
-
-    storage = StorageContext(scratch, experiment, trial_dir_name=f"tune/{name}")
-    trial = Trial("raytrain", config=config, trial_id=name, storage=storage, stub=True, _setup_default_resource=False)
-    trial.placement_group_factory = PlacementGroupFactory([{"CPU": 1}])
-    trial.relative_logdir, trial.custom_trial_name = storage.trial_dir_name, name
-    return trial

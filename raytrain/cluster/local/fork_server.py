@@ -30,7 +30,6 @@ _FOR_WORKERS = (
     "transformers.models.auto.tokenization_auto",
     "torch._dynamo",
 )
-"""None of raytrain's own modules is among these, so that a node that stays up takes up a new version of them."""
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 
 
@@ -102,6 +101,8 @@ def run_as_asked(request: dict[str, Any]) -> None:
     Path("/proc/self/oom_score_adj").write_text(request["oom_score"])
     if numpy := sys.modules.get("numpy"):
         numpy.random.seed()
+    for name in [name for name in sys.modules if name.partition(".")[0] == "raytrain"]:
+        del sys.modules[name]  # so that a node that stays up takes up a new version of them
     if request["arguments"][0] == "-m":
         sys.argv = request["arguments"][1:]
         sys.path[0] = request["folder"]

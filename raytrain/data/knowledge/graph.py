@@ -28,8 +28,6 @@ _LONGEST_NAME = 12
 """The most words of a name that is looked for in a text."""
 _MOST_NEIGHBOURS = 200
 
-Triple = tuple[str, str, str]
-
 
 class Mention(NamedTuple):
     """The characters of a text that name some entities, of which the best connected comes first."""

@@ -65,6 +65,13 @@ def pad(rows: Sequence[np.ndarray], value: int, left: bool = False) -> torch.Ten
     return torch.from_numpy(padded)
 
 
+def multi_hot(classes: np.ndarray, count: int) -> np.ndarray:
+    """Return `count` values, which are 1 for these classes and 0 for the others."""
+    values = np.zeros(count, dtype=np.float32)
+    values[classes] = 1
+    return values
+
+
 def bundle(parts: Sequence[Example]) -> Example:
     """Join several rows of model input into one example, so that they stay in one micro-batch."""
     joined = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
