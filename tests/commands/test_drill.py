@@ -12,10 +12,11 @@ from tests.rigs.scripted import scripted
 from tests.rigs.servers import wait_for
 
 
-def drill(project, *options, steps, until):
+def drill(project, *options, steps, until, **keys):
     """The run crawls until `until(output)` holds, so that it outlasts its faults."""
     slow = project.write("slow", "")
-    file = project.job_file(scripted(project.job(train__steps=steps, train__eval_every=20), slow_while=str(slow)))
+    job = project.job(train__steps=steps, train__eval_every=20, **keys)
+    file = project.job_file(scripted(job, slow_while=str(slow)))
     command = [sys.executable, "-m", "raytrain", "drill", file, "--every=0", *options]
     with Command(*command, folder=project.folder) as running:
         wait_for(lambda: running.process.poll() is not None or until(running.output), seconds=3600)
@@ -37,6 +38,13 @@ def test_the_drill_kills_a_node_and_shows_the_same_weights(project):
 def test_two_workers_go_back_to_their_checkpoint_when_one_is_corrupted(project):
     output = drill(project, "--faults=corrupt", "--count=1", steps=300, until=lambda output: "to redo" in output)
     assert "There is no majority" in output and re.search(r"workers corrupted +0 +1\b", output)
+
+
+@pytest.mark.trial
+def test_islands_with_muon_keep_their_bytes_through_kills(project):
+    keys = {"train__islands": {"count": 2, "steps": 10}, "train__optimizer": "muon"}
+    output = drill(project, "--kills=2", steps=600, until=lambda output: output.count("was lost") == 2, **keys)
+    assert re.search(r"nodes killed +0 +2\b", output) and re.search(r"steps redone +0 +0\b", output)
 
 
 @pytest.mark.trial

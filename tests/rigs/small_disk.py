@@ -98,7 +98,7 @@ def _serve():
                 os.dup2(descriptor, number)
             if on_ray:
                 os.execv(sys.executable, [sys.executable, "-m", "raytrain", *arguments])
-            multi_stage.on_one_cluster = lambda jobs: nullcontext(launchers.in_this_process)
+            multi_stage.on_one_cluster = lambda *_: nullcontext(launchers.in_this_process)
             main(arguments)
         print(pid, flush=True)
         print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), flush=True)

@@ -3,8 +3,8 @@
 A local node runs it in place of Ray's `setup_worker.py`, and it exits once the worker exists. With `-m MODULE`, it is
 the entry point of a Ray job, and stays for as long as that module runs.
 
-If the process needs another environment than the server's, or the server is gone, it is started in the usual way. This
-file imports only the standard library.
+If the process needs another environment than the server's, or the server is gone or does not answer, it is started in
+the usual way. This file imports only the standard library.
 """
 
 import argparse
@@ -23,6 +23,9 @@ SCRIPT = "RAYTRAIN_FORK_CLIENT"
 """On a node that forks, this variable has the path of this file."""
 USUAL_SCRIPT = "RAYTRAIN_SETUP_WORKER"
 
+_SERVER_SECONDS = 30
+"""How long a server may take over its imports. Ray gives a worker twice as long to start."""
+
 
 def suits_the_server(context: dict[str, Any]) -> bool:
     """Return whether a runtime environment only sets variables of Ray's and raytrain's, which no import reads."""
@@ -34,7 +37,10 @@ def suits_the_server(context: dict[str, Any]) -> bool:
 
 def ask_for_a_fork(server: socket.socket, arguments: list[str], variables: dict[str, str]) -> bool:
     with suppress(OSError):
+        server.settimeout(_SERVER_SECONDS)
         server.connect(os.environ[SOCKET])
+        server.recv(1)  # nothing is asked for until the server listens, or it would fork for a client that has gone on
+        server.settimeout(None)
         request = {
             "python": sys.executable,
             "arguments": arguments,

@@ -60,7 +60,13 @@ def fork_on_request(listener: socket.socket) -> dict[str, Any]:
             listener.close()
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             os.setpgid(0, 0)  # when a worker ends, Ray kills its process group
-            _, streams, _, _ = socket.recv_fds(connection, 1, 3)
+            try:
+                connection.sendall(b"1")
+                _, streams, _, _ = socket.recv_fds(connection, 1, 3)
+            except OSError:
+                streams = []
+            if not streams:  # the client has given up waiting
+                os._exit(0)
             for target, stream in enumerate(streams):
                 os.dup2(stream, target)
                 os.close(stream)
