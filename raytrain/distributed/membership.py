@@ -393,9 +393,8 @@ class Membership(StateMachine):
         for member in self._roster:
             if not self._roster.stays(member) and member.name not in self._names_in_view:
                 self._roster.release(member.name)
-                if (
-                    member.name in holder_names and not self._roster.stopping and not member.evicted
-                ):  # it left on notice
+                left_on_notice = member.name in holder_names and not self._roster.stopping and not member.evicted
+                if left_on_notice:
                     left = events.WorkerYielded() if self._roster.yields(member) else events.WorkerLeft()
                     self._add_event(left, member.heartbeat)
 
@@ -408,9 +407,7 @@ class Membership(StateMachine):
         elif not any(member.heartbeat.saved for member in holders):
             others = [member for member in chosen if member is not holder]
             self._open_view([holder, *others], save_only=True)
-        elif enough and self._roster.stays(
-            holder
-        ):  # it is no candidate, having been excluded after a failed connection
+        elif enough and self._roster.stays(holder):  # a failed connection has excluded it from the candidates
             self._open_view([holder, *chosen[: self._max_workers - 1]])
 
     def _may_restore(self, workers: int) -> bool:
