@@ -119,13 +119,12 @@ def _own_address_towards(node: str) -> str:
 
 def _progress(arguments: Sequence[str]) -> object:
     """Return a value that changes when the run has saved more. A mistake in the job is left for the run to report."""
-    from raytrain.config.stages import jobs_from
+    from raytrain.config.stages import as_list, jobs_from
     from raytrain.runs.status import read_status
     from raytrain.storage import locate
 
     try:
-        jobs = jobs_from(arguments[0], arguments[1:])
-        job = jobs[0] if isinstance(jobs, list) else jobs
+        job = as_list(jobs_from(arguments[0], arguments[1:]))[0]
         status = read_status(locate(job.storage) / job.name)
     except RaytrainError:
         return 0, 0

@@ -47,8 +47,7 @@ exit $status
 
 def batch_script(file: Path, overrides: Sequence[str], partition: str | None, time: str, per_node: int | None) -> str:
     """Return a script for `sbatch` that asks for enough nodes for the job's largest stage."""
-    jobs = jobs_from(file, overrides)
-    jobs = as_list(jobs)
+    jobs = as_list(jobs_from(file, overrides))
     job = max(jobs, key=lambda stage: (stage.cluster.most_workers, stage.cluster.least_workers))
     per_node = per_node or job.cluster.replica
     if per_node % job.cluster.replica:

@@ -134,8 +134,10 @@ class SavedModel:
             shutil.copyfile(self.folder / generation_config.FILE, folder / generation_config.FILE)
         capabilities.save(self.task, folder, self.config)
         self.metadata.write(folder)
-        for file in [*self.weight_files, *(self.running_files if self.metadata.onnx else ())]:
+        for file in self.weight_files:
             shutil.copyfile(file, folder / file.name)
+        if self.metadata.onnx:
+            shutil.copyfile(self.folder / ONNX_FILE, folder / ONNX_FILE)
         for member in self.other_members:
             shutil.copytree(member, folder / hf.MEMBERS / member.name)
 

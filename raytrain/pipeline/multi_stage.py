@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from raytrain.config.job import Job
-from raytrain.config.stages import references, with_models
+from raytrain.config.stages import as_list, references, with_models
 from raytrain.data.preparation.corpus import PrepareOptions
 from raytrain.errors import InputError
 from raytrain.pipeline import outages
@@ -40,7 +40,7 @@ def run_jobs(
     with warnings_to(callback.warn), present_in_storage(folder, "run", overrule_stop):
         # Ray can start in the seconds that torch takes to import. A job that has finished will hardly need it.
         at_once = "torch" not in sys.modules and not (folder / layout.RESULT).is_file()
-        stages = [jobs] if isinstance(jobs, Job) else jobs
+        stages = as_list(jobs)
         with nullcontext(launcher) if launcher else on_one_cluster(stages, at_once) as chosen:
             if isinstance(jobs, Job):
                 return run_job(jobs, callback, chosen)
@@ -64,13 +64,14 @@ def refuse_other_work(jobs: Job | list[Job], prepare_options: PrepareOptions = P
     for job, (plan, has_its_inputs) in zip(jobs, plans_of(jobs, prepare_options), strict=True):
         run = run_folder(job)
         for stage in references(job):
-            if stage in changing and read_record(run):
+            if stage not in changing:
+                continue
+            if read_record(run):
                 raise InputError(
                     f"The stage {stage} would get a new model, and {job.stage} was made from its old one. "
                     f"Give {job.stage} another name, or delete {run}, so that it is made again."
                 )
-            if stage in changing:
-                changing.add(job.stage)
+            changing.add(job.stage)
         if has_its_inputs and (run / layout.JOB).is_file() and refuse_another_job(*materialize(plan)):
             longer.append(job.path)
             changing.add(job.stage)
